@@ -1,0 +1,1 @@
+"""Sources and pipes, one to a file. Import them from ``torchdata_ext``."""
