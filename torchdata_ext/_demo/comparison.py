@@ -1,0 +1,45 @@
+"""The demo from start to end: find the files, train twice, print the table."""
+
+import math
+import tempfile
+from itertools import cycle, islice
+from pathlib import Path
+
+import torchdata_ext
+from torchdata_ext._demo import folder, memory, shapes, table
+from torchdata_ext._demo.records import BATCH_SIZE, CROP_PX, DemoError, Job, Settings
+from torchdata_ext._demo.watcher import run_and_watch
+
+
+def compare(settings: Settings) -> None:
+    # Stock batches in each worker. With whole batches for all of them, both runs take the same steps.
+    unit = BATCH_SIZE * settings.workers
+    samples = math.ceil(settings.samples / unit) * unit
+
+    with tempfile.TemporaryDirectory(prefix="torchdata-ext-demo-") as name:
+        scratch = Path(name)
+        if settings.images is None:
+            examples = shapes.write(scratch, samples)
+            notes = [f"Wrote {samples} JPEG pictures of shapes, with PNG masks, to a temporary folder."]
+        else:
+            examples, notes = folder.read(settings.images, samples)
+        _require_dataloader2()
+        notes.append(
+            f"Each service trains for {settings.epochs} epoch(s) of {samples} random "
+            f"{CROP_PX}x{CROP_PX} crops, in batches of {BATCH_SIZE}, with {settings.workers} worker(s)."
+        )
+        print(*notes, sep="\n", flush=True)
+
+        examples = list(islice(cycle(examples), samples))
+        stock, ours = (
+            run_and_watch(Job(service, examples, settings.epochs, settings.workers), scratch)
+            for service in ("stock", "ours")
+        )
+    print(table.render(stock, ours, memory.describe()))
+
+
+def _require_dataloader2() -> None:
+    try:
+        torchdata_ext.DataLoader2  # noqa: B018  (with a torchdata that has none, this gives the pip command)
+    except ImportError as error:
+        raise DemoError(" ".join(str(error).split())) from error

@@ -1,0 +1,73 @@
+"""One training run, as a user would write it. The two runs differ only in `_loader`."""
+
+import pickle
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+import torchdata_ext  # before torchdata, whose version differences it mends
+from torchdata_ext._demo.records import BATCH_SIZE, Epoch, Job
+from torchdata_ext._demo.samples import load
+
+# isort: split
+from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
+from torchdata.datapipes.iter import IterableWrapper
+
+
+def _loader(job: Job) -> Any:
+    pipe = IterableWrapper(job.examples).shuffle().sharding_filter().map(load).batch(BATCH_SIZE).collate()
+    if job.service == "stock":
+        return DataLoader2(pipe, reading_service=MultiProcessingReadingService(num_workers=job.workers))
+    service = torchdata_ext.MemoryAwareReadingService(num_workers=job.workers)
+    return torchdata_ext.DataLoader2(pipe, reading_service=service)
+
+
+def _model() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(3, 8, kernel_size=4, stride=4),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Conv2d(8, 8, kernel_size=3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(8, 2, kernel_size=1),
+        nn.Upsample(scale_factor=4, mode="bilinear"),
+    )
+
+
+def train(job: Job) -> list[Epoch]:
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # the model stands in for one on a GPU, which leaves the cores to the workers
+    model = _model()
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    loader = _loader(job)
+    steps = job.epochs * len(job.examples) // BATCH_SIZE
+    epochs = []
+    with tqdm(total=steps, desc=f"{job.service:>5}", unit="batch", mininterval=_redraw_s()) as progress:
+        for number in range(1, job.epochs + 1):
+            start = time.monotonic()
+            losses = []
+            for images, masks in loader:
+                loss = nn.functional.cross_entropy(model(images), masks)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                losses.append(loss.item())
+                progress.set_postfix(epoch=number, loss=f"{losses[-1]:.3f}", refresh=False)
+                progress.update()
+            epochs.append(Epoch(start, time.monotonic(), sum(losses) / len(losses)))
+    loader.shutdown()
+    return epochs
+
+
+def _redraw_s() -> float:
+    return 0.1 if sys.stderr.isatty() else 5.0  # a log keeps every redraw
+
+
+if __name__ == "__main__":
+    request, reply = map(Path, sys.argv[1:])
+    reply.write_bytes(pickle.dumps(train(pickle.loads(request.read_bytes()))))
