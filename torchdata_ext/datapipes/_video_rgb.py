@@ -1,0 +1,35 @@
+"""Turning decoded frames into RGB arrays."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._video_container import av_major_version, import_av
+
+_THREADED_SINCE = 17  # the PyAV that gives each scaler a pool of threads unless told otherwise
+
+
+class RgbConverter:
+    """Keeps one scaler, since setting one up costs more than converting a small frame."""
+
+    def __init__(self) -> None:
+        self._scaler: Any = None
+        self._options: dict[str, int] = {}
+        self._owner: tuple[Any, ...] = ()
+
+    def convert(self, frame: Any, size: tuple[int, int] | None) -> NDArray[np.uint8]:
+        """A view of shape (3, height, width), which may share memory with the frame."""
+        # A scaler is not shared with a forked child, nor between kinds of frame, whose settings could stick.
+        owner = (os.getpid(), frame.format.name, frame.colorspace, frame.color_range)
+        if owner != self._owner:
+            av = import_av()
+            self._scaler = av.video.reformatter.VideoReformatter()
+            self._options = {"threads": 1} if av_major_version(av) >= _THREADED_SINCE else {}
+            self._owner = owner
+        height, width = size or (frame.height, frame.width)
+        rgb = self._scaler.reformat(frame, width, height, "rgb24", **self._options)
+        return rgb.to_ndarray().transpose(2, 0, 1)
