@@ -1,0 +1,190 @@
+"""Shuffled frames of 8 long videos and of 300 short ones: epoch times and memory. Markdown goes to stdout.
+
+Targets: epochs 2 to 10 take at most 5% longer than epoch 1, memory is level, and the 8 videos load faster
+than with a dataset that opens the file for each frame under torch's DataLoader. A miss is only reported.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import av
+import numpy as np
+import psutil
+import torch
+
+from torchdata_ext.datapipes.video_frames import VideoFrames
+
+FRAMES_PER_VIDEO = {8: 300, 300: 8}  # by the number of videos
+HEIGHT, WIDTH, FPS, KEYFRAME_INTERVAL = 240, 320, 30, 30
+BATCH, WORKERS = 32, 2
+EPOCH_TOLERANCE = 1.05
+LEVEL_TOLERANCE_MIB = 16
+LOADERS = {
+    "ours": "VideoFrames, MemoryAwareReadingService",
+    "torch": "VideoFrames, torch's DataLoader",
+    "reopen": "open per frame, torch's DataLoader",
+}
+
+
+class OpenPerFrame(torch.utils.data.Dataset):
+    """The usual fork-safe dataset: open, seek, decode up to the frame, close. Right for these files only."""
+
+    def __init__(self, paths):
+        self.paths = paths
+        with av.open(paths[0]) as container:
+            self.frames = container.streams.video[0].frames
+
+    def __len__(self):
+        return len(self.paths) * self.frames
+
+    def __getitem__(self, index):
+        video, number = divmod(index, self.frames)
+        with av.open(self.paths[video]) as container:
+            stream = container.streams.video[0]
+            stream.codec_context.thread_count = 1  # faster here than PyAV's default
+            pts = stream.start_time + round(number / FPS / stream.time_base)
+            container.seek(pts, stream=stream)
+            frame = next(frame for frame in container.decode(stream) if frame.pts >= pts)
+            return torch.from_numpy(frame.to_ndarray(format="rgb24")).permute(2, 0, 1)
+
+
+def write_videos(directory, count, frames):
+    """H.264 with B-frames, of a noisy texture that pans. Eight are encoded; any more are copies of them."""
+    for number in range(count):
+        path = directory / f"{number:04}.mp4"
+        if number >= 8:
+            path.write_bytes((directory / f"{number % 8:04}.mp4").read_bytes())
+            continue
+        rng = np.random.default_rng(number)
+        texture = rng.integers(0, 224, (HEIGHT // 8, WIDTH // 8, 3), np.uint8).repeat(8, 0).repeat(8, 1)
+        texture += rng.integers(0, 32, texture.shape, np.uint8)
+        options = {"preset": "veryfast", "g": str(KEYFRAME_INTERVAL)}
+        with av.open(str(path), "w") as output:
+            stream = output.add_stream("libx264", rate=FPS, options=options)
+            stream.height, stream.width, stream.pix_fmt = HEIGHT, WIDTH, "yuv420p"
+            for step in range(frames):
+                image = np.roll(texture, (step, 2 * step), (0, 1))
+                output.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))
+            output.mux(stream.encode())
+
+
+def make_loader(name, dataset):
+    if name != "ours":
+        return torch.utils.data.DataLoader(
+            dataset, BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True
+        )
+    from torchdata_ext import DataLoader2, MemoryAwareReadingService, from_dataset
+
+    pipe = from_dataset(dataset).shuffle().sharding_filter().batch(BATCH).collate()
+    return DataLoader2(pipe, reading_service=MemoryAwareReadingService(num_workers=WORKERS))
+
+
+def memory_mib():
+    """Of this process and its workers: PSS, or USS where the system has none."""
+    this = psutil.Process()
+    readings = [process.memory_full_info() for process in (this, *this.children(recursive=True))]
+    return sum(getattr(reading, "pss", reading.uss) for reading in readings) / 2**20
+
+
+def run(name, directory, epochs):
+    """One loader, in this process."""
+    torch.manual_seed(0)
+    paths = sorted(map(str, directory.iterdir()))
+    baseline, start = memory_mib(), time.perf_counter()
+    dataset = OpenPerFrame(paths) if name == "reopen" else VideoFrames(paths)
+    result = {"frames": len(dataset), "setup_s": time.perf_counter() - start, "epoch_s": [], "mib": []}
+    loader = make_loader(name, dataset)
+    for _ in range(epochs):
+        start = time.perf_counter()
+        seen = sum(len(batch) for batch in loader)
+        result["epoch_s"].append(time.perf_counter() - start)
+        result["mib"].append(memory_mib() - baseline)
+        if seen != len(dataset):
+            raise SystemExit(f"{name} gave {seen} frames of {len(dataset)}")
+    if name == "ours":
+        loader.shutdown()
+    return result
+
+
+def measure(names, directory, epochs, rounds):
+    """Each loader in fresh processes, in alternating rounds; the median of each figure."""
+    runs = {name: [] for name in names}
+    for _ in range(rounds):
+        for name in names:
+            print(f"{directory.name} videos: {LOADERS[name]}", file=sys.stderr)
+            command = [sys.executable, "-m", "benchmarks.video", "--epochs", str(epochs)]
+            output = subprocess.check_output([*command, "--run", name, str(directory)])
+            runs[name].append(json.loads(output))
+    return {
+        name: {key: np.median([result[key] for result in results], axis=0) for key in results[0]}
+        for name, results in runs.items()
+    }
+
+
+def report(videos, results):
+    print(f"\n## {videos} videos, {next(iter(results.values()))['frames']:,.0f} frames\n")
+    print(
+        "| Loader | Set-up, s | Epoch 1, s | Later epochs: median, s | Slowest, s | Frames/s "
+        "| MiB after epoch 1 | After the last |\n|---|---|---|---|---|---|---|---|"
+    )
+    rates = {}
+    for name, result in results.items():
+        first, *later = result["epoch_s"]
+        rates[name] = result["frames"] / statistics.median(later)
+        print(
+            f"| {LOADERS[name]} | {result['setup_s']:.2f} | {first:.2f} | {statistics.median(later):.2f} "
+            f"| {max(later):.2f} | {rates[name]:,.0f} | {result['mib'][0]:.0f} | {result['mib'][-1]:.0f} |"
+        )
+    if "ours" not in results:
+        return
+    (first, *later), mib = results["ours"]["epoch_s"], results["ours"]["mib"]
+    slowest, growth = max(later) / first, max(mib[1:]) - mib[0]
+    checks = [
+        (slowest <= EPOCH_TOLERANCE, f"the slowest later epoch takes {slowest:.2f} times epoch 1"),
+        (growth <= LEVEL_TOLERANCE_MIB, f"memory changes by at most {growth:+.0f} MiB after epoch 1"),
+    ]
+    if videos == 8 and "reopen" in rates:
+        speed = rates["ours"] / rates["reopen"]
+        checks.append((speed > 1, f"{speed:.2f} times the speed of opening the file for each frame"))
+    print()
+    for met, text in checks:
+        print(f"- {'Met' if met else 'MISSED'}: {text}")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.video", description=__doc__)
+    add = parser.add_argument
+    add(
+        "--scale",
+        type=float,
+        default=1.0,
+        help="multiplies the length of the videos; 10 is ten times the size",
+    )
+    add("--videos", type=int, nargs="+", choices=list(FRAMES_PER_VIDEO), default=list(FRAMES_PER_VIDEO))
+    add("--loaders", nargs="+", choices=list(LOADERS), default=["ours", "reopen"])
+    add("--epochs", type=int, default=10)
+    add("--rounds", type=int, default=3, help="runs of each loader (default: 3)")
+    add("--run", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.epochs < 2 or options.rounds < 1 or not options.scale > 0:
+        parser.error("--epochs must be at least 2, --rounds at least 1, and --scale positive")
+    if options.run:
+        print(json.dumps(run(options.run[0], Path(options.run[1]), options.epochs)))
+        return
+    print(f"H.264, {WIDTH}x{HEIGHT}; batches of {BATCH}, {WORKERS} workers; PyAV {av.__version__}")
+    for videos in options.videos:
+        with tempfile.TemporaryDirectory() as temporary:
+            directory = Path(temporary, str(videos))
+            directory.mkdir()
+            write_videos(directory, videos, max(1, round(FRAMES_PER_VIDEO[videos] * options.scale)))
+            report(videos, measure(options.loaders, directory, options.epochs, options.rounds))
+
+
+if __name__ == "__main__":
+    main()
