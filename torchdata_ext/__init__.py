@@ -1,0 +1,23 @@
+"""A memory-aware reading service and DataPipes for torchdata's DataLoader2."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torchdata_ext import _compat
+from torchdata_ext._engine.errors import WorkerError
+
+__all__ = ["WorkerError"]
+_NEED_DATALOADER2 = ("DataLoader2", "MemoryAwareReadingService")
+
+if TYPE_CHECKING or _compat.HAS_DATALOADER2:
+    from torchdata_ext.dataloader2 import DataLoader2
+    from torchdata_ext.reading_service import MemoryAwareReadingService
+
+    __all__ += ["DataLoader2", "MemoryAwareReadingService"]
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in _NEED_DATALOADER2:
+            _compat.require_dataloader2(name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,256 @@
+"""Every version difference and private name of torch and torchdata.
+
+Importing this module mends torch so that torchdata 0.6.1 to 0.9.0 imports on it. Nothing here needs
+DataLoader2 until it is called, so the package also imports beside torchdata 0.10 and later.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import importlib.util
+import inspect
+import sys
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe, default_collate
+from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import pin_memory as _pin
+from torch.utils.data._utils import worker as _worker
+from torch.utils.data.datapipes import iter as _iter_pipes
+from torch.utils.data.datapipes.datapipe import DataChunk
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
+from torch.utils.data.datapipes.utils import common as _common
+
+__all__ = ["SHARDING_PRIORITIES", "DataChunk"]
+
+
+# ---- importing torchdata
+
+
+class _RoutedDecoder(IterDataPipe):
+    """Stands in for the pipe that torch removed and that torchdata still imports."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(
+            f"torch {torch.__version__} has no RoutedDecoder. Decode with .map(your_function) instead."
+        )
+
+
+def _import_dataloader2() -> str | None:
+    """Import DataLoader2; return why that failed, or None."""
+    if not hasattr(_iter_pipes, "RoutedDecoder"):
+        vars(_iter_pipes)["RoutedDecoder"] = _RoutedDecoder
+    if not hasattr(_common, "DILL_AVAILABLE"):  # read by torchdata 0.7.1 and earlier
+        vars(_common)["DILL_AVAILABLE"] = importlib.util.find_spec("dill") is not None
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=r"(?s).*'dataloader2' modules are deprecated")
+            importlib.import_module("torchdata.dataloader2")
+    except ImportError as error:
+        version = getattr(sys.modules.get("torchdata"), "__version__", None)
+        found = f"torchdata {version} is installed" if version else "torchdata does not import"
+        return f"{found}: {error}"
+    return None
+
+
+_NO_DATALOADER2 = _import_dataloader2()
+HAS_DATALOADER2 = _NO_DATALOADER2 is None
+
+
+def require_dataloader2(name: str) -> None:
+    if _NO_DATALOADER2 is not None:
+        raise ImportError(
+            f"torchdata_ext.{name} needs DataLoader2, which torchdata ships up to 0.9.0 "
+            f"({_NO_DATALOADER2}). Run: pip install 'torchdata>=0.6.1,<0.10'"
+        )
+
+
+# ---- DataLoader2
+
+
+def service_worker_info(num_workers: int, worker_id: int) -> Any:
+    """The record that ``worker_init_fn`` and ``worker_reset_fn`` receive."""
+    return importlib.import_module("torchdata.dataloader2.utils").WorkerInfo(num_workers, worker_id)
+
+
+def seed_generator(seed: int, worker_id: int) -> Any:
+    return importlib.import_module("torchdata.dataloader2.random").SeedGenerator(seed).spawn(worker_id)
+
+
+def called_by_stale_iterator() -> bool:
+    """Whether an invalidated DataLoader2 iterator is among the nearest callers.
+
+    Such an iterator calls ``finalize_iteration`` while a newer epoch runs, and the call has no argument
+    that would tell it from a real one.
+    """
+    module = sys.modules["torchdata.dataloader2.dataloader2"]
+    code = module.DataLoader2Iterator.__next__.__code__
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name == "finalize_iteration":
+        frame = frame.f_back
+    if frame is None or frame.f_code is not code:
+        return False
+    iterator = frame.f_locals["self"]
+    return bool(iterator.iterator_id != iterator.dataloader.valid_iterator_id)
+
+
+def adapt(adapter: Any, root: Any, list_pipes: Callable[[Any], list[Any]]) -> Any:
+    """Apply an adapter. ``Shuffle`` is applied without its search, which pickles all of the graph's data."""
+    if type(adapter) is importlib.import_module("torchdata.dataloader2.adapter").Shuffle:
+        shuffles = [p for p in list_pipes(root) if hasattr(p, "set_shuffle") and hasattr(p, "set_seed")]
+        if shuffles and adapter.enable is not None:
+            for pipe in shuffles:
+                pipe.set_shuffle(adapter.enable)
+            return root
+    return adapter(root)
+
+
+# ---- pipes
+
+_KINDS = {
+    "iter.callable.MapperIterDataPipe": "map",
+    "iter.callable.CollatorIterDataPipe": "collate",
+    "iter.combinatorics.ShufflerIterDataPipe": "shuffle",
+    "iter.combining.ConcaterIterDataPipe": "concat",
+    "iter.combining.MultiplexerIterDataPipe": "mux",
+    "iter.combining.ZipperIterDataPipe": "zip",
+    "iter.grouping.BatcherIterDataPipe": "batch",
+    "iter.sharding.ShardingFilterIterDataPipe": "sharding_filter",
+    "iter.utils.IterableWrapperIterDataPipe": "wrapper",
+    "map.combinatorics.ShufflerIterDataPipe": "index_shuffle",
+    "iter.util.cacheholder.InMemoryCacheHolderIterDataPipe": "cache",
+    "iter.util.cycler.CyclerIterDataPipe": "cycle",
+    "iter.util.header.HeaderIterDataPipe": "header",
+    "iter.util.mux_longest.MultiplexerLongestIterDataPipe": "mux",
+    "iter.util.prefetcher.PrefetcherIterDataPipe": "prefetch",
+    "iter.util.samplemultiplexer.SampleMultiplexerDataPipe": "mux",
+    "iter.util.sharding.ShardingRoundRobinDispatcherIterDataPipe": "dispatch",
+    "map.util.cacheholder.InMemoryCacheHolderMapDataPipe": "cache",
+    "map.util.converter.MapToIterConverterIterDataPipe": "index_order",
+}
+_KIND_BY_NAME = {
+    f"{package}.datapipes.{name}": kind
+    for name, kind in _KINDS.items()
+    for package in ("torch.utils.data", "torchdata")
+}
+
+
+def kind(pipe: object) -> str | None:
+    """Which well-known pipe this is. A subclass may behave differently, so it is unknown."""
+    cls = type(pipe)
+    return _KIND_BY_NAME.get(f"{cls.__module__}.{cls.__qualname__}")
+
+
+def map_function(mapper: Any) -> Callable[[Any], Any]:
+    """What a ``map`` or ``collate`` pipe does to one item, without a reference to its source."""
+    if mapper.input_col is None:
+        return mapper.fn
+    detached = object.__new__(type(mapper))
+    vars(detached).update(fn=mapper.fn, input_col=mapper.input_col, output_col=mapper.output_col)
+    return detached._apply_fn
+
+
+def shard(pipe: Any, count: int, index: int, group: SHARDING_PRIORITIES) -> None:
+    if len(inspect.signature(pipe.apply_sharding).parameters) < 3:
+        pipe.apply_sharding(count, index)
+    else:
+        pipe.apply_sharding(count, index, sharding_group=group)
+
+
+def empty_pipe(pipe: Any) -> None:
+    """Drop what a pipe buffers. Torch's shuffles would draw a seed and a new order in ``reset``."""
+    if kind(pipe) == "shuffle":
+        pipe._buffer = []
+    elif kind(pipe) == "index_shuffle":
+        pipe._shuffled_indices = []
+    elif isinstance(pipe, IterDataPipe):
+        pipe.reset()
+
+
+def register_functional(name: str, cls: type) -> None:
+    """Make ``pipe.name(...)`` build ``cls``. Torch refuses a name twice, as after a reload."""
+    IterDataPipe.functions.pop(name, None)
+    IterDataPipe.register_datapipe_as_function(name, cls)
+
+
+# ---- collation
+
+
+def is_default_collate(fn: object) -> bool:
+    """Whether ``fn`` is ``default_collate`` and still treats tensors and containers as torch does."""
+    handlers = _collate.default_collate_fn_map
+    return (
+        fn is default_collate
+        and handlers.get(torch.Tensor) is _collate.collate_tensor_fn
+        and handlers.get(np.ndarray) is _collate.collate_numpy_array_fn
+        and not any(issubclass(cls, key) for cls in (OrderedDict, list, tuple) for key in handlers)
+    )
+
+
+def _stack_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    forward = [a.copy() if isinstance(a, np.ndarray) and _needs_copy(a) else a for a in batch]
+    return _collate.collate_numpy_array_fn(forward, collate_fn_map=collate_fn_map)
+
+
+def _needs_copy(array: np.ndarray) -> bool:
+    return not array.flags.writeable or any(stride < 0 for stride in array.strides)
+
+
+def _stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    if batch[0].is_nested or batch[0].layout is not torch.strided:
+        return _collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
+    return torch.stack(batch)
+
+
+def collate(samples: Any) -> Any:
+    """``default_collate``, except that it takes flipped arrays, as shared rows do, and uses no /dev/shm."""
+    handlers = {**_collate.default_collate_fn_map, np.ndarray: _stack_arrays, torch.Tensor: _stack_tensors}
+    return _collate.collate(samples, collate_fn_map=handlers)
+
+
+# ---- workers and devices
+
+
+def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> None:
+    """Set what ``torch.utils.data.get_worker_info()`` returns in this process."""
+    _worker._worker_info = _worker.WorkerInfo(
+        id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Accelerator:
+    """The calling thread's current device, for a thread that pins on its behalf."""
+
+    index: int
+
+    @staticmethod
+    def current() -> Accelerator | None:
+        if torch.cuda.is_available():
+            return Accelerator(torch.cuda.current_device())
+        generic = getattr(torch, "accelerator", None)
+        if generic is not None and generic.is_available() and generic.current_accelerator().type != "mps":
+            return Accelerator(generic.current_device_index())
+        return None
+
+    def enter_thread(self) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.set_device(self.index)
+        else:
+            torch.accelerator.set_device_index(self.index)
+
+    def pin(self, batch: Any) -> Any:
+        return _pin.pin_memory(batch)
+
+    def release(self) -> None:
+        """Give unused pinned blocks back to the system, where this torch can."""
+        empty = getattr(torch._C, "_host_emptyCache", None)
+        if empty is not None and torch.cuda.is_available():
+            empty()

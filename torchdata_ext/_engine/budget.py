@@ -1,0 +1,93 @@
+"""The two limits on what is in flight, bytes and batches, and the estimates that they are charged by."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+
+_SMALL_PREFETCH_BYTES = 2 << 20  # small batches are prefetched up to this, without being asked for
+_REVIEW_S = 0.25
+_STALL_SHARE = 0.12
+_CALM_REVIEWS = 8
+
+
+class Estimate:
+    """A size that few of the recent ones exceed; None until one has been seen."""
+
+    def __init__(self) -> None:
+        self.value: int | None = None
+        self._recent: deque[int] = deque(maxlen=32)
+
+    def observe(self, size: int) -> None:
+        self._recent.append(size)
+        high = max(self._recent)
+        self.value = high + min(high - min(self._recent), high // 4)
+
+
+class Budget:
+    """Bytes of batches that are loading or waiting. The next batch in order may exceed it."""
+
+    def __init__(self, limit: int, copies: int = 1) -> None:
+        self.limit = limit
+        self.copies = copies  # 2 when each batch is also pinned
+        self.charged = 0
+
+    @property
+    def free(self) -> int:
+        return self.limit // self.copies - self.charged
+
+
+class Window:
+    """How many batches may be loading or waiting.
+
+    Unless the user has fixed it, it starts at the fewest that give every worker a task, widens when the
+    consumer waits although workers are idle, and narrows when finished batches always lie waiting.
+    """
+
+    def __init__(self, fixed: int | None, workers: int, batches_for_all_workers: int) -> None:
+        self._fixed, self._workers = fixed, workers
+        self._least = batches_for_all_workers + 1
+        self._most = max(2 * workers, 2 * self._least)
+        self._for_small = self._learned = self._calm = 0
+        self.size = fixed or self._least
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self._taken = 0
+        self._restart(0.0)
+
+    def _restart(self, now: float) -> None:
+        self._since, self._waited_s, self._idle_s = now, 0.0, 0.0
+        self._was_full, self._least_ready = False, math.inf
+
+    def note_batch(self, nbytes: int) -> None:
+        self._for_small = min(_SMALL_PREFETCH_BYTES // max(1, nbytes), 16 * self._workers)
+        self._resize()
+
+    def note_idle(self, seconds: float) -> None:
+        self._idle_s += seconds
+
+    def note_full(self) -> None:
+        self._was_full = True
+
+    def note_taken(self, now: float, waited_s: float, still_ready: int) -> None:
+        self._taken += 1
+        if self._taken <= self._least + 1:  # an epoch's first batches are always waited for
+            self._restart(now)
+            return
+        self._waited_s += waited_s
+        self._least_ready = min(self._least_ready, still_ready)
+        period = now - self._since
+        if period < _REVIEW_S:
+            return
+        stalled = min(self._waited_s, self._idle_s / self._workers) / period
+        self._calm = self._calm + 1 if self._least_ready >= 2 else 0
+        if self._was_full and stalled > _STALL_SHARE:
+            self._learned = min(self._most, math.ceil(self.size * (1 + min(1.0, 2 * stalled))))
+        elif self._calm >= _CALM_REVIEWS:
+            self._learned, self._calm = max(0, self._learned - 1), 0
+        self._resize()
+        self._restart(now)
+
+    def _resize(self) -> None:
+        self.size = self._fixed or max(self._least, self._for_small, self._learned)

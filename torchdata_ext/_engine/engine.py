@@ -1,0 +1,204 @@
+"""One loader's life: a plan, its epochs, and its end. Every method is safe in any order."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torchdata_ext._compat import Accelerator
+from torchdata_ext._engine.errors import CannotPool
+from torchdata_ext._engine.inline import Inline
+from torchdata_ext._engine.notices import Notices
+from torchdata_ext._engine.parallel import STOPPED, Parallel
+from torchdata_ext._engine.settings import Settings
+from torchdata_ext._engine.stats import Stats, Tally
+from torchdata_ext._plan import graph, planner
+from torchdata_ext._plan.branch import Branch, BranchRunner
+from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.pipes import Junction
+from torchdata_ext._plan.scope import Opaque
+from torchdata_ext._plan.seeding import Epoch
+from torchdata_ext._system.sizes import format_size
+
+
+class Engine(Opaque):
+    def __init__(self, root: Pipe, settings: Settings) -> None:
+        """Plan ``root``, which is left as it is. Nothing starts before the first epoch."""
+        self._settings, self._notices, self._pid = settings, Notices(), os.getpid()
+        root = graph.clone(planner.as_iterable(root))
+        self.seed_counts = [max(1, len(pipes)) for pipes in graph.random_pipes(root)]
+        junction = Junction("batches")
+        junction.port.open, junction.port.length = self._batches, lambda: self.plan.length()
+        self.output, self._graph, divisible = planner.split_off_caller(root, junction)
+        self._caller = BranchRunner(Branch(self.output))
+        workers = settings.num_workers if divisible else 0
+        self._request = planner.Request(
+            workers, settings.mode, settings.worker_init_fn, settings.worker_reset_fn
+        )
+        self.plan = planner.make_plan(self._graph, self._request)
+        if workers != settings.num_workers:
+            self.plan.warnings.append(
+                "A pipe that cannot be replicated does not read exactly one replicable input, so the graph "
+                "runs in the calling process. Move that pipe to the end of the graph."
+            )
+        self._runner: Parallel | Inline | None = None
+        self._tallies: list[Tally] = []
+        self._current: _Batches | None = None
+        self._interrupted = False
+
+    # ---- epochs
+
+    def begin(self, epoch: Epoch, skip: int = 0) -> None:
+        """Start an epoch, without its first ``skip`` batches."""
+        self._interrupted = False
+        self.end()
+        if epoch.reset_fn is not None and self.plan.tail is not None:
+            self._replan("an earlier reading service changes the graph at each epoch")
+        self._tallies.append(Tally(epoch.number))
+        self._caller.prepare(epoch)
+        self._current = _Batches(self, epoch, skip, self._tallies[-1])
+        try:
+            self._start(self._current)
+        except BaseException as error:
+            self._abort(error)
+            raise
+
+    def _start(self, batches: _Batches) -> None:
+        if self._runner is None:
+            for warning in self.plan.warnings:
+                self._notices.warn_once(warning, warning)
+            device = self._device()
+            if self.plan.workers:
+                self._runner = Parallel(self.plan, self._settings, self._notices, device)
+            else:
+                self._runner = Inline(self.plan, self._settings, device)
+        self._runner.begin(batches.epoch, batches.skip, batches.tally)
+        self._notices.flush()
+
+    def _device(self) -> Accelerator | None:
+        device = Accelerator.current() if self._settings.pin_memory else None
+        if self._settings.pin_memory and device is None:
+            self._notices.warn_once(
+                "pin", "pin_memory=True, but no accelerator was found, so nothing is pinned."
+            )
+        return device
+
+    def _replan(self, obstacle: str) -> None:
+        self.plan = planner.make_plan(self._graph, dataclasses.replace(self._request, obstacle=obstacle))
+        self._close_runner()
+
+    def _batches(self) -> Iterator[Any]:
+        if self._current is None:
+            raise RuntimeError(
+                "No epoch has been started. Iterate the loader, or call initialize_iteration()."
+            )
+        return self._current
+
+    def _next(self, batches: _Batches) -> Any:
+        runner = self._runner
+        if batches is not self._current or runner is None or batches.tally.ended is not None:
+            raise RuntimeError(STOPPED)
+        if self._pid != os.getpid():
+            raise RuntimeError("This loader was started in another process. Make a new one in this process.")
+        try:
+            try:
+                return runner.next()
+            except CannotPool:
+                if self._settings.mode != "auto" or batches.skip or any(t.batches for t in self._tallies):
+                    raise
+            self._replan("the items before the sharding point cannot be pickled")
+            self._start(batches)
+            return self._next(batches)
+        except StopIteration:
+            raise
+        except BaseException as error:
+            if batches is self._current:
+                self._abort(error)
+            raise
+
+    def _abort(self, error: BaseException) -> None:
+        """A batch may have been lost, so the epoch cannot go on. An interrupt waits for nothing."""
+        self._interrupted = self._interrupted or not isinstance(error, Exception)
+        self._tallies[-1].ended = self._tallies[-1].ended or time.perf_counter()
+        if self._runner is not None and self.plan.workers:
+            self._runner.end(wait=False)
+
+    def end(self) -> None:
+        """End the epoch, if there is one, and release what it held."""
+        batches = self._current
+        if batches is None or self._pid != os.getpid():
+            return
+        tally = batches.tally
+        tally.ended = tally.ended or time.perf_counter()
+        error = self._runner.end(wait=not self._interrupted) if self._runner else None
+        if not batches.released:
+            batches.released = True
+            self._caller.stop() if self._settings.between_epochs == "keep" else self._caller.release()
+        if error is not None and not tally.complete:
+            self._notices.warn(f"Releasing an epoch failed: {error}")
+        self._notices.flush()
+        if error is not None and tally.complete:
+            raise error
+
+    def close(self) -> None:
+        """Stop every process and thread. A later epoch starts new ones."""
+        if self._pid != os.getpid():
+            return
+        try:
+            self.end()
+        finally:
+            self._close_runner()
+
+    def _close_runner(self) -> None:
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            runner.close()
+
+    # ---- reports
+
+    def each_caller_pipe(self, method: str, *, sources_first: bool) -> None:
+        pipes = graph.pipes(self.output)
+        for pipe in reversed(pipes) if sources_first else pipes:
+            if graph.has_method(pipe, method):
+                getattr(pipe, method)()
+
+    def stats(self) -> Stats:
+        gauges = self._runner.gauges() if self._runner else {}
+        return Stats(self.plan.mode, epochs=tuple(tally.freeze() for tally in self._tallies), **gauges)
+
+    def explain(self) -> str:
+        text, settings = self.plan.describe(self.output), self._settings
+        if not self.plan.workers:
+            return text
+        stats, window = self.stats(), settings.fixed_window()
+        batches = f"{window} batches" if window else "the fewest batches that keep the consumer fed"
+        return (
+            f"{text}\nIn flight: at most {format_size(stats.memory_budget or settings.budget_bytes())} "
+            f"and {batches}.\nBetween epochs: {settings.between_epochs}."
+        )
+
+
+class _Batches:
+    """One epoch's iterator."""
+
+    def __init__(self, engine: Engine, epoch: Epoch, skip: int, tally: Tally) -> None:
+        self._next: Callable[[_Batches], Any] = engine._next
+        self.epoch, self.skip, self.tally = epoch, skip, tally
+        self.released = False
+
+    def __iter__(self) -> _Batches:
+        return self
+
+    def __next__(self) -> Any:
+        if self.tally.complete:
+            raise StopIteration
+        try:
+            batch = self._next(self)
+        except StopIteration:
+            self.tally.complete = True
+            raise
+        self.tally.batches += 1
+        return batch

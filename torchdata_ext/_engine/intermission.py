@@ -1,0 +1,103 @@
+"""The crew between epochs: every worker stops and releases, and those that keep growing leave."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+from torchdata_ext._engine import messages as m
+from torchdata_ext._engine import obituary, status
+from torchdata_ext._engine.crew import Crew
+from torchdata_ext._engine.link import Link
+from torchdata_ext._engine.notices import Notices
+from torchdata_ext._engine.run import Run
+from torchdata_ext._engine.settings import Settings
+from torchdata_ext._engine.supervisor import retire_if_over
+from torchdata_ext._engine.waker import Waker
+from torchdata_ext._plan.plan import Plan
+from torchdata_ext._system.sizes import format_size
+from torchdata_ext._transport.channel import close_all
+
+_ABANDONED_WORK_S = 2.0  # a worker still loading for an ended epoch after this long is replaced
+_RELEASE_S = 120.0  # for ``release()`` hooks, when there is no ``timeout``
+
+
+class Intermission:
+    def __init__(
+        self,
+        crew: Crew,
+        waker: Waker,
+        plan: Plan,
+        settings: Settings,
+        notices: Notices,
+        closing: threading.Event,
+    ) -> None:
+        self._crew, self._waker, self._closing = crew, waker, closing
+        self._plan, self._settings, self._notices = plan, settings, notices
+
+    def _who(self, link: Link) -> str:
+        return obituary.who(link, self._plan.workers)
+
+    def hear(self, link: Link, dead: bool) -> m.Ended | None:
+        """Take a worker's news. Results that come now belong to an epoch that is over."""
+        ended = None
+        while link.channel.inbox:
+            message, files = link.channel.inbox.popleft()
+            close_all(files)
+            if isinstance(message, m.Ready):
+                link.started(message.memory)
+            elif isinstance(message, m.Ended):
+                ended, link.begun = message, False
+        if dead:
+            code = link.stop()
+            if link.ready and not self._closing.is_set():
+                self._notices.warn(f"{self._who(link)} {obituary.how(code)} between epochs. It is replaced.")
+        return ended
+
+    def wind_down(self, run: Run, serial: int) -> None:
+        """Have every worker stop and release. Afterwards none writes to a buffer."""
+        crew, between = self._crew, self._settings.between_epochs
+        for link in crew.living:
+            link.status.cells[status.CANCELLED] = serial
+            if link.begun:
+                link.send(m.End(between != "keep"))
+        started = time.monotonic()
+        check_at = started + _ABANDONED_WORK_S
+        while True:
+            now = time.monotonic()
+            if self._closing.is_set() or now >= check_at:
+                self._hurry(now - started)
+                check_at = now + _ABANDONED_WORK_S
+            if not any(link.begun for link in crew.links):
+                break
+            for link, dead in crew.wait(self._waker, check_at - now):
+                if (ended := self.hear(link, dead)) is not None and link.alive:
+                    self._judge(link, ended, run)
+        run.tally.restarts += sum(link.retiring for link in crew.living)
+        crew.dismiss([link for link in crew.living if link.retiring or between == "restart"])
+
+    def _hurry(self, waited_s: float) -> None:
+        limit_s = _ABANDONED_WORK_S if self._closing.is_set() else self._settings.timeout or _RELEASE_S
+        for link in self._crew.links:
+            if link.begun and link.status.cells[status.PHASE] == status.WORKING:
+                link.stop()
+            elif link.begun and waited_s >= limit_s:
+                link.stop()
+                self._notices.warn(
+                    f"{self._who(link)} did not end its epoch within {limit_s:g} s. It is replaced."
+                )
+
+    def _judge(self, link: Link, ended: m.Ended, run: Run) -> None:
+        if ended.failure is not None and run.release_error is None:
+            run.release_error = ended.failure.rebuild()
+        growth, between = link.growth.end_epoch(ended.memory), self._settings.between_epochs
+        if between != "restart":
+            retire_if_over(link, run.growth_limit, self._plan.workers, self._notices)
+        if growth and between == "release" and not (link.retiring or self._plan.caches):
+            link.retiring = True
+            self._notices.warn_once(
+                "growth",
+                f"{self._who(link)} keeps growing ({format_size(growth)} more), so such workers are "
+                "replaced between epochs. If that is a cache, use .cached_map(fn, max_bytes=...), which "
+                "keeps one copy for all workers, or pass between_epochs='keep'.",
+            )

@@ -1,0 +1,91 @@
+"""What a worker is to run, and how it gets there when it cannot be inherited by a fork."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import io
+import pickle
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, ClassVar
+
+import cloudpickle
+
+from torchdata_ext._plan.branch import Branch
+from torchdata_ext._plan.scope import Scope
+from torchdata_ext._plan.tail import Tail
+from torchdata_ext._system import shm
+from torchdata_ext._transport import codec
+
+
+@dataclasses.dataclass
+class Job:
+    part: Tail | Branch
+    workers: int
+    groups: tuple[int, bool] | None = None  # for a head: the size of its groups, and drop_last
+
+    def scope(self) -> Scope:
+        part = self.part
+        return part.scope() if isinstance(part, Tail) else Scope([part.root, part.init_fn, part.reset_fn])
+
+
+class _JobPickler(cloudpickle.CloudPickler):
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, protocol=5)
+        self.classes: list[type] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type):
+            self.classes.append(obj)
+        return super().reducer_override(obj)
+
+    def dump_job(self, job: Job) -> None:
+        self.dump(job)
+        shared = [(id(cls), cls) for cls in self.classes]
+        self.dump(shared)
+        codec.share_classes(shared)
+
+
+class _SpawningPickler(_JobPickler):
+    dispatch_table: ClassVar[Any] = collections.ChainMap(
+        vars(ForkingPickler)["_extra_reducers"], _JobPickler.dispatch_table
+    )
+
+
+def save(job: Job) -> io.FileIO | None:
+    """Pickle ``job`` once for all workers. Return None if it holds multiprocessing's locks or queues."""
+    file = shm.create(0)
+    try:
+        with open(file.fileno(), "wb", closefd=False) as stream:
+            _JobPickler(stream).dump_job(job)
+    except Exception as error:
+        file.close()
+        if "through inheritance" in str(error):
+            return None
+        raise TypeError(
+            f"The graph cannot be pickled for its workers ({error}). Open files and connections on first "
+            "use instead of in __init__, or pass multiprocessing_context='fork'."
+        ) from error
+    return file
+
+
+class Inherited:
+    """A job that is pickled anew while each process starts, which is when multiprocessing allows it."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __reduce__(self) -> Any:
+        stream = io.BytesIO()
+        _SpawningPickler(stream).dump_job(self._job)
+        return bytes, (stream.getvalue(),)
+
+
+def load(source: io.FileIO | bytes) -> Job:
+    if not isinstance(source, bytes):
+        with source:
+            source = shm.Mapping(source).view(0, shm.size_of(source)).tobytes()
+    unpickler = pickle.Unpickler(io.BytesIO(source))
+    job = unpickler.load()
+    codec.share_classes(unpickler.load())
+    return job

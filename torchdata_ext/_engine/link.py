@@ -1,0 +1,101 @@
+"""The loader's handle on one worker process."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import select
+import socket
+from collections import deque
+from typing import Any
+
+from torchdata_ext._engine import messages as m
+from torchdata_ext._engine import status
+from torchdata_ext._engine.growth import Growth
+from torchdata_ext._engine.launcher import Forker, Spawner
+from torchdata_ext._system import forks, shm
+from torchdata_ext._transport.buffers import Buffer
+from torchdata_ext._transport.channel import Channel
+
+
+class Link:
+    def __init__(self, slot: int, job: int, launcher: Forker | Spawner) -> None:
+        self.slot = slot
+        self.alive = True
+        self.ready = False  # it has started up
+        self.begun = False  # it is in the current epoch
+        self.retiring = False  # it gets no more tasks, and is replaced once it is idle
+        self.tasks: deque[Any] = deque()  # the scheduler's records of what awaits a reply
+        self.growth = Growth()
+        self._attached: set[int] = set()
+        self._pidfd: io.FileIO | None = None
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            near, far = socket.socketpair()
+            theirs.enter_context(far)
+            self.channel = Channel(ours.enter_context(near), blocking=False)
+            child = launcher.start(job, far)
+            ours.callback(child.reap)
+            self.pid, self._reap = child.pid, child.reap
+            # Made after the start, so that no child inherits the far end.
+            near, far = socket.socketpair()
+            self._lifeline = forks.private(ours.enter_context(near))
+            page = theirs.enter_context(shm.create(status.BYTES))
+            self.status = status.Status(page)
+            self.status.cells[status.POSITION] = status.NOWHERE
+            self.channel.send(m.Setup(slot), [page, theirs.enter_context(far), *child.files])
+            with contextlib.suppress(AttributeError, OSError):
+                self._pidfd = forks.private(io.FileIO(os.pidfd_open(self.pid)))
+            ours.pop_all()
+
+    @property
+    def available(self) -> bool:
+        return self.begun and not self.retiring
+
+    @property
+    def sentinel(self) -> int | None:
+        """Readable once the process is dead, even if a child of its own keeps the channel open."""
+        return None if self._pidfd is None else self._pidfd.fileno()
+
+    def started(self, memory: int) -> None:
+        self.ready = True
+        self.growth.started(memory)
+
+    def send(self, message: object) -> None:
+        self.channel.put(message)
+
+    def attach(self, buffer: Buffer) -> None:
+        if buffer.number not in self._attached:
+            self._attached.add(buffer.number)
+            self.channel.put(m.Attach(buffer.number), [buffer.file])
+
+    def forget(self, number: int) -> None:
+        if self.alive and number in self._attached:
+            self._attached.remove(number)
+            self.send(m.Forget(number))
+
+    def ask_to_exit(self) -> None:
+        with contextlib.suppress(OSError):
+            self.channel.socket.shutdown(socket.SHUT_WR)
+
+    def dump_stack(self) -> None:
+        """Have the worker write its stack into the status page, and die."""
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, status.DUMP_SIGNAL)
+
+    def await_exit(self, seconds: float) -> None:
+        poller = select.poll()
+        poller.register(self._lifeline if self.sentinel is None else self.sentinel, select.POLLIN)
+        poller.poll(max(0.0, seconds) * 1000)
+
+    def stop(self) -> int | None:
+        """End the process and return its exit code. Afterwards it writes to no buffer."""
+        self.alive = self.begun = False
+        code = self._reap()
+        if code is None:  # its parent is gone
+            with contextlib.suppress(OSError):
+                self._lifeline.shutdown(socket.SHUT_WR)
+            self.await_exit(10.0)
+        for resource in filter(None, (self.channel, self._lifeline, self._pidfd)):
+            resource.close()
+        return code

@@ -1,0 +1,120 @@
+"""The consumer's side of a plan that has workers."""
+
+from __future__ import annotations
+
+import multiprocessing.util
+import threading
+import time
+from typing import Any
+
+from torchdata_ext._compat import Accelerator
+from torchdata_ext._engine.notices import Notices
+from torchdata_ext._engine.pinning import Pinned, Pinner
+from torchdata_ext._engine.pump import Pump
+from torchdata_ext._engine.run import Run
+from torchdata_ext._engine.settings import Settings
+from torchdata_ext._engine.stats import Tally
+from torchdata_ext._plan.plan import Plan
+from torchdata_ext._plan.seeding import Epoch
+from torchdata_ext._transport.delivery import Delivery
+
+STOPPED = (
+    "This epoch was ended early, by an error, an interrupt, finalize_iteration() or shutdown(). "
+    "Call iter(loader) for a new one."
+)
+
+
+class Parallel:
+    def __init__(self, plan: Plan, settings: Settings, notices: Notices, device: Accelerator | None) -> None:
+        self._plan, self._settings, self._notices, self._device = plan, settings, notices, device
+        self._pump = Pump(plan, settings, notices, copies=2 if device else 1)
+        # Unlike atexit's, this runs before multiprocessing ends its children, and also in a child.
+        self.close = multiprocessing.util.Finalize(self, _close, (self._pump,), exitpriority=10)
+        self._run: Run | None = None
+        self._pinner: Pinner | None = None
+        self._discard = 0
+
+    def begin(self, epoch: Epoch, skip: int, tally: Tally) -> None:
+        settings, pump, pooled = self._settings, self._pump, self._plan.tail is not None
+        limit = settings.growth_limit_bytes(self._plan.caches)
+        self._run = run = Run(epoch, skip if pooled else 0, tally, settings.budget_bytes(), limit)
+        self._discard = 0 if pooled else skip
+        pump.runs.append(run)
+        pump.waker.wake()
+        if not pump.thread.is_alive():
+            raise RuntimeError("The loader's scheduler has stopped. Make a new loader.")
+        self._pinner = self._device and Pinner(self._device, run, pump.pool.returns)
+        run.started.wait()
+
+    def next(self) -> Any:
+        while self._discard:
+            self._discard -= 1
+            self._take(opened=False)
+        return self._take(opened=True)
+
+    def _take(self, opened: bool) -> Any:
+        run, pump = self._run, self._pump
+        if run is None or run.stopped:
+            raise RuntimeError(STOPPED)
+        ready = run.ready if self._pinner is None else self._pinner.ready
+        started = time.monotonic()
+        if self._settings.timeout is not None and ready.empty():
+            run.waiting_since = started
+            pump.waker.wake()
+        entry = ready.get()
+        run.waiting_since = None
+        waited_s = time.monotonic() - started
+        run.tally.wait_seconds += waited_s
+        self._notices.flush()
+        if run.stopped or entry is None:
+            ready.put(None)  # for the thread that it was meant for
+            raise RuntimeError(STOPPED)
+        if isinstance(entry, Exception):
+            raise entry
+        if not isinstance(entry, (Delivery, Pinned)):
+            raise StopIteration
+        batch = None
+        if opened:
+            batch = entry.open(pump.pool.returns) if isinstance(entry, Delivery) else entry.batch
+            run.tally.bytes += entry.nbytes
+        run.taken.append(waited_s)
+        pump.waker.wake()
+        return batch
+
+    def end(self, wait: bool) -> Exception | None:
+        """Stop the epoch. Return what its release raised."""
+        run, pinner = self._run, self._pinner
+        if run is None:
+            return None
+        run.stopped = True
+        self._pump.waker.wake()
+        # The cycle collector can end an epoch from any thread.
+        if not wait or threading.current_thread() in (self._pump.thread, pinner and pinner.thread):
+            return None
+        if self._pump.thread.is_alive():
+            run.released.wait()
+        if pinner is not None and self._device is not None:
+            pinner.thread.join()
+            if self._settings.between_epochs != "keep":
+                self._device.release()
+        error, run.release_error = run.release_error, None
+        return error
+
+    def gauges(self) -> dict[str, Any]:
+        pump = self._pump
+        nbytes, batches = pump.in_flight
+        return {
+            "worker_pids": tuple(link.pid for link in pump.crew.links[: self._plan.workers] if link.alive),
+            "memory_budget": self._run.budget_bytes if self._run else 0,
+            "prefetch_batches": pump.window.size,
+            "bytes_in_flight": nbytes,
+            "batches_in_flight": batches,
+        }
+
+
+def _close(pump: Pump) -> None:
+    pump.closing.set()
+    pump.waker.wake()
+    if threading.current_thread() is not pump.thread:
+        pump.thread.join()
+        pump.waker.close()

@@ -1,0 +1,176 @@
+"""The scheduler's thread. It alone touches the workers, their channels and the buffer pool.
+
+    idle --Run--> serve until the consumer stops it --> wind down --> idle
+
+It sleeps in one ``poll`` on every channel, every process and a waker, with a time limit only while a
+deadline is pending.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import signal
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+
+from torchdata_ext._engine.budget import Budget, Window
+from torchdata_ext._engine.crew import Crew
+from torchdata_ext._engine.dispatcher import Dispatcher
+from torchdata_ext._engine.feeds import LocalFeed, RemoteFeed
+from torchdata_ext._engine.intermission import Intermission
+from torchdata_ext._engine.notices import Notices
+from torchdata_ext._engine.pooled import PooledScheduler
+from torchdata_ext._engine.profile import Profile
+from torchdata_ext._engine.replicas import ReplicaScheduler
+from torchdata_ext._engine.roles import boxed_groups
+from torchdata_ext._engine.run import Run, abandon
+from torchdata_ext._engine.scheduler import Context, Scheduler
+from torchdata_ext._engine.settings import Settings
+from torchdata_ext._engine.supervisor import Supervisor
+from torchdata_ext._engine.waker import Waker
+from torchdata_ext._plan import graph
+from torchdata_ext._plan.branch import BranchRunner
+from torchdata_ext._plan.plan import Plan
+from torchdata_ext._system import heap
+from torchdata_ext._transport.pool import Pool
+
+
+class Pump:
+    def __init__(self, plan: Plan, settings: Settings, notices: Notices, copies: int) -> None:
+        self._plan, self._settings, self._notices, self._copies = plan, settings, notices, copies
+        self.crew = Crew(plan, settings.multiprocessing_context)  # before any thread or buffer exists
+        self.waker = Waker()
+        self.pool = Pool(self.waker.wake, self.crew.forget)
+        tail = plan.tail
+        tasks = math.ceil(tail.batch_size / tail.grain) if tail else plan.workers
+        self.window = Window(settings.fixed_window(), plan.workers, math.ceil(plan.workers / tasks))
+        self.in_flight = 0, 0  # bytes, batches
+        self.runs: deque[Run] = deque()
+        self.closing = threading.Event()
+        self._context = Context(self.crew.links, plan.workers, self.pool, self.window, notices.warn_once)
+        self._profile = Profile(tail, plan.workers) if tail else None
+        self._head = BranchRunner(plan.head) if plan.head and plan.head_is_cheap else None
+        self._intermission = Intermission(self.crew, self.waker, plan, settings, notices, self.closing)
+        self._serial = self._budget_bytes = 0
+        self.thread = threading.Thread(target=self._main, name="torchdata_ext scheduler", daemon=True)
+        self.thread.start()
+
+    def _main(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # so that it interrupts the consumer's wait
+        try:
+            while self.runs or not self.closing.is_set():
+                if self.runs:
+                    self._epoch(self.runs.popleft())
+                else:
+                    self._recover(self._idle, self._report)
+        finally:
+            self.closing.set()
+            self.crew.close()
+            self.pool.release()
+            self.in_flight = 0, 0
+
+    def _recover(self, step: Callable[[], None], report: Callable[..., None]) -> None:
+        """Run ``step``. If the system refuses it something, report that and start afresh."""
+        try:
+            step()
+        except Exception as error:
+            self.crew.dismiss(self.crew.living)
+            traceback.clear_frames(error.__traceback__)  # they hold buffers
+            report(error)
+
+    def _report(self, error: Exception) -> None:
+        self._notices.warn(f"The workers were stopped between epochs and will be replaced: {error!r}")
+
+    def _idle(self) -> None:
+        self._rest()
+        for link, dead in self.crew.wait(self.waker, None):
+            self._intermission.hear(link, dead)
+
+    def _rest(self) -> None:
+        self.pool.collect(0.0)
+        self.pool.trim(self._budget_bytes)
+        self.in_flight = self.pool.free_bytes, 0
+
+    def _epoch(self, run: Run) -> None:
+        self._serial += 1
+        self._budget_bytes = run.budget_bytes
+        held: list[Scheduler] = []  # it claims the buffers that workers may write until they have ended
+
+        def release_failed(error: Exception) -> None:
+            run.release_error = error
+
+        try:
+            self._recover(lambda: self._serve(run, held), run.ready.put)
+            run.started.set()
+            while not (run.stopped or self.closing.is_set()):
+                self._recover(self._idle, self._report)
+            self._recover(lambda: self._intermission.wind_down(run, self._serial), release_failed)
+        finally:
+            for link in self.crew.links:
+                link.tasks.clear()
+            held.clear()
+            abandon(run.ready)
+            self._release()
+            run.started.set()
+            run.released.set()
+
+    def _scheduler(self, run: Run) -> Scheduler:
+        plan, context, budget = self._plan, self._context, Budget(run.budget_bytes, self._copies)
+        if plan.tail is None:
+            dispatcher = Dispatcher(context, budget, self._stop_head) if plan.head else None
+            return ReplicaScheduler(context, budget, run.ready.put, dispatcher)
+        feed: LocalFeed | RemoteFeed
+        if self._head is None:
+            feed = RemoteFeed(context, budget, run.skip)
+        else:
+            self._head.prepare(run.epoch)
+            items = itertools.islice(self._head.root, run.skip * plan.tail.batch_size, None)
+            name = graph.name(graph.pipes(self._head.root)[-1])
+            feed = LocalFeed(boxed_groups(items, plan.tail.batch_size, plan.tail.drop_last, name))
+        assert self._profile is not None
+        return PooledScheduler(context, budget, run.ready.put, plan.tail, self._profile, feed, run.skip)
+
+    def _stop_head(self) -> None:
+        if self.crew.links[-1].alive:
+            self.crew.links[-1].stop()
+
+    def _serve(self, run: Run, held: list[Scheduler]) -> None:
+        scheduler, tally = self._scheduler(run), run.tally
+        held.append(scheduler)
+        supervisor = Supervisor(
+            self.crew, scheduler, run, self._serial, self._plan, self._settings, self._notices
+        )
+        self.window.begin_epoch()
+        while not (run.stopped or self.closing.is_set()):
+            supervisor.enlist()
+            if not run.started.is_set():
+                run.started.set()
+            now = time.monotonic()
+            while run.taken:
+                scheduler.on_taken(now, run.taken.popleft())
+            scheduler.advance(now)
+            self.in_flight = nbytes, batches = scheduler.nbytes, scheduler.batches
+            tally.peak_bytes_in_flight = max(tally.peak_bytes_in_flight, nbytes)
+            tally.peak_batches_in_flight = max(tally.peak_batches_in_flight, batches)
+            deadline = supervisor.deadline()
+            if deadline is not None and deadline <= now:
+                supervisor.time_out()
+                continue
+            wake_at = min(filter(None, (deadline, scheduler.wake_at)), default=None)
+            for link, dead in self.crew.wait(self.waker, wake_at and wake_at - now):
+                if link.alive:
+                    supervisor.hear(link, dead)
+
+    def _release(self) -> None:
+        if self._head is not None:
+            self._head.release()
+        if self._settings.between_epochs != "keep":
+            self.pool.release()
+            heap.trim()
+        self._rest()
+        for link in self.crew.living:
+            link.channel.flush()

@@ -1,0 +1,106 @@
+"""The user's arguments, checked."""
+
+from __future__ import annotations
+
+import dataclasses
+import multiprocessing
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from torchdata_ext._system import resources
+from torchdata_ext._system.sizes import parse_size
+
+_AUTO_BUDGET_SHARE = 0.25
+_AUTO_GROWTH_SHARE = 0.5
+_LEAST_AUTO_GROWTH_BYTES = 512 << 20
+
+
+def count(value: Any, name: str, least: int, otherwise: str = "") -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name}={value!r} is not valid. Give a whole number of {least} or more{otherwise}.")
+    return int(value)
+
+
+def choice(value: Any, name: str, allowed: list[Any]) -> None:
+    if not any(type(value) is type(option) and value == option for option in allowed):
+        raise ValueError(f"{name}={value!r} is not valid. Choose from {', '.join(map(repr, allowed))}.")
+
+
+def _is_auto(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"
+
+
+@dataclasses.dataclass
+class Settings:
+    num_workers: Any = None
+    multiprocessing_context: Any = None
+    worker_init_fn: Callable[..., Any] | None = None
+    worker_reset_fn: Callable[..., Any] | None = None
+    memory_budget: Any = "auto"
+    prefetch_batches: Any = "auto"
+    between_epochs: str = "release"
+    worker_memory_limit: Any = "auto"
+    mode: str = "auto"
+    pin_memory: bool = False
+    timeout: float | None = None
+    max_restarts: int = 3
+
+    def __post_init__(self) -> None:
+        if self.num_workers is None:
+            self.num_workers = resources.cpu_share()
+        self.num_workers = count(self.num_workers, "num_workers", 0, ", or None for one on each CPU")
+        if isinstance(self.multiprocessing_context, multiprocessing.context.BaseContext):
+            self.multiprocessing_context = self.multiprocessing_context.get_start_method()
+        choice(
+            self.multiprocessing_context,
+            "multiprocessing_context",
+            [None, *multiprocessing.get_all_start_methods()],
+        )
+        for name in ("worker_init_fn", "worker_reset_fn"):
+            if not (getattr(self, name) is None or callable(getattr(self, name))):
+                raise TypeError(f"{name}={getattr(self, name)!r} is not callable. Give a function, or None.")
+        self.budget_bytes()
+        self.growth_limit_bytes(caches=False)
+        self.fixed_window()
+        choice(self.between_epochs, "between_epochs", ["release", "restart", "keep"])
+        choice(self.mode, "mode", ["auto", "pooled", "replicas"])
+        choice(self.pin_memory, "pin_memory", [False, True])
+        seconds: Any = self.timeout
+        if seconds is not None and (
+            isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0
+        ):
+            raise ValueError(
+                f"timeout={seconds!r} is not valid. Give seconds above 0, or None to wait for ever."
+            )
+        count(self.max_restarts, "max_restarts", 0)
+
+    def fixed_window(self) -> int | None:
+        return (
+            None
+            if _is_auto(self.prefetch_batches)
+            else count(self.prefetch_batches, "prefetch_batches", 1, ", or 'auto'")
+        )
+
+    def budget_bytes(self) -> int:
+        """The budget for an epoch that starts now."""
+        if _is_auto(self.memory_budget):
+            return max(1, int(_free_for_this_rank() * _AUTO_BUDGET_SHARE))
+        return parse_size(self.memory_budget, "memory_budget")
+
+    def growth_limit_bytes(self, caches: bool) -> int | None:
+        """By how much a worker may grow. A graph that keeps memory on purpose has no automatic limit."""
+        if not _is_auto(self.worker_memory_limit):
+            limit = self.worker_memory_limit
+            return None if limit is None else parse_size(limit, "worker_memory_limit")
+        if caches or self.between_epochs == "keep":
+            return None
+        share = _free_for_this_rank() * _AUTO_GROWTH_SHARE / max(1, self.num_workers)
+        return max(_LEAST_AUTO_GROWTH_BYTES, int(share))
+
+
+def _free_for_this_rank() -> float:
+    return resources.memory().available / resources.local_ranks()
+
+
+NAMES = [field.name for field in dataclasses.fields(Settings)]

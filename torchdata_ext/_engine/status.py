@@ -1,0 +1,41 @@
+"""A page that a worker and the loader share. It outlives the worker, and says what it was doing."""
+
+from __future__ import annotations
+
+import faulthandler
+import io
+import os
+import signal
+
+from torchdata_ext._system import shm
+
+IDLE, WORKING, RELEASING = range(3)
+DUMP_SIGNAL = signal.SIGUSR2  # the worker writes its stack and dies
+
+CANCELLED, PHASE, POSITION = range(3)  # the first is the loader's to write, the others the worker's
+NOWHERE = -1  # as a position; below it, ``finishing(batch)``
+_TEXT_AT = 64
+BYTES = 64 << 10
+
+
+def finishing(batch: int) -> int:
+    """The position of a worker that makes a batch of its samples. It is its own inverse."""
+    return -2 - batch
+
+
+class Status:
+    def __init__(self, file: io.FileIO) -> None:
+        self._mapping = shm.Mapping(file)
+        self.cells = self._mapping.view(0, _TEXT_AT).data.cast("q")
+
+    def record_stacks(self, file: io.FileIO) -> None:
+        """Have this process's stack written here when it crashes or gets ``DUMP_SIGNAL``."""
+        os.lseek(file.fileno(), _TEXT_AT, os.SEEK_SET)
+        faulthandler.enable(file)
+        faulthandler.unregister(DUMP_SIGNAL)
+        signal.signal(DUMP_SIGNAL, signal.SIG_DFL)
+        faulthandler.register(DUMP_SIGNAL, file, chain=True)
+
+    def stack(self) -> str:
+        text = self._mapping.view(_TEXT_AT, BYTES - _TEXT_AT).tobytes().rstrip(b"\0").decode(errors="replace")
+        return text.partition("Extension modules:")[0].strip()

@@ -1,0 +1,39 @@
+"""Wake a thread that waits in ``poll``, from any thread or finalizer."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+
+from torchdata_ext._system import forks
+
+
+class Waker:
+    def __init__(self) -> None:
+        self._reader, self._writer = map(forks.private, socket.socketpair())
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self._lock = threading.RLock()  # keeps a write off a descriptor that is being closed
+        self._pid = os.getpid()
+
+    def fileno(self) -> int:
+        return self._reader.fileno()
+
+    def wake(self) -> None:
+        if self._pid == os.getpid():
+            with self._lock:
+                try:  # noqa: SIM105
+                    self._writer.send(b"\0")
+                except OSError:  # full, so the thread will wake; or closed
+                    pass
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._reader.recv(4096)
+
+    def close(self) -> None:
+        with self._lock:
+            self._writer.close()
+            self._reader.close()

@@ -1,0 +1,160 @@
+"""A worker process: its set-up and its loop. ``messages`` has the protocol."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import os
+import signal
+import socket
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from torchdata_ext._engine import job as jobs
+from torchdata_ext._engine import messages as m
+from torchdata_ext._engine import status
+from torchdata_ext._engine.errors import Failure
+from torchdata_ext._engine.roles import Cancelled, Pooled, Stream
+from torchdata_ext._plan.tail import Tail
+from torchdata_ext._system import forks, heap, lifeline, threads
+from torchdata_ext._transport.channel import Channel, Files, close_all
+from torchdata_ext._transport.parcels import Attached
+
+
+def prepare_process() -> None:
+    """Shed what a child inherits and should not act on."""
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the caller's
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    threads.limit_native_pools()
+    heap.reuse_freed_blocks()
+    heap.trim()
+
+
+def main(sock: socket.socket, job: jobs.Job | bytes | None) -> None:
+    """Serve until the loader closes the channel. A worker forked from the template is given its job."""
+    if not isinstance(job, jobs.Job):
+        prepare_process()
+    channel = Channel(sock, blocking=True)
+    with contextlib.suppress(EOFError):
+        setup, (status_file, line_file, *job_file) = channel.receive()
+        line = forks.private(as_socket(line_file))
+        lifeline.die_with(line)
+        page = status.Status(status_file)
+        page.record_stacks(status_file)
+        try:
+            worker = Worker(channel, page, setup.slot, job or job_file[0])
+        except BaseException as error:
+            channel.send(m.Broken(Failure.capture(error, f"worker {setup.slot}, while it started")))
+        else:
+            with contextlib.suppress(EOFError):
+                worker.serve()
+        _flush_output()
+        os._exit(0)  # before the lifeline is collected, and without waiting for the user's threads
+
+
+def as_socket(file: io.FileIO) -> socket.socket:
+    with file:
+        return socket.socket(fileno=os.dup(file.fileno()))
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+class Worker:
+    def __init__(self, channel: Channel, page: status.Status, slot: int, job: Any) -> None:
+        if not isinstance(job, jobs.Job):
+            job = jobs.load(job)
+            threads.limit_native_pools()  # of the libraries that the job has imported
+        self.cells = page.cells
+        self.buffers = Attached()
+        self.name = "the head process" if job.groups else f"worker {slot}"
+        self._channel = channel
+        self._gauge = heap.Gauge()
+        self._serial = 0
+        self._running = False
+        self._held_back: deque[tuple[Any, Files]] = deque()
+        self._idle_s = 0.0
+        self._role = Pooled(self, job, slot) if isinstance(job.part, Tail) else Stream(self, job, slot)
+        gc.freeze()  # collections then neither scan nor dirty what was inherited
+
+    def check(self, position: int) -> None:
+        """Note what is being loaded, and give up if the epoch has been abandoned."""
+        self.cells[status.POSITION] = position
+        if self.cells[status.CANCELLED] >= self._serial:
+            raise Cancelled
+
+    def dispatched(self) -> Iterator[Any]:
+        """The boxed items that the loader deals to this worker."""
+        while True:
+            self._channel.send(m.Need())
+            while not isinstance((entry := self._channel.receive())[0], m.Deal):
+                self._held_back.append(entry)
+                if isinstance(entry[0], m.End):
+                    raise Cancelled
+            if entry[0].items is None:
+                return
+            yield from entry[0].items
+
+    def serve(self) -> None:
+        self._channel.send(m.Ready(self._gauge.read()))
+        while True:
+            started = time.perf_counter()
+            message, files = self._held_back.popleft() if self._held_back else self._channel.receive()
+            self._idle_s += time.perf_counter() - started
+            if isinstance(message, m.Attach):
+                self.buffers.attach(message.buffer, files[0])
+            elif isinstance(message, m.Forget):
+                self.buffers.forget(message.buffer)
+            elif isinstance(message, m.End):
+                self._end(message.release)
+            elif isinstance(message, m.Begin) or (self._running and not isinstance(message, m.Deal)):
+                self._work(message)
+
+    def _work(self, message: m.Begin | m.Task) -> None:
+        self.cells[status.PHASE], self.cells[status.POSITION] = status.WORKING, status.NOWHERE
+        try:
+            if isinstance(message, m.Begin):
+                self._serial, self._running, self._idle_s = message.serial, True, 0.0
+                self._role.begin(message)
+            else:
+                self._answer(message)
+            self._role.look_ahead()
+        except Cancelled:
+            self._running = False
+        except BaseException as error:
+            self._running = False
+            self._channel.send(m.Broken(Failure.capture(error, self.name)))
+        self.cells[status.PHASE], self.cells[status.POSITION] = status.IDLE, status.NOWHERE
+
+    def _answer(self, task: Any) -> None:
+        started = time.perf_counter()
+        reply, files = self._role.run(task)
+        timed = m.Reply(*reply[:4], time.perf_counter() - started, self._idle_s, self._gauge.read())
+        self._idle_s = 0.0
+        self.cells[status.POSITION] = status.NOWHERE
+        self._channel.send(timed, files)
+        close_all(files)
+
+    def _end(self, release: bool) -> None:
+        self.cells[status.PHASE] = status.RELEASING
+        self._running, failure = False, None
+        try:
+            self._role.end(release)
+        except BaseException as error:
+            failure = Failure.capture(error, f"{self.name}, at the end of the epoch")
+        if release:
+            gc.collect()
+            heap.trim()
+        self._channel.send(m.Ended(self._gauge.read(), failure))
+        self.cells[status.PHASE] = status.IDLE

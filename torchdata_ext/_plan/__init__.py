@@ -1,0 +1,1 @@
+"""Turns a graph into a plan, and says what each part of it computes. Starts nothing."""

@@ -1,0 +1,74 @@
+"""What runs where, and why."""
+
+from __future__ import annotations
+
+import dataclasses
+import textwrap
+
+from torchdata_ext._plan import branch, graph, pipes
+from torchdata_ext._plan.branch import Branch
+from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.tail import Tail
+
+
+@dataclasses.dataclass
+class Plan:
+    """Pooled plans have a head and a tail. Replicas have a replica, and a head if they dispatch."""
+
+    reason: str
+    workers: int
+    head: Branch | None = None
+    head_is_cheap: bool = False
+    tail: Tail | None = None
+    replica: Branch | None = None
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    caches: bool = False  # the graph holds memory on purpose
+
+    @property
+    def mode(self) -> str:
+        return "replicas" if self.tail is None else "pooled"
+
+    def length(self) -> int:
+        """How many batches an epoch has. Raises TypeError if the graph does not know."""
+        if self.tail is not None:
+            assert self.head is not None
+            whole, rest = divmod(len(self.head.root), self.tail.batch_size)
+            return whole + bool(rest and not self.tail.drop_last)
+        assert self.replica is not None
+        return sum(len(self._shard(index)) for index in range(self.replica.copies or 1))
+
+    def _shard(self, index: int) -> Pipe:
+        assert self.replica is not None
+        root, count = graph.clone(self.replica.root), self.replica.copies or 1
+        for pipe in graph.pipes(root):
+            if isinstance(pipe, pipes.Junction) and self.head is not None:
+                pipe.port = pipes.Port(pipe.port.label)
+                pipe.port.length = range(index, len(self.head.root), count).__len__
+        branch.shard(root, count, index)
+        return root
+
+    def describe(self, caller: Pipe) -> str:
+        here = "the calling process"
+        places = []
+        if self.head is not None:
+            where = here if self.head_is_cheap or not self.workers else "a process of its own"
+            places.append((f"Once, in {where}", pipes.flow(self.head.root)))
+        if self.tail is not None:
+            where = f"whichever of {self.workers} workers is free" if self.workers else here
+            places.append((f"In {where}", self.tail.flow()))
+        if self.replica is not None:
+            where = f"each of {self.workers} workers, on its own shard" if self.workers else here
+            places.append((f"In {where}", pipes.flow(self.replica.root)))
+        places.append((f"Then in {here}", pipes.flow(caller)[1:]))
+        lines = [f"Plan: {self.mode}, because {self.reason}."]
+        for place, names in places:
+            lines += [f"{place}:", *(f"    {name}" for name in names)] if names else []
+        if self.tail is not None and self.tail.stacks and self.workers:
+            lines.append("Samples of one shape are written straight into the rows of shared batches.")
+        if self.replica is not None and self.workers:
+            lines.append(
+                "Each worker also holds the batch that it is building, outside the budget. "
+                "The order of batches depends on the number of workers."
+            )
+        lines += [f"Warning: {warning}" for warning in self.warnings]
+        return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)

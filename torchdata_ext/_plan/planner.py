@@ -1,0 +1,163 @@
+"""Choose a plan for a graph."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from torch.utils.data import IterDataPipe, MapDataPipe
+
+from torchdata_ext import _compat
+from torchdata_ext._plan import graph, pipes, rewrite, tail
+from torchdata_ext._plan.branch import Branch
+from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.plan import Plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    workers: int
+    mode: str
+    init_fn: Callable[..., Pipe] | None = None
+    reset_fn: Callable[..., Pipe] | None = None
+    obstacle: str | None = None  # a reason not to pool that showed only at run time
+
+
+def as_iterable(root: object) -> Pipe:
+    if isinstance(root, MapDataPipe):
+        return pipes.Lookup(pipes.Elements(range(len(root)), False), root)  # type: ignore[arg-type]
+    if not isinstance(root, IterDataPipe):
+        raise TypeError(
+            f"Expected a DataPipe, but got {type(root).__name__}. "
+            "Wrap a dataset with torchdata_ext.from_dataset(dataset), or an iterable with IterableWrapper."
+        )
+    return root
+
+
+def split_off_caller(root: Pipe, junction: pipes.Junction) -> tuple[Pipe, Pipe, bool]:
+    """Return what stays with the caller (reading ``junction``), the rest, and whether workers can run it."""
+    bound = [p for p in graph.pipes(root) if graph.has_method(p, "is_replicable") and not p.is_replicable()]
+    if not bound:
+        return junction, root, True
+
+    def free(pipe: Pipe) -> bool:
+        return not any(source is other for source in graph.pipes(pipe) for other in bound)
+
+    branches = [pipe for pipe in graph.pipes(root, stop=free) if free(pipe)]
+    if len(branches) != 1 or not isinstance(branches[0], IterDataPipe):
+        return junction, root, False
+    return graph.replace(root, branches[0], junction), branches[0], True
+
+
+def make_plan(original: Pipe, request: Request) -> Plan:
+    """Plan a copy of ``original``."""
+    root = rewrite.simplify(graph.clone(original))
+    points = [pipe for pipe in graph.pipes(root) if graph.is_sharding_point(pipe)]
+    _refuse_double_sharding(points)
+    head, ending = tail.split(root)
+    obstacle = _obstacle(head, ending, points, request)
+    if obstacle is None:
+        plan = _pooled(head, ending, bool(points), request.workers)
+    elif request.mode == "pooled":
+        raise ValueError(
+            f"mode='pooled' cannot run this graph, because {obstacle}. Pooling needs an ending of maps, "
+            "batch and collate right after one sharding_filter(). Change the graph, or use mode='auto'."
+        )
+    else:
+        plan = _replicas(root, obstacle, request)
+    plan.caches = any(_compat.kind(pipe) == "cache" for pipe in graph.pipes(original))
+    return plan
+
+
+def _refuse_double_sharding(points: list[Pipe]) -> None:
+    for point in points:
+        earlier = list(filter(graph.is_sharding_point, graph.pipes(point)))
+        if any(_compat.kind(pipe) == "dispatch" for pipe in earlier):
+            continue  # the dispatcher alone divides the items
+        for other in earlier[1:]:
+            raise ValueError(
+                f"The graph shards twice, at {graph.name(other)} and again at {graph.name(point)}, "
+                "which would lose items. Remove one of them."
+            )
+
+
+def _obstacle(head: Pipe, ending: tail.Tail, points: list[Pipe], request: Request) -> str | None:
+    if request.mode == "replicas":
+        return "mode='replicas' asks for it"
+    if request.obstacle is not None:
+        return request.obstacle
+    if request.init_fn or request.reset_fn:
+        return f"{'worker_init_fn' if request.init_fn else 'worker_reset_fn'} may change each worker's graph"
+    if not points:
+        useful = ending.flow() or rewrite.is_cheap(head)
+        return None if useful else f"the graph ends in {graph.name(head)}, which is not known to be stateless"
+    if not any(head is point for point in points):
+        return f"{graph.name(head)} comes after the sharding point and is not known to be stateless"
+    if _compat.kind(head) not in ("sharding_filter", "dispatch"):
+        return f"{graph.name(head)} does its own sharding"
+    return None
+
+
+def _pooled(head: Pipe, ending: tail.Tail, sharded: bool, workers: int) -> Plan:
+    filters = [pipe for pipe in graph.pipes(head) if _compat.kind(pipe) == "sharding_filter"]
+    if filters:
+        ending.rank = filters[0].instance_id, filters[0].num_of_instances
+    cheap = rewrite.is_cheap(head)
+    for pipe in graph.pipes(head):
+        if cheap and isinstance(pipe, pipes.Elements):
+            pipe.copies = False  # nothing looks at an item before it has been copied for the tail
+    reason = (
+        "every stage after the sharding point is stateless" if sharded else "the graph's ending is stateless"
+    )
+    return Plan(reason, workers, Branch(head), cheap, ending)
+
+
+def _replicas(root: Pipe, reason: str, request: Request) -> Plan:
+    plan = Plan(reason, request.workers)
+    dispatched = _dispatched_part(root) if request.workers else None
+    if dispatched is not None:
+        plan.head = Branch(dispatched, reset_fn=request.reset_fn)
+        root = graph.replace(root, dispatched, pipes.Junction("dispatched items"))
+    if request.workers > 1:
+        plan.warnings, alone = _duplication(root)
+        plan.workers = 1 if alone else plan.workers
+    plan.replica = Branch(root, max(1, plan.workers), request.init_fn, request.reset_fn)
+    return plan
+
+
+def _dispatched_part(root: Pipe) -> Pipe | None:
+    """The smallest part that holds every dispatcher and that the rest reads through one pipe alone."""
+    dispatchers = {id(pipe) for pipe in graph.pipes(root) if _compat.kind(pipe) == "dispatch"}
+    candidates = []
+    for pipe in graph.pipes(root) if dispatchers else ():
+        inside = {id(p) for p in graph.pipes(pipe)}
+        outside = {id(p) for p in graph.pipes(root, stop=lambda p, pipe=pipe: p is pipe)}  # type: ignore[misc]
+        if dispatchers <= inside and inside & outside == {id(pipe)}:
+            candidates.append((len(inside), pipe))
+    return min(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+
+def _duplication(root: Pipe) -> tuple[list[str], bool]:
+    """Warn of sources that every worker would read whole, and say whether one worker must do."""
+
+    def divides(pipe: Pipe) -> bool:
+        return graph.is_sharding_point(pipe) or isinstance(pipe, pipes.Junction)
+
+    if not any(map(divides, graph.pipes(root))):
+        return [
+            "The graph has no sharding point and cannot be pooled, so one worker runs it. "
+            "Add .sharding_filter() before its expensive stages to use them all."
+        ], True
+    warnings, alone = [], False
+    for pipe in graph.pipes(root, stop=divides):
+        sources = [p for p in graph.inputs(pipe) if isinstance(p, IterDataPipe) and not divides(pipe)]
+        whole = [source for source in sources if not any(map(divides, graph.pipes(source)))]
+        if whole and len(whole) < len(sources):
+            repeats = _compat.kind(pipe) in ("concat", "mux")
+            alone |= repeats
+            outcome = "one worker runs the graph" if repeats else "every worker reads all of that input"
+            warnings.append(
+                f"{graph.name(pipe)} joins a sharded input with {graph.name(whole[0])}, an unsharded one, "
+                f"so {outcome}. Put one .sharding_filter() after it, or one on each input."
+            )
+    return warnings, alone

@@ -1,0 +1,62 @@
+"""Changes to a graph that keep its output and make it cheaper to run in several processes."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from torchdata_ext import _compat
+from torchdata_ext._plan import graph
+from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.pipes import Elements, Keys, Lookup
+
+_CONTAINERS = (list, tuple, range, dict, set, frozenset, str, np.ndarray, np.memmap, torch.Tensor)
+_BLIND = ("shuffle", "header", "cycle", "sharding_filter")  # they move items without looking at them
+_CHEAP = {
+    "shuffle",
+    "header",
+    "sharding_filter",
+    "dispatch",
+    "concat",
+    "zip",
+    "mux",
+    "index_shuffle",
+    "index_order",
+}
+
+
+def simplify(root: Pipe) -> Pipe:
+    for pipe in graph.pipes(root):
+        kind = _compat.kind(pipe)
+        if kind == "wrapper" and type(pipe.iterable) in _CONTAINERS:
+            root = graph.replace(root, pipe, Elements(pipe.iterable, pipe.deepcopy))
+        elif kind in ("index_shuffle", "index_order") and not isinstance(pipe.datapipe, Keys):
+            lookup = Lookup(pipe, pipe.datapipe)
+            pipe.datapipe = Keys(pipe.datapipe, pipe.indices)
+            root = graph.replace(root, pipe, lookup)
+    for pipe in graph.pipes(root):
+        if isinstance(pipe, Lookup):
+            root = _look_up_late(root, pipe)
+    return root
+
+
+def _look_up_late(root: Pipe, lookup: Lookup) -> Pipe:
+    """Move a look-up towards the sharding point, so that keys are shuffled and dropped, not items."""
+    while not any(map(graph.is_sharding_point, graph.pipes(lookup.source))):
+        readers = [pipe for pipe in graph.pipes(root) if any(p is lookup for p in graph.inputs(pipe))]
+        if len(readers) != 1 or _compat.kind(readers[0]) not in _BLIND:
+            break
+        graph.replace(readers[0], lookup, lookup.source)
+        lookup.source = readers[0]
+        root = graph.replace(root, readers[0], lookup)
+    return root
+
+
+def is_cheap(root: Pipe) -> bool:
+    """Whether a graph only orders what it already holds: it runs no user code and never waits."""
+    return all(
+        _compat.kind(pipe) in _CHEAP
+        or isinstance(pipe, (Elements, Keys))
+        or getattr(type(pipe), "_cheap", False)
+        for pipe in graph.pipes(root)
+    )

@@ -1,0 +1,167 @@
+"""The stateless ending of a graph, which any worker can run for any item."""
+
+from __future__ import annotations
+
+import dataclasses
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torchdata_ext import _compat
+from torchdata_ext._plan import graph, seeding
+from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.pipes import PerItem
+from torchdata_ext._plan.scope import Scope
+
+GETITEMS_CHUNK = 16  # fixed, so that timing cannot change which items share a call
+
+
+class Stage(NamedTuple):
+    name: str
+    fn: Callable[[Any], Any]
+    many: Callable[[list[Any]], Sequence[Any]] | None = None
+
+
+class StageError(Exception):
+    """Says where the exception that is its cause was raised."""
+
+
+@dataclasses.dataclass
+class Tail:
+    item_stages: list[Stage]
+    batcher: str | None = None  # the batch pipe's name; without one each item is delivered alone
+    batch_size: int = 1
+    drop_last: bool = False
+    wrapper: Callable[[list[Any]], Any] = _compat.DataChunk
+    stacks: bool = False  # default collation follows the batch pipe
+    batch_stages: list[Stage] = dataclasses.field(default_factory=list)
+    rank: tuple[int, int] | None = None  # (index, count) at the sharding point, if there is one
+
+    @property
+    def grain(self) -> int:
+        """Tasks start at multiples of this row."""
+        return min(self.batch_size, GETITEMS_CHUNK) if self.item_stages and self.item_stages[0].many else 1
+
+    @property
+    def only_joins(self) -> bool:
+        """Whether the samples become a batch without user code."""
+        return self.batcher is not None and not self.batch_stages and self.wrapper is _compat.DataChunk
+
+    def flow(self) -> list[str]:
+        middle = [self.batcher] if self.batcher else []
+        middle += ["collate(default_collate)"] if self.stacks else []
+        return [s.name for s in self.item_stages] + middle + [s.name for s in self.batch_stages]
+
+    def scope(self) -> Scope:
+        return Scope([stage[1:] for stage in (*self.item_stages, *self.batch_stages)] + [self.wrapper])
+
+
+def split(root: Pipe) -> tuple[Pipe, Tail]:
+    """Cut the longest stateless ending off ``root``. Return what is left, and the ending."""
+    after: list[Stage] = []
+    before: list[Stage] = []
+    batcher = None
+    while True:
+        kind = _compat.kind(root)
+        stages = after if batcher is None else before
+        if kind in ("map", "collate"):
+            stages.insert(0, Stage(graph.name(root), _compat.map_function(root)))
+            root = root.datapipe
+        elif isinstance(root, PerItem):
+            stages.insert(0, Stage(graph.name(root), root._function(), root._many()))
+            root = root.source
+        elif kind == "batch" and batcher is None:
+            batcher, root = root, root.datapipe
+        elif kind == "prefetch":  # the service prefetches, within its budget
+            root = root.source_datapipe
+        else:
+            break
+    if batcher is None:
+        return root, Tail(after)
+    stacks = (
+        bool(after) and _compat.is_default_collate(after[0].fn) and batcher.wrapper_class is _compat.DataChunk
+    )
+    return root, Tail(
+        before,
+        graph.name(batcher),
+        batcher.batch_size,
+        batcher.drop_last,
+        batcher.wrapper_class,
+        stacks,
+        after[stacks:],
+    )
+
+
+def describe_item(item: Any) -> str:
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 200
+    return short.repr(item)
+
+
+class TailRunner:
+    """Runs a tail. Random numbers depend on the epoch and the position alone, so any worker gets the same."""
+
+    def __init__(self, tail: Tail) -> None:
+        self.tail = tail
+        self.scope = tail.scope()
+        self.owned = seeding.Owned(self.scope.generators)
+        self._rank, self._ranks = tail.rank or (0, 1)
+        self._sample_seed = self._batch_seed = 0
+
+    def begin(self, epoch: seeding.Epoch) -> None:
+        seed = (epoch.shared if self.tail.rank else epoch.local)[0]
+        self._sample_seed = seeding.mix(seed, seeding.SAMPLES)
+        self._batch_seed = seeding.mix(seed, seeding.BATCHES)
+        self._seed(self._batch_seed, -1)
+        self.scope.call("set_epoch", epoch.number)
+
+    def release(self) -> None:
+        self.scope.call("release")
+
+    def _seed(self, stream: int, position: int) -> None:
+        seed = seeding.mix(stream, position * self._ranks + self._rank)
+        seeding.seed_globals(seed)
+        if self.owned.generators:
+            self.owned.seed(seed)
+
+    def samples(self, items: list[Any], position: int) -> Iterator[Any]:
+        """Load ``items``, the first of which stands at ``position`` in the epoch."""
+        stages, grain = self.tail.item_stages, self.tail.grain
+        many = stages[0].many if stages else None
+        rest = stages[1:] if many else stages
+        for start in range(0, len(items), grain):
+            values = chunk = items[start : start + grain]
+            if many:
+                self._seed(~self._sample_seed, position + start)
+                values = _apply([Stage(stages[0].name, many)], chunk, "items", chunk)
+            for offset, value in enumerate(values):
+                if rest:
+                    self._seed(self._sample_seed, position + start + offset)
+                yield _apply(rest, value, "item", chunk[offset])
+
+    def join(self, samples: list[Any], index: int) -> Any:
+        """Make batch number ``index`` of its samples."""
+        tail = self.tail
+        if tail.batcher is None:
+            return samples[0]
+        self._seed(self._batch_seed, index)
+        first = (
+            Stage("collate(default_collate)", _compat.collate)
+            if tail.stacks
+            else Stage(tail.batcher, tail.wrapper)
+        )
+        return _apply([first, *tail.batch_stages], samples, "batch", index)
+
+    def transform(self, collated: Any, index: int) -> Any:
+        """As ``join``, for a batch that is collated already."""
+        self._seed(self._batch_seed, index)
+        return _apply(self.tail.batch_stages, collated, "batch", index)
+
+
+def _apply(stages: list[Stage], value: Any, noun: str, subject: Any) -> Any:
+    for stage in stages:
+        try:
+            value = stage.fn(value)
+        except Exception as error:
+            raise StageError(f"in {stage.name}, on {noun} {describe_item(subject)}") from error
+    return value

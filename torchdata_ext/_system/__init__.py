@@ -1,0 +1,1 @@
+"""Memory, processes and sizes as the operating system offers them. Knows nothing of loaders."""

@@ -1,0 +1,1 @@
+"""Moves batches between processes: shared buffers, leases on them, encoding and collation."""

@@ -1,0 +1,134 @@
+"""Framed messages, with open files attached, over a socket that joins exactly two processes.
+
+No lock is shared, so a process that dies halfway through a message harms nobody: the half is dropped
+with the socket. The loader's end never blocks; a worker's end does.
+"""
+
+from __future__ import annotations
+
+import array
+import io
+import os
+import pickle
+import socket
+import struct
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from torchdata_ext._system import forks
+
+_HEADER = struct.Struct("<QI")  # bytes, files
+_READ_BYTES = 1 << 16
+_MOST_FILES = 200  # for one system call; Linux allows 253
+_SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
+
+Files = list[io.FileIO]
+
+
+class HasFileno(Protocol):
+    def fileno(self) -> int: ...
+
+
+class Channel:
+    def __init__(self, sock: socket.socket, *, blocking: bool) -> None:
+        sock.setblocking(blocking)
+        sock.set_inheritable(False)
+        self.socket = sock
+        self.ended = False  # the other end is gone, and all that it sent has been read
+        self.inbox: deque[tuple[Any, Files]] = deque()
+        self._scratch = memoryview(bytearray(_READ_BYTES))
+        self._unread = bytearray()
+        self._files: deque[io.FileIO] = deque()
+        self._unsent: deque[tuple[bytearray, Files]] = deque()
+        forks.private(self)
+
+    @property
+    def backlog(self) -> bool:
+        return bool(self._unsent)
+
+    def put(self, message: object, files: Sequence[HasFileno] = ()) -> None:
+        """Queue a message for ``flush``. The caller may close its files at once."""
+        body = pickle.dumps(message, 5)
+        frame = bytearray(_HEADER.pack(len(body), len(files))) + body
+        if not files and self._unsent and len(self._unsent[-1][0]) < _READ_BYTES:
+            self._unsent[-1][0].extend(frame)
+            return
+        copies = [io.FileIO(os.dup(file.fileno()), "r+") for file in files]
+        while len(copies) > _MOST_FILES:  # each group of files needs a byte to travel with
+            self._unsent.append((frame[:1], copies[:_MOST_FILES]))
+            del frame[:1], copies[:_MOST_FILES]
+        self._unsent.append((frame, copies))
+
+    def flush(self) -> None:
+        """Send what the socket takes. What is meant for a dead process is dropped."""
+        while self._unsent:
+            data, files = self._unsent[0]
+            rights = array.array("i", [file.fileno() for file in files])
+            extra = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if files else []
+            try:
+                sent = self.socket.sendmsg([data], extra, _SEND_FLAGS)
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                sent = len(data)
+            close_all(files)
+            del data[:sent]
+            if not data:
+                self._unsent.popleft()
+
+    def send(self, message: object, files: Sequence[HasFileno] = ()) -> None:
+        self.put(message, files)
+        self.flush()
+
+    def read(self) -> bool:
+        """Read once, moving whole messages to ``inbox``. Return whether anything came."""
+        try:
+            size, extra, flags, _ = self.socket.recvmsg_into(
+                [self._scratch], socket.CMSG_SPACE(4 * _MOST_FILES)
+            )
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            size, extra, flags = 0, [], 0
+        for _, _, rights in extra:
+            for fd in array.array("i", rights):
+                os.set_inheritable(fd, False)
+                self._files.append(io.FileIO(fd, "r+"))
+        if flags & socket.MSG_CTRUNC:
+            raise OSError("A shared buffer could not be received: too many open files. Raise `ulimit -n`.")
+        self.ended = size == 0
+        self._unread += self._scratch[:size]
+        self._parse()
+        return size > 0
+
+    def receive(self) -> tuple[Any, Files]:
+        """Wait for the next message, on a blocking channel."""
+        while not self.inbox:
+            if not self.read():
+                raise EOFError
+        return self.inbox.popleft()
+
+    def _parse(self) -> None:
+        unread = self._unread
+        while len(unread) >= _HEADER.size:
+            size, count = _HEADER.unpack_from(unread)
+            end = _HEADER.size + size
+            if len(unread) < end:
+                return
+            message = pickle.loads(unread[_HEADER.size : end])
+            del unread[:end]
+            self.inbox.append((message, [self._files.popleft() for _ in range(count)]))
+
+    def close(self) -> None:
+        self.socket.close()
+        for queue in (self.inbox, self._unsent):
+            while queue:
+                close_all(queue.pop()[1])
+        while self._files:
+            self._files.pop().close()
+
+
+def close_all(files: Files) -> None:
+    while files:
+        files.pop().close()

@@ -1,0 +1,150 @@
+"""Any object as a pickle, with the visible bytes of its large arrays and tensors set apart."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+
+from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
+
+ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+
+# Classes that a worker shares with the loader but that pickle cannot find by name: local ones, and those
+# of a notebook. They travel as a token, and come back as the very same class.
+_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_tokens: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+
+
+def share_classes(classes: Iterable[tuple[int, type]]) -> None:
+    for token, cls in classes:
+        if cls.__module__ in ("__main__", "__mp_main__") or "<locals>" in cls.__qualname__ or _lost(cls):
+            _classes[token], _tokens[cls] = cls, token
+
+
+def _lost(cls: type) -> bool:
+    return getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is not cls
+
+
+def _shared_class(token: int) -> type:
+    return _classes[token]
+
+
+def tensor_over(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    """A tensor whose storage is ``data`` and keeps it alive."""
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(data, dtype=dtype).view(shape).detach()
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    cls = type(tensor)
+    if not is_dense(tensor):
+        return NotImplemented
+    if cls is not torch.Tensor or vars(tensor):
+        own = any(
+            name in vars(base)
+            for base in cls.__mro__[: cls.__mro__.index(torch.Tensor)]
+            for name in ("__reduce_ex__", "__reduce__", "__getstate__", "__torch_dispatch__")
+        )
+        return NotImplemented if own else (_subclass, (tensor.as_subclass(torch.Tensor), cls, vars(tensor)))
+    plain, order = tensor.detach().resolve_conj().resolve_neg(), None
+    if not plain.is_contiguous():  # channels-last and the like need no copy, and keep their layout
+        by_stride = sorted(range(plain.dim()), key=lambda axis: -plain.stride(axis))
+        if plain.permute(by_stride).is_contiguous():
+            plain, order = plain.permute(by_stride), [by_stride.index(axis) for axis in range(plain.dim())]
+        else:
+            plain = plain.contiguous()
+    count = plain.numel()
+    data = pickle.PickleBuffer(plain.as_strided((count,), (1,)).view(torch.uint8).numpy()) if count else b""
+    return _tensor, (data, plain.dtype, tuple(plain.shape), order, tensor.requires_grad)
+
+
+def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...], order: Any, grad: bool) -> torch.Tensor:
+    tensor = tensor_over(data, dtype, shape)
+    if order is not None:
+        tensor = tensor.permute(order).detach()
+    return tensor.requires_grad_() if grad else tensor
+
+
+def _subclass(tensor: torch.Tensor, cls: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
+    result = tensor.as_subclass(cls)
+    vars(result).update(attributes)
+    return result
+
+
+def _reduce_array(array: np.ndarray) -> Any:
+    if array.dtype.hasobject or not array.nbytes:
+        return NotImplemented
+    order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+    data = np.asarray(array).ravel(order).view(np.uint8)  # type: ignore[arg-type]
+    return _array, (pickle.PickleBuffer(data), array.dtype, array.shape, order)  # type: ignore[arg-type]
+
+
+def _array(data: Any, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    return np.frombuffer(data, np.uint8).view(dtype).reshape(shape, order=order)
+
+
+def _reduce(obj: Any) -> Any:
+    if type(obj) in (np.ndarray, np.memmap):
+        return _reduce_array(obj)
+    if isinstance(obj, torch.Tensor):
+        return _reduce_tensor(obj)
+    if isinstance(obj, type) and obj in _tokens:
+        return _shared_class, (_tokens[obj],)
+    return NotImplemented
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        return _reduce(obj)
+
+
+class _CloudPickler(cloudpickle.CloudPickler):
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = _reduce(obj)
+        return super().reducer_override(obj) if reduced is NotImplemented else reduced
+
+
+class Packed(NamedTuple):
+    stream: bytes
+    arrays: list[memoryview]
+
+
+def pack(obj: object, apart_from: float = COPY_BELOW_BYTES) -> Packed:
+    """Pickle ``obj``, leaving arrays of ``apart_from`` bytes or more where they are."""
+    try:
+        return _pack(_Pickler, obj, apart_from)
+    except (pickle.PicklingError, AttributeError):  # a lambda or a local class
+        return _pack(_CloudPickler, obj, apart_from)
+
+
+def _pack(pickler: Callable[..., Any], obj: object, apart_from: float) -> Packed:
+    arrays = []
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes < apart_from:
+            return True
+        arrays.append(raw)
+        return False
+
+    stream = io.BytesIO()
+    pickler(stream, 5, buffer_callback=in_band).dump(obj)
+    return Packed(stream.getvalue(), arrays)
+
+
+def dumps(obj: object) -> bytes:
+    """One string of bytes for ``pickle.loads``."""
+    return pack(obj, float("inf")).stream

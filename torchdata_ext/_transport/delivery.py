@@ -1,0 +1,60 @@
+"""A finished batch that still lies in shared buffers, and how the consumer gets views of it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchdata_ext import _compat
+from torchdata_ext._transport import parcels, rows
+from torchdata_ext._transport.buffers import Claim, Returns
+from torchdata_ext._transport.parcels import Parcel
+
+
+class Piece(NamedTuple):
+    """Consecutive samples of a batch, from one task.
+
+    The parcel holds a list. For a *loose* row that is the whole sample; for any other row, the plain leaves
+    of a sample whose arrays are in the batch's rows.
+    """
+
+    start: int
+    length: int
+    parcel: Parcel
+    loose: frozenset[int]
+
+
+class RowBuffer(NamedTuple):
+    layout: bytes
+    buffer: int
+
+
+def entries(pieces: Iterable[Piece], read: parcels.Read) -> list[Any]:
+    return [entry for piece in pieces for entry in piece.parcel.open(read)]
+
+
+class Delivery(NamedTuple):
+    content: Parcel | list[Piece]
+    rows: RowBuffer | None  # with pieces: all are in these rows; without it all are loose
+    claims: dict[int, Claim]
+    nbytes: int
+
+    def open(self, returns: Returns) -> Any:
+        try:
+            return self._build(self._read)
+        finally:
+            returns.opened(self.claims.values())
+
+    def _read(self, buffer: int, offset: int, size: int) -> np.ndarray:
+        return self.claims[buffer].read(offset, size)
+
+    def _build(self, read: Callable[[int, int, int], np.ndarray]) -> Any:
+        if isinstance(self.content, Parcel):
+            return self.content.open(read)
+        found = entries(self.content, read)
+        if self.rows is None:
+            return _compat.DataChunk(found)
+        return rows.layout(self.rows.layout).batch(functools.partial(read, self.rows.buffer), found)

@@ -1,0 +1,34 @@
+"""A head's items on their way to workers.
+
+Each is pickled alone, so that a map which changes one in place sees the same whatever shares its task.
+"""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any, NamedTuple
+
+from torchdata_ext._transport import codec
+
+_SLOT_BYTES = 40  # a list entry and a small object
+
+
+class Boxed(NamedTuple):
+    data: bytes
+
+
+def box(item: Any) -> Any:
+    return item if type(item) in codec.ATOMS else Boxed(codec.dumps(item))
+
+
+def unbox(item: Any) -> Any:
+    return pickle.loads(item.data) if type(item) is Boxed else item
+
+
+def size(items: list[Any]) -> int:
+    total = _SLOT_BYTES * len(items)
+    for item in items:
+        if type(item) is not int:
+            data = item.data if type(item) is Boxed else item
+            total += len(data) if type(data) in (str, bytes) else 0
+    return total

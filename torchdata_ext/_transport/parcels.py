@@ -1,0 +1,104 @@
+"""Packed objects placed in shared buffers: the general path, for anything that pickles."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchdata_ext._system import shm
+from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
+from torchdata_ext._transport.codec import Packed
+
+NO_BUFFER = -1  # all is in the message
+NEW_BUFFER = -2  # the room was too small, so the worker made a buffer and sent it with the message
+
+Read = Callable[[int, int, int], np.ndarray]  # buffer, offset, size -> bytes
+
+
+class Room(NamedTuple):
+    """A range of a buffer that one task may write."""
+
+    buffer: int
+    offset: int
+    size: int
+
+
+class Parcel(NamedTuple):
+    stream: bytes  # empty when the pickle is the last span
+    buffer: int
+    spans: list[tuple[int, int]]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.stream) + sum(size for _, size in self.spans)
+
+    @property
+    def extent(self) -> int:
+        """The room that it takes."""
+        return len(self.stream) + sum(shm.whole_pages(size) for _, size in self.spans)
+
+    def open(self, read: Read) -> Any:
+        arrays = [read(self.buffer, offset, size) for offset, size in self.spans]
+        return pickle.loads(self.stream or arrays.pop().data, buffers=arrays)
+
+
+def extent(packed: Packed) -> int:
+    return len(packed.stream) + sum(shm.whole_pages(len(array)) for array in packed.arrays)
+
+
+class Attached:
+    """The buffers that a worker has mapped."""
+
+    def __init__(self) -> None:
+        self._mappings: dict[int, shm.Mapping] = {}
+        self._warm: dict[int, set[tuple[int, int]]] = {}
+
+    def attach(self, number: int, file: io.FileIO) -> None:
+        with file:
+            self._mappings[number], self._warm[number] = shm.Mapping(file), set()
+
+    def forget(self, number: int) -> None:
+        del self._mappings[number], self._warm[number]
+
+    def read(self, buffer: int, offset: int, size: int) -> np.ndarray:
+        return self._mappings[buffer].view(offset, size)
+
+    def prepare(self, buffer: int, offset: int, size: int) -> None:
+        """Get a range ready to be written."""
+        warm = self._warm[buffer]
+        if size >= COPY_BELOW_BYTES and (offset, size) not in warm:
+            if len(warm) > 1024:
+                warm.clear()
+            warm.add((offset, size))
+            self._mappings[buffer].populate(offset, size)
+
+    def place(self, packed: Packed, room: Room | None) -> tuple[Parcel, list[io.FileIO]]:
+        """Copy ``packed`` into ``room``, or into a new buffer that is returned with the parcel."""
+        stream, parts = packed.stream, packed.arrays
+        if len(stream) >= COPY_BELOW_BYTES:
+            stream, parts = b"", [*parts, memoryview(stream)]
+        if not parts:
+            return Parcel(stream, NO_BUFFER, []), []
+        size = sum(shm.whole_pages(len(part)) for part in parts)
+        if room is not None and size <= room.size:
+            spans = _spans(parts, room.offset)
+            self.prepare(room.buffer, room.offset, size)
+            for part, span in zip(parts, spans, strict=True):
+                self.read(room.buffer, *span).data[:] = part
+            return Parcel(stream, room.buffer, spans), []
+        file, spans = shm.create(size), _spans(parts, 0)
+        for part, (offset, _) in zip(parts, spans, strict=True):
+            shm.write(file, part, offset)
+        return Parcel(stream, NEW_BUFFER, spans), [file]
+
+
+def _spans(parts: list[memoryview], offset: int) -> list[tuple[int, int]]:
+    spans = []
+    for part in parts:
+        spans.append((offset, len(part)))
+        offset += shm.whole_pages(len(part))
+    return spans

@@ -1,0 +1,106 @@
+"""DataLoader2, mended where a reading service cannot reach."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torchdata_ext import _compat
+from torchdata_ext._plan import graph, planner
+
+_compat.require_dataloader2("DataLoader2")
+
+from torchdata.dataloader2 import dataloader2 as _stock  # noqa: E402
+
+from torchdata_ext.reading_service import MemoryAwareReadingService  # noqa: E402
+
+
+class DataLoader2(_stock.DataLoader2):
+    """``torchdata.dataloader2.DataLoader2``, with the same arguments and the same batches.
+
+    It copies the graph's pipes but not their data, takes lambdas, has a ``len()``, releases the epoch when
+    a loop is left by ``break``, and can be iterated again after an exception.
+    """
+
+    def __init__(self, datapipe: Any, datapipe_adapter_fn: Any = None, reading_service: Any = None) -> None:
+        super().__init__(None, datapipe_adapter_fn, None)
+        if reading_service is not None and not hasattr(reading_service, "initialize_iteration"):
+            raise TypeError(
+                f"reading_service={reading_service!r} is not a reading service. "
+                "Pass an instance, such as MemoryAwareReadingService()."
+            )
+        self.reading_service = copy.deepcopy(reading_service)
+        if datapipe is not None:
+            self._adopt(graph.clone(planner.as_iterable(datapipe)))
+
+    def _adopt(self, datapipe: Any) -> None:
+        for adapter in self.datapipe_adapter_fns or ():
+            datapipe = _compat.adapt(adapter, datapipe, graph.pipes)
+        self.datapipe = datapipe
+        self._datapipe_before_reading_service_adapt = graph.clone(datapipe)
+        if isinstance(self.reading_service, MemoryAwareReadingService):
+            # Planning starts nothing, and a graph that cannot run should fail here.
+            self.datapipe, self._adapted = self.reading_service.initialize(datapipe), True
+
+    def __iter__(self) -> Iterator[Any]:
+        number = super().__iter__().iterator_id
+        if not isinstance(self._datapipe_iter, _Caught):
+            self._datapipe_iter: Any = _Caught(self._datapipe_iter)
+        iterator = _Iterator(self, number)
+        weakref.finalize(iterator, _dropped, weakref.ref(self), number).atexit = False  # type: ignore[misc]
+        return iterator
+
+    def __len__(self) -> int:
+        try:
+            return len(self.datapipe)
+        except NotImplementedError as error:
+            raise TypeError(f"The graph has no length: {error}") from error
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def _dropped(reference: weakref.ref[DataLoader2], number: int) -> None:
+    """End an epoch that nothing can continue. One that is untouched is picked up by the next ``iter()``."""
+    loader = reference()
+    if loader is not None and loader.valid_iterator_id == number and loader._reset_iter:
+        loader._is_paused = False
+        if loader.reading_service is not None and not loader._terminated:
+            loader.reading_service.finalize_iteration()
+
+
+class _Raised(NamedTuple):
+    error: Exception
+
+
+class _Caught:
+    """Returns an exception instead of raising it, since torchdata's iterator would shut the loader down."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches: Any = batches
+
+    def __next__(self) -> Any:
+        try:
+            return next(self._batches)
+        except StopIteration:
+            raise
+        except Exception as error:
+            return _Raised(error)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batches, name)
+
+
+class _Iterator(_stock.DataLoader2Iterator):
+    def __next__(self) -> Any:
+        batch = super().__next__()
+        if type(batch) is not _Raised:
+            return batch
+        try:
+            if self.dataloader.reading_service is not None:
+                self.dataloader.reading_service.finalize_iteration()
+            raise batch.error
+        finally:
+            del batch  # or the error's traceback would hold the error

@@ -1,0 +1,193 @@
+"""The reading service: arguments and lifecycle."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import Any, Literal
+
+import cloudpickle
+import torch
+
+from torchdata_ext import _compat
+from torchdata_ext._engine import settings
+from torchdata_ext._engine.engine import Engine
+from torchdata_ext._engine.stats import Stats
+from torchdata_ext._plan.seeding import Epoch
+
+_compat.require_dataloader2("MemoryAwareReadingService")
+
+from torchdata.dataloader2 import ReadingServiceInterface  # noqa: E402
+
+_STOCK_PREFETCH = 10  # what MultiProcessingReadingService takes for a count that is not given
+_FUNCTIONS = ("worker_init_fn", "worker_reset_fn")
+
+
+class MemoryAwareReadingService(ReadingServiceInterface):
+    """Loads a graph in worker processes, under one memory limit, and releases memory between epochs.
+
+    A ``DataLoader2`` runs a copy of the service: call ``explain()`` and ``stats()`` on
+    ``loader.reading_service``.
+
+    Args:
+        num_workers: Worker processes. By default, this rank's share of the CPUs. 0 loads in this process.
+        multiprocessing_context: ``"fork"``, ``"spawn"``, ``"forkserver"``, or None for Python's default.
+        worker_prefetch_cnt: With ``main_prefetch_cnt``, sets ``prefetch_batches`` to what
+            ``MultiProcessingReadingService`` would hold.
+        main_prefetch_cnt: See ``worker_prefetch_cnt``.
+        worker_init_fn: ``fn(pipe, worker_info) -> pipe``, called once in each worker. Implies replicas.
+        worker_reset_fn: ``fn(pipe, worker_info, seed_generator) -> pipe``, called in each worker at the start
+            of each epoch. Implies replicas.
+        memory_budget: The most bytes of batches that are loading or waiting: a number, ``"512MiB"``,
+            ``"10%"``, or ``"auto"`` for a quarter of this rank's free memory at each epoch's start.
+        prefetch_batches: The most batches that are loading or waiting, for all workers together.
+        between_epochs: ``"release"`` frees buffers and heaps, ``"restart"`` ends the workers, and
+            ``"keep"`` keeps everything.
+        worker_memory_limit: The growth at which a worker is replaced, or None for no limit.
+        mode: ``"pooled"`` has workers cooperate on each batch, ``"replicas"`` gives each a shard of the
+            graph, and ``"auto"`` pools where it can.
+        pin_memory: Hand batches over in pinned memory.
+        timeout: Seconds to wait for a batch before raising ``WorkerError``.
+        max_restarts: Worker deaths to survive in one epoch.
+    """
+
+    _engine: Engine | None = None
+    _epochs = 0
+
+    def __init__(
+        self,
+        num_workers: int | None = None,
+        multiprocessing_context: Any = None,
+        worker_prefetch_cnt: int | None = None,
+        main_prefetch_cnt: int | None = None,
+        worker_init_fn: Callable[..., Any] | None = None,
+        worker_reset_fn: Callable[..., Any] | None = None,
+        *,
+        memory_budget: float | str = "auto",
+        prefetch_batches: int | Literal["auto"] = "auto",
+        between_epochs: Literal["release", "restart", "keep"] = "release",
+        worker_memory_limit: float | str | None = "auto",
+        mode: Literal["auto", "pooled", "replicas"] = "auto",
+        pin_memory: bool = False,
+        timeout: float | None = None,
+        max_restarts: int = 3,
+    ) -> None:
+        self.num_workers = num_workers
+        self.multiprocessing_context = multiprocessing_context
+        self.worker_prefetch_cnt = worker_prefetch_cnt
+        self.main_prefetch_cnt = main_prefetch_cnt
+        self.worker_init_fn = worker_init_fn
+        self.worker_reset_fn = worker_reset_fn
+        self.memory_budget = memory_budget
+        self.prefetch_batches = prefetch_batches
+        self.between_epochs = between_epochs
+        self.worker_memory_limit = worker_memory_limit
+        self.mode = mode
+        self.pin_memory = pin_memory
+        self.timeout = timeout
+        self.max_restarts = max_restarts
+        checked = self._settings()
+        self.num_workers, self.multiprocessing_context = checked.num_workers, checked.multiprocessing_context
+
+    def _settings(self) -> settings.Settings:
+        checked = settings.Settings(**{name: getattr(self, name) for name in settings.NAMES})
+        counts = {name: getattr(self, name) for name in ("worker_prefetch_cnt", "main_prefetch_cnt")}
+        if any(value is not None for value in counts.values()):
+            if checked.fixed_window() is not None:
+                raise ValueError(
+                    f"prefetch_batches={self.prefetch_batches!r} conflicts with worker_prefetch_cnt and "
+                    "main_prefetch_cnt, which set the same limit. Give prefetch_batches alone."
+                )
+            each, main = (
+                _STOCK_PREFETCH if n is None else settings.count(n, name, 0) for name, n in counts.items()
+            )
+            checked.prefetch_batches = max(1, max(1, each) * checked.num_workers + main)
+        return checked
+
+    # ---- ReadingServiceInterface
+
+    def initialize(self, datapipe: Any) -> Any:
+        """Plan the graph, and return the pipe that gives its batches. No process starts yet."""
+        self.finalize()
+        self._engine = Engine(datapipe, self._settings())
+        return self._engine.output
+
+    def initialize_iteration(
+        self, seed_generator: Any, iter_reset_fn: Callable[[Any], Any] | None = None
+    ) -> None:
+        """End the last epoch if it was left early, and start the next."""
+        if self._engine is None:
+            raise RuntimeError("initialize_iteration() was called before initialize(datapipe).")
+        # Moves torch's generator, from which an unseeded DataLoader2 takes the next epoch's seed.
+        torch.empty((), dtype=torch.int64, device="cpu").random_()
+        shared, local = self._engine.seed_counts
+        epoch = Epoch(
+            self._epochs,
+            tuple(seed_generator.generate_shared_seed() for _ in range(shared)),
+            tuple(seed_generator.generate_seed() for _ in range(local)),
+            iter_reset_fn and cloudpickle.dumps(iter_reset_fn),
+        )
+        self._epochs += 1
+        self._engine.begin(epoch)
+
+    def finalize_iteration(self) -> None:
+        """End the epoch, and return once its buffers and heap are released."""
+        if self._engine is not None and not _compat.called_by_stale_iterator():
+            self._engine.end()
+
+    def finalize(self) -> None:
+        """Stop every process and thread. Batches that were handed over stay valid."""
+        if self._engine is not None:
+            self._engine.close()
+
+    # The iterator's ``limit`` and ``resume``. Workers need not pause: they stop when the window is full.
+
+    def _pause(self, pause_fn: Any = None) -> Any:
+        if self._engine is not None:
+            self._engine.each_caller_pipe("pause", sources_first=False)
+        return pause_fn
+
+    def _resume(self, resume_fn: Any = None) -> Any:
+        if self._engine is not None:
+            self._engine.each_caller_pipe("resume", sources_first=True)
+        return resume_fn
+
+    def _limit(self, num_batches: int | None, limit_fn: Any = None) -> Any:
+        return limit_fn
+
+    # ---- reports
+
+    def explain(self) -> str:
+        """Say which stage runs where, and why."""
+        if self._engine is None:
+            return (
+                "No plan yet. A loader runs a copy of its service: call loader.reading_service.explain(), "
+                "and with torchdata's own DataLoader2 call iter(loader) first."
+            )
+        return self._engine.explain()
+
+    def stats(self) -> Stats:
+        """Return a frozen record of the workers, what is in flight, and each epoch so far."""
+        return Stats() if self._engine is None else self._engine.stats()
+
+    # ---- copies: the arguments alone
+
+    def _arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_engine", "_epochs")}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> MemoryAwareReadingService:
+        twin = object.__new__(type(self))
+        vars(twin).update(self._arguments())
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = self._arguments()
+        functions = [state.pop(name) for name in _FUNCTIONS]
+        try:
+            return {**state, "_functions": pickle.dumps(functions)}
+        except (pickle.PicklingError, AttributeError):  # a lambda or a local function
+            return {**state, "_functions": cloudpickle.dumps(functions)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        vars(self).update(zip(_FUNCTIONS, pickle.loads(vars(self).pop("_functions")), strict=True))
