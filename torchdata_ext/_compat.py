@@ -90,12 +90,12 @@ def called_by_stale_iterator() -> bool:
     Such an iterator calls ``finalize_iteration`` while a newer epoch runs, and the call has no argument
     that would tell it from a real one.
     """
-    module = sys.modules["torchdata.dataloader2.dataloader2"]
-    code = module.DataLoader2Iterator.__next__.__code__
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name == "finalize_iteration":
         frame = frame.f_back
-    if frame is None or frame.f_code is not code:
+    if frame is None or frame.f_code.co_name != "__next__":
+        return False
+    if frame.f_globals.get("__name__") != "torchdata.dataloader2.dataloader2":
         return False
     iterator = frame.f_locals["self"]
     return bool(iterator.iterator_id != iterator.dataloader.valid_iterator_id)

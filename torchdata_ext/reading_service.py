@@ -177,7 +177,7 @@ class MemoryAwareReadingService(ReadingServiceInterface):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> MemoryAwareReadingService:
         twin = object.__new__(type(self))
-        vars(twin).update(self._arguments())
+        twin.__dict__.update(self._arguments())
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -189,5 +189,5 @@ class MemoryAwareReadingService(ReadingServiceInterface):
             return {**state, "_functions": cloudpickle.dumps(functions)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        vars(self).update(zip(_FUNCTIONS, pickle.loads(vars(self).pop("_functions")), strict=True))
+        self.__dict__.update(state)
+        self.__dict__.update(zip(_FUNCTIONS, pickle.loads(self.__dict__.pop("_functions")), strict=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +20,7 @@ from torchdata_ext._plan import graph, planner
 from torchdata_ext._plan.branch import Branch, BranchRunner
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.pipes import Junction
+from torchdata_ext._plan.plan import Plan
 from torchdata_ext._plan.scope import Opaque
 from torchdata_ext._plan.seeding import Epoch
 from torchdata_ext._system.sizes import format_size
@@ -38,7 +40,7 @@ class Engine(Opaque):
         self._request = planner.Request(
             workers, settings.mode, settings.worker_init_fn, settings.worker_reset_fn
         )
-        self.plan = planner.make_plan(self._graph, self._request)
+        self.plan: Plan = planner.make_plan(self._graph, self._request)
         if workers != settings.num_workers:
             self.plan.warnings.append(
                 "A pipe that cannot be replicated does not read exactly one replicable input, so the graph "
@@ -49,10 +51,16 @@ class Engine(Opaque):
         self._current: _Batches | None = None
         self._interrupted = False
 
+    @property
+    def _detached(self) -> bool:
+        """Whether this is a forked child's copy, or the interpreter is past its exit handlers."""
+        return self._pid != os.getpid() or sys.is_finalizing()
+
     # ---- epochs
 
     def begin(self, epoch: Epoch, skip: int = 0) -> None:
         """Start an epoch, without its first ``skip`` batches."""
+        self._check_process()
         self._interrupted = False
         self.end()
         if epoch.reset_fn is not None and self.plan.tail is not None:
@@ -65,6 +73,11 @@ class Engine(Opaque):
         except BaseException as error:
             self._abort(error)
             raise
+
+    def _check_process(self) -> None:
+        if self._pid != os.getpid() and self._runner is not None and self.plan.workers:
+            raise RuntimeError("This loader was started in another process. Make a new one in this process.")
+        self._pid = os.getpid()
 
     def _start(self, batches: _Batches) -> None:
         if self._runner is None:
@@ -101,8 +114,7 @@ class Engine(Opaque):
         runner = self._runner
         if batches is not self._current or runner is None or batches.tally.ended is not None:
             raise RuntimeError(STOPPED)
-        if self._pid != os.getpid():
-            raise RuntimeError("This loader was started in another process. Make a new one in this process.")
+        self._check_process()
         try:
             try:
                 return runner.next()
@@ -129,7 +141,7 @@ class Engine(Opaque):
     def end(self) -> None:
         """End the epoch, if there is one, and release what it held."""
         batches = self._current
-        if batches is None or self._pid != os.getpid():
+        if batches is None or self._detached:
             return
         tally = batches.tally
         tally.ended = tally.ended or time.perf_counter()
@@ -145,7 +157,7 @@ class Engine(Opaque):
 
     def close(self) -> None:
         """Stop every process and thread. A later epoch starts new ones."""
-        if self._pid != os.getpid():
+        if self._detached:
             return
         try:
             self.end()

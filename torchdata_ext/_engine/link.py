@@ -96,6 +96,8 @@ class Link:
             with contextlib.suppress(OSError):
                 self._lifeline.shutdown(socket.SHUT_WR)
             self.await_exit(10.0)
-        for resource in filter(None, (self.channel, self._lifeline, self._pidfd)):
-            resource.close()
+        self.channel.close()
+        self._lifeline.close()
+        if self._pidfd is not None:
+            self._pidfd.close()
         return code

@@ -17,7 +17,7 @@ def how(code: int | None) -> str:
         return "died"
     if code >= 0:
         return f"exited with code {code}"
-    known = -code in iter(signal.Signals)
+    known = -code in set(signal.Signals)
     return f"was killed by {signal.Signals(-code).name if known else f'signal {-code}'}"
 
 

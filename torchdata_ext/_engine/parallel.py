@@ -43,7 +43,7 @@ class Parallel:
         pump.waker.wake()
         if not pump.thread.is_alive():
             raise RuntimeError("The loader's scheduler has stopped. Make a new loader.")
-        self._pinner = self._device and Pinner(self._device, run, pump.pool.returns)
+        self._pinner = Pinner(self._device, run, pump.pool.returns) if self._device else None
         run.started.wait()
 
     def next(self) -> Any:

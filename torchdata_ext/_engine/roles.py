@@ -17,6 +17,7 @@ from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import Piece, RowBuffer
 from torchdata_ext._transport.measure import size_of
 
+_END: Any = object()
 Answer = tuple[m.Reply, Files]
 
 
@@ -194,15 +195,15 @@ class Stream:
         try:
             for replayed in range(self._skip):
                 self._host.check(replayed)
-                if next(self._results, self) is self:
+                if next(self._results, _END) is _END:
                     raise RuntimeError(
                         f"{self._stage} gave {self._skip} results, but only {replayed} when it was replayed. "
                         "A source that can be read only once cannot be recovered or resumed."
                     )
             self._skip = 0
             self._host.check(self._number)
-            result = next(self._results, self)
-            if result is self:
+            result: Any = next(self._results, _END)
+            if result is _END:
                 self._next = m.Exhausted()
             else:
                 self._next = result if self._groups else _pack(result, self._stage, result)

@@ -78,7 +78,7 @@ def replace(root: Pipe, old: Pipe, new: Pipe) -> Pipe:
         return new
     for pipe in pipes(root, stop=lambda pipe: pipe is old or pipe is new):
         if pipe is not new and any(source is old for source in inputs(pipe)):
-            state = vars(pipe)
+            state = pipe.__dict__
             state.update({k: _swapped(v, lambda p: new if p is old else p) for k, v in state.items()})
     return root
 
@@ -97,7 +97,8 @@ def clone(root: Pipe) -> Pipe:
 
     def copy(pipe: Pipe) -> Pipe:
         if id(pipe) not in copies:
-            build, arguments, state = (*pipe.__reduce_ex__(4), None)[:3]
+            build, arguments, *rest = pipe.__reduce_ex__(4)
+            state = rest[0] if rest else None
             new = build(*map(attribute, arguments))
             copies[id(pipe)] = pipe, new
             if isinstance(state, dict):

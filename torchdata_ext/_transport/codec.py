@@ -61,13 +61,15 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         return NotImplemented if own else (_subclass, (tensor.as_subclass(torch.Tensor), cls, vars(tensor)))
     plain, order = tensor.detach().resolve_conj().resolve_neg(), None
     if not plain.is_contiguous():  # channels-last and the like need no copy, and keep their layout
-        by_stride = sorted(range(plain.dim()), key=lambda axis: -plain.stride(axis))
+        by_stride = sorted(range(plain.dim()), key=plain.stride().__getitem__, reverse=True)
         if plain.permute(by_stride).is_contiguous():
             plain, order = plain.permute(by_stride), [by_stride.index(axis) for axis in range(plain.dim())]
         else:
             plain = plain.contiguous()
     count = plain.numel()
-    data = pickle.PickleBuffer(plain.as_strided((count,), (1,)).view(torch.uint8).numpy()) if count else b""
+    data = (
+        pickle.PickleBuffer(plain.as_strided((count,), (1,)).view(torch.uint8).numpy().data) if count else b""
+    )
     return _tensor, (data, plain.dtype, tuple(plain.shape), order, tensor.requires_grad)
 
 

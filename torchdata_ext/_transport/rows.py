@@ -106,7 +106,8 @@ def _splitter(node: _Array | _Plain | _Container) -> _Split:
             return usable and value.dtype is dtype and value.shape == shape
 
         return split_tensor if numpy_dtype is None else split_array
-    cls, keys, parts = node.cls, node.keys, [_splitter(child) for child in node.children]
+    cls: Any = node.cls
+    keys, parts = node.keys, [_splitter(child) for child in node.children]
 
     def split_container(value: Any, arrays: list[Any], plain: list[Any]) -> bool:
         if type(value) is not cls or (len(value) != len(parts) if keys is None else tuple(value) != keys):

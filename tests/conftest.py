@@ -1,0 +1,92 @@
+"""Checks after every test that nothing is left, and hands out loaders that are shut down for it."""
+
+import gc
+import multiprocessing
+import os
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+import torchdata_ext
+
+_HELPERS = ("resource_tracker", "multiprocessing.forkserver")  # multiprocessing's own, for the whole run
+
+
+def _children():
+    found = set()
+    for child in psutil.Process().children(recursive=True):
+        try:
+            own = child.ppid() == os.getpid() and any(name in " ".join(child.cmdline()) for name in _HELPERS)
+        except psutil.ZombieProcess:
+            own = False
+        except psutil.NoSuchProcess:
+            continue
+        if not own:
+            found.add(child.pid)
+    return found
+
+
+def _held():
+    descriptors = set()
+    for entry in Path("/proc/self/fd").iterdir():
+        try:
+            target = os.readlink(entry)
+        except FileNotFoundError:
+            continue
+        if target.startswith(("socket:", "anon_inode:[pidfd]", "pidfd:", "/memfd:")):
+            descriptors.add((entry.name, target))
+    mappings = {
+        line for line in Path("/proc/self/maps").read_text().splitlines() if "torchdata_ext (" in line
+    }
+    threads = {thread.name for thread in threading.enumerate() if "torchdata_ext" in thread.name}
+    return _children() | descriptors | mappings | threads
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    item.passed = False
+    result = yield
+    item.passed = True  # a failure's traceback holds batches, which is no leak
+    return result
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_collections():
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left(request):
+    if not Path("/proc/self/fd").exists():
+        yield
+        return
+    before = _held()
+    yield
+    if getattr(request.node, "passed", False) and _held() - before:
+        gc.collect()
+        assert not _held() - before
+
+
+@pytest.fixture
+def make_loader(nothing_is_left):
+    """`make_loader(pipe, seed=0, cls=DataLoader2, **service_arguments)`"""
+    loaders = []
+
+    def make(pipe, seed=0, cls=None, adapter=None, **arguments):
+        service = torchdata_ext.MemoryAwareReadingService(**{"num_workers": 2, **arguments})
+        loaders.append((cls or torchdata_ext.DataLoader2)(pipe, adapter, service))
+        if seed is not None:
+            loaders[-1].seed(seed)
+        return loaders[-1]
+
+    yield make
+    while loaders:
+        loaders.pop().shutdown()
+
+
+@pytest.fixture(params=multiprocessing.get_all_start_methods())
+def start_method(request):
+    return request.param
