@@ -42,6 +42,37 @@ def memory() -> Memory:
     return Memory(total, available)
 
 
+def cgroup_memory(pid: int) -> tuple[int, int] | None:
+    """Return the use, without page cache, and the limit of the tightest cgroup around any process."""
+    folders = list(_cgroups("memory"))
+    membership = _read(PROC / f"{pid}/cgroup")
+    if membership != _read(PROC / "self/cgroup"):
+        tops = [folder for folder in folders if folder.parent not in folders]
+        entries = [line.split(":", 2) for line in membership.splitlines()]
+        paths = [path for _, names, path in entries if "memory" in names.split(",")]
+        paths = paths or [path for _, names, path in entries if not names]
+        folders = [
+            top.joinpath(*parts[:depth])
+            for parts in (PurePosixPath(path).parts[1:] for path in paths)
+            for top in tops
+            if ".." not in parts and os.path.isdir(top.joinpath(*parts))  # else not visible from here
+            for depth in range(len(parts) + 1)
+        ]
+    limits = [
+        (limit, folder, usage_file, prefix)
+        for folder in folders
+        for limit_file, usage_file, prefix in _MEMORY_FILES
+        if (limit := _number(folder / limit_file)) is not None and limit < 2**62  # version 1's "no limit"
+    ]
+    if not limits:
+        return None
+    limit, folder, usage_file, prefix = min(limits)
+    words = _read(folder / "memory.stat").split()
+    stat = dict(zip(words[::2], words[1::2], strict=False))
+    cache = sum(int(stat.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))
+    return max(0, (_number(folder / usage_file) or 0) - cache), limit
+
+
 def cpus() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroups("cpu"):

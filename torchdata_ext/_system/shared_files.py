@@ -1,0 +1,77 @@
+"""Shared memory that a group of processes keeps alive, and the part of it that their PSS misses.
+
+A page counts towards PSS only while it is in some page table. A batch that waits in a queue is in none: the
+worker has unmapped it, and the consumer has not mapped it yet.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+from torchdata_ext._system import resources, smaps
+
+_SHM = "/dev/shm"
+_SHARED_FILES = (f"{_SHM}/", "/memfd:")
+_TORCH_SEGMENT = re.compile(r"torch_(\d+)_")  # the "file_system" strategy holds no descriptor, only this name
+_BLOCK_BYTES = 512  # the unit of st_blocks
+_NEGLIGIBLE_BYTES = 2**20  # multiprocessing maps a page for each lock; those are not worth a second walk
+
+
+def shm_usage(pid: int) -> tuple[int, int] | None:
+    """Return the used and the total bytes of the /dev/shm that this process sees."""
+    for folder in (f"{resources.PROC}/{pid}/root{_SHM}", _SHM):
+        with suppress(OSError):
+            status = os.statvfs(folder)
+            return (status.f_blocks - status.f_bfree) * status.f_frsize, status.f_blocks * status.f_frsize
+    return None
+
+
+def unmapped_bytes(shared_pss: Mapping[int, int], tmpfs: Collection[int]) -> int:
+    """Given each process's PSS of shared memory, by pid, return what they hold beyond it."""
+    files = _named_files(shared_pss)
+    for pid in shared_pss:
+        files.update(_open_files(pid))
+    held = sum(files.values())
+    if not held:
+        return 0
+    mapped = sum(_mapped_bytes(pid, pss, files, tmpfs) for pid, pss in shared_pss.items() if pss)
+    return max(0, held - mapped)
+
+
+def _mapped_bytes(pid: int, pss: int, files: Collection[smaps.FileId], tmpfs: Collection[int]) -> int:
+    mappings = smaps.shared_mappings(pid, tmpfs)
+    ours = sum(mapping.size for mapping in mappings if mapping.file in files)
+    others = sum(mapping.size for mapping in mappings) - ours
+    if not ours or others <= _NEGLIGIBLE_BYTES:
+        return min(pss, ours)
+    return smaps.shared_pss(pid, tmpfs, files)
+
+
+def _open_files(pid: int) -> dict[smaps.FileId, int]:
+    files: dict[smaps.FileId, int] = {}
+    folder = f"{resources.PROC}/{pid}/fd"
+    with suppress(OSError):
+        for descriptor in os.listdir(folder):
+            with suppress(OSError):
+                # The name first: a stat of any other file could wait for a network filesystem.
+                if os.readlink(link := f"{folder}/{descriptor}").startswith(_SHARED_FILES):
+                    _add(files, link)
+    return files
+
+
+def _named_files(pids: Collection[int]) -> dict[smaps.FileId, int]:
+    files: dict[smaps.FileId, int] = {}
+    with suppress(OSError):
+        for name in os.listdir(_SHM):
+            if (match := _TORCH_SEGMENT.match(name)) and int(match[1]) in pids:
+                with suppress(OSError):
+                    _add(files, f"{_SHM}/{name}")
+    return files
+
+
+def _add(files: dict[smaps.FileId, int], path: str) -> None:
+    status = os.stat(path)
+    files[status.st_dev, status.st_ino] = status.st_blocks * _BLOCK_BYTES

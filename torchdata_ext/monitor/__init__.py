@@ -1,0 +1,1 @@
+"""Where memory and time go: tables, plots and diagnosis."""

@@ -1,0 +1,139 @@
+"""`torchdata-ext monitor`: one thread that samples, draws, and waits for signals in between.
+
+A command stays in our process group, so it keeps the terminal and its place in the shell's job control. It
+follows that it gets Ctrl-C from the terminal itself, and that passing that one on would deliver it twice.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from typing import TextIO
+
+from torchdata_ext._system import signals
+from torchdata_ext._system.process_tree import ProcessTree
+from torchdata_ext.monitor._display import display_for
+from torchdata_ext.monitor._history import History
+from torchdata_ext.monitor._outputs import MonitorError, Outputs
+from torchdata_ext.monitor._pacing import Pacer
+from torchdata_ext.monitor._reading import take_snapshot
+
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_JOB_CONTROL = (signal.SIGTSTP, signal.SIGCONT)
+_PASSED_ON = (*_ENDING, *_JOB_CONTROL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+
+# As shells have them.
+_EXIT_CANNOT_RUN = 126
+_EXIT_NOT_FOUND = 127
+_EXIT_SIGNAL_BASE = 128
+
+
+def watch_command(command: list[str], outputs: Outputs) -> int:
+    with signals.catching((*_PASSED_ON, signal.SIGCHLD, signal.SIGWINCH)) as inbox:
+        child = _start(command)
+
+        def pass_on(received: signals.Received) -> None:
+            with suppress(ProcessLookupError, PermissionError):
+                has_it = received.typed and os.getpgid(child.pid) == os.getpgrp()
+                if received.number in _PASSED_ON and not has_it:
+                    child.send_signal(received.number)
+
+        watch = _Watch(ProcessTree(child.pid), sys.stderr)
+        watch.run(inbox.wait, pass_on, lambda: child.poll() is None)
+        saved = watch.finish(outputs)
+    status = child.returncode if child.returncode >= 0 else _EXIT_SIGNAL_BASE - child.returncode
+    return status or int(not saved)
+
+
+def watch_pid(pid: int, outputs: Outputs) -> int:
+    tree = ProcessTree(pid)
+    if not tree.root_is_alive():
+        raise MonitorError(f"no running process has pid {pid}; look the number up with `ps`")
+    endings = []
+
+    def note(received: signals.Received) -> None:
+        if received.number in _ENDING:
+            endings.append(received.number)
+
+    with ExitStack() as stack:
+        inbox = stack.enter_context(signals.catching((*_ENDING, *_JOB_CONTROL, signal.SIGWINCH)))
+        exited = None  # without a pidfd, the exit is noticed when the next sample is due
+        with suppress(AttributeError, OSError):
+            exited = os.pidfd_open(pid)
+            stack.callback(os.close, exited)
+        watch = _Watch(tree, sys.stdout)
+        watch.run(
+            lambda timeout_s: inbox.wait(timeout_s, exited),
+            note,
+            lambda: not endings and not watch.display.broken and tree.root_is_alive(),
+        )
+        saved = watch.finish(outputs)
+    return _EXIT_SIGNAL_BASE + endings[0] if endings else int(not saved)
+
+
+def _start(command: list[str]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(command, close_fds=False)  # those that the shell opened are meant for it
+    except FileNotFoundError:
+        message = f"command {command[0]!r} was not found; check its spelling and the PATH"
+        raise MonitorError(message, _EXIT_NOT_FOUND) from None
+    except OSError as error:
+        message = f"cannot run {command[0]!r}: {error.strerror}; for a script, put its interpreter first"
+        raise MonitorError(message, _EXIT_CANNOT_RUN) from None
+
+
+class _Watch:
+    def __init__(self, tree: ProcessTree, stream: TextIO) -> None:
+        self.display = display_for(stream)
+        self._tree = tree
+        self._history = History(tree.pid)
+
+    def run(
+        self,
+        wait: Callable[[float], list[signals.Received]],
+        handle: Callable[[signals.Received], None],
+        goes_on: Callable[[], bool],
+    ) -> None:
+        try:
+            for timeout_s in self._sample_when_due():
+                if not goes_on():
+                    return
+                for received in wait(timeout_s):
+                    handle(received)
+                    self._mend_display(received.number)
+        finally:
+            self.display.clear()
+
+    def finish(self, outputs: Outputs) -> bool:
+        """Write the files and the summary, and return whether every file was written."""
+        failures = outputs.write(self._history)
+        self.display.summarise(self._history.snapshots)
+        for failure in failures:
+            with suppress(OSError):
+                print(f"torchdata-ext: {failure}", file=sys.stderr)
+        return not failures
+
+    def _sample_when_due(self) -> Iterator[float]:
+        """Yield the time until the next sample, for ever. The pause pays for the drawing too."""
+        pacer = Pacer()
+        while True:
+            snapshot = take_snapshot(self._tree, self._history.now())
+            if snapshot.processes:
+                self._history.add(snapshot)
+                self.display.show(snapshot)
+            due = time.monotonic() + pacer.pause_s()
+            yield max(0.0, due - time.monotonic())
+            while (left_s := due - time.monotonic()) > 0:
+                yield left_s
+
+    def _mend_display(self, number: int) -> None:
+        if number == signal.SIGTSTP:
+            self.display.clear()
+            signals.suspend()
+        if number in (*_JOB_CONTROL, signal.SIGWINCH) and self._history.snapshots:
+            self.display.show(self._history.snapshots[-1])

@@ -1,0 +1,140 @@
+"""A snapshot as a table, in text or HTML, or as one line."""
+
+from __future__ import annotations
+
+import html
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from torchdata_ext._system.sizes import format_size
+from torchdata_ext.monitor._records import PROCESS_SIZES, ProcessMemory, Snapshot, column_sum
+
+_HEADER = ["pid", "MiB", "RSS", "PSS", "USS", "anon", "file", "shared", "swap"]
+_NAME = 1  # the column, whose heading gives the unit
+_MAX_NAME_CHARS = 24
+_MAX_INDENT = 4
+
+
+class Table(str):
+    """Text that shows as a table at a prompt and in a notebook."""
+
+    _html = ""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self._html
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def printable(text: str) -> str:
+    """A process chooses its own name, which may hold escape sequences or bytes that are not text."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def render(snapshot: Snapshot) -> Table:
+    table = Table("\n".join(lines(snapshot)))
+    header, *rows = _rows(snapshot)
+    body = "".join(_html_row(row, "td") for row in rows)
+    notes = "<br>".join(map(html.escape, _notes(snapshot)))
+    table._html = (
+        f"<table><thead>{_html_row(header, 'th')}</thead><tbody>{body}</tbody></table><p>{notes}</p>"
+    )
+    return table
+
+
+def lines(snapshot: Snapshot, max_lines: int | None = None) -> list[str]:
+    """To fit ``max_lines``, the smallest processes are folded into one row."""
+    notes = _notes(snapshot)
+    rows = _rows(snapshot, None if max_lines is None else max(1, max_lines - len(notes) - 2))
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+
+    def pad(column: int, cell: str) -> str:
+        space = " " * (widths[column] - _width(cell))
+        return cell + space if column == _NAME else space + cell
+
+    return ["  ".join(pad(*cell) for cell in enumerate(row)) for row in rows] + notes
+
+
+def line(snapshot: Snapshot) -> str:
+    sizes = {name: column_sum(snapshot, name) for name in PROCESS_SIZES} | {"unmapped": snapshot.unmapped}
+    figures = " ".join(f"{name}={_mib(size)}" for name, size in sizes.items())
+    return f"{snapshot.time:.1f} s: processes={len(snapshot.processes)} {figures} (MiB)"
+
+
+def _rows(snapshot: Snapshot, max_processes: int | None = None) -> list[list[str]]:
+    shown, folded = _as_tree(snapshot.processes), []
+    if max_processes is not None and len(shown) > max_processes:
+        folded = sorted(snapshot.processes, key=lambda p: -(p.pss or p.rss or 0))[max_processes - 1 :]
+        pids = {process.pid for process in folded}
+        shown = [(depth, process) for depth, process in shown if process.pid not in pids]
+    rows = [_HEADER]
+    for depth, process in shown:
+        name = " " * min(depth, _MAX_INDENT) + printable(process.name)
+        rows.append([str(process.pid), name[:_MAX_NAME_CHARS], *_sums([process])])
+    if folded:
+        rows.append(["", f"{len(folded)} more", *_sums(folded)])
+    return [*rows, ["", "total", *_sums(snapshot.processes)]]
+
+
+def _as_tree(processes: tuple[ProcessMemory, ...]) -> list[tuple[int, ProcessMemory]]:
+    children = defaultdict(list)
+    seen = set()
+    for process in processes:
+        children[process.ppid if process.ppid in seen else None].append(process)
+        seen.add(process.pid)
+    ordered, stack = [], [(0, root) for root in reversed(children[None])]
+    while stack:
+        depth, process = stack.pop()
+        ordered.append((depth, process))
+        stack += [(depth + 1, child) for child in reversed(children[process.pid])]
+    return ordered
+
+
+def _sums(processes: Iterable[ProcessMemory]) -> list[str]:
+    columns = ([getattr(process, name) for process in processes] for name in PROCESS_SIZES)
+    known = ([size for size in column if size is not None] for column in columns)
+    return [_mib(sum(sizes) if sizes else None) for sizes in known]
+
+
+def _notes(snapshot: Snapshot) -> list[str]:
+    if not snapshot.processes:
+        return ["The process has ended."]
+    notes = []
+    if snapshot.total_pss is None:
+        notes.append("PSS cannot be read here. Summed RSS counts a shared page once for each process.")
+    else:
+        unmapped = snapshot.unmapped or 0
+        notes.append(
+            f"In RAM: {format_size(snapshot.total_pss + unmapped)} = {format_size(snapshot.total_pss)} PSS "
+            f"+ {format_size(unmapped)} of shared buffers not mapped"
+        )
+        if unread := sum(process.pss is None for process in snapshot.processes):
+            notes.append(f"That leaves out {unread} process(es) whose pages may not be read.")
+    shm = _use(snapshot.shm_used, snapshot.shm_size) or "none"
+    cgroup = _use(snapshot.cgroup_used, snapshot.cgroup_limit) or "no limit found"
+    return [*notes, f"/dev/shm: {shm}; cgroup: {cgroup}"]
+
+
+def _use(used: int | None, limit: int | None) -> str:
+    return "" if used is None or limit is None else f"{format_size(used)} of {format_size(limit)}"
+
+
+def _mib(size: int | None) -> str:
+    return "-" if size is None else f"{size / 2**20:.1f}"
+
+
+def _width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
+
+
+def _html_row(cells: list[str], tag: str) -> str:
+    # The classes keep MathJax from reading a name with dollar signs as a formula.
+    name = ' style="text-align:left;white-space:pre" class="tex2jax_ignore mathjax_ignore"'
+    inner = (f"<{tag}{name * (n == _NAME)}>{html.escape(cell)}</{tag}>" for n, cell in enumerate(cells))
+    return f"<tr>{''.join(inner)}</tr>"

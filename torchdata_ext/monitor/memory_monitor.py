@@ -1,0 +1,144 @@
+"""The memory of a process tree, now and over time."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchdata_ext._system.process_tree import ProcessTree
+from torchdata_ext.monitor import _formats, _table
+from torchdata_ext.monitor._history import History
+from torchdata_ext.monitor._pacing import Pacer
+from torchdata_ext.monitor._reading import take_snapshot
+from torchdata_ext.monitor._records import Mark, Snapshot
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_WRITERS = {".csv": _formats.write_csv, ".json": _formats.write_json}
+
+
+class MemoryMonitor:
+    """Measure a process and all its descendants, whichever loader started them.
+
+    ``snapshot()`` and ``table()`` work at any time. Inside ``with``, a thread also records a history, using
+    at most 1% of a core::
+
+        with MemoryMonitor() as monitor:
+            for epoch in range(3):
+                monitor.mark(f"epoch {epoch}")
+                train(loader)
+        monitor.plot("memory.png")
+
+    Args:
+        pid: The root of the tree. The default is the calling process.
+    """
+
+    def __init__(self, pid: int | None = None) -> None:
+        if pid is None:
+            pid = os.getpid()
+        if isinstance(pid, bool) or not isinstance(pid, numbers.Integral):
+            raise TypeError(f"pid={pid!r} is not a process id. Give an integer, or None for this process.")
+        if pid < 1:
+            raise ValueError(
+                f"pid={pid} is not a process id. Give one of 1 or more, or None for this process."
+            )
+        self._tree = ProcessTree(int(pid))
+        if not self._tree.root_is_alive():
+            raise ProcessLookupError(f"No running process has pid {pid}. Look the number up with `ps`.")
+        self._history = History(int(pid))
+        # Both by the pid of their owner. A forked child has its parent's lock, perhaps held, and no sampler.
+        self._locks: dict[int, threading.RLock] = {}
+        self._samplers: dict[int, tuple[threading.Thread, threading.Event]] = {}
+
+    @property
+    def history(self) -> tuple[Snapshot, ...]:
+        """The recorded snapshots, oldest first. A long history is thinned, and keeps its peaks."""
+        return tuple(self._history.snapshots)
+
+    @property
+    def marks(self) -> tuple[Mark, ...]:
+        """The ``(time, label)`` of each mark."""
+        return tuple(self._history.marks)
+
+    def snapshot(self) -> Snapshot:
+        """Read the tree now. Inside ``with``, the reading also joins the history."""
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            snapshot = take_snapshot(self._tree, self._history.now())
+            if snapshot.processes and os.getpid() in self._samplers:
+                self._history.add(snapshot)
+            return snapshot
+
+    def table(self) -> str:
+        """Return a new snapshot as text, which a notebook shows as a table."""
+        return _table.render(self.snapshot())
+
+    def mark(self, label: str) -> None:
+        """Label this moment in the plot and the saved files. It takes no sample."""
+        self._history.marks.append(Mark(self._history.now(), str(label)))
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
+        """Draw the history, and save the picture if given a path. It needs the extra ``plot``."""
+        from torchdata_ext.monitor._figure import draw
+
+        self._require_history()
+        figure = draw(self.history, self.marks)
+        if path is not None:
+            figure.savefig(Path(path).expanduser())
+        return figure
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the history and the marks to a ``.csv`` or ``.json`` file."""
+        file = Path(path).expanduser()
+        if file.suffix.lower() not in _WRITERS:
+            raise ValueError(
+                f"{str(file)!r} names no known format. End it in .csv or .json, or call plot() for a picture."
+            )
+        self._require_history()
+        _WRITERS[file.suffix.lower()](self._history, file)
+
+    def __enter__(self) -> MemoryMonitor:
+        if os.getpid() in self._samplers:
+            raise RuntimeError("This MemoryMonitor is sampling already. Make another for a nested `with`.")
+        before = time.thread_time()
+        first = self.snapshot()
+        if first.processes:
+            self._history.add(first)
+        stop = threading.Event()
+        arguments = (stop, time.thread_time() - before)
+        thread = threading.Thread(target=self._run, args=arguments, name="torchdata_ext monitor", daemon=True)
+        thread.start()
+        self._samplers[os.getpid()] = thread, stop
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if os.getpid() not in self._samplers:
+            return
+        thread, stop = self._samplers[os.getpid()]
+        try:
+            stop.set()
+            thread.join()
+            self.snapshot()
+        finally:
+            del self._samplers[os.getpid()]
+
+    def __repr__(self) -> str:
+        return f"MemoryMonitor(pid={self._tree.pid})"
+
+    def _repr_html_(self) -> str:
+        return _table.render(self.snapshot())._repr_html_()
+
+    def _run(self, stop: threading.Event, owed_cpu_s: float) -> None:
+        pacer = Pacer(owed_cpu_s)
+        while not stop.wait(pacer.pause_s()) and self.snapshot().processes:
+            pass
+
+    def _require_history(self) -> None:
+        if not self._history.snapshots:
+            raise RuntimeError(
+                "Nothing was recorded. Run your code inside `with MemoryMonitor() as monitor:`."
+            )
