@@ -18,6 +18,7 @@ _MEMORY_FILES = (
     ("memory.high", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+_UNLIMITED_BYTES = 2**62  # version 1 writes "no limit" as a number just below 2**63
 
 
 class Memory(NamedTuple):
@@ -29,48 +30,14 @@ def memory() -> Memory:
     """Read the tightest of the machine's and every enclosing cgroup's limits. Page cache counts as free."""
     machine = psutil.virtual_memory()
     total, available = machine.total, machine.available
-    for folder in _cgroups("memory"):
-        for limit_file, usage_file, prefix in _MEMORY_FILES:
-            limit = _number(folder / limit_file)
-            if limit is None:
-                continue
-            words = _read(folder / "memory.stat").split()
-            stat = dict(zip(words[::2], words[1::2], strict=False))
-            cache = sum(int(stat.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))
-            used = max(0, (_number(folder / usage_file) or 0) - cache)
-            total, available = min(total, limit), min(available, max(0, limit - used))
+    for used, limit in _memory_limits("self"):
+        total, available = min(total, limit), min(available, max(0, limit - used))
     return Memory(total, available)
 
 
 def cgroup_memory(pid: int) -> tuple[int, int] | None:
-    """Return the use, without page cache, and the limit of the tightest cgroup around any process."""
-    folders = list(_cgroups("memory"))
-    membership = _read(PROC / f"{pid}/cgroup")
-    if membership != _read(PROC / "self/cgroup"):
-        tops = [folder for folder in folders if folder.parent not in folders]
-        entries = [line.split(":", 2) for line in membership.splitlines()]
-        paths = [path for _, names, path in entries if "memory" in names.split(",")]
-        paths = paths or [path for _, names, path in entries if not names]
-        folders = [
-            top.joinpath(*parts[:depth])
-            for parts in (PurePosixPath(path).parts[1:] for path in paths)
-            for top in tops
-            if ".." not in parts and os.path.isdir(top.joinpath(*parts))  # else not visible from here
-            for depth in range(len(parts) + 1)
-        ]
-    limits = [
-        (limit, folder, usage_file, prefix)
-        for folder in folders
-        for limit_file, usage_file, prefix in _MEMORY_FILES
-        if (limit := _number(folder / limit_file)) is not None and limit < 2**62  # version 1's "no limit"
-    ]
-    if not limits:
-        return None
-    limit, folder, usage_file, prefix = min(limits)
-    words = _read(folder / "memory.stat").split()
-    stat = dict(zip(words[::2], words[1::2], strict=False))
-    cache = sum(int(stat.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))
-    return max(0, (_number(folder / usage_file) or 0) - cache), limit
+    """Return the use and the limit of the cgroup with the lowest limit around any process."""
+    return min(_memory_limits(str(pid)), key=lambda pair: pair[1], default=None)
 
 
 def cpus() -> int:
@@ -105,10 +72,24 @@ def descriptor_limit() -> int:
     return limit if limit > 0 else 1024
 
 
-def _cgroups(controller: str) -> Iterator[Path]:
-    """Yield this process's cgroup folders and their ancestors, for versions 1 and 2."""
+def _memory_limits(process: str) -> Iterator[tuple[int, int]]:
+    """Yield the use, without page cache, and the limit for each limit on a process."""
+    for folder in _cgroups("memory", process):
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
+            limit = _number(folder / limit_file)
+            if limit is None or limit >= _UNLIMITED_BYTES:
+                continue
+            words = _read(folder / "memory.stat").split()
+            stat = dict(zip(words[::2], words[1::2], strict=False))
+            cache = sum(int(stat.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))
+            yield max(0, (_number(folder / usage_file) or 0) - cache), limit
+
+
+def _cgroups(controller: str, process: str = "self") -> Iterator[Path]:
+    """Yield a process's cgroup folders and their ancestors, for versions 1 and 2."""
+    membership = _read(PROC / process / "cgroup")
     paths = {}
-    for line in _read(PROC / "self/cgroup").splitlines():
+    for line in membership.splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             paths["cgroup2"] = PurePosixPath(path)
@@ -121,7 +102,12 @@ def _cgroups(controller: str) -> Iterator[Path]:
         if filesystem[0] == "cgroup" and controller not in filesystem[-1].split(","):
             continue
         own, top = paths[filesystem[0]], Path(mount[4])
-        parts = own.relative_to(mount[3]).parts if own.is_relative_to(mount[3]) else ()
+        if own.is_relative_to(mount[3]) and ".." not in own.parts:
+            parts = own.relative_to(mount[3]).parts
+        elif membership == _read(PROC / "self/cgroup"):
+            parts = ()
+        else:  # another container's, which cannot be seen from here
+            continue
         for depth in range(len(parts) + 1):
             yield top.joinpath(*parts[:depth])
 
