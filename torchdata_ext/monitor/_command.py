@@ -15,12 +15,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from typing import TextIO
 
+import psutil
+
 from torchdata_ext._system import signals
-from torchdata_ext._system.process_tree import ProcessTree
+from torchdata_ext._system.process_tree import UNREADABLE, ProcessTree
 from torchdata_ext.monitor._display import display_for
 from torchdata_ext.monitor._history import History
 from torchdata_ext.monitor._outputs import MonitorError, Outputs
-from torchdata_ext.monitor._pacing import Pacer
+from torchdata_ext.monitor._pacing import MIN_PAUSE_S, Pacer
 from torchdata_ext.monitor._reading import take_snapshot
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -77,8 +79,12 @@ def watch_pid(pid: int, outputs: Outputs) -> int:
 
 
 def _start(command: list[str]) -> subprocess.Popen[bytes]:
+    environment = None
+    with suppress(*UNREADABLE):  # as we were given it: importing threadpoolctl, for one, adds a variable
+        environment = psutil.Process().environ() or None
     try:
-        return subprocess.Popen(command, close_fds=False)  # those that the shell opened are meant for it
+        # Descriptors that the shell opened are meant for the command.
+        return subprocess.Popen(command, env=environment, close_fds=False)
     except FileNotFoundError:
         message = f"command {command[0]!r} was not found; check its spelling and the PATH"
         raise MonitorError(message, _EXIT_NOT_FOUND) from None
@@ -120,16 +126,18 @@ class _Watch:
 
     def _sample_when_due(self) -> Iterator[float]:
         """Yield the time until the next sample, for ever. The pause pays for the drawing too."""
+        self._tree.members()  # the first scan reads every process; paying for it would skip short commands
         pacer = Pacer()
+        due = time.monotonic() + MIN_PAUSE_S  # a command that has just started holds nothing yet
         while True:
+            yield max(0.0, due - time.monotonic())
+            while (left_s := due - time.monotonic()) > 0:
+                yield left_s
             snapshot = take_snapshot(self._tree, self._history.now())
             if snapshot.processes:
                 self._history.add(snapshot)
                 self.display.show(snapshot)
             due = time.monotonic() + pacer.pause_s()
-            yield max(0.0, due - time.monotonic())
-            while (left_s := due - time.monotonic()) > 0:
-                yield left_s
 
     def _mend_display(self, number: int) -> None:
         if number == signal.SIGTSTP:

@@ -88,6 +88,10 @@ class LiveTable(Lines):
             self._height = 0
             self._write(_RELEASE)
 
+    def summarise(self, snapshots: list[Snapshot]) -> None:
+        self._write("\n")  # the cursor may follow a ^C or a progress bar
+        super().summarise(snapshots)
+
 
 def display_for(stream: TextIO) -> Lines:
     live = stream.isatty() and os.environ.get("TERM", "dumb") != "dumb"
