@@ -1,16 +1,22 @@
 """The demo runs from any directory, on its own files and on the untidy folders that people have."""
 
+import multiprocessing
 import re
+import signal
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
+from support import wait_until
 
 from torchdata_ext._demo import folder, memory, samples
 from torchdata_ext._demo.records import Example
+from torchdata_ext._system.process_tree import ProcessTree
 from torchdata_ext.cli import main
 
 EXIF_ORIENTATION = 0x0112
@@ -37,6 +43,20 @@ def test_the_demo_prints_both_services_for_each_epoch(tmp_path):
     assert all(int(mib.replace(",", "")) > 0 for row in rows for mib in row[1:3])
     assert re.search(r"stock: 100%.* 4/4", result.stderr)
     assert re.search(r"ours: 100%.* 4/4", result.stderr)
+    assert "Warning" not in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_terminated_demo_leaves_no_process_and_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    demo = multiprocessing.get_context("fork").Process(target=main, args=(["demo", "--samples", "8"],))
+    demo.start()
+    wait_until(psutil.Process(demo.pid).children)
+    (training,) = psutil.Process(demo.pid).children()
+    demo.terminate()
+    demo.join()
+    assert demo.exitcode == 128 + signal.SIGTERM
+    assert not training.is_running()
     assert not list(tmp_path.iterdir())
 
 
@@ -154,4 +174,4 @@ def test_memory_that_two_processes_share_counts_once(how):
     command = [sys.executable, "-c", HOLD_64_MIB, how]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
-        assert 64 <= memory.tree_bytes(process.pid) / 2**20 < 100
+        assert 64 <= memory.tree_bytes(ProcessTree(process.pid)) / 2**20 < 100

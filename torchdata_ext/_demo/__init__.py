@@ -3,7 +3,6 @@
 Importing this package needs neither Pillow nor tqdm, so that their absence can be explained.
 """
 
-import warnings
 from importlib.util import find_spec
 
 from torchdata_ext._demo.records import DemoError, Settings
@@ -11,9 +10,6 @@ from torchdata_ext._demo.records import DemoError, Settings
 __all__ = ["DemoError", "Settings", "run_demo"]
 
 _EXTRA = {"PIL": "pillow", "tqdm": "tqdm"}  # module: distribution
-
-# torchdata's banner would be printed by each of the demo's processes.
-warnings.filterwarnings("ignore", r"(?s).*modules are deprecated", module="torchdata")
 
 
 def run_demo(settings: Settings) -> None:

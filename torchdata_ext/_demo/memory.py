@@ -22,8 +22,8 @@ def describe() -> str:
     return f"Memory is that of the training process and its workers, read every {INTERVAL_S:g} s: {what}."
 
 
-def tree_bytes(pid: int) -> int:
-    snapshot = take_snapshot(ProcessTree(pid), 0.0)
+def tree_bytes(tree: ProcessTree) -> int:
+    snapshot = take_snapshot(tree, 0.0)
     if snapshot.total_pss is None:
         return sum(process.rss or 0 for process in snapshot.processes)
     mapped = sum((process.anonymous or 0) + (process.shared or 0) for process in snapshot.processes)
