@@ -1,4 +1,7 @@
-"""What a worker is to run, and how it gets there when it cannot be inherited by a fork."""
+"""What a worker is to run, and how it gets there when it cannot be inherited by a fork.
+
+A job is pickled without the bulk of its data: memory maps go by path, and shared memory by descriptor.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +10,16 @@ import dataclasses
 import io
 import pickle
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
 
 from torchdata_ext._plan.branch import Branch
 from torchdata_ext._plan.scope import Scope
 from torchdata_ext._plan.tail import Tail
-from torchdata_ext._system import shm
+from torchdata_ext._system import segments, shm
 from torchdata_ext._transport import codec
+from torchdata_ext._transport.memory_maps import MemoryMaps
 
 
 @dataclasses.dataclass
@@ -33,11 +37,13 @@ class _JobPickler(cloudpickle.CloudPickler):
     def __init__(self, file: Any) -> None:
         super().__init__(file, protocol=5)
         self.classes: list[type] = []
+        self._maps = MemoryMaps()
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type):
             self.classes.append(obj)
-        return super().reducer_override(obj)
+        reduced = self._maps.reduce(obj)
+        return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
     def dump_job(self, job: Job) -> None:
         self.dump(job)
@@ -52,11 +58,16 @@ class _SpawningPickler(_JobPickler):
     )
 
 
-def save(job: Job) -> io.FileIO | None:
+class Saved(NamedTuple):
+    file: io.FileIO
+    segments: list[segments.Segment]  # a process must have received these before it loads the file
+
+
+def save(job: Job) -> Saved | None:
     """Pickle ``job`` once for all workers. Return None if it holds multiprocessing's locks or queues."""
     file = shm.create(0)
     try:
-        with open(file.fileno(), "wb", closefd=False) as stream:
+        with open(file.fileno(), "wb", closefd=False) as stream, segments.listing() as listed:
             _JobPickler(stream).dump_job(job)
     except Exception as error:
         file.close()
@@ -66,7 +77,7 @@ def save(job: Job) -> io.FileIO | None:
             f"The graph cannot be pickled for its workers ({error}). Open files and connections on first "
             "use instead of in __init__, or pass multiprocessing_context='fork'."
         ) from error
-    return file
+    return Saved(file, list(listed.values()))
 
 
 class Inherited:

@@ -71,16 +71,21 @@ class Forker:
 class Spawner:
     def __init__(self, work: list[jobs.Job], method: str) -> None:
         self._jobs, self._method = work, method
-        self._saved = [file and forks.private(file) for file in map(jobs.save, work)]
+        self._saved: list[jobs.Saved | None] = []
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.close)
+            for saved in map(jobs.save, work):
+                self._saved.append(saved)
+                if saved:
+                    forks.private(saved.file)
+            on_error.pop_all()
         multiprocessing.resource_tracker.ensure_running()  # its start would lift the block on SIGINT
 
     def start(self, job: int, sock: socket.socket) -> Child:
         saved = self._saved[job]
         context: Any = multiprocessing.get_context(self._method)
-        arguments = sock, None if saved else jobs.Inherited(self._jobs[job])
-        process = context.Process(
-            target=worker.main, args=arguments, name="torchdata_ext worker", daemon=True
-        )
+        arguments = (sock, None, saved.segments) if saved else (sock, jobs.Inherited(self._jobs[job]), [])
+        process = context.Process(target=_spawned, args=arguments, name="torchdata_ext worker", daemon=True)
         # A fork server would pass the block on to the user's own processes.
         with _interrupts_blocked() if self._method == "spawn" else contextlib.nullcontext():
             process.start()
@@ -95,11 +100,17 @@ class Spawner:
                 process.close()
             return code
 
-        return Child(process.pid, [saved] if saved else [], reap)
+        return Child(process.pid, [saved.file] if saved else [], reap)
 
     def close(self) -> None:
-        for file in filter(None, self._saved):
-            file.close()
+        while self._saved:
+            if saved := self._saved.pop():
+                saved.file.close()
+
+
+def _spawned(sock: socket.socket, job: bytes | None, shared_memory: object) -> None:
+    """The job finds ``shared_memory`` by name: being among the arguments has brought it here."""
+    worker.main(sock, job)
 
 
 def launcher(work: list[jobs.Job], method: str | None) -> Forker | Spawner:

@@ -1,0 +1,175 @@
+"""A thread that reads an iterator ahead of one consumer, up to a number of bytes.
+
+The thread alone touches the iterator, from ``iter`` to ``close``. It starts on an item only while the queue
+holds less than the limit, so the overshoot is one item. With a limit of 0 it works in lockstep: it reads an
+item only while the consumer waits for that item.
+
+Code in the thread that must not run beside the consumer's, because it swaps the global random generators,
+asks for a ``turn()``. The consumer grants one when it next comes for an item.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+END: Any = object()
+_EXIT_GRACE_S = 1.0
+
+_thread = threading.local()
+_running: weakref.WeakSet[ReadAhead] = weakref.WeakSet()
+
+
+class _Stopped(BaseException):
+    """Unwinds a thread that waits for a turn which will not come."""
+
+
+class ReadAhead:
+    """Starts in lockstep. ``allow`` lets it run ahead."""
+
+    def __init__(self, source: Iterable[Any], measure: Callable[[Any], int]) -> None:
+        self.held = 0
+        self.stopped = False
+        self._limit = 0
+        self._queue: deque[tuple[Any, int]] = deque()
+        self._error: BaseException | None = None
+        self._changed = threading.Condition()
+        self._finished = False
+        self._consumer_waits = self._wants_turn = self._has_turn = False
+        self._outer: ReadAhead | None = getattr(_thread, "reader", None)  # if the consumer is such a thread
+        self._pid = os.getpid()
+        self._worker = threading.Thread(
+            target=self._run, args=(source, measure), name="torchdata_ext prefetch", daemon=True
+        )
+        _running.add(self)
+        self._worker.start()
+
+    # ---- the consumer's side
+
+    def allow(self, limit: int) -> None:
+        with self._changed:
+            self._limit = limit
+            self._changed.notify_all()
+
+    def take(self) -> Any:
+        """The next item, or ``END``. What the source raised is raised after the items before it."""
+        if self._pid != os.getpid():
+            raise RuntimeError("This iterator's thread stayed behind in a fork. Call iter() in this process.")
+        with self._changed:
+            self._consumer_waits = True
+            try:
+                granted = self._wants_turn
+                if granted or not self._queue:
+                    self._changed.notify_all()
+                while not self.stopped and (
+                    self._has_turn or (granted and self._wants_turn) or not (self._queue or self._finished)
+                ):
+                    self._changed.wait()
+                    granted &= self._consumer_waits
+            finally:
+                self._consumer_waits = False
+            if self._queue:
+                item, size = self._queue.popleft()
+                self.held -= size
+                self._changed.notify_all()
+                return item
+        try:
+            if self._error is not None:
+                raise self._error
+        finally:
+            self._error = None  # its traceback holds this object
+        return END
+
+    def stop(self, wait_s: float | None = None) -> None:
+        """Empty the queue, and wait for the thread, which first finishes the item that it is reading."""
+        if self._pid != os.getpid() or sys.is_finalizing():  # the thread is gone, perhaps with the lock
+            self._queue.clear()
+            return
+        with self._changed:
+            self.stopped, self.held, self._error = True, 0, None
+            self._queue.clear()
+            self._changed.notify_all()
+        if self._worker is not threading.current_thread():  # a collection may run in any thread
+            self._worker.join(wait_s)
+
+    # ---- the thread's side
+
+    def _run(self, source: Iterable[Any], measure: Callable[[Any], int]) -> None:
+        _thread.reader = self
+        items, error = None, None
+        try:
+            try:
+                while self._await_room():
+                    items = iter(source) if items is None else items
+                    if (item := next(items, END)) is END:
+                        break
+                    self._put(item, measure(item))
+                    del item
+            finally:
+                if isinstance(items, types.GeneratorType):
+                    items.close()
+        except BaseException as raised:
+            error = raised
+        with self._changed:
+            self._finished, self._error = True, None if self.stopped else error
+            self._changed.notify_all()
+        del error
+
+    def _await_room(self) -> bool:
+        with self._changed:
+            while not (self.stopped or self.held < self._limit or (self._consumer_waits and not self._queue)):
+                self._changed.wait()
+            return not self.stopped
+
+    def _put(self, item: Any, size: int) -> None:
+        with self._changed:
+            if not self.stopped:
+                self._queue.append((item, size))
+                self.held += size
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self._has_turn:
+            yield
+            return
+        with self._changed:
+            self._wants_turn = True
+            while not (self.stopped or self._consumer_waits):
+                self._changed.wait()
+            self._wants_turn, self._has_turn = False, not self.stopped
+        if not self._has_turn:
+            raise _Stopped
+        try:
+            with contextlib.nullcontext() if self._outer is None else self._outer._turn():
+                yield
+        finally:
+            with self._changed:
+                self._has_turn = False
+                if self._queue:  # one turn for each visit, unless the consumer has to wait anyway
+                    self._consumer_waits = False
+                self._changed.notify_all()
+
+
+def turn() -> contextlib.AbstractContextManager[None]:
+    """In a ``ReadAhead``'s thread, keep its consumer waiting. In any other thread, do nothing."""
+    reader = getattr(_thread, "reader", None)
+    return contextlib.nullcontext() if reader is None else reader._turn()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A daemon thread that is inside torch when the interpreter ends aborts the process."""
+    for reader in list(_running):
+        reader.stop(_EXIT_GRACE_S)
+
+
+os.register_at_fork(after_in_child=lambda: vars(_thread).clear())

@@ -1,0 +1,86 @@
+"""Shared memory that an object owns, and that follows the object into the processes that this one starts.
+
+A process has at most one ``Segment``, and so one descriptor, for a piece of memory. A forked child inherits
+it. A spawned child is sent the descriptor when the segment is pickled among its arguments, and keeps it
+for life.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import multiprocessing.context
+import multiprocessing.reduction
+import multiprocessing.resource_sharer
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torchdata_ext._system import shm
+
+_MOST_INHERITED = 128  # a fork server passes on fewer than 256 descriptors, the user's included
+
+_open: weakref.WeakValueDictionary[bytes, Segment] = weakref.WeakValueDictionary()
+_received: list[Segment] = []
+_sent: weakref.WeakKeyDictionary[Any, dict[bytes, Any]] = weakref.WeakKeyDictionary()
+_thread = threading.local()
+
+
+class Segment:
+    """Takes ``file`` over and maps it. ``token`` names the same memory in every process."""
+
+    def __init__(self, file: io.FileIO, token: bytes | None = None) -> None:
+        weakref.finalize(self, file.close).atexit = False  # type: ignore[misc]
+        self.file = file
+        self.token = token or os.urandom(16)
+        mapping = shm.Mapping(file)
+        self.view = mapping.view(0, mapping.size).data
+        _open[self.token] = self
+
+    def __reduce__(self) -> Any:
+        """Valid only where ``can_send()``, or for a pickle that is opened here while the segment lives."""
+        listed, child = getattr(_thread, "listed", None), multiprocessing.context.get_spawning_popen()
+        if listed is not None:
+            listed[self.token] = self
+        elif child is not None:
+            handles = _sent.setdefault(child, {})  # a descriptor may be named to a child only once
+            if self.token not in handles:
+                inherit = len(handles) < _MOST_INHERITED
+                module = multiprocessing.reduction if inherit else multiprocessing.resource_sharer
+                handles[self.token] = module.DupFd(self.file.fileno())
+            return _receive, (self.token, handles[self.token])
+        return _known, (self.token,)
+
+
+def find(token: bytes) -> Segment | None:
+    return _open.get(token)
+
+
+def can_send() -> bool:
+    """Whether what this thread is pickling goes to a process that will be given its segments."""
+    listing = getattr(_thread, "listed", None) is not None
+    return listing or multiprocessing.context.get_spawning_popen() is not None
+
+
+@contextlib.contextmanager
+def listing() -> Iterator[dict[bytes, Segment]]:
+    """Collect the segments that this thread pickles. The pickle opens in any process that is sent them."""
+    _thread.listed = listed = dict[bytes, Segment]()
+    try:
+        yield listed
+    finally:
+        _thread.listed = None
+
+
+def _known(token: bytes) -> Segment:
+    return _open[token]
+
+
+def _receive(token: bytes, handle: Any) -> Segment:
+    if token not in _open:
+        fd = handle.detach()
+        os.set_inheritable(fd, False)
+        _received.append(Segment(io.FileIO(fd, "r+"), token))
+    return _open[token]

@@ -1,0 +1,60 @@
+"""What the pipes that are limited by bytes have in common."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from torch.utils.data import IterDataPipe, get_worker_info
+
+from torchdata_ext._system.sizes import format_size, parse_size
+
+
+def check_source(source: object, name: str) -> None:
+    if not isinstance(source, IterDataPipe):
+        raise TypeError(
+            f"{name} reads an IterDataPipe, but got {type(source).__name__}. Wrap a dataset with "
+            "torchdata_ext.from_dataset(dataset), or an iterable with IterableWrapper."
+        )
+
+
+class Bounded(IterDataPipe):
+    """Holds items, during an iteration only, in ``_holder``. Copies of the pipe start empty."""
+
+    _name: ClassVar[str]
+
+    def __init__(self, source: IterDataPipe, max_bytes: float | str) -> None:
+        check_source(source, self._name)
+        self.source = source
+        self.max_bytes = parse_size(max_bytes, "max_bytes")
+        self._copies: int | None = None
+        self._holder: Any = None
+
+    @property
+    def held_bytes(self) -> int:
+        """The size of the items that this copy of the pipe holds now."""
+        holder = self._holder
+        return 0 if holder is None else holder.held
+
+    def _share(self, copies: int) -> None:
+        """The service says how many workers each run a copy."""
+        self._copies = copies
+
+    def _limit(self) -> int:
+        info = get_worker_info()
+        return max(1, self.max_bytes // (self._copies or (info.num_workers if info else 1)))
+
+    def _interrupted(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self._name} was reset while this iterator was in use, which dropped the items that it held. "
+            "Call iter() again."
+        )
+
+    def _describe(self) -> str:
+        return f"{self._name}({format_size(self.max_bytes)})"
+
+    def __len__(self) -> int:
+        return len(self.source)  # type: ignore[arg-type]
+
+    def __getstate__(self) -> Any:
+        state = {**vars(self), "_holder": None}
+        return state if IterDataPipe.getstate_hook is None else IterDataPipe.getstate_hook(state)

@@ -1,0 +1,57 @@
+"""A digest of a value that is the same in every process.
+
+``hash`` is salted for each process, and a plain pickle depends on which parts are one object and on the order
+of sets.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import pathlib
+import pickle
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchdata_ext._transport import codec
+
+DIGEST_BYTES = 16
+_PLAIN = frozenset({*codec.ATOMS, tuple, list})
+
+
+def digest(value: Any) -> bytes:
+    hasher = hashlib.blake2b(digest_size=DIGEST_BYTES)
+    if type(value) is int:
+        hasher.update(b"%x" % value)  # no pickle starts with a digit
+    else:
+        pickler = _Pickler(types.SimpleNamespace(write=hasher.update), 5)
+        pickler.fast = True  # no memo
+        pickler.dump(value)
+    return hasher.digest()
+
+
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, obj: Any) -> bytes | None:
+        """Stand a canonical form in for what has several pickles."""
+        cls = type(obj)
+        if cls in _PLAIN:
+            return None
+        if cls is dict:
+            return b"dict" + b"".join(sorted(map(digest, obj.items())))
+        if cls in (set, frozenset):
+            return b"set" + b"".join(sorted(map(digest, obj)))
+        if isinstance(obj, type):  # a worker's copy of a class of the main script has no name to pickle
+            return f"class {obj.__module__.replace('__mp_main__', '__main__')}.{obj.__qualname__}".encode()
+        if isinstance(obj, pathlib.PurePath):
+            return b"path" + digest(str(obj))
+        if cls in (np.ndarray, np.memmap):
+            data = obj.tolist() if obj.dtype.hasobject else obj.tobytes()
+            return b"array" + digest((str(obj.dtype), obj.shape, data))
+        if isinstance(obj, torch.Tensor):  # torch's pickle has the address of the storage in it
+            flat = torch.empty(obj.numel(), dtype=obj.dtype, device="cpu")
+            flat.copy_(obj.detach().to_dense().reshape(-1))
+            data = flat.view(torch.uint8).numpy().tobytes() if obj.numel() else b""
+            return b"tensor" + digest((cls, str(obj.dtype), tuple(obj.shape), data))
+        return None

@@ -1,0 +1,162 @@
+"""An append-only map from digests to packed values, in shared memory, for processes that may die at any time.
+
+    | root | node | node | ... ->          free          <- ... | value | value |
+
+The nodes form a trie: each holds one entry, and two bits of a digest pick among its four children. So the
+index never has to be resized, and takes memory only for the entries that exist. The root holds the totals.
+
+Readers take no lock. A writer, under the lock, writes the value and its node into free space, then moves the
+totals, and last stores the node's number in its parent: one aligned word, which is there whole or not at all.
+Whatever it leaves when it is killed is either unreachable or complete.
+
+Locks are POSIX record locks, which the kernel releases when their process dies and which no child inherits.
+Byte 0 is the writers' lock. The others stand for digests that are being loaded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import struct
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from torchdata_ext._plan.scope import Opaque
+from torchdata_ext._system import segments, shm
+from torchdata_ext._transport.codec import Packed
+from torchdata_ext.datapipes._cache_key import DIGEST_BYTES
+
+_CHILDREN = 4
+_WORD_BYTES = 8
+_NODE = struct.Struct(f"={_CHILDREN * _WORD_BYTES}x{DIGEST_BYTES}sQQ")  # digest, value's offset, its parts
+_NODE_WORDS = _NODE.size // _WORD_BYTES
+_TOTALS = struct.Struct("=QQ")  # nodes, bytes of values
+_TOTALS_AT = _CHILDREN * _WORD_BYTES
+_LARGEST_BYTES = 1 << 42  # of address space; only what is written takes memory
+_WRITERS = 0
+
+_threads = threading.Lock()  # a record lock does not keep out the threads of its own process
+
+
+def _after_fork() -> None:
+    global _threads
+    _threads = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class Store(Opaque):
+    def __init__(self, segment: segments.Segment) -> None:
+        self._segment, self._file = segment, segment.file
+        self._size = len(segment.view)
+        self._words = segment.view[: self._size - self._size % _WORD_BYTES].cast("Q")
+        self._refused = False
+
+    @staticmethod
+    def open(max_bytes: int, token: bytes | None = None) -> Store:
+        """The store that ``token`` names, if this process has it. Otherwise an empty one."""
+        segment = segments.find(token) if token else None
+        size = min(max(max_bytes, _NODE.size), _LARGEST_BYTES)
+        return Store(segment or segments.Segment(shm.create(size), token))
+
+    def __reduce__(self) -> Any:
+        if segments.can_send():
+            return Store, (self._segment,)
+        return Store.open, (self._size, self._segment.token)
+
+    def totals(self) -> tuple[int, int]:
+        """The number of entries, and their bytes with the index's."""
+        with self._writing():
+            nodes, value_bytes = _TOTALS.unpack_from(self._segment.view, _TOTALS_AT)
+        return nodes, nodes * _NODE.size + value_bytes
+
+    def get(self, digest: bytes) -> list[np.ndarray] | None:
+        """Fresh copies of the stream and the arrays that were put."""
+        node, _ = self._find(digest)
+        if not node:
+            return None
+        _, offset, count = _NODE.unpack_from(self._segment.view, node * _NODE.size)
+        # Read, not mapped: that costs no page faults, and keeps the cache out of each worker's RSS.
+        sizes = struct.unpack(f"={count}Q", os.pread(self._file.fileno(), count * _WORD_BYTES, offset))
+        offset += count * _WORD_BYTES
+        parts = [np.empty(size, np.uint8) for size in sizes]
+        for part in parts:
+            rest = part.data
+            while rest:
+                done = os.preadv(self._file.fileno(), [rest], offset)
+                rest, offset = rest[done:], offset + done
+        return parts
+
+    def put(self, digest: bytes, value: Packed) -> None:
+        """Add an entry if it fits. Nothing is ever evicted."""
+        sizes = [len(value.stream), *map(len, value.arrays)]
+        parts: list[Any] = [struct.pack(f"={len(sizes)}Q", *sizes) + value.stream, *value.arrays]
+        with self._writing():
+            found, link = self._find(digest)
+            nodes, value_bytes = _TOTALS.unpack_from(self._segment.view, _TOTALS_AT)
+            node, value_bytes = nodes + 1, value_bytes + sum(map(len, parts))
+            start = offset = self._size - value_bytes
+            self._refused = not found and start < (node + 1) * _NODE.size
+            if found or self._refused:
+                return
+            for part in parts:
+                shm.write(self._file, part, offset)
+                offset += len(part)
+            # These calls also order the writes for a reader on another core.
+            shm.write(self._file, _NODE.pack(digest, start, len(sizes)), node * _NODE.size)
+            shm.write(self._file, _TOTALS.pack(node, value_bytes), _TOTALS_AT)
+            self._words[link] = node
+
+    def _find(self, digest: bytes) -> tuple[int, int]:
+        """The digest's node, or 0, and the word that does or would point to it."""
+        words, view, path, node = self._words, self._segment.view, int.from_bytes(digest, "little"), 0
+        while True:
+            link = node * _NODE_WORDS + path % _CHILDREN
+            node, path = words[link], path // _CHILDREN
+            if not node or _NODE.unpack_from(view, node * _NODE.size)[0] == digest:
+                return node, link
+
+    @contextlib.contextmanager
+    def loading(self, digest: bytes) -> Iterator[None]:
+        """Wait for a process that is loading this entry, or else make others wait for this one.
+
+        Waiting is in vain once the store is full. Those who did wait go on side by side.
+        """
+        byte = 1 + (int.from_bytes(digest[:8], "little") >> 2)
+        claimed = not self._refused and self._lock(byte, wait=False)
+        try:
+            if not claimed and not self._refused and self._lock(byte, wait=True):
+                self._unlock(byte)
+            yield
+        finally:
+            if claimed:
+                self._unlock(byte)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with _threads:
+            try:
+                while not self._lock(_WRITERS, wait=True):
+                    os.sched_yield()
+                yield
+            finally:
+                self._unlock(_WRITERS)
+
+    def _lock(self, byte: int, wait: bool) -> bool:
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB), 1, byte)
+        except OSError as error:
+            # The kernel takes two threads for one, and so may see a deadlock that is none.
+            if error.errno not in (errno.EACCES, errno.EAGAIN, errno.EDEADLK):
+                raise
+            return False
+        return True
+
+    def _unlock(self, byte: int) -> None:
+        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, byte)

@@ -1,0 +1,72 @@
+"""Call a function on random numbers of its own, and leave every generator as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import random
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchdata_ext._plan import graph, seeding
+from torchdata_ext._plan.scope import Opaque, Scope
+from torchdata_ext._system import read_ahead
+
+
+def generator_states(owned: Sequence[Any]) -> list[Any]:
+    """A value that changes with every draw from the global generators or from ``owned``."""
+    states = random.getstate(), np.random.get_state(legacy=False), torch.default_generator.get_state()
+    return [seeding._plain(state) for state in (*states, *map(seeding._get, owned))]
+
+
+class Isolation(Opaque):
+    """For one function. Its generators are looked for in each process: a pickle would copy a module's."""
+
+    def __init__(self, salt: int, owned_salts: list[int]) -> None:
+        self._salt, self._owned_salts = salt, owned_salts
+        self._owned: list[Any] | None = None
+        self._draws_in_threads: bool | None = None
+        self._thread = threading.local()
+
+    @classmethod
+    def of(cls, fn: Callable[[Any], Any]) -> Isolation:
+        """Call this before a loader has reseeded the function's generators: their first states count."""
+        name = hashlib.blake2b(graph.function_name(fn).encode(), digest_size=8).digest()
+        return cls(int.from_bytes(name, "little"), seeding.Owned(Scope([fn]).generators)._salts)
+
+    def __reduce__(self) -> Any:
+        return Isolation, (self._salt, self._owned_salts)
+
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        """To be held around ``call``, so that a ``bounded_prefetch``'s consumer draws nothing meanwhile."""
+        return contextlib.nullcontext() if self._draws_in_threads is False else read_ahead.turn()
+
+    def call(self, fn: Callable[[Any], Any], item: Any, seed: int) -> Any:
+        # Swapping the generators in the background could rewind the main thread's draws. There the first
+        # call shows whether it is needed at all.
+        background = threading.current_thread() is not threading.main_thread()
+        if background and self._draws_in_threads is False:
+            return fn(item)
+        if self._owned is None:
+            self._owned = Scope([fn]).generators
+        owned = self._owned
+        if not hasattr(self._thread, "draws"):
+            self._thread.draws = seeding.Draws(0, owned)
+        with self._thread.draws:
+            self._seed(seeding.mix(seed, self._salt), owned)
+            if not background or self._draws_in_threads:
+                return fn(item)
+            before = generator_states(owned)
+            result = fn(item)
+            self._draws_in_threads = generator_states(owned) != before
+            return result
+
+    def _seed(self, seed: int, owned: list[Any]) -> None:
+        seeding.seed_globals(seed)
+        for index, generator in enumerate(owned):
+            salt = self._owned_salts[index] if index < len(self._owned_salts) else index
+            seeding._reseed(generator, seeding.mix(seed, salt))

@@ -1,0 +1,159 @@
+"""The buffer behind ``SharedList``: one pickle for each record, then a table of where they start.
+
+This is a stored format (docs/pipes.md). Pickles name ``_restore`` and ``_tensor``, so neither may be moved or
+changed.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import io
+import pickle
+import reprlib
+import struct
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchdata_ext._plan.scope import Opaque
+from torchdata_ext._system import segments, shm
+from torchdata_ext._transport import codec
+
+_VERSION = 1
+_PROTOCOL = 5
+_SPAN = struct.Struct("<QQ")
+_OFFSET_BYTES = 8
+_CHUNK_BYTES = 1 << 20
+_PRIVATE_BELOW_BYTES = 1 << 16  # not worth a descriptor
+
+# Torch's search for edges, and torchdata's copy of a graph. Their pickles never leave the call.
+_PASSING_PICKLES = {
+    ("torch.utils.data.graph", "_list_connected_datapipes"),
+    ("torchdata.dataloader2.graph._serialization", "clone"),
+}
+
+# The main script's classes and functions, by the names under which records refer to them. A worker may be
+# sent these by value, and then cannot find them by name.
+Names = dict[tuple[str, str], Any]
+
+
+class Records(Opaque):
+    def __init__(self, count: int, memory: segments.Segment | bytes) -> None:
+        self.count = count
+        self._memory = memory
+        self.view = memoryview(memory) if isinstance(memory, bytes) else memory.view
+        self._table = len(self.view) - _OFFSET_BYTES * (count + 1)
+
+    def load(self, index: int, names: Names) -> Any:
+        start, end = _SPAN.unpack_from(self.view, self._table + _OFFSET_BYTES * index)
+        if not names:
+            return pickle.loads(self.view[start:end])
+        unpickler = _Unpickler(io.BytesIO(self.view[start:end]))
+        unpickler.names = names
+        return unpickler.load()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Records:
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        memory = self._memory
+        if isinstance(memory, bytes):
+            return _restore, (_VERSION, None, self.count, memory)
+        if segments.can_send() or _pickle_is_passing():
+            return Records, (self.count, memory)
+        data = pickle.PickleBuffer(self.view.toreadonly()) if protocol >= 5 else self.view.tobytes()
+        return _restore, (_VERSION, memory.token, self.count, data)
+
+
+def _pickle_is_passing() -> bool:
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _PASSING_PICKLES:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _restore(version: int, *fields: Any) -> Records:
+    if version > _VERSION:
+        raise ValueError(
+            f"This SharedList was pickled in format {version}, and this torchdata-ext reads formats up to "
+            f"{_VERSION}. Upgrade it."
+        )
+    token, count, data = fields
+    if token is None:
+        return Records(count, bytes(data))
+    segment = segments.find(token)
+    if segment is None:
+        with contextlib.ExitStack() as on_error:
+            file = on_error.enter_context(shm.create(0))
+            shm.write(file, data, 0)
+            on_error.pop_all()
+        segment = segments.Segment(file, token)
+    return Records(count, segment)
+
+
+def build(records: Iterable[Any]) -> tuple[Records, Names]:
+    """Pickle the records one at a time, holding no more than a chunk of them outside shared memory."""
+    chunk, offsets, written = io.BytesIO(), array.array("Q", [0]), 0
+    pickler = _Pickler(chunk)
+    with contextlib.ExitStack() as unless_shared:
+        file = unless_shared.enter_context(shm.create(0))
+        for record in records:
+            try:
+                pickler.dump(record)
+            except Exception as error:
+                raise TypeError(
+                    f"Record {len(offsets) - 1} of a SharedList, {reprlib.repr(record)}, cannot be pickled "
+                    f"({type(error).__name__}: {error}). Store plain data, such as a path in place of an "
+                    "open file."
+                ) from error
+            pickler.memo = {}  # clear_memo() would take as long as the largest record so far
+            size = chunk.tell()
+            offsets.append(written + size)
+            if size >= _CHUNK_BYTES:
+                shm.write(file, chunk.getvalue(), written)
+                written += size
+                chunk.seek(0)
+                chunk.truncate()
+        table = np.frombuffer(offsets, np.uint64).astype("<u8", copy=False).view(np.uint8).data
+        if offsets[-1] + len(table) < _PRIVATE_BELOW_BYTES:
+            return Records(len(offsets) - 1, chunk.getvalue() + table), pickler.names
+        shm.write(file, chunk.getvalue(), written)
+        shm.write(file, table, offsets[-1])
+        unless_shared.pop_all()
+    return Records(len(offsets) - 1, segments.Segment(file)), pickler.names
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, _PROTOCOL)
+        self.names: Names = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, (type, types.FunctionType)):
+            if obj.__module__ in ("__main__", "__mp_main__"):
+                self.names[obj.__module__, obj.__qualname__] = obj
+        elif type(obj) is torch.Tensor and codec.is_dense(obj) and not vars(obj):
+            # Torch would store all of a view's storage, and takes many times as long to load it.
+            flat = torch.empty(obj.numel(), dtype=obj.dtype, device="cpu").copy_(obj.detach().reshape(-1))
+            data = bytearray(flat.view(torch.uint8).numpy().data) if obj.numel() else b""
+            return _tensor, (data, str(obj.dtype).removeprefix("torch."), tuple(obj.shape), obj.requires_grad)
+        return NotImplemented
+
+
+def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...], requires_grad: bool) -> torch.Tensor:
+    return codec.tensor_over(data, getattr(torch, dtype), shape).requires_grad_(requires_grad)
+
+
+class _Unpickler(pickle.Unpickler):
+    names: Names
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = self.names.get((module, name))
+        return super().find_class(module, name) if found is None else found

@@ -1,0 +1,88 @@
+"""Reading ahead in a thread, limited by bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torchdata_ext import _compat
+from torchdata_ext._plan import graph
+from torchdata_ext._plan.pipes import Junction
+from torchdata_ext._plan.scope import Opaque, Scope
+from torchdata_ext._system import read_ahead
+from torchdata_ext._transport.measure import size_of
+from torchdata_ext.datapipes._bounded import Bounded
+from torchdata_ext.datapipes._isolation import generator_states
+
+_SLOT_BYTES = 64
+
+
+class _Reader(read_ahead.ReadAhead, Opaque):
+    pass
+
+
+def _queued_size(item: Any) -> int:
+    return size_of(item) + _SLOT_BYTES
+
+
+class BoundedPrefetch(Bounded):
+    """Reads up to ``max_bytes``, plus one item, ahead in a thread (functional name: ``bounded_prefetch``).
+
+    The thread ends, and what it read is dropped, after an epoch, a ``break`` or ``reset()``.
+
+    Two threads that draw from one random generator get numbers that depend on timing. So under
+    ``MemoryAwareReadingService`` this does not read ahead of stages that draw from the global generators
+    for their first item.
+
+    Args:
+        source: The pipe to read.
+        max_bytes: A number, ``"512MiB"`` or ``"10%"``. Under ``MemoryAwareReadingService`` and torch's
+            ``DataLoader``, the workers that each run a copy share it evenly.
+    """
+
+    _name = "bounded_prefetch"
+    _prefetches = True
+
+    def reset(self) -> None:
+        if self._holder is not None:
+            self._holder.stop()
+            self._holder = None
+
+    def __iter__(self) -> Iterator[Any]:
+        if any(isinstance(pipe, Junction) for pipe in graph.pipes(self.source)):
+            yield from self.source  # the service reads ahead here, over channels that one thread may use
+            return
+        watched = self._watched()
+        before = None if watched is None else generator_states(watched)
+        self._holder = reader = _Reader(self.source, _queued_size)
+        wait_s = None
+        try:
+            item = reader.take()
+            if watched is None or generator_states(watched) == before:
+                reader.allow(self._limit())
+            while item is not read_ahead.END:
+                yield item
+                del item
+                item = reader.take()
+            if reader.stopped:
+                raise self._interrupted()
+        except KeyboardInterrupt:
+            wait_s = 0.0  # the item may never come; the next iteration waits for it
+            raise
+        finally:
+            reader.stop(wait_s)
+
+    def _watched(self) -> list[Any] | None:
+        """Which of the source's own generators it must leave alone, beside the global ones, to be read ahead.
+
+        None without the service. A single copy may run in the calling process, where the service swaps the
+        states of the user's generators around each step.
+        """
+        if self._copies != 1:
+            return None if self._copies is None else []
+        seeded = [pipe for pipe in graph.pipes(self.source) if graph.has_method(pipe, "set_seed")]
+        theirs = {id(value) for pipe in seeded for value in vars(pipe).values()}
+        return [generator for generator in Scope([self.source]).generators if id(generator) not in theirs]
+
+
+_compat.register_functional("bounded_prefetch", BoundedPrefetch)

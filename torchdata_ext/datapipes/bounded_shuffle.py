@@ -1,0 +1,124 @@
+"""A shuffle whose buffer is limited by bytes."""
+
+from __future__ import annotations
+
+import operator
+import random
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import IterDataPipe
+
+from torchdata_ext import _compat
+from torchdata_ext._plan.scope import Opaque
+from torchdata_ext._system.sizes import format_size
+from torchdata_ext._transport.measure import size_of
+from torchdata_ext.datapipes._bounded import Bounded
+
+_SLOT_BYTES = 16
+
+
+class _Buffer(Opaque):
+    def __init__(self, seed: int) -> None:
+        self.held = 0
+        self.dropped = False
+        self._items: list[Any] = []
+        self._sizes: list[int] = []
+        self._random = random.Random(seed)
+
+    def add(self, item: Any, size: int) -> None:
+        self._items.append(item)
+        self._sizes.append(size)
+        self.held += size
+
+    def draw(self) -> Any:
+        items, sizes = self._items, self._sizes
+        index = self._random.randrange(len(items))
+        items[index], items[-1] = items[-1], items[index]
+        sizes[index], sizes[-1] = sizes[-1], sizes[index]
+        self.held -= sizes.pop()
+        return items.pop()
+
+    def drop(self) -> None:
+        self.held, self.dropped, self._items, self._sizes = 0, True, [], []
+
+
+class BoundedShuffle(Bounded):
+    """Shuffles a stream through a buffer of at most ``max_bytes`` (functional name: ``bounded_shuffle``).
+
+    The loader seeds it, as it does ``shuffle``. It is empty after an epoch or a ``break``.
+
+    Args:
+        source: The pipe to shuffle.
+        max_bytes: A number, ``"512MiB"`` or ``"10%"``. Under ``MemoryAwareReadingService`` and torch's
+            ``DataLoader``, the workers that each run a copy share it evenly.
+    """
+
+    _name = "bounded_shuffle"
+    _cheap = True
+
+    def __init__(self, source: IterDataPipe, max_bytes: float | str) -> None:
+        super().__init__(source, max_bytes)
+        self._enabled = True
+        self._seed: int | None = None
+        self._warned = False
+
+    def set_shuffle(self, shuffle: bool = True) -> BoundedShuffle:
+        self._enabled = shuffle
+        return self
+
+    def set_seed(self, seed: int) -> BoundedShuffle:
+        """Seed the next iteration. One that has no seed takes it from torch's global generator."""
+        self._seed = operator.index(seed)
+        return self
+
+    def reset(self) -> None:
+        buffer, self._holder = self._holder, None
+        if buffer is not None:
+            buffer.drop()
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._enabled:
+            yield from self.source
+            return
+        seed, self._seed = self._seed, None
+        if seed is None:
+            seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        self._holder = buffer = _Buffer(seed)
+        try:
+            for item in self._shuffled(buffer, self._limit()):
+                yield item
+                del item  # before the next one is loaded
+                if buffer.dropped:
+                    raise self._interrupted()
+        finally:
+            buffer.drop()
+
+    def _shuffled(self, buffer: _Buffer, limit: int) -> Iterator[Any]:
+        for item in self.source:
+            size = size_of(item) + _SLOT_BYTES
+            if size > limit:  # making room for it would empty the buffer in vain
+                self._warn(size, limit)
+                yield item
+            else:
+                buffer.add(item, size)
+            del item
+            while buffer.held > limit:
+                yield buffer.draw()
+        while buffer.held:
+            yield buffer.draw()
+
+    def _warn(self, size: int, limit: int) -> None:
+        if not self._warned:
+            self._warned = True
+            share = "" if limit == self.max_bytes else "this worker's share of "
+            warnings.warn(
+                f"bounded_shuffle passes on an item of {format_size(size)} unshuffled, because {share}"
+                f"max_bytes is {format_size(limit)}. Raise max_bytes, or shuffle before loading.",
+                stacklevel=1,
+            )
+
+
+_compat.register_functional("bounded_shuffle", BoundedShuffle)
