@@ -46,6 +46,9 @@ def file_types() -> list[str]:
 
 def draw(snapshots: Sequence[Snapshot], marks: Sequence[Mark]) -> Figure:
     figure = _NotebookFigure(figsize=(9, 6), layout="constrained")
+    if not snapshots:
+        figure.text(0.5, 0.5, "The process ended before its memory could be read.", ha="center")
+        return figure
     whole = figure.add_subplot(2, 1, 1)
     each = figure.add_subplot(2, 1, 2, sharex=whole)
     measure = "pss" if any(snapshot.total_pss for snapshot in snapshots) else "rss"
@@ -76,7 +79,7 @@ def _draw_whole(axes: Axes, snapshots: Sequence[Snapshot], measure: str, dot: st
         return [(column_sum(snapshot, field) or 0) / _MIB for snapshot in snapshots]
 
     times = [snapshot.time for snapshot in snapshots]
-    peak = max(map(footprint, snapshots), default=0)
+    peak = max(map(footprint, snapshots))
     if measure == "pss":
         unmapped = [(snapshot.unmapped or 0) / _MIB for snapshot in snapshots]
         layers = (series("anonymous"), series("shared"), unmapped, series("file"))

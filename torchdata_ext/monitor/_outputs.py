@@ -30,7 +30,7 @@ class Outputs:
                 continue
             path = Path(os.path.abspath(os.path.expanduser(name)))
             fault = "another flag names it too; give each its own" if path in self._files else _fault(path)
-            if fault := fault or (write is _write_plot and _plot_fault(path)):
+            if fault := fault or (_plot_fault(path) if write is _write_plot else None):
                 raise MonitorError(f"cannot write {flag} {name!r}: {fault}")
             self._files[path] = write
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 import threading
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, SupportsIndex
 
 from torchdata_ext._system.process_tree import ProcessTree
 from torchdata_ext.monitor import _formats, _table
@@ -25,8 +24,8 @@ _WRITERS = {".csv": _formats.write_csv, ".json": _formats.write_json}
 class MemoryMonitor:
     """Measure a process and all its descendants, whichever loader started them.
 
-    ``snapshot()`` and ``table()`` work at any time. Inside ``with``, a thread also records a history, using
-    at most 1% of a core::
+    ``snapshot()`` and ``table()`` work at any time. ``with`` records a history: one sample on entering,
+    one on leaving, and in between as many as a thread can take with 1% of a core::
 
         with MemoryMonitor() as monitor:
             for epoch in range(3):
@@ -41,7 +40,7 @@ class MemoryMonitor:
     def __init__(self, pid: int | None = None) -> None:
         if pid is None:
             pid = os.getpid()
-        if isinstance(pid, bool) or not isinstance(pid, numbers.Integral):
+        if isinstance(pid, bool) or not isinstance(pid, SupportsIndex):
             raise TypeError(f"pid={pid!r} is not a process id. Give an integer, or None for this process.")
         if pid < 1:
             raise ValueError(
