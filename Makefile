@@ -3,13 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-matrix soak lint bench
 
 demo: $(READY)
 	$(BIN)/python -m torchdata_ext demo $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
+
+test-matrix:
+	PYTHON=$(PYTHON) ENVS="$(ENVS)" bash .ci/matrix $(ARGS)
+
+soak: $(READY)
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
