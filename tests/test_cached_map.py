@@ -240,14 +240,15 @@ def test_output_does_not_depend_on_what_is_cached(make_loader, mode):
     assert len({number for sample in first + second for number in sample[2]}) == 24 * 7
 
 
-def test_the_callers_generators_stay_as_they_were():
+@pytest.mark.parametrize("normals", [1, 2])
+def test_the_callers_generators_stay_as_they_were(normals):
     def next_draws(between):
         noise = Noise()
         random.seed(1), np.random.seed(1), torch.manual_seed(1)
-        np.random.randn()  # leaves a spare normal
+        np.random.randn(normals)  # an odd number leaves a spare one
         between(noise)
         own_python, own_numpy, own_torch, _, *global_ones = noise.numbers()
-        return own_python, own_numpy, own_torch, global_ones
+        return own_python, own_numpy, own_torch, global_ones, np.random.rand(700).tolist()
 
     assert next_draws(lambda noise: list(numbers(3).cached_map(noise.load, "1MiB"))) == next_draws(id)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import MIB, IterableWrapper, StockLoader, anonymous_bytes, assert_same, run_script, shared_bytes
+from support import MIB, IterableWrapper, StockLoader, anonymous_bytes, assert_same, shared_bytes
 from torch.utils.data.graph import traverse_dps
 from torchdata.datapipes.map import SequenceWrapper
 

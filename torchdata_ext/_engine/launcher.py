@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import multiprocessing
+import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
 import signal
@@ -71,6 +72,9 @@ class Forker:
 class Spawner:
     def __init__(self, work: list[jobs.Job], method: str) -> None:
         self._jobs, self._method = work, method
+        multiprocessing.resource_tracker.ensure_running()  # its start would lift the block on SIGINT
+        if method == "forkserver":  # not later from the scheduler's thread, whose block it would pass on
+            multiprocessing.forkserver.ensure_running()
         self._saved: list[jobs.Saved | None] = []
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
@@ -79,7 +83,6 @@ class Spawner:
                 if saved:
                     forks.private(saved.file)
             on_error.pop_all()
-        multiprocessing.resource_tracker.ensure_running()  # its start would lift the block on SIGINT
 
     def start(self, job: int, sock: socket.socket) -> Child:
         saved = self._saved[job]

@@ -11,12 +11,11 @@ import contextlib
 import io
 import multiprocessing.context
 import multiprocessing.reduction
-import multiprocessing.resource_sharer
 import os
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchdata_ext._system import shm
 
@@ -47,11 +46,30 @@ class Segment:
         elif child is not None:
             handles = _sent.setdefault(child, {})  # a descriptor may be named to a child only once
             if self.token not in handles:
-                inherit = len(handles) < _MOST_INHERITED
-                module = multiprocessing.reduction if inherit else multiprocessing.resource_sharer
-                handles[self.token] = module.DupFd(self.file.fileno())
+                crowded = len(handles) >= _MOST_INHERITED and getattr(child, "method", "") == "forkserver"
+                handles[self.token] = _handle(self.file.fileno(), crowded)
             return _receive, (self.token, handles[self.token])
         return _known, (self.token,)
+
+
+class _Link(NamedTuple):
+    """A descriptor that the child opens for itself, in its parent's folder of /proc."""
+
+    path: str
+    inode: int
+
+    def detach(self) -> int:
+        fd = os.open(self.path, os.O_RDWR)
+        if os.fstat(fd).st_ino != self.inode:
+            os.close(fd)
+            raise OSError("Shared memory was freed before this process could open it.")
+        return fd
+
+
+def _handle(fd: int, crowded: bool) -> Any:
+    if crowded and os.path.islink("/proc/self"):
+        return _Link(f"/proc/{os.readlink('/proc/self')}/fd/{fd}", os.fstat(fd).st_ino)
+    return multiprocessing.reduction.DupFd(fd)
 
 
 def find(token: bytes) -> Segment | None:
