@@ -1,11 +1,13 @@
 """Compare loaders on the benchmark workloads. Markdown goes to stdout, progress to stderr.
 
+With --json, the figures are saved as they come, and a later command with the same file runs only what is
+missing: more rounds, other workloads or loaders, or with --rounds 0 nothing but the table and the chart.
+
 The exit status is 1 if a loader crashed, hung, or lost or repeated an item. A missed target is only reported.
 """
 
 import argparse
 import ast
-import json
 import math
 import sys
 import tempfile
@@ -14,12 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from benchmarks.comparison import compare
+from benchmarks.comparison import Comparison
 from benchmarks.loaders import LOADERS
 from benchmarks.measure import MEMINFO
 from benchmarks.photo import sample_photo, write_jpeg
-from benchmarks.targets import TARGETS, judge
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.results import Results, machine
+from benchmarks.workloads import SPEED_WORKLOADS, WORKLOADS, Workload
+
+_WITHOUT_PEERS = ["torch", "stock", "ours", "dataloader"]
 
 
 def _service_argument(text: str) -> tuple[str, Any]:
@@ -35,11 +39,17 @@ def _service_argument(text: str) -> tuple[str, Any]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    for flag, table in (("--workloads", WORKLOADS), ("--loaders", LOADERS)):
-        names = list(table)
-        add(flag, nargs="+", choices=names, default=names, metavar="NAME", help=f"default: {' '.join(names)}")
-    add("--rounds", type=int, default=3, help="runs of each loader on each workload (default: 3)")
-    add("--scale", type=float, default=1.0, help="multiplies the number of items; 0.1 is a quick run")
+    workloads = {"nargs": "+", "choices": list(WORKLOADS), "metavar": "NAME"}
+    loaders = {**workloads, "choices": list(LOADERS)}
+    add("--workloads", **workloads, default=list(WORKLOADS), help=f"default: {' '.join(WORKLOADS)}")
+    add(
+        "--loaders",
+        **loaders,
+        help=f"default: {' '.join(LOADERS)} on {' '.join(SPEED_WORKLOADS)}; "
+        f"{' '.join(_WITHOUT_PEERS)} on the other workloads",
+    )
+    add("--rounds", type=int, default=3, help="runs to have of each loader on each workload (default: 3)")
+    add("--scale", type=float, help="multiplies the number of items; 0.1 is a quick run (default: 1)")
     add(
         "--service",
         type=_service_argument,
@@ -47,56 +57,121 @@ def _parser() -> argparse.ArgumentParser:
         action="extend",
         default=[],
         metavar="NAME=VALUE",
-        help="arguments for MemoryAwareReadingService, as in between_epochs=keep prefetch_batches=4",
+        help="arguments for this package's loaders, as in between_epochs=keep prefetch_batches=4",
     )
     add("--photo", type=Path, help="a photograph for the jpeg workload (default: one from scikit-learn)")
     add("--timeout", type=float, default=600.0, help="seconds after which a run has failed (default: 600)")
-    add("--json", type=Path, metavar="FILE", help="also write the figures of every round to this file")
+    add(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="keep the figures of every round here, adding to what it has",
+    )
+    add(
+        "--discard",
+        **loaders,
+        default=[],
+        help="first drop these loaders' saved rounds and failures, on the chosen workloads",
+    )
+    add("--table", type=Path, metavar="FILE", help="also write the Markdown to this file")
+    add("--chart", type=Path, metavar="FILE", help="draw throughput against peak memory, as .png or .svg")
     return parser
 
 
-def _prepare(name: str, options: argparse.Namespace) -> Workload:
-    workload = WORKLOADS[name].scaled(options.scale)
+def _options(argv: list[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    for flag in ("scale", "timeout"):
+        if (value := getattr(options, flag)) is not None and not 0 < value < math.inf:
+            parser.error(f"--{flag} must be above 0, not {value}")
+    if options.rounds < (0 if options.json and options.json.exists() else 1):
+        parser.error(f"--rounds must be above 0, or 0 with a --json file that exists, not {options.rounds}")
+    for flag in ("json", "table", "chart"):
+        if (path := getattr(options, flag)) and not path.parent.is_dir():
+            parser.error(f"--{flag}: the folder {path.parent} does not exist")
+    if options.chart and options.chart.suffix not in (".png", ".svg"):
+        parser.error(f"--chart: {options.chart} must end in .png or .svg")
+    if not MEMINFO.exists():
+        parser.error(f"the benchmarks read {MEMINFO}: run them on Linux")
+    return options
+
+
+def _results(options: argparse.Namespace) -> Results:
+    if not (options.json and options.json.exists()):
+        return Results(machine(), options.scale or 1.0)
+    try:
+        results = Results.load(options.json)
+    except (ValueError, KeyError, TypeError) as error:
+        sys.exit(f"{options.json} holds no results of this benchmark ({error!r}): give --json another file")
+    if options.rounds:
+        _must_match(options.json, results.machine, machine())
+        _must_match(options.json, f"scale {results.scale}", f"scale {options.scale or results.scale}")
+    for name in filter(results.comparisons.__contains__, options.workloads):
+        for loader in options.discard:
+            results.comparisons[name].discard(loader)
+    return results
+
+
+def _must_match(path: Path, saved: object, now: object) -> None:
+    if saved != now:
+        sys.exit(f"{path} was measured with {saved}, not {now}: give --json another file")
+
+
+def _prepare(name: str, scale: float, options: argparse.Namespace, folder: Path) -> Workload:
+    workload = WORKLOADS[name].scaled(scale)
+    if workload.shards:
+        workload = workload.with_shards(folder)
     if workload.needs_photo:
         source = options.photo or sample_photo()
         if source is None:
-            sys.exit(
-                f"{name} needs a photograph: run `pip install -r requirements-bench.txt` or pass --photo"
-            )
-        with tempfile.TemporaryDirectory() as folder:
-            jpeg = Path(folder, "photo.jpg")
-            try:
-                write_jpeg(source, jpeg)
-            except OSError as error:
-                sys.exit(f"cannot read the photograph ({error}): pass another with --photo")
-            workload = workload.with_photo(jpeg)
+            sys.exit(f"{name} needs a photograph: run `make bench`, which installs one, or pass --photo")
+        try:
+            write_jpeg(source, folder / "photo.jpg")
+        except OSError as error:
+            sys.exit(f"cannot read the photograph ({error}): pass another with --photo")
+        workload = workload.with_photo(folder / "photo.jpg")
     return replace(workload, service_arguments=workload.service_arguments | dict(options.service))
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = _parser()
-    options = parser.parse_args(argv)
-    for flag in ("rounds", "scale", "timeout"):
-        if not 0 < getattr(options, flag) < math.inf:
-            parser.error(f"--{flag} must be above 0, not {getattr(options, flag)}")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"--json: the folder {options.json.parent} does not exist")
-    if not MEMINFO.exists():
-        parser.error(f"the benchmarks read {MEMINFO}: run them on Linux")
-    workloads = {name: _prepare(name, options) for name in options.workloads}
-    loaders = list(dict.fromkeys(options.loaders))
-
-    print(report.introduction(options.rounds, options.scale), flush=True)
-    comparisons = {}
+def _measure(results: Results, options: argparse.Namespace, folder: Path) -> None:
+    """Go round by round, so that a run which is stopped early has figures for every workload."""
+    workloads = {name: _prepare(name, results.scale, options, folder) for name in options.workloads}
     for name, workload in workloads.items():
-        comparisons[name] = compare(name, workload, loaders, options.rounds, options.timeout)
-        print(report.section(name, comparisons[name]), flush=True)
-    verdicts = [judge(t, comparisons[t.workload].medians()) for t in TARGETS if t.workload in comparisons]
-    if verdicts:
-        print(report.target_lines(verdicts))
-    if options.json:
-        options.json.write_text(json.dumps(report.as_json(comparisons, verdicts, options.scale), indent=2))
-    return int(any(comparison.failures for comparison in comparisons.values()))
+        comparison = results.comparisons.setdefault(name, Comparison(workload.settings()))
+        _must_match(options.json, comparison.settings, workload.settings())
+    for number in range(options.rounds):
+        for name, workload in workloads.items():
+            comparison, default = (
+                results.comparisons[name],
+                LOADERS if name in SPEED_WORKLOADS else _WITHOUT_PEERS,
+            )
+            loaders = list(dict.fromkeys(options.loaders or default))
+            try:
+                comparison.play(name, workload, loaders, number, options.timeout)
+            finally:
+                for loader in comparison.rounds:
+                    results.versions.setdefault(loader, LOADERS[loader].version() or "")
+                if options.json:
+                    results.save(options.json)
+
+
+def main(argv: list[str] | None = None) -> int:
+    options = _options(argv)
+    results = _results(options)
+    if options.rounds:
+        with tempfile.TemporaryDirectory() as folder:
+            _measure(results, options, Path(folder))
+    elif options.discard:
+        results.save(options.json)
+    text = report.markdown(results)
+    print(text, end="")
+    if options.table:
+        options.table.write_text(text)
+    if options.chart:
+        from benchmarks import chart  # matplotlib is slow to import
+
+        chart.draw(results, options.chart)
+    return int(any(comparison.failures for comparison in results.comparisons.values()))
 
 
 if __name__ == "__main__":

@@ -4,17 +4,22 @@ It records only times. They come from `time.monotonic`, which all processes shar
 match them with the memory that it samples from outside.
 """
 
+import importlib
 import mmap
+import os
 import pickle
+import socket
 import sys
 import time
+import traceback
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.loaders import LOADERS, Loader
+from benchmarks.loaders import Loader, builder
 from benchmarks.records import Epoch, Timeline
 from benchmarks.workloads import Workload
 
@@ -31,8 +36,8 @@ def touch(batch: dict[str, Any]) -> int:
     return total
 
 
-def read_epoch(loader: Loader, workload: Workload) -> tuple[Epoch, np.ndarray]:
-    """Return the epoch's times, and how often each item came."""
+def read_epoch(loader: Loader, workload: Workload, step: Callable[[float], None] = time.sleep) -> Epoch:
+    """Return the epoch's times, and raise unless it held every item exactly once."""
     seen = np.zeros(workload.items, np.int32)
     waits_s = []
     start = ready = time.monotonic()
@@ -41,31 +46,20 @@ def read_epoch(loader: Loader, workload: Workload) -> tuple[Epoch, np.ndarray]:
         touch(batch)
         np.add.at(seen, np.asarray(batch["index"]), 1)
         if workload.step_s:
-            time.sleep(workload.step_s)
+            step(workload.step_s)
         ready = time.monotonic()
     end = time.monotonic()
-    return Epoch(start, end, waits_s, closing_s=end - ready), seen
+    if (seen != 1).any():
+        raise RuntimeError(f"an epoch lost {(seen == 0).sum()} and repeated {(seen > 1).sum()} items")
+    return Epoch(start, end, waits_s, closing_s=end - ready)
 
 
-def read_epochs(loader: Loader, workload: Workload) -> list[Epoch]:
-    """Read every epoch, and raise unless each held every item exactly once."""
-    epochs = []
-    for number in range(1, workload.epochs + 1):
-        epoch, seen = read_epoch(loader, workload)
-        if (seen != 1).any():
-            raise RuntimeError(
-                f"epoch {number} lost {(seen == 0).sum()} and repeated {(seen > 1).sum()} items"
-            )
-        epochs.append(epoch)
-    return epochs
-
-
-def consume(loader_name: str, workload: Workload) -> Timeline:
+def consume(build: Callable[[Workload], Loader], workload: Workload) -> Timeline:
     time.sleep(_SETTLE_S)
     built_at = time.monotonic()
-    loader = LOADERS[loader_name](workload)
+    loader = build(workload)
     try:
-        epochs = read_epochs(loader, workload)
+        epochs = [read_epoch(loader, workload) for _ in range(workload.epochs)]
         time.sleep(_IDLE_S)
         return Timeline(built_at, epochs, idle_at=time.monotonic())
     finally:
@@ -73,7 +67,25 @@ def consume(loader_name: str, workload: Workload) -> Timeline:
             loader.shutdown()
 
 
-if __name__ == "__main__":
+def _main(request: Path, reply: Path, turns: socket.socket) -> None:
+    """Import, say so, and wait to be told to run. The reply is a timeline, or the reason for none."""
     warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores, on purpose
-    request, reply = map(Path, sys.argv[1:])
-    reply.write_bytes(pickle.dumps(consume(*pickle.loads(request.read_bytes()))))
+    name, workload = pickle.loads(request.read_bytes())
+    result: Timeline | str
+    try:
+        with turns:
+            build = builder(name)
+            importlib.import_module("torch")  # a training process has it, whatever loads its data
+            turns.sendall(b"!")
+            if not turns.recv(1):
+                return
+        result = consume(build, workload)
+    except Exception as error:
+        traceback.print_exc()
+        result = f"{type(error).__name__}: {error}".splitlines()[0]
+    reply.write_bytes(pickle.dumps(result))
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]), Path(sys.argv[2]), socket.socket(fileno=int(sys.argv[3])))
+    os._exit(0)  # unloading torch takes a second

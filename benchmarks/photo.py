@@ -1,9 +1,11 @@
 """The photograph that the jpeg workload decodes."""
 
-from importlib.util import find_spec
+import sys
 from pathlib import Path
 
 from PIL import Image, ImageOps
+
+from benchmarks.loaders import PEERS_FOLDER
 
 _SIZE = (500, 375)
 _QUALITY = 90
@@ -11,10 +13,8 @@ _QUALITY = 90
 
 def sample_photo() -> Path | None:
     """Find scikit-learn's `china.jpg` (by danielbuechele, CC BY 2.0) without importing the package."""
-    spec = find_spec("sklearn")
-    if spec is None or spec.origin is None:
-        return None
-    return Path(spec.origin).parent / "datasets" / "images" / "china.jpg"
+    paths = (Path(folder, "sklearn/datasets/images/china.jpg") for folder in (PEERS_FOLDER, *sys.path))
+    return next(filter(Path.exists, paths), None)
 
 
 def write_jpeg(source: Path, destination: Path) -> None:

@@ -1,14 +1,10 @@
-"""Results as Markdown and as JSON."""
-
-import os
-import platform
-from dataclasses import asdict
-from importlib.metadata import version
-from typing import Any
+"""Results as Markdown."""
 
 from benchmarks.comparison import Comparison
+from benchmarks.loaders import LOADERS, OURS
 from benchmarks.records import Figures
-from benchmarks.targets import Verdict, ratio
+from benchmarks.results import Results
+from benchmarks.targets import ratio
 
 _REFERENCE = "torch"
 _COLUMNS = [  # heading, figure, format
@@ -20,45 +16,54 @@ _COLUMNS = [  # heading, figure, format
 ]
 
 
-def machine() -> str:
-    return (
-        f"{platform.system()} {platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
-        f"{' '.join(platform.libc_ver())}, Python {platform.python_version()}, "
-        f"torch {version('torch')}, torchdata {version('torchdata')}"
-    )
+def table(headings: list[str], rows: list[list[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in [headings, ["---"] * len(headings), *rows])
 
 
-def introduction(rounds: int, scale: float) -> str:
-    lines = [
-        f"{machine()}.",
-        f"Medians of {rounds} round(s), with the ratio to {_REFERENCE} in brackets. Times leave out the "
-        "first epoch. Memory is the machine's rise in AnonPages + Shmem, which other programs disturb.",
+def markdown(results: Results) -> str:
+    parts = _introduction(results)
+    for name, comparison in results.comparisons.items():
+        parts += _section(name, comparison)
+    if verdicts := results.verdicts():
+        rows = [[v.target, "" if v.value is None else f"{v.value:.3f}", v.outcome] for v in verdicts]
+        parts += ["## Targets", table(["Target", "Measured", "Outcome"], rows)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _introduction(results: Results) -> list[str]:
+    versions = results.versions
+    loaders = [
+        f"{name}: {entry.title} {versions[name]}" for name, entry in LOADERS.items() if name in versions
     ]
-    if scale != 1:
-        lines.append(f"Run at scale {scale:g}: the targets are set for scale 1.")
-    return "\n".join(lines) + "\n"
+    parts = [
+        f"{results.machine}.\n{'; '.join(loaders)}.",
+        f"Medians, with the ratio to {_REFERENCE} in brackets. Times leave out the first epoch. Memory is "
+        "the machine's\nrise in AnonPages + Shmem, which other programs disturb. Each loader that has "
+        "figures delivered every item\nexactly once in every epoch.",
+    ]
+    if results.scale != 1:
+        parts.append(f"Run at scale {results.scale:g}: the targets are set for scale 1.")
+    return parts
 
 
-def section(name: str, comparison: Comparison) -> str:
-    workload, medians = comparison.workload, comparison.medians()
-    step = f"a step of {workload.step_s * 1000:g} ms" if workload.step_s else "no step"
-    settings = (
-        f"{workload.items:,} items, batches of {workload.batch_size}, {workload.workers} workers, {step}, "
-        f"{workload.epochs} epochs."
-    )
-    if workload.service_arguments and "ours" in comparison.rounds:
-        arguments = ", ".join(f"{key}={value!r}" for key, value in workload.service_arguments.items())
-        settings += f" Ours has `{arguments}`."
-    lines = [f"## `{name}`", "", settings, ""]
-    if medians:
-        headings = ["Loader", *(heading for heading, _, _ in _COLUMNS), "Peak MiB by epoch"]
-        rows = [headings, ["---"] * len(headings)]
-        for loader, figures in medians.items():
-            rows.append([loader, *_cells(figures, None if loader == _REFERENCE else medians.get(_REFERENCE))])
-        lines += ["| " + " | ".join(row) + " |" for row in rows]
-        lines += ["", "Each loader in the table delivered every item exactly once in every epoch.", ""]
-    lines += [f"**{loader} failed**: {reason}.\n" for loader, reason in comparison.failures.items()]
-    return "\n".join(lines)
+def _section(name: str, comparison: Comparison) -> list[str]:
+    settings, medians = comparison.settings, comparison.medians()
+    step = f"a step of {settings['step_s'] * 1000:g} ms" if settings["step_s"] else "no step"
+    text = "{items:,} items, batches of {batch_size}, {workers} workers, {step}, {epochs} epochs."
+    text = text.format(step=step, **settings)
+    if settings["service_arguments"] and any(loader in medians for loader in OURS):
+        arguments = ", ".join(f"{key}={value!r}" for key, value in settings["service_arguments"].items())
+        text += f" This package's loaders have `{arguments}`."
+    parts, rows = [f"## `{name}`", text], []
+    for loader in filter(medians.__contains__, LOADERS):
+        cells = _cells(medians[loader], None if loader == _REFERENCE else medians.get(_REFERENCE))
+        rows.append([loader, *cells, str(len(comparison.rounds[loader]))])
+    if rows:
+        parts.append(
+            table(["Loader", *(column[0] for column in _COLUMNS), "Peak MiB by epoch", "Rounds"], rows)
+        )
+    parts += [f"**{loader} cannot run**: {reason}." for loader, reason in comparison.obstacles.items()]
+    return parts + [f"**{loader} failed**: {reason}." for loader, reason in comparison.failures.items()]
 
 
 def _cells(figures: Figures, reference: Figures | None) -> list[str]:
@@ -68,28 +73,3 @@ def _cells(figures: Figures, reference: Figures | None) -> list[str]:
         suffix = f" ({ratio(value, getattr(reference, name)):.2f}x)" if reference else ""
         cells.append(f"{value:{spec}}{suffix}")
     return [*cells, " / ".join(f"{peak:,.0f}" for peak in figures.epoch_peaks_mib)]
-
-
-def target_lines(verdicts: list[Verdict]) -> str:
-    lines = ["## Targets", ""]
-    for verdict in verdicts:
-        value = "" if verdict.value is None else f": {verdict.value:.3f}"
-        lines.append(f"- **{verdict.outcome}** {verdict.target}{value}")
-    return "\n".join(lines)
-
-
-def as_json(comparisons: dict[str, Comparison], verdicts: list[Verdict], scale: float) -> dict[str, Any]:
-    return {
-        "machine": machine(),
-        "scale": scale,
-        "workloads": {
-            name: {
-                "settings": {key: value for key, value in vars(each.workload).items() if key != "load"},
-                "medians": {loader: asdict(figures) for loader, figures in each.medians().items()},
-                "rounds": {loader: [asdict(run) for run in runs] for loader, runs in each.rounds.items()},
-                "failures": each.failures,
-            }
-            for name, each in comparisons.items()
-        },
-        "targets": [asdict(verdict) for verdict in verdicts],
-    }

@@ -2,13 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 
+from benchmarks.loaders import PEERS
 from benchmarks.records import Figures
+from benchmarks.workloads import SPEED_WORKLOADS, WORKLOADS
+
+BEST_PEER = "the best peer"
 
 
 @dataclass(frozen=True)
 class Target:
-    """A bound on a figure of ours: on its ratio to a peer's, when there is a peer."""
+    """A bound on a figure of `loader`: on its ratio to that of `peer`, when there is one."""
 
     workload: str
     label: str
@@ -16,6 +21,7 @@ class Target:
     peer: str | None = None
     at_most: float | None = None
     at_least: float | None = None
+    loader: str = "ours"
 
 
 @dataclass(frozen=True)
@@ -29,17 +35,27 @@ def _growth(figures: Figures) -> float:
     return ratio(max(figures.epoch_peaks_mib[-2:]), figures.epoch_peaks_mib[0])
 
 
+_speed, _peak = attrgetter("samples_per_s"), attrgetter("peak_mib")
+_SPEED_UPS = {"images": (6, 4), "jpeg": (1.3, 1.25), "tokens": (5, 3), "skewed": (1.35, 1.1)}
+
 TARGETS = [
+    *(
+        Target(name, "throughput", _speed, peer, at_least=least)
+        for name, bounds in _SPEED_UPS.items()
+        for peer, least in zip(("torch", BEST_PEER), bounds, strict=True)
+    ),
+    *(Target(name, "peak", _peak, "torch", at_most=1) for name in SPEED_WORKLOADS),
     Target("segmentation", "peak of the last two epochs / the first's", _growth, at_most=1.05),
-    Target("segmentation", "peak", lambda f: f.peak_mib, "torch", at_most=1 / 3),
-    Target("segmentation", "idle memory", lambda f: f.idle_mib, "torch", at_most=1 / 4),
-    Target("segmentation", "throughput", lambda f: f.samples_per_s, "torch", at_least=1),
-    Target("segmentation", "throughput", lambda f: f.samples_per_s, "stock", at_least=1),
-    Target("clips", "peak", lambda f: f.peak_mib, "torch", at_most=0.16),
-    Target("clips", "share of time the step waits", lambda f: f.wait_share, at_most=0.06),
-    Target("lidar", "95th-percentile wait", lambda f: f.wait_p95_ms, "torch", at_most=1 / 5),
-    Target("lidar", "throughput", lambda f: f.samples_per_s, "torch", at_least=1),
-    Target("images", "throughput", lambda f: f.samples_per_s, "torch", at_least=3),
+    Target("segmentation", "peak", _peak, "torch", at_most=1 / 3),
+    Target("segmentation", "idle memory", attrgetter("idle_mib"), "torch", at_most=1 / 4),
+    Target("segmentation", "throughput", _speed, "torch", at_least=1),
+    Target("segmentation", "throughput", _speed, "stock", at_least=1),
+    Target("clips", "peak", _peak, "torch", at_most=0.16),
+    Target("clips", "share of time the step waits", attrgetter("wait_share"), at_most=0.06),
+    Target("lidar", "95th-percentile wait", attrgetter("wait_p95_ms"), "torch", at_most=1 / 5),
+    *(Target(name, "throughput", _speed, "torch", at_least=1) for name in ("lidar", "text", "shards")),
+    *(Target(name, "throughput", _speed, "ours", at_least=0.9, loader="dataloader") for name in WORKLOADS),
+    *(Target(name, "peak", _peak, "ours", at_most=1.1, loader="dataloader") for name in WORKLOADS),
 ]
 
 
@@ -49,14 +65,18 @@ def ratio(value: float, reference: float) -> float:
 
 
 def judge(target: Target, medians: dict[str, Figures]) -> Verdict:
-    label = f"{target.label} / {target.peer}'s" if target.peer else target.label
+    peer = named = target.peer
+    if peer == BEST_PEER and (ran := [name for name in PEERS if name in medians]):
+        peer = max(ran, key=lambda name: target.figure(medians[name]))
+        missing = [name for name in PEERS if name not in ran]
+        named = f"{BEST_PEER} ({peer}{'; without ' + ', '.join(missing) if missing else ''})"
     bound = f"at least {target.at_least:.3g}" if target.at_most is None else f"at most {target.at_most:.3g}"
-    text = f"`{target.workload}`: {label}, {bound}"
-    if "ours" not in medians or (target.peer and target.peer not in medians):
+    text = f"`{target.workload}`: {target.label}, {target.loader}{f' / {named}' if named else ''}, {bound}"
+    if target.loader not in medians or (peer and peer not in medians):
         return Verdict("not measured", text, None)
-    value = target.figure(medians["ours"])
-    if target.peer:
-        value = ratio(value, target.figure(medians[target.peer]))
+    value = target.figure(medians[target.loader])
+    if peer:
+        value = ratio(value, target.figure(medians[peer]))
     met = (target.at_most is None or value <= target.at_most) and (
         target.at_least is None or value >= target.at_least
     )

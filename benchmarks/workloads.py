@@ -2,19 +2,21 @@
 
 A sleep in a sample stands for storage or a slow decoder, and lets many workers run on two cores. A sleep per
 step stands for the GPU.
+
+Torch is imported where it is used, so that a peer whose spawned workers have no need of it does not pay.
 """
 
 import io
 import random
+import tarfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
 Sample = dict[str, Any]
@@ -44,6 +46,8 @@ def _skewed(index: int) -> Sample:
 
 
 def _segmentation(index: int) -> Sample:
+    import torch
+
     # Tensors, not arrays: torch's aligned allocations are what leaves freed heap behind in workers.
     return {
         "image": torch.full((3, 256, 256), index, dtype=torch.float32),
@@ -62,18 +66,51 @@ def _lidar(index: int) -> Sample:
     return {"points": np.full((16384, 4), index, np.float32), "index": index}
 
 
+def _text(index: int) -> Sample:
+    length = 16 + index * 7919 % 497  # from 16 to 512, in no order
+    return {"tokens": np.full(length, index + 1, np.int64), "index": index}
+
+
+def _pad(samples: list[Sample]) -> Sample:
+    import torch
+
+    sequences = [torch.from_numpy(sample["tokens"]) for sample in samples]
+    tokens = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
+    return {"tokens": tokens, "mask": tokens != 0, "index": torch.tensor([s["index"] for s in samples])}
+
+
+def _read_shard(path: str) -> Iterator[Sample]:
+    with tarfile.open(path, "r|") as archive:
+        for member in archive:
+            image = np.load(io.BytesIO(archive.extractfile(member).read()))
+            yield {"image": image, "index": int(member.name.removesuffix(".npy"))}
+
+
+def _write_shard(path: str, indices: range) -> None:
+    with tarfile.open(path, "w") as archive:
+        for index in indices:
+            data = io.BytesIO()
+            np.save(data, np.full((3, 64, 64), index % 256, np.uint8))
+            member = tarfile.TarInfo(f"{index}.npy")
+            member.size = data.tell()
+            archive.addfile(member, io.BytesIO(data.getvalue()))
+
+
 @dataclass(frozen=True)
 class Workload:
-    """A map-style dataset, with the settings under which every loader reads it."""
+    """A map-style dataset or a set of tar shards, with the settings under which every loader reads it."""
 
-    load: Callable[..., Sample]
+    load: Callable[..., Any]  # an index's sample, or a shard's samples
     items: int
     batch_size: int
     workers: int
     step_s: float
     epochs: int
     needs_photo: bool = False
-    service_arguments: dict[str, Any] = field(default_factory=dict)  # for MemoryAwareReadingService
+    collate: Callable[[list[Sample]], Sample] | None = None  # None: the loader's own
+    shards: int = 0
+    paths: tuple[str, ...] = ()  # of the shards, once they are written
+    service_arguments: dict[str, Any] = field(default_factory=dict)  # for this package's loaders
 
     def __len__(self) -> int:
         return self.items
@@ -88,6 +125,16 @@ class Workload:
 
     def with_photo(self, path: Path) -> "Workload":
         return replace(self, load=partial(self.load, path.read_bytes()), needs_photo=False)
+
+    def with_shards(self, folder: Path) -> "Workload":
+        paths = tuple(str(folder / f"{number}.tar") for number in range(self.shards))
+        for number, path in enumerate(paths):
+            _write_shard(path, range(number, self.items, self.shards))
+        return replace(self, paths=paths)
+
+    def settings(self) -> dict[str, Any]:
+        names = ("items", "batch_size", "workers", "step_s", "epochs", "service_arguments")
+        return {name: getattr(self, name) for name in names}
 
 
 WORKLOADS = {
@@ -106,4 +153,7 @@ WORKLOADS = {
         service_arguments={"prefetch_batches": 2},
     ),
     "lidar": Workload(_lidar, items=1600, batch_size=20, workers=10, step_s=0.02, epochs=2),
+    "text": Workload(_text, items=32768, batch_size=32, workers=2, step_s=0, epochs=2, collate=_pad),
+    "shards": Workload(_read_shard, items=8192, batch_size=64, workers=2, step_s=0, epochs=3, shards=16),
 }
+SPEED_WORKLOADS = ("images", "jpeg", "tokens", "skewed")

@@ -1,0 +1,61 @@
+"""The loaders under comparison, one to a module, so that a measured process imports only its own.
+
+To add one, write a module whose `build(workload)` returns an object that gives one shuffled epoch of dicts,
+in order, each time it is iterated, and name it in `LOADERS`. Its `shutdown()`, if it has one, is called at
+the end.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterable
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.workloads import Workload
+
+Loader = Iterable[dict[str, Any]]
+
+OTHER = Path(sys.prefix, "other")  # what `make` installs beside the environment, not into it
+PEERS_FOLDER = OTHER / "peers"
+
+
+class Entry(NamedTuple):
+    title: str
+    module: str
+    distribution: str
+    folder: Path | None = None  # goes in front of the measured process's import path
+    streams: bool = True  # it is set up for tar shards too
+
+    def version(self) -> str | None:
+        """None if it is not installed."""
+        path = [str(self.folder)] if self.folder else sys.path
+        return next((found.version for found in distributions(name=self.distribution, path=path)), None)
+
+
+LOADERS = {
+    "torch": Entry("torch's DataLoader", "torch_dataloader", "torch"),
+    "stock": Entry("MultiProcessingReadingService", "stock_service", "torchdata"),
+    "nodes": Entry("torchdata.nodes", "nodes", "torchdata", OTHER / "torchdata-0.11.0", streams=False),
+    "spdl": Entry("SPDL", "spdl_pipeline", "spdl_core", PEERS_FOLDER, streams=False),
+    "grain": Entry("Grain", "grain_dataset", "grain", PEERS_FOLDER, streams=False),
+    "batchgenerators": Entry("batchgenerators", "augmenter", "batchgenerators", PEERS_FOLDER, streams=False),
+    "ours": Entry("MemoryAwareReadingService", "our_service", "torchdata-ext"),
+    "dataloader": Entry("torchdata_ext.DataLoader", "our_dataloader", "torchdata-ext"),
+}
+OURS = ("ours", "dataloader")
+PEERS = tuple(name for name in LOADERS if name not in OURS)
+
+
+def builder(name: str) -> Callable[[Workload], Loader]:
+    return importlib.import_module(f"{__name__}.{LOADERS[name].module}").build
+
+
+def obstacle(name: str, workload: Workload) -> str | None:
+    """Why this loader cannot run this workload here, if it cannot."""
+    entry = LOADERS[name]
+    if workload.shards and not entry.streams:
+        return "it is set up for indexed datasets only"
+    if entry.folder and entry.version() is None:
+        return "it is not installed; `make bench` installs it"
+    return None
