@@ -6,9 +6,11 @@ import gc
 import itertools
 import pickle
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from support import MIB, Filled, IterableWrapper, Log, StockLoader, is_gone, keep_all, numbers, same
 from torch.utils.data import IterDataPipe
 from torchdata.dataloader2 import InProcessReadingService, ReadingServiceInterface
@@ -249,6 +251,17 @@ def test_a_memory_map_stays_a_map_of_its_file(make_loader, tmp_path):
     loader = make_loader(IterableWrapper(rows).sharding_filter().map(sum))
     rows[:, 0] = WHOLE  # a copy would not see this
     assert list(loader) == WHOLE
+
+
+@pytest.mark.parametrize("arange", [np.arange, torch.arange, lambda count: list(range(count))])
+def test_the_first_batch_does_no_work_for_each_item_of_the_source(make_loader, arange):
+    pipe = IterableWrapper(arange(200_000)).sharding_filter().map(int).batch(2)
+    tracemalloc.start()
+    try:
+        assert next(iter(make_loader(pipe, num_workers=0))) == [0, 1]
+        assert tracemalloc.get_traced_memory()[1] < MIB
+    finally:
+        tracemalloc.stop()
 
 
 def test_later_changes_to_the_graph_do_not_reach_the_loader(make_loader):
