@@ -54,6 +54,7 @@ from torch.utils.data import IterDataPipe
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from torchdata_ext import WorkerError
+from torchdata_ext._engine import worker
 from torchdata_ext._transport.channel import Channel
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*It is replaced")
@@ -98,10 +99,7 @@ def test_a_worker_killed_mid_epoch_is_replaced_with_one_warning(load, tmp_path, 
 @pytest.mark.parametrize("victims", [{0}, {COUNT - 1}, {20, 21, 22}], ids=["first", "last", "together"])
 def test_the_item_that_a_worker_dies_on_does_not_matter(load, tmp_path, plan, victims):
     expected = list(load(graph_for(plan), num_workers=3))
-    if plan.startswith("replicas") or len(victims) == 1:
-        workers = 3
-    else:
-        workers = 1  # a pooled plan's output does not depend on it; each replacement dies in turn
+    workers = 3 if plan.startswith("replicas") else 1  # a pooled plan's output does not depend on it
     loader = load(graph_for(plan, DieOnce(tmp_path, victims)), num_workers=workers)
     assert_same(list(loader), expected)
     assert restarts(loader) == len(victims)
@@ -320,6 +318,23 @@ def test_a_dead_template_process_leaves_no_descriptor_behind(load):
     kill(template_pid(loader), worker_pids(loader)[0])
     assert_whole(list(loader))
     assert psutil.Process().num_fds() == before
+
+
+@pytest.mark.parametrize("deaths", [2, 1000], ids=["twice", "always"])
+def test_a_template_process_that_dies_while_it_starts(load, tmp_path, monkeypatch, deaths):
+    prepare = worker.prepare_process
+
+    def die_or_prepare():
+        if any(first_time(tmp_path / f"died-{count}") for count in range(deaths)):
+            die()
+        prepare()
+
+    monkeypatch.setattr(worker, "prepare_process", die_or_prepare)
+    loader = load(graph_for("pooled"))
+    if deaths == 2:
+        assert_whole(list(loader))
+    else:
+        assert "forks the workers" in until_error(loader, WorkerError)[1]
 
 
 LOCK = threading.Lock()
