@@ -6,8 +6,22 @@ from typing import TYPE_CHECKING, Any
 
 from torchdata_ext import _compat
 from torchdata_ext._engine.errors import WorkerError
+from torchdata_ext.dataloader import DataLoader
+from torchdata_ext.datapipes.from_dataset import from_dataset
+from torchdata_ext.datapipes.handle_cache import HandleCache
+from torchdata_ext.datapipes.memmap_array import MemmapArray
+from torchdata_ext.datapipes.video_frames import VideoFrames
+from torchdata_ext.monitor.memory_monitor import MemoryMonitor
 
-__all__ = ["WorkerError"]
+__all__ = [
+    "DataLoader",
+    "HandleCache",
+    "MemmapArray",
+    "MemoryMonitor",
+    "VideoFrames",
+    "WorkerError",
+    "from_dataset",
+]
 _NEED_DATALOADER2 = ("DataLoader2", "MemoryAwareReadingService")
 
 if TYPE_CHECKING or _compat.HAS_DATALOADER2:

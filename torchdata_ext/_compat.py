@@ -6,6 +6,7 @@ DataLoader2 until it is called, so the package also imports beside torchdata 0.1
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import importlib
 import importlib.util
@@ -24,7 +25,7 @@ from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import pin_memory as _pin
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data.datapipes import iter as _iter_pipes
-from torch.utils.data.datapipes.datapipe import DataChunk
+from torch.utils.data.datapipes.datapipe import DataChunk, _DataPipeSerializationWrapper
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torch.utils.data.datapipes.utils import common as _common
 
@@ -74,6 +75,8 @@ def require_dataloader2(name: str) -> None:
 
 # ---- DataLoader2
 
+_PHILOX = ("_seed", "_ctr", "_generated_seeds", "_spawn_seed")
+
 
 def service_worker_info(num_workers: int, worker_id: int) -> Any:
     """The record that ``worker_init_fn`` and ``worker_reset_fn`` receive."""
@@ -84,21 +87,52 @@ def seed_generator(seed: int, worker_id: int) -> Any:
     return importlib.import_module("torchdata.dataloader2.random").SeedGenerator(seed).spawn(worker_id)
 
 
+def generator_state(generator: Any) -> Any:
+    """A ``SeedGenerator`` as plain data."""
+    engines = generator._shared_rng, generator._worker_rng
+    return [[copy.copy(getattr(engine, name)) for name in _PHILOX] for engine in engines]
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    for engine, values in zip((generator._shared_rng, generator._worker_rng), state, strict=True):
+        vars(engine).update(zip(_PHILOX, map(copy.copy, values), strict=True))
+
+
+def unseeded_generator_state() -> Any:
+    """What an unseeded DataLoader2 would hand its service now. Torch's generator stays where it is."""
+    before = torch.get_rng_state()
+    state = generator_state(importlib.import_module("torchdata.dataloader2.random").SeedGenerator())
+    torch.set_rng_state(before)
+    return state
+
+
+def _caller(method: str) -> Any:
+    """The object of DataLoader2's module whose ``method`` is calling into this package, if any."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torchdata.dataloader2.dataloader2":
+            return frame.f_locals["self"] if frame.f_code.co_name == method else None
+        if not frame.f_globals.get("__name__", "").startswith(
+            "torchdata_ext."
+        ) and not frame.f_code.co_name.endswith("_iteration"):
+            break
+        frame = frame.f_back
+    return None
+
+
+def called_by_unseeded_loader() -> bool:
+    loader = _caller("__iter__")
+    return loader is not None and loader._seed is None
+
+
 def called_by_stale_iterator() -> bool:
-    """Whether an invalidated DataLoader2 iterator is among the nearest callers.
+    """Whether an invalidated DataLoader2 iterator is the caller.
 
     Such an iterator calls ``finalize_iteration`` while a newer epoch runs, and the call has no argument
     that would tell it from a real one.
     """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name == "finalize_iteration":
-        frame = frame.f_back
-    if frame is None or frame.f_code.co_name != "__next__":
-        return False
-    if frame.f_globals.get("__name__") != "torchdata.dataloader2.dataloader2":
-        return False
-    iterator = frame.f_locals["self"]
-    return bool(iterator.iterator_id != iterator.dataloader.valid_iterator_id)
+    iterator = _caller("__next__")
+    return iterator is not None and iterator.iterator_id != iterator.dataloader.valid_iterator_id
 
 
 def adapt(adapter: Any, root: Any, list_pipes: Callable[[Any], list[Any]]) -> Any:
@@ -110,6 +144,22 @@ def adapt(adapter: Any, root: Any, list_pipes: Callable[[Any], list[Any]]) -> An
                 pipe.set_shuffle(adapter.enable)
             return root
     return adapter(root)
+
+
+def trainer_has_ended_epoch() -> bool:
+    """Whether Lightning is saving a checkpoint after an epoch's last batch.
+
+    It counts batches instead of asking for one more, so the loader has not seen the epoch end; and when it
+    resumes, it takes the loader's first iterator for a new epoch.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "on_save_checkpoint" and frame.f_globals.get("__name__", "").endswith(
+            "loops.fit_loop"
+        ):
+            return bool(frame.f_locals["self"].epoch_loop.batch_progress.is_last_batch)
+        frame = frame.f_back
+    return False
 
 
 # ---- pipes
@@ -127,6 +177,8 @@ _KINDS = {
     "map.combinatorics.ShufflerIterDataPipe": "index_shuffle",
     "iter.util.cacheholder.InMemoryCacheHolderIterDataPipe": "cache",
     "iter.util.cycler.CyclerIterDataPipe": "cycle",
+    "iter.util.distributed.FullSyncIterDataPipe": "fullsync",
+    "iter.util.prefetcher.PinMemoryIterDataPipe": "pin",
     "iter.util.header.HeaderIterDataPipe": "header",
     "iter.util.mux_longest.MultiplexerLongestIterDataPipe": "mux",
     "iter.util.prefetcher.PrefetcherIterDataPipe": "prefetch",
@@ -157,11 +209,9 @@ def map_function(mapper: Any) -> Callable[[Any], Any]:
     return detached._apply_fn
 
 
-def shard(pipe: Any, count: int, index: int, group: SHARDING_PRIORITIES) -> None:
-    if len(inspect.signature(pipe.apply_sharding).parameters) < 3:
-        pipe.apply_sharding(count, index)
-    else:
-        pipe.apply_sharding(count, index, sharding_group=group)
+def shards_in_groups(pipe: Any) -> bool:
+    """Whether ``apply_sharding`` takes a ``sharding_group``."""
+    return len(inspect.signature(pipe.apply_sharding).parameters) >= 3
 
 
 def empty_pipe(pipe: Any) -> None:
@@ -172,6 +222,11 @@ def empty_pipe(pipe: Any) -> None:
         pipe._shuffled_indices = []
     elif isinstance(pipe, IterDataPipe):
         pipe.reset()
+
+
+def unwrap_pipe(dataset: Any) -> Any:
+    """Torch's DataLoader wraps a pipe that it is given."""
+    return dataset._datapipe if isinstance(dataset, _DataPipeSerializationWrapper) else dataset
 
 
 def register_functional(name: str, cls: type) -> None:
@@ -188,7 +243,7 @@ def is_default_collate(fn: object) -> bool:
     handlers = _collate.default_collate_fn_map
     return (
         fn is default_collate
-        and handlers.get(torch.Tensor) is _collate.collate_tensor_fn
+        and handlers.get(torch.Tensor) in (_collate.collate_tensor_fn, _stack_tensors)
         and handlers.get(np.ndarray) is _collate.collate_numpy_array_fn
         and not any(issubclass(cls, key) for cls in (OrderedDict, list, tuple) for key in handlers)
     )
@@ -218,11 +273,19 @@ def collate(samples: Any) -> Any:
 # ---- workers and devices
 
 
-def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> None:
+def worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> Any:
+    return _worker.WorkerInfo(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
+
+
+def set_worker_info(info: Any) -> None:
     """Set what ``torch.utils.data.get_worker_info()`` returns in this process."""
-    _worker._worker_info = _worker.WorkerInfo(
-        id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset
-    )
+    _worker._worker_info = info
+
+
+def collate_privately() -> None:
+    """Keep ``default_collate`` from stacking into /dev/shm, as it does wherever a worker's info is set."""
+    if _collate.default_collate_fn_map.get(torch.Tensor) is _collate.collate_tensor_fn:
+        _collate.default_collate_fn_map[torch.Tensor] = _stack_tensors
 
 
 @dataclasses.dataclass(frozen=True)

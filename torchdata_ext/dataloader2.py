@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import pickle
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torchdata_ext import _compat
+from torchdata_ext._engine import checkpoint
 from torchdata_ext._plan import graph, planner
 
 _compat.require_dataloader2("DataLoader2")
@@ -21,7 +23,8 @@ class DataLoader2(_stock.DataLoader2):
     """``torchdata.dataloader2.DataLoader2``, with the same arguments and the same batches.
 
     It copies the graph's pipes but not their data, takes lambdas, has a ``len()``, releases the epoch when
-    a loop is left by ``break``, and can be iterated again after an exception.
+    a loop is left by ``break``, can be iterated again after an exception, and keeps the graph out of
+    ``state_dict()``.
     """
 
     def __init__(self, datapipe: Any, datapipe_adapter_fn: Any = None, reading_service: Any = None) -> None:
@@ -60,6 +63,65 @@ class DataLoader2(_stock.DataLoader2):
 
     def __bool__(self) -> bool:
         return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place after the last batch that was handed over, as small, plain data."""
+        service = self.reading_service
+        saved = None if self._adapted else self.reading_service_state
+        if saved is None and hasattr(service, "checkpoint"):
+            saved = service.checkpoint()
+        body = {
+            "service": saved and saved.decode("latin-1"),
+            "seed": None if self._seed is None else int(self._seed),
+            "seed_is_new": self._reset_seed,
+            "generator": _compat.generator_state(self._seed_generator),
+        }
+        return checkpoint.seal("DataLoader2", body)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next ``iter()`` go on from a state. This loader's own graph is kept."""
+        if isinstance(state_dict, dict) and _stock.SERIALIZED_DATAPIPE_KEY_NAME in state_dict:
+            seed, seed_is_new, generator, _ = state_dict[_stock.RANDOMNESS_STATE_KEY_NAME]
+            saved, generator = (
+                state_dict[_stock.READING_SERVICE_STATE_KEY_NAME],
+                _compat.generator_state(pickle.loads(generator)),
+            )
+            if self.datapipe is None:
+                self._adopt(_stock.deserialize_datapipe(state_dict[_stock.SERIALIZED_DATAPIPE_KEY_NAME]))
+        else:
+            state = checkpoint.unseal("DataLoader2", state_dict)
+            seed, seed_is_new, generator = state["seed"], state["seed_is_new"], state["generator"]
+            saved = state["service"] and state["service"].encode("latin-1")
+        if self.datapipe is None:
+            raise ValueError(
+                "This state holds no graph. Build the loader with its graph, then call load_state_dict()."
+            )
+        self._restore(saved)
+        self._seed, self._reset_seed = seed, seed_is_new
+        _compat.set_generator_state(self._seed_generator, generator)
+
+    def _restore(self, saved: bytes | None) -> None:
+        service, datapipe = self.reading_service, graph.clone(self._datapipe_before_reading_service_adapt)
+        if saved is not None and not hasattr(service, "restore"):
+            raise TypeError(
+                f"The state needs the reading service that saved it, not {type(service).__name__}."
+            )
+        if saved is not None and isinstance(service, MemoryAwareReadingService):
+            self.datapipe = service.restore(datapipe, saved)
+        else:
+            if self._adapted:
+                service.finalize()
+            self.datapipe, self._adapted, self.reading_service_state = datapipe, False, saved
+        self._reset_iter, self._is_paused, self._datapipe_iter = True, False, None
+        if self.valid_iterator_id is not None:
+            self.valid_iterator_id += 1
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], reading_service: Any) -> DataLoader2:
+        """Make a loader from a state of torchdata's own DataLoader2, which holds its graph."""
+        loader = cls(None, reading_service=reading_service)
+        loader.load_state_dict(state)
+        return loader
 
 
 def _dropped(reference: weakref.ref[DataLoader2], number: int) -> None:

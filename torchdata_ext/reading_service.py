@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
+import json
 import pickle
 from collections.abc import Callable
 from typing import Any, Literal
 
 import cloudpickle
-import torch
 
 from torchdata_ext import _compat
-from torchdata_ext._engine import settings
-from torchdata_ext._engine.engine import Engine
+from torchdata_ext._engine import checkpoint, settings
+from torchdata_ext._engine.graph_engine import GraphEngine
+from torchdata_ext._engine.seed_chain import SeedChain
 from torchdata_ext._engine.stats import Stats
-from torchdata_ext._plan.seeding import Epoch
 
 _compat.require_dataloader2("MemoryAwareReadingService")
 
-from torchdata.dataloader2 import ReadingServiceInterface  # noqa: E402
+from torchdata.dataloader2 import CheckpointableReadingServiceInterface  # noqa: E402
 
 _STOCK_PREFETCH = 10  # what MultiProcessingReadingService takes for a count that is not given
+_KIND = "MemoryAwareReadingService"
 _FUNCTIONS = ("worker_init_fn", "worker_reset_fn")
 
 
-class MemoryAwareReadingService(ReadingServiceInterface):
+class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
     """Loads a graph in worker processes, under one memory limit, and releases memory between epochs.
 
     A ``DataLoader2`` runs a copy of the service: call ``explain()`` and ``stats()`` on
@@ -49,10 +50,12 @@ class MemoryAwareReadingService(ReadingServiceInterface):
         pin_memory: Hand batches over in pinned memory.
         timeout: Seconds to wait for a batch before raising ``WorkerError``.
         max_restarts: Worker deaths to survive in one epoch.
+        distributed: Share one seed among the ranks of ``torch.distributed``, and give each its shard.
+        even_ranks: With ``distributed``, drop batches so that all ranks end an epoch on the same step.
     """
 
-    _engine: Engine | None = None
-    _epochs = 0
+    _engine: GraphEngine | None = None
+    _seeds: SeedChain | None = None
 
     def __init__(
         self,
@@ -71,6 +74,8 @@ class MemoryAwareReadingService(ReadingServiceInterface):
         pin_memory: bool = False,
         timeout: float | None = None,
         max_restarts: int = 3,
+        distributed: bool = False,
+        even_ranks: bool = True,
     ) -> None:
         self.num_workers = num_workers
         self.multiprocessing_context = multiprocessing_context
@@ -86,6 +91,8 @@ class MemoryAwareReadingService(ReadingServiceInterface):
         self.pin_memory = pin_memory
         self.timeout = timeout
         self.max_restarts = max_restarts
+        self.distributed = distributed
+        self.even_ranks = even_ranks
         checked = self._settings()
         self.num_workers, self.multiprocessing_context = checked.num_workers, checked.multiprocessing_context
 
@@ -109,7 +116,7 @@ class MemoryAwareReadingService(ReadingServiceInterface):
     def initialize(self, datapipe: Any) -> Any:
         """Plan the graph, and return the pipe that gives its batches. No process starts yet."""
         self.finalize()
-        self._engine = Engine(datapipe, self._settings())
+        self._engine = GraphEngine(datapipe, self._settings(), self._seed_chain())
         return self._engine.output
 
     def initialize_iteration(
@@ -118,17 +125,7 @@ class MemoryAwareReadingService(ReadingServiceInterface):
         """End the last epoch if it was left early, and start the next."""
         if self._engine is None:
             raise RuntimeError("initialize_iteration() was called before initialize(datapipe).")
-        # Moves torch's generator, from which an unseeded DataLoader2 takes the next epoch's seed.
-        torch.empty((), dtype=torch.int64, device="cpu").random_()
-        shared, local = self._engine.seed_counts
-        epoch = Epoch(
-            self._epochs,
-            tuple(seed_generator.generate_shared_seed() for _ in range(shared)),
-            tuple(seed_generator.generate_seed() for _ in range(local)),
-            iter_reset_fn and cloudpickle.dumps(iter_reset_fn),
-        )
-        self._epochs += 1
-        self._engine.begin(epoch)
+        self._engine.start(seed_generator, iter_reset_fn and cloudpickle.dumps(iter_reset_fn))
 
     def finalize_iteration(self) -> None:
         """End the epoch, and return once its buffers and heap are released."""
@@ -139,6 +136,25 @@ class MemoryAwareReadingService(ReadingServiceInterface):
         """Stop every process and thread. Batches that were handed over stay valid."""
         if self._engine is not None:
             self._engine.close()
+
+    def _seed_chain(self) -> SeedChain:
+        self._seeds = self._seeds or SeedChain()
+        return self._seeds
+
+    def checkpoint(self) -> bytes:
+        """Return the place after the last batch that was handed over, as JSON."""
+        place = self._engine.save() if self._engine else {"graph": None}
+        return json.dumps(checkpoint.seal(_KIND, {**place, "seeds": self._seed_chain().saved()})).encode()
+
+    def restore(self, datapipe: Any, serialized_state: bytes) -> Any:
+        """As ``initialize``, but go on from a ``checkpoint``. A state that is refused changes nothing."""
+        state = checkpoint.unseal(_KIND, serialized_state)
+        seeds = SeedChain(state["seeds"])
+        engine = GraphEngine(datapipe, self._settings(), seeds)
+        engine.load(state)
+        self.finalize()
+        self._engine, self._seeds = engine, seeds
+        return engine.output
 
     # The iterator's ``limit`` and ``resume``. Workers need not pause: they stop when the window is full.
 
@@ -173,7 +189,7 @@ class MemoryAwareReadingService(ReadingServiceInterface):
     # ---- copies: the arguments alone
 
     def _arguments(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_engine", "_epochs")}
+        return {name: value for name, value in vars(self).items() if name not in ("_engine", "_seeds")}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> MemoryAwareReadingService:
         twin = object.__new__(type(self))

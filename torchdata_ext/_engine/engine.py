@@ -1,8 +1,7 @@
-"""One loader's life: a plan, its epochs, and its end. Every method is safe in any order."""
+"""One plan's life: its epochs and its end. Every method is safe in any order."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import sys
 import time
@@ -11,15 +10,12 @@ from typing import Any
 
 from torchdata_ext._compat import Accelerator
 from torchdata_ext._engine.errors import CannotPool
+from torchdata_ext._engine.feeds import Supply
 from torchdata_ext._engine.inline import Inline
 from torchdata_ext._engine.notices import Notices
 from torchdata_ext._engine.parallel import STOPPED, Parallel
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Stats, Tally
-from torchdata_ext._plan import graph, planner
-from torchdata_ext._plan.branch import Branch, BranchRunner
-from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.pipes import Junction
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._plan.scope import Opaque
 from torchdata_ext._plan.seeding import Epoch
@@ -27,27 +23,11 @@ from torchdata_ext._system.sizes import format_size
 
 
 class Engine(Opaque):
-    def __init__(self, root: Pipe, settings: Settings) -> None:
-        """Plan ``root``, which is left as it is. Nothing starts before the first epoch."""
-        self._settings, self._notices, self._pid = settings, Notices(), os.getpid()
-        root = graph.clone(planner.as_iterable(root))
-        self.seed_counts = [max(1, len(pipes)) for pipes in graph.random_pipes(root)]
-        junction = Junction("batches")
-        junction.port.open, junction.port.length = self._batches, lambda: self.plan.length()
-        self.output, self._graph, divisible = planner.split_off_caller(root, junction)
-        self._caller = BranchRunner(Branch(self.output))
-        workers = settings.num_workers if divisible else 0
-        self._request = planner.Request(
-            workers, settings.mode, settings.worker_init_fn, settings.worker_reset_fn
-        )
-        self.plan: Plan = planner.make_plan(self._graph, self._request)
-        if workers != settings.num_workers:
-            self.plan.warnings.append(
-                "A pipe that cannot be replicated does not read exactly one replicable input, so the graph "
-                "runs in the calling process. Move that pipe to the end of the graph."
-            )
+    def __init__(self, plan: Plan, settings: Settings, notices: Notices | None = None) -> None:
+        self.plan, self._settings, self._notices = plan, settings, notices or Notices()
+        self.tallies: list[Tally] = []
+        self._pid = os.getpid()
         self._runner: Parallel | Inline | None = None
-        self._tallies: list[Tally] = []
         self._current: _Batches | None = None
         self._interrupted = False
 
@@ -56,18 +36,30 @@ class Engine(Opaque):
         """Whether this is a forked child's copy, or the interpreter is past its exit handlers."""
         return self._pid != os.getpid() or sys.is_finalizing()
 
+    # ---- for a subclass that has more than a plan
+
+    def _stop_pooling(self) -> bool:
+        """Move to replicas if that is possible, and say whether it was."""
+        return False
+
+    def _release_caller(self) -> None:
+        """Release what runs after the plan, in the calling process."""
+
+    def _describe(self) -> str:
+        return self.plan.describe()
+
     # ---- epochs
 
-    def begin(self, epoch: Epoch, skip: int = 0) -> None:
-        """Start an epoch, without its first ``skip`` batches."""
+    def finish_last(self) -> None:
         self._check_process()
         self._interrupted = False
         self.end()
-        if epoch.reset_fn is not None and self.plan.tail is not None:
-            self._replan("an earlier reading service changes the graph at each epoch")
-        self._tallies.append(Tally(epoch.number))
-        self._caller.prepare(epoch)
-        self._current = _Batches(self, epoch, skip, self._tallies[-1])
+
+    def begin(self, epoch: Epoch, skip: int = 0, supply: Supply | None = None) -> None:
+        """Start an epoch, without its first ``skip`` batches. A plan with no head needs a ``supply``."""
+        self.finish_last()
+        self.tallies.append(Tally(epoch.number))
+        self._current = _Batches(self, epoch, skip, supply, self.tallies[-1])
         try:
             self._start(self._current)
         except BaseException as error:
@@ -88,7 +80,7 @@ class Engine(Opaque):
                 self._runner = Parallel(self.plan, self._settings, self._notices, device)
             else:
                 self._runner = Inline(self.plan, self._settings, device)
-        self._runner.begin(batches.epoch, batches.skip, batches.tally)
+        self._runner.begin(batches.epoch, batches.skip, batches.supply, batches.tally)
         self._notices.flush()
 
     def _device(self) -> Accelerator | None:
@@ -99,11 +91,7 @@ class Engine(Opaque):
             )
         return device
 
-    def _replan(self, obstacle: str) -> None:
-        self.plan = planner.make_plan(self._graph, dataclasses.replace(self._request, obstacle=obstacle))
-        self._close_runner()
-
-    def _batches(self) -> Iterator[Any]:
+    def batches(self) -> Iterator[Any]:
         if self._current is None:
             raise RuntimeError(
                 "No epoch has been started. Iterate the loader, or call initialize_iteration()."
@@ -119,9 +107,9 @@ class Engine(Opaque):
             try:
                 return runner.next()
             except CannotPool:
-                if self._settings.mode != "auto" or batches.skip or any(t.batches for t in self._tallies):
+                untouched = not batches.skip and not any(tally.batches for tally in self.tallies)
+                if not (self._settings.mode == "auto" and untouched and self._stop_pooling()):
                     raise
-            self._replan("the items before the sharding point cannot be pickled")
             self._start(batches)
             return self._next(batches)
         except StopIteration:
@@ -134,7 +122,8 @@ class Engine(Opaque):
     def _abort(self, error: BaseException) -> None:
         """A batch may have been lost, so the epoch cannot go on. An interrupt waits for nothing."""
         self._interrupted = self._interrupted or not isinstance(error, Exception)
-        self._tallies[-1].ended = self._tallies[-1].ended or time.perf_counter()
+        assert self._current is not None
+        self._current.tally.ended = self._current.tally.ended or time.perf_counter()
         if self._runner is not None and self.plan.workers:
             self._runner.end(wait=False)
 
@@ -148,7 +137,7 @@ class Engine(Opaque):
         error = self._runner.end(wait=not self._interrupted) if self._runner else None
         if not batches.released:
             batches.released = True
-            self._caller.stop() if self._settings.between_epochs == "keep" else self._caller.release()
+            self._release_caller()
         if error is not None and not tally.complete:
             self._notices.warn(f"Releasing an epoch failed: {error}")
         self._notices.flush()
@@ -171,18 +160,12 @@ class Engine(Opaque):
 
     # ---- reports
 
-    def each_caller_pipe(self, method: str, *, sources_first: bool) -> None:
-        pipes = graph.pipes(self.output)
-        for pipe in reversed(pipes) if sources_first else pipes:
-            if graph.has_method(pipe, method):
-                getattr(pipe, method)()
-
     def stats(self) -> Stats:
         gauges = self._runner.gauges() if self._runner else {}
-        return Stats(self.plan.mode, epochs=tuple(tally.freeze() for tally in self._tallies), **gauges)
+        return Stats(self.plan.mode, epochs=tuple(tally.freeze() for tally in self.tallies), **gauges)
 
     def explain(self) -> str:
-        text, settings = self.plan.describe(self.output), self._settings
+        text, settings = self._describe(), self._settings
         if not self.plan.workers:
             return text
         stats, window = self.stats(), settings.fixed_window()
@@ -196,9 +179,9 @@ class Engine(Opaque):
 class _Batches:
     """One epoch's iterator."""
 
-    def __init__(self, engine: Engine, epoch: Epoch, skip: int, tally: Tally) -> None:
+    def __init__(self, engine: Engine, epoch: Epoch, skip: int, supply: Supply | None, tally: Tally) -> None:
         self._next: Callable[[_Batches], Any] = engine._next
-        self.epoch, self.skip, self.tally = epoch, skip, tally
+        self.epoch, self.skip, self.supply, self.tally = epoch, skip, supply, tally
         self.released = False
 
     def __iter__(self) -> _Batches:

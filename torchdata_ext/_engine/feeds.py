@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torchdata_ext._engine import messages as m
@@ -28,6 +28,20 @@ class LocalFeed:
 
     def request(self, ahead: int, starving: bool) -> None:
         """Nothing is made in advance."""
+
+
+class Supply:
+    """Groups that the consumer's thread makes ahead of need. An empty group stands for no batch."""
+
+    def __init__(self) -> None:
+        self.groups: deque[m.Group | m.Exhausted | Exception] = deque()
+        self.wake: Callable[[], None] = lambda: None  # call it after adding
+
+    def take(self) -> Taken:
+        return self.groups.popleft() if self.groups else None
+
+    def request(self, ahead: int, starving: bool) -> None:
+        """The consumer decides how far ahead it is."""
 
 
 class _Request(NamedTuple):

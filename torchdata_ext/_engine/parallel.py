@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 from torchdata_ext._compat import Accelerator
+from torchdata_ext._engine.feeds import Supply
 from torchdata_ext._engine.notices import Notices
 from torchdata_ext._engine.pinning import Pinned, Pinner
 from torchdata_ext._engine.pump import Pump
@@ -34,11 +35,13 @@ class Parallel:
         self._pinner: Pinner | None = None
         self._discard = 0
 
-    def begin(self, epoch: Epoch, skip: int, tally: Tally) -> None:
+    def begin(self, epoch: Epoch, skip: int, supply: Supply | None, tally: Tally) -> None:
         settings, pump, pooled = self._settings, self._pump, self._plan.tail is not None
         limit = settings.growth_limit_bytes(self._plan.caches)
-        self._run = run = Run(epoch, skip if pooled else 0, tally, settings.budget_bytes(), limit)
+        self._run = run = Run(epoch, skip if pooled else 0, supply, tally, settings.budget_bytes(), limit)
         self._discard = 0 if pooled else skip
+        if supply is not None:
+            supply.wake = pump.waker.wake
         pump.runs.append(run)
         pump.waker.wake()
         if not pump.thread.is_alive():
@@ -77,6 +80,7 @@ class Parallel:
         if opened:
             batch = entry.open(pump.pool.returns) if isinstance(entry, Delivery) else entry.batch
             run.tally.bytes += entry.nbytes
+            run.tally.latest = entry.number
         run.taken.append(waited_s)
         pump.waker.wake()
         return batch

@@ -20,6 +20,7 @@ from torchdata_ext._transport.delivery import Delivery
 class Pinned(NamedTuple):
     batch: Any
     nbytes: int
+    number: int
 
 
 class Pinner:
@@ -38,7 +39,7 @@ class Pinner:
             try:
                 if isinstance(entry, Delivery):
                     device.enter_thread()
-                    entry = Pinned(device.pin(entry.open(returns)), entry.nbytes)
+                    entry = Pinned(device.pin(entry.open(returns)), entry.nbytes, entry.number)
             except Exception as error:
                 entry = error
             self.ready.put(entry)

@@ -16,9 +16,9 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.budget import Budget
 from torchdata_ext._engine.errors import Failure
-from torchdata_ext._engine.feeds import LocalFeed, RemoteFeed
+from torchdata_ext._engine.feeds import LocalFeed, RemoteFeed, Supply
 from torchdata_ext._engine.profile import Profile
-from torchdata_ext._engine.scheduler import Context, Link, Scheduler, Unit, buffer_sizes
+from torchdata_ext._engine.scheduler import DEEPEST_QUEUE, Context, Link, Scheduler, Unit, buffer_sizes
 from torchdata_ext._plan.tail import Tail, describe_item
 from torchdata_ext._system import shm
 from torchdata_ext._transport import items, parcels, rows
@@ -54,7 +54,7 @@ class PooledScheduler(Scheduler):
         publish: Callable[[Any], None],
         tail: Tail,
         profile: Profile,
-        feed: LocalFeed | RemoteFeed,
+        feed: LocalFeed | RemoteFeed | Supply,
         first: int = 0,
     ) -> None:
         super().__init__(context, budget, publish)
@@ -73,7 +73,8 @@ class PooledScheduler(Scheduler):
         return self._fed_out
 
     def _open_one(self) -> _Batch | None:
-        group = self._feed.take()
+        while isinstance(group := self._feed.take(), m.Group) and not group.items:
+            self._index += 1
         if group is None:
             return None
         if isinstance(group, m.Exhausted):
@@ -101,6 +102,10 @@ class PooledScheduler(Scheduler):
             unit = self._next_unit(self._open_one)
             if unit is None or unit.outcome is not None:
                 break
+            if self._tail.in_turn:
+                link = workers[unit.index % len(workers)]
+                if not link.available or len(link.tasks) >= DEEPEST_QUEUE:
+                    break
             if not (self._load(unit, link) if unit.todo else self._finish(unit, link)):
                 break
             if not unit.todo:
@@ -113,7 +118,7 @@ class PooledScheduler(Scheduler):
         if profile.seconds is None and (link.tasks or not self._urgent(unit)):
             return False  # sizes are unknown: one sample for each worker, of one batch
         description = unit.rows.layout if unit.rows else profile.layout
-        span = unit.todo[0][: profile.chunk(self.context.window.size, loose=description is None)]
+        span = unit.todo[0][: profile.chunk(size, self.context.window.size, loose=description is None)]
         assembled = self._tail.only_joins and (description is not None or not self._tail.stacks)
         finish = len(span) == size and not assembled
         description = None if finish else description
@@ -280,7 +285,7 @@ class PooledScheduler(Scheduler):
             self._review(task.unit)
 
     def _unit_at(self, position: int) -> _Batch | None:
-        index = position // self._tail.batch_size if position >= 0 else status.finishing(position)
+        index = position // self._tail.stride if position >= 0 else status.finishing(position)
         return next((unit for unit in self._open if unit.index == index), None)
 
     def doing(self, link: Link, position: int) -> str:
@@ -288,10 +293,13 @@ class PooledScheduler(Scheduler):
             return f"making the items of batch {position}"
         if position < 0:
             return f"finishing batch {status.finishing(position)}"
-        unit, where = self._unit_at(position), f"position {position} of the epoch"
+        unit, (index, row) = self._unit_at(position), divmod(position, self._tail.stride)
+        where = (
+            f"row {row} of batch {index}" if self._tail.sizes_vary else f"position {position} of the epoch"
+        )
         if unit is None:
             return f"loading {where}"
-        item = items.unbox(unit.items[position % self._tail.batch_size])
+        item = items.unbox(unit.items[row])
         return f"loading item {describe_item(item)} ({where})"
 
     def give_up(self, link: Link, position: int, error: Exception) -> None:

@@ -23,7 +23,7 @@ class Profile:
         self.loose = Estimate()  # bytes of a whole sample
         self.plain = Estimate()  # bytes of what does not go into rows
         self.depth = 2  # tasks to keep queued for a worker
-        self.indivisible = False  # samples cannot leave the worker that loads them
+        self.indivisible = tail.in_turn  # samples cannot leave the worker that loads them
         self._tail, self._workers = tail, workers
         self._layout: bytes | None = None
         self._doubt = -1  # samples that must still agree before the layout is used; -1 before the first
@@ -46,9 +46,9 @@ class Profile:
         else:
             self._layout, self._doubt = reply.layout, _SETTLED_BATCHES * self._tail.batch_size
 
-    def chunk(self, window: int, loose: bool) -> int:
-        """How many samples the next task gets."""
-        size, grain = self._tail.batch_size, self._tail.grain
+    def chunk(self, size: int, window: int, loose: bool) -> int:
+        """How many samples of a batch of ``size`` the next task gets."""
+        grain = self._tail.grain
         if self.indivisible or self.seconds is None:
             return size if self.indivisible else grain
         seconds = max(self.seconds, 1e-7)

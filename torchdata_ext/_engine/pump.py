@@ -8,7 +8,6 @@ deadline is pending.
 
 from __future__ import annotations
 
-import itertools
 import math
 import signal
 import threading
@@ -20,7 +19,7 @@ from collections.abc import Callable
 from torchdata_ext._engine.budget import Budget, Window
 from torchdata_ext._engine.crew import Crew
 from torchdata_ext._engine.dispatcher import Dispatcher
-from torchdata_ext._engine.feeds import LocalFeed, RemoteFeed
+from torchdata_ext._engine.feeds import LocalFeed, RemoteFeed, Supply
 from torchdata_ext._engine.intermission import Intermission
 from torchdata_ext._engine.notices import Notices
 from torchdata_ext._engine.pooled import PooledScheduler
@@ -34,6 +33,7 @@ from torchdata_ext._engine.supervisor import Supervisor
 from torchdata_ext._engine.waker import Waker
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.branch import BranchRunner
+from torchdata_ext._plan.indices import items_from
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._system import heap
 from torchdata_ext._transport.pool import Pool
@@ -51,7 +51,9 @@ class Pump:
         self.in_flight = 0, 0  # bytes, batches
         self.runs: deque[Run] = deque()
         self.closing = threading.Event()
-        self._context = Context(self.crew.links, plan.workers, self.pool, self.window, notices.warn_once)
+        self._context = Context(
+            self.crew.links, plan.workers, self.pool, self.window, notices.warn_once, plan.in_order
+        )
         self._profile = Profile(tail, plan.workers) if tail else None
         self._head = BranchRunner(plan.head) if plan.head and plan.head_is_cheap else None
         self._intermission = Intermission(self.crew, self.waker, plan, settings, notices, self.closing)
@@ -123,12 +125,14 @@ class Pump:
         if plan.tail is None:
             dispatcher = Dispatcher(context, budget, self._stop_head) if plan.head else None
             return ReplicaScheduler(context, budget, run.ready.put, dispatcher)
-        feed: LocalFeed | RemoteFeed
-        if self._head is None:
+        feed: LocalFeed | RemoteFeed | Supply
+        if run.supply is not None:
+            feed = run.supply
+        elif self._head is None:
             feed = RemoteFeed(context, budget, run.skip)
         else:
             self._head.prepare(run.epoch)
-            items = itertools.islice(self._head.root, run.skip * plan.tail.batch_size, None)
+            items = items_from(self._head.root, run.skip * plan.tail.batch_size, run.epoch.offset)
             name = graph.name(graph.pipes(self._head.root)[-1])
             feed = LocalFeed(boxed_groups(items, plan.tail.batch_size, plan.tail.drop_last, name))
         assert self._profile is not None

@@ -60,7 +60,7 @@ class Pooled:
     def __init__(self, host: Host, job: Job, slot: int) -> None:
         assert isinstance(job.part, Tail)
         self._host, self._tail = host, job.part
-        self._runner = TailRunner(job.part)
+        self._runner = TailRunner(job.part, slot)
         self._halted = -1
         self._last_stage = ["the source", *job.part.flow()][-1]
         self._last_item_stage = job.part.item_stages[-1].name if job.part.item_stages else "the source"
@@ -103,7 +103,7 @@ class Pooled:
                 if size:
                     start = offset + task.start * field.nbytes
                     host.buffers.prepare(task.rows.buffer, start, len(task.items) * field.nbytes)
-        first, grain = task.batch * tail.batch_size + task.start, tail.grain
+        first, grain = task.batch * tail.stride + task.start, tail.grain
         entries: list[Any] = []
         loose, held, largest, halted = [], 0, 0, False
         host.check(first)

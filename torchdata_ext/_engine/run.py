@@ -12,6 +12,7 @@ import threading
 from collections import deque
 from typing import Any
 
+from torchdata_ext._engine.feeds import Supply
 from torchdata_ext._engine.stats import Tally
 from torchdata_ext._plan.seeding import Epoch
 
@@ -20,6 +21,7 @@ from torchdata_ext._plan.seeding import Epoch
 class Run:
     epoch: Epoch
     skip: int  # batches of a pooled plan that an earlier run has delivered
+    supply: Supply | None
     tally: Tally
     budget_bytes: int
     growth_limit: int | None

@@ -50,6 +50,7 @@ class Context:
     pool: Pool
     window: Window
     warn_once: Callable[[str, str], None]
+    in_order: bool = True
     output: Estimate = dataclasses.field(default_factory=Estimate)  # a finished batch's extent
 
 
@@ -166,17 +167,23 @@ class Scheduler:
             if isinstance(unit.outcome, Exception):
                 self.fail(None, unit.outcome)  # it stays open: tasks may still be writing to its buffers
                 break
-            self._open.popleft()
-            if isinstance(unit.outcome, Delivery):
-                self._published.append(unit.charge)
-                self._publish(unit.outcome)
-            else:
-                self.budget.charged -= unit.charge
-            unit.outcome, unit.claims = m.Exhausted(), {}
+            self._close(unit)
+        if not (self.context.in_order or self.done):
+            for unit in [unit for unit in self._open if isinstance(unit.outcome, Delivery)]:
+                self._close(unit)
         if not self.done and not self._open and self._exhausted():
             self.done = True
             self._publish(m.Exhausted())
         return moved
+
+    def _close(self, unit: Unit) -> None:
+        self._open.remove(unit)
+        if isinstance(unit.outcome, Delivery):
+            self._published.append(unit.charge)
+            self._publish(unit.outcome)
+        else:
+            self.budget.charged -= unit.charge
+        unit.outcome, unit.claims = m.Exhausted(), {}
 
     def _next_unit(self, open_one: Callable[[], Any]) -> Any:
         """The first unit that needs a task, opening one if the window has room."""
@@ -258,7 +265,7 @@ class Scheduler:
         held = sum(claim.buffer.size for claim in unit.claims.values()) + sum(len(p.stream) for p in found)
         self._charge(unit, held - unit.charge)
         nbytes = row_bytes + sum(parcel.nbytes for parcel in found)
-        unit.outcome = Delivery(content, rows, unit.claims, nbytes)
+        unit.outcome = Delivery(content, rows, unit.claims, nbytes, unit.index)
         self.context.window.note_batch(held)
         if isinstance(content, Parcel):
             self.context.output.observe(content.extent)

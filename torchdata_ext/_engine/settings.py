@@ -45,6 +45,8 @@ class Settings:
     pin_memory: bool = False
     timeout: float | None = None
     max_restarts: int = 3
+    distributed: bool = False
+    even_ranks: bool = True
 
     def __post_init__(self) -> None:
         if self.num_workers is None:
@@ -65,7 +67,8 @@ class Settings:
         self.fixed_window()
         choice(self.between_epochs, "between_epochs", ["release", "restart", "keep"])
         choice(self.mode, "mode", ["auto", "pooled", "replicas"])
-        choice(self.pin_memory, "pin_memory", [False, True])
+        for name in ("pin_memory", "distributed", "even_ranks"):
+            choice(getattr(self, name), name, [False, True])
         seconds: Any = self.timeout
         if seconds is not None and (
             isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0

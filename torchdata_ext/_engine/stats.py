@@ -18,6 +18,7 @@ class EpochStats:
     peak_batches_in_flight: int
     messages: int  # replies from workers
     restarts: int  # workers replaced, for a death or for growth
+    dropped_batches: int  # of this rank, so that all ranks end together
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +53,13 @@ class Tally:
     peak_batches_in_flight: int = 0
     messages: int = 0
     restarts: int = 0
+    dropped_batches: int = 0
+    latest: int = -1  # the number of the batch that was handed over last
     started: float = dataclasses.field(default_factory=time.perf_counter)
     ended: float | None = None
 
     def freeze(self) -> EpochStats:
         values = dataclasses.asdict(self)
+        del values["latest"]
         seconds = (values.pop("ended") or time.perf_counter()) - values.pop("started")
         return EpochStats(seconds=seconds, **values)

@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchdata_ext import _compat
-from torchdata_ext._plan import graph, rewrite, seeding
+from torchdata_ext._plan import graph, rewrite, seeding, sharding
+from torchdata_ext._plan.datasets import Divided, Streamed
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.pipes import Junction, SharedDraws
+from torchdata_ext._plan.indices import items_from
+from torchdata_ext._plan.pipes import SharedDraws
 from torchdata_ext._plan.scope import Scope
+from torchdata_ext._plan.tail import Stage
 
 
 @dataclasses.dataclass
@@ -21,28 +24,38 @@ class Branch:
     copies: int | None = None  # how many workers run a shard of it; None if it runs once
     init_fn: Callable[..., Pipe] | None = None
     reset_fn: Callable[..., Pipe] | None = None
-
-
-def shard(root: Pipe, count: int, index: int) -> None:
-    for pipe in graph.pipes(root):
-        if graph.has_method(pipe, "apply_sharding") and not _dispatched(pipe):
-            # A filter that the user has sharded by hand takes no second group beside the default one.
-            groups = getattr(pipe, "groups", {}) if _compat.kind(pipe) == "sharding_filter" else {}
-            priorities = _compat.SHARDING_PRIORITIES
-            if priorities.DEFAULT in groups and pipe.sharding_group_filter is None:
-                pipe.groups = {priorities.DISTRIBUTED: groups[priorities.DEFAULT]}
-            _compat.shard(pipe, count, index, priorities.MULTIPROCESSING)
-
-
-def _dispatched(pipe: Pipe) -> bool:
-    return any(isinstance(source, Junction) for source in graph.pipes(pipe))
+    rank: sharding.Rank = dataclasses.field(default_factory=sharding.Rank)  # that ``distributed`` asks for
+    setup: Callable[[int], list[Any]] | None = (
+        None  # as a tail's; returns the global generators that it chose
+    )
 
 
 def groups(items: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
-    while len(group := list(itertools.islice(items, size))) == size:
-        yield group
-    if group and not drop_last:
-        yield group
+    """Lists of ``size`` items. Unlike a generator, this holds none of them once it has given them."""
+    ended = False
+
+    def take() -> list[Any] | None:
+        nonlocal ended
+        group = [] if ended else list(itertools.islice(items, size))
+        ended = len(group) < size
+        return group if group and not (ended and drop_last) else None
+
+    return iter(take, None)
+
+
+def _lean(root: Pipe) -> tuple[Iterator[Any], Iterator[Any]]:
+    """Iterate a graph whose ending keeps no batch that it has passed on; return its source's iterator too."""
+    kind = _compat.kind(root)
+    if kind == "batch":
+        items, source = _lean(root.datapipe)
+        return map(root.wrapper_class, groups(items, root.batch_size, root.drop_last)), source
+    if kind in ("map", "collate"):
+        items, source = _lean(root.datapipe)
+        function = _compat.map_function(root)
+        stage = Stage(graph.name(root), _compat.collate if _compat.is_default_collate(function) else function)
+        return map(stage.apply, items), source
+    source = iter(root)
+    return source, source
 
 
 class BranchRunner:
@@ -51,14 +64,15 @@ class BranchRunner:
         self._items: Iterator[Any] | None = None
         self.root = branch.root
         if branch.copies is not None:
-            shard(self.root, branch.copies, worker)
+            sharding.by_worker(self.root, branch.copies, worker, branch.rank)
+        chosen = branch.setup(worker) if branch.setup else []
         if branch.init_fn is not None:
             self.root = _pipe_from(branch.init_fn(self.root, self._info()), "worker_init_fn")
         points = [pipe for pipe in graph.pipes(self.root) if graph.is_sharding_point(pipe)]
-        for point in points if (branch.copies or 1) > 1 else ():
-            if _compat.kind(point) == "sharding_filter" and not (
-                rewrite.is_cheap(point) or _dispatched(point)
-            ):
+        for point in sharding.filters(self.root):
+            points.append(point)
+            divides = point.num_of_instances > 1 and branch.copies is not None
+            if divides and not (rewrite.is_cheap(point) or sharding.dispatched(point)):
                 self.root = graph.replace(self.root, point, SharedDraws(point))
         self._running = self.root
         self.scope = Scope([self.root])
@@ -66,8 +80,13 @@ class BranchRunner:
         seeded = {id(value) for pipe in (*shared, *local) for value in vars(pipe).values()}
         early = {id(generator) for generator in Scope(points).generators}
         self.generators = [g for g in self.scope.generators if id(g) not in seeded]
-        self._owned_early = seeding.Owned([g for g in self.generators if id(g) in early])
-        self._owned_late = seeding.Owned([g for g in self.generators if id(g) not in early])
+        # A dataset that divides itself may count on a generator being alike in all workers and ranks, or on
+        # its being different. Reseeding from its initial state and the epoch's number alone keeps both true.
+        divided = Scope(pipe for pipe in graph.pipes(self.root) if isinstance(pipe, Divided)).generators
+        self._owned_apart = seeding.Owned([*divided, *chosen])
+        rest = [g for g in self.generators if not any(g is other for other in divided)]
+        self._owned_early = seeding.Owned([g for g in rest if id(g) in early])
+        self._owned_late = seeding.Owned([g for g in rest if id(g) not in early])
         self._sharded = bool(points)
 
     def _info(self) -> Any:
@@ -85,13 +104,19 @@ class BranchRunner:
         for pipe in graph.pipes(self.root):
             if isinstance(pipe, SharedDraws):
                 pipe.seed = shared_seed
+            elif isinstance(pipe, Streamed):
+                pipe.seed = shared_seed >> 2
+            if graph.has_method(pipe, "_share"):
+                pipe._share(self._branch.copies or 1)
         epoch.seed_pipes(*graph.random_pipes(self.root), self._worker or None)
         self.scope.call("set_epoch", epoch.number)
 
-    def begin(self, epoch: seeding.Epoch) -> Iterator[Any]:
+    def begin(self, epoch: seeding.Epoch, start: int = 0) -> Iterator[Any]:
+        """Seed everything, and return the items from number ``start``."""
         seeding.seed_globals(self.global_seed(epoch))
         self._owned_early.seed(seeding.mix(epoch.shared[0], seeding.SHARED))
         self._owned_late.seed(self.global_seed(epoch))
+        self._owned_apart.seed(epoch.number)
         self.prepare(epoch)
         self._running = self.root
         if epoch.reset_fn is not None and self._branch.copies is not None:
@@ -101,8 +126,10 @@ class BranchRunner:
             self._running = _pipe_from(
                 self._branch.reset_fn(self._running, self._info(), seeds), "worker_reset_fn"
             )
-        self._items = iter(self._running)
-        return self._items
+        if self._branch.copies is None:
+            return items_from(self._running, start, epoch.offset)
+        items, self._items = _lean(self._running)
+        return itertools.islice(items, start, None)
 
     def stop(self) -> None:
         items, self._items = self._items, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from torchdata_ext._plan import graph
 from torchdata_ext._plan.scope import Opaque
 from torchdata_ext._plan.seeding import Draws
 from torchdata_ext._transport.codec import ATOMS
+
+GETITEMS_CHUNK = 16  # fixed, so that timing cannot change which items share a call
 
 
 class PerItem(IterDataPipe):
@@ -30,9 +33,13 @@ class PerItem(IterDataPipe):
         return None
 
     def __iter__(self) -> Iterator[Any]:
-        function = self._function()
-        for item in self.source:
-            yield function(item)
+        function, many, items = self._function(), self._many(), iter(self.source)
+        if many is None:
+            for item in items:
+                yield function(item)
+        else:
+            while chunk := list(itertools.islice(items, GETITEMS_CHUNK)):
+                yield from many(chunk)
 
     def __len__(self) -> int:
         return len(self.source)  # type: ignore[arg-type]

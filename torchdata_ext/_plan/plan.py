@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
+from collections.abc import Sequence
 
-from torchdata_ext._plan import branch, graph, pipes
+from torchdata_ext._plan import graph, pipes, sharding
 from torchdata_ext._plan.branch import Branch
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.tail import Tail
@@ -23,16 +24,23 @@ class Plan:
     replica: Branch | None = None
     warnings: list[str] = dataclasses.field(default_factory=list)
     caches: bool = False  # the graph holds memory on purpose
+    rank: sharding.Rank = dataclasses.field(default_factory=sharding.Rank)  # whose share it gives
+    in_order: bool = True
+    source: str = ""  # what supplies the items of a pooled plan that has no head
 
     @property
     def mode(self) -> str:
-        return "replicas" if self.tail is None else "pooled"
+        return "replicas" if self.tail is None or self.tail.in_turn else "pooled"
 
-    def length(self) -> int:
+    def length(self, offset: int = 0) -> int:
         """How many batches an epoch has. Raises TypeError if the graph does not know."""
         if self.tail is not None:
             assert self.head is not None
-            whole, rest = divmod(len(self.head.root), self.tail.batch_size)
+            head, count = self.head.root, len(self.head.root)
+            if offset:
+                everything = len(head.source_datapipe) if self.rank.total > 1 else count
+                count = len(range(offset + self.rank.number, everything, self.rank.total))
+            whole, rest = divmod(count, self.tail.batch_size)
             return whole + bool(rest and not self.tail.drop_last)
         assert self.replica is not None
         return sum(len(self._shard(index)) for index in range(self.replica.copies or 1))
@@ -44,22 +52,27 @@ class Plan:
             if isinstance(pipe, pipes.Junction) and self.head is not None:
                 pipe.port = pipes.Port(pipe.port.label)
                 pipe.port.length = range(index, len(self.head.root), count).__len__
-        branch.shard(root, count, index)
+        sharding.by_worker(root, count, index, self.replica.rank)
         return root
 
-    def describe(self, caller: Pipe) -> str:
+    def describe(self, afterwards: Sequence[str] = ()) -> str:
         here = "the calling process"
-        places = []
+        places: list[tuple[str, Sequence[str]]] = [(f"Once, in {here}", [self.source] if self.source else [])]
         if self.head is not None:
             where = here if self.head_is_cheap or not self.workers else "a process of its own"
             places.append((f"Once, in {where}", pipes.flow(self.head.root)))
         if self.tail is not None:
-            where = f"whichever of {self.workers} workers is free" if self.workers else here
+            where = (
+                f"{self.workers} workers, in turn"
+                if self.tail.in_turn
+                else f"whichever of {self.workers} workers is free"
+            )
+            where = where if self.workers else here
             places.append((f"In {where}", self.tail.flow()))
         if self.replica is not None:
             where = f"each of {self.workers} workers, on its own shard" if self.workers else here
             places.append((f"In {where}", pipes.flow(self.replica.root)))
-        places.append((f"Then in {here}", pipes.flow(caller)[1:]))
+        places.append((f"Then in {here}", afterwards))
         lines = [f"Plan: {self.mode}, because {self.reason}."]
         for place, names in places:
             lines += [f"{place}:", *(f"    {name}" for name in names)] if names else []

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from torch.utils.data import IterDataPipe, MapDataPipe
 
 from torchdata_ext import _compat
-from torchdata_ext._plan import graph, pipes, rewrite, tail
+from torchdata_ext._plan import graph, pipes, rewrite, sharding, tail
 from torchdata_ext._plan.branch import Branch
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.plan import Plan
@@ -21,6 +21,7 @@ class Request:
     init_fn: Callable[..., Pipe] | None = None
     reset_fn: Callable[..., Pipe] | None = None
     obstacle: str | None = None  # a reason not to pool that showed only at run time
+    rank: sharding.Rank = dataclasses.field(default_factory=sharding.Rank)
 
 
 def as_iterable(root: object) -> Pipe:
@@ -51,12 +52,17 @@ def split_off_caller(root: Pipe, junction: pipes.Junction) -> tuple[Pipe, Pipe, 
 
 def make_plan(original: Pipe, request: Request) -> Plan:
     """Plan a copy of ``original``."""
-    root = rewrite.simplify(graph.clone(original))
+    root = sharding.free_streams(graph.clone(original), trusted=request.init_fn is not None)
+    root = rewrite.simplify(sharding.by_rank(root, request.rank))
+    rank = request.rank if request.rank.total > 1 else sharding.found_rank(root)
     points = [pipe for pipe in graph.pipes(root) if graph.is_sharding_point(pipe)]
     _refuse_double_sharding(points)
+    if request.rank.total > 1:
+        sharding.refuse_repeats_across_ranks(root)
     head, ending = tail.split(root)
     obstacle = _obstacle(head, ending, points, request)
     if obstacle is None:
+        ending.rank = rank if sharding.filters(head) else None
         plan = _pooled(head, ending, bool(points), request.workers)
     elif request.mode == "pooled":
         raise ValueError(
@@ -65,6 +71,7 @@ def make_plan(original: Pipe, request: Request) -> Plan:
         )
     else:
         plan = _replicas(root, obstacle, request)
+    plan.rank = rank
     plan.caches = any(_compat.kind(pipe) == "cache" for pipe in graph.pipes(original))
     return plan
 
@@ -99,9 +106,6 @@ def _obstacle(head: Pipe, ending: tail.Tail, points: list[Pipe], request: Reques
 
 
 def _pooled(head: Pipe, ending: tail.Tail, sharded: bool, workers: int) -> Plan:
-    filters = [pipe for pipe in graph.pipes(head) if _compat.kind(pipe) == "sharding_filter"]
-    if filters:
-        ending.rank = filters[0].instance_id, filters[0].num_of_instances
     cheap = rewrite.is_cheap(head)
     for pipe in graph.pipes(head):
         if cheap and isinstance(pipe, pipes.Elements):
@@ -121,7 +125,7 @@ def _replicas(root: Pipe, reason: str, request: Request) -> Plan:
     if request.workers > 1:
         plan.warnings, alone = _duplication(root)
         plan.workers = 1 if alone else plan.workers
-    plan.replica = Branch(root, max(1, plan.workers), request.init_fn, request.reset_fn)
+    plan.replica = Branch(root, max(1, plan.workers), request.init_fn, request.reset_fn, request.rank)
     return plan
 
 

@@ -28,7 +28,7 @@ _CHEAP = {
 def simplify(root: Pipe) -> Pipe:
     for pipe in graph.pipes(root):
         kind = _compat.kind(pipe)
-        if kind == "wrapper" and type(pipe.iterable) in _CONTAINERS:
+        if kind == "wrapper" and (type(pipe.iterable) in _CONTAINERS or _says_cheap(pipe.iterable)):
             root = graph.replace(root, pipe, Elements(pipe.iterable, pipe.deepcopy))
         elif kind in ("index_shuffle", "index_order") and not isinstance(pipe.datapipe, Keys):
             lookup = Lookup(pipe, pipe.datapipe)
@@ -55,8 +55,10 @@ def _look_up_late(root: Pipe, lookup: Lookup) -> Pipe:
 def is_cheap(root: Pipe) -> bool:
     """Whether a graph only orders what it already holds: it runs no user code and never waits."""
     return all(
-        _compat.kind(pipe) in _CHEAP
-        or isinstance(pipe, (Elements, Keys))
-        or getattr(type(pipe), "_cheap", False)
+        _compat.kind(pipe) in _CHEAP or isinstance(pipe, (Elements, Keys)) or _says_cheap(pipe)
         for pipe in graph.pipes(root)
     )
+
+
+def _says_cheap(source: object) -> bool:
+    return getattr(type(source), "_cheap", False)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import random
+import zlib
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ import numpy as np
 import torch
 
 _MASK = (1 << 64) - 1
+GLOBALS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
 
 # Streams that one epoch's seed is split into.
 SAMPLES, BATCHES, SHARED, LOCAL, PIPES = range(5)
@@ -32,6 +35,12 @@ class Epoch(NamedTuple):
     shared: tuple[int, ...]  # alike on all ranks: one for each random pipe before sharding, at least one
     local: tuple[int, ...]  # likewise, for the pipes after it
     reset_fn: bytes | None = None  # from an earlier service in a SequentialReadingService, pickled
+    offset: int = 0  # items before the sharding point that a run with another number of ranks has used
+
+    def on_rank(self, rank: int) -> Epoch:
+        """Derive the local seeds from the shared ones."""
+        seed = mix(mix(self.shared[0], LOCAL), rank)
+        return self._replace(local=tuple(mix(seed, index) for index in range(len(self.local))))
 
     def seed_pipes(self, shared: Sequence[Any], local: Sequence[Any], worker: int | None) -> None:
         for index, pipe in enumerate(shared):
@@ -52,12 +61,35 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def global_mark() -> int:
+    """A fingerprint of torch's global generator."""
+    return _mark(torch.default_generator)
+
+
+def _mark(generator: torch.Generator) -> int:
+    return zlib.crc32(generator.get_state().numpy().data)
+
+
+class ReseedWatch:
+    """Tells whether torch's global generator was seeded between two calls that have a draw between them."""
+
+    def __init__(self) -> None:
+        self._seed: int | None = None
+        self._marks: deque[int] = deque(maxlen=64)
+
+    def reseeded(self) -> bool:
+        seed, mark, before = torch.initial_seed(), global_mark(), self._seed
+        repeats = mark in self._marks or mark == _mark(torch.Generator().manual_seed(seed))
+        self._seed = seed
+        self._marks.append(mark)
+        return before is not None and (seed != before or repeats)
+
+
 def can_reseed(generator: object) -> bool:
-    hidden = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
-    return not isinstance(generator, random.SystemRandom) and not any(generator is g for g in hidden)
+    return not isinstance(generator, random.SystemRandom) and not any(generator is g for g in GLOBALS)
 
 
-def _get(generator: Any) -> Any:
+def get_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
@@ -65,7 +97,7 @@ def _get(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def _set(generator: Any, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
@@ -76,7 +108,7 @@ def _set(generator: Any, state: Any) -> None:
 
 def _reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
-        _set(generator, type(generator.bit_generator)(seed).state)
+        set_state(generator, type(generator.bit_generator)(seed).state)
     elif isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, random.Random):
@@ -84,7 +116,7 @@ def _reseed(generator: Any, seed: int) -> None:
     elif isinstance(bits := generator._bit_generator, np.random.MT19937):
         generator.seed(seed >> 32)
     else:
-        _set(generator, {**type(bits)(seed).state, "has_gauss": 0, "gauss": 0.0})
+        set_state(generator, {**type(bits)(seed).state, "has_gauss": 0, "gauss": 0.0})
 
 
 def _plain(state: Any) -> Any:
@@ -93,18 +125,20 @@ def _plain(state: Any) -> Any:
     return state.tolist() if isinstance(state, (np.ndarray, torch.Tensor)) else state
 
 
+def _digest(generator: Any) -> int:
+    state = repr(_plain(get_state(generator))).encode()
+    return int.from_bytes(hashlib.blake2b(state, digest_size=8).digest(), "little")
+
+
 class Owned:
     """Generators that user code owns. Each is reseeded together with a hash of its initial state."""
 
     def __init__(self, generators: Sequence[Any]) -> None:
         self.generators = list(generators)
-        self._salts = [
-            int.from_bytes(hashlib.blake2b(repr(_plain(_get(g))).encode(), digest_size=8).digest(), "little")
-            for g in generators
-        ]
+        self.salts = list(map(_digest, generators))
 
     def seed(self, seed: int) -> None:
-        for generator, salt in zip(self.generators, self._salts):  # noqa: B905
+        for generator, salt in zip(self.generators, self.salts):  # noqa: B905
             _reseed(generator, mix(seed, salt))
 
 
@@ -150,7 +184,7 @@ class Draws:
             random.getstate(),
             self._numpy.get(),
             torch.default_generator.get_state(),
-            *map(_get, self._owned),
+            *map(get_state, self._owned),
         )
 
     def _swap(self, *_: object) -> None:
@@ -159,6 +193,6 @@ class Draws:
         self._numpy.set(numpy)
         torch.default_generator.set_state(tensors)
         for generator, state in zip(self._owned, owned, strict=True):
-            _set(generator, state)
+            set_state(generator, state)
 
     __enter__ = __exit__ = _swap

@@ -10,16 +10,19 @@ from typing import Any, NamedTuple
 from torchdata_ext import _compat
 from torchdata_ext._plan import graph, seeding
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.pipes import PerItem
+from torchdata_ext._plan.pipes import GETITEMS_CHUNK, PerItem
 from torchdata_ext._plan.scope import Scope
 
-GETITEMS_CHUNK = 16  # fixed, so that timing cannot change which items share a call
+_WIDEST_BATCH = 1 << 28
 
 
 class Stage(NamedTuple):
     name: str
     fn: Callable[[Any], Any]
     many: Callable[[list[Any]], Sequence[Any]] | None = None
+
+    def apply(self, value: Any) -> Any:
+        return _apply([self], value, "input", value)
 
 
 class StageError(Exception):
@@ -36,6 +39,14 @@ class Tail:
     stacks: bool = False  # default collation follows the batch pipe
     batch_stages: list[Stage] = dataclasses.field(default_factory=list)
     rank: tuple[int, int] | None = None  # (index, count) at the sharding point, if there is one
+    sizes_vary: bool = False  # then batch_size is only typical
+    in_turn: bool = False  # batch n is made whole, by worker n modulo their count
+    setup: Callable[[int], object] | None = None  # called with its number in each worker that starts
+
+    @property
+    def stride(self) -> int:
+        """Positions from one batch's first item to the next's."""
+        return _WIDEST_BATCH if self.sizes_vary else self.batch_size
 
     @property
     def grain(self) -> int:
@@ -53,7 +64,9 @@ class Tail:
         return [s.name for s in self.item_stages] + middle + [s.name for s in self.batch_stages]
 
     def scope(self) -> Scope:
-        return Scope([stage[1:] for stage in (*self.item_stages, *self.batch_stages)] + [self.wrapper])
+        return Scope(
+            [stage[1:] for stage in (*self.item_stages, *self.batch_stages)] + [self.wrapper, self.setup]
+        )
 
 
 def split(root: Pipe) -> tuple[Pipe, Tail]:
@@ -72,8 +85,8 @@ def split(root: Pipe) -> tuple[Pipe, Tail]:
             root = root.source
         elif kind == "batch" and batcher is None:
             batcher, root = root, root.datapipe
-        elif kind == "prefetch":  # the service prefetches, within its budget
-            root = root.source_datapipe
+        elif kind == "prefetch" or getattr(type(root), "_prefetches", False):
+            (root,) = graph.inputs(root)  # the service prefetches, within its budget
         else:
             break
     if batcher is None:
@@ -101,17 +114,24 @@ def describe_item(item: Any) -> str:
 class TailRunner:
     """Runs a tail. Random numbers depend on the epoch and the position alone, so any worker gets the same."""
 
-    def __init__(self, tail: Tail) -> None:
+    def __init__(self, tail: Tail, worker: int | None = None) -> None:
         self.tail = tail
+        before = tail.scope().generators if tail.setup else []
+        states = seeding.Owned(before).salts
+        if tail.setup is not None and worker is not None:
+            tail.setup(worker)
         self.scope = tail.scope()
         self.owned = seeding.Owned(self.scope.generators)
+        if tail.setup is not None and self.owned.salts != states:  # they may now differ between workers
+            self.owned.salts = list(range(len(self.owned.salts)))
         self._rank, self._ranks = tail.rank or (0, 1)
-        self._sample_seed = self._batch_seed = 0
+        self._sample_seed = self._batch_seed = self._first = 0
 
     def begin(self, epoch: seeding.Epoch) -> None:
         seed = (epoch.shared if self.tail.rank else epoch.local)[0]
         self._sample_seed = seeding.mix(seed, seeding.SAMPLES)
         self._batch_seed = seeding.mix(seed, seeding.BATCHES)
+        self._first = epoch.offset + self._rank
         self._seed(self._batch_seed, -1)
         self.scope.call("set_epoch", epoch.number)
 
@@ -119,7 +139,7 @@ class TailRunner:
         self.scope.call("release")
 
     def _seed(self, stream: int, position: int) -> None:
-        seed = seeding.mix(stream, position * self._ranks + self._rank)
+        seed = seeding.mix(stream, self._first + position * self._ranks)
         seeding.seed_globals(seed)
         if self.owned.generators:
             self.owned.seed(seed)

@@ -41,6 +41,7 @@ class Delivery(NamedTuple):
     rows: RowBuffer | None  # with pieces: all are in these rows; without it all are loose
     claims: dict[int, Claim]
     nbytes: int
+    number: int  # the batch's, in its epoch
 
     def open(self, returns: Returns) -> Any:
         try:

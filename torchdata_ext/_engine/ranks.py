@@ -1,0 +1,113 @@
+"""What the ranks of a process group say to each other. Only the consumer's thread calls this."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchdata_ext._engine.stats import Tally
+from torchdata_ext._plan.sharding import Rank
+
+_FAILED, _ENDED, _HAS_BATCH = range(3)
+_LEAST_COUNTED = 16  # dropped batches that are loaded only to count them; a tenth of the epoch if more
+
+
+def current() -> Rank | None:
+    up = dist.is_available() and dist.is_initialized()
+    return Rank(dist.get_rank(), dist.get_world_size()) if up else None
+
+
+class Ranks:
+    """A gloo group of its own, so that nothing touches the accelerator or crosses the model's collectives."""
+
+    def __init__(self) -> None:
+        self._group: Any = dist.new_group(backend="gloo")
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [None] * dist.get_world_size()
+        with _explained():
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def least(self, value: int) -> int:
+        cell = torch.tensor([value], device="cpu")
+        with _explained():
+            dist.all_reduce(cell, dist.ReduceOp.MIN, group=self._group)
+        return int(cell)
+
+    def close(self) -> None:
+        group, self._group = self._group, None
+        if group is not None and current() is not None:
+            with contextlib.suppress(ValueError, RuntimeError):  # it went with an earlier default group
+                dist.destroy_process_group(group)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"The loader lost contact with another rank, which has died or is not iterating it: {error}"
+        ) from error
+
+
+class Counted:
+    """Stops at a step that all ranks know beforehand."""
+
+    def __init__(self, batches: Iterator[Any], own: int, steps: int, tally: Tally) -> None:
+        self._batches, self._own, self._left, self._tally = batches, own, steps, tally
+        self._extra = own - steps
+
+    def __iter__(self) -> Counted:
+        return self
+
+    def __next__(self) -> Any:
+        if self._left <= 0:
+            self._tally.dropped_batches, self._tally.complete = self._extra, True
+            raise StopIteration
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            raise RuntimeError(
+                f"The graph's len() promised {self._own} batches, but it ended sooner, and the other ranks "
+                "would wait for this one. Mend __len__, or remove it."
+            ) from None
+        self._left -= 1
+        return batch
+
+
+class Polled:
+    """Asks all ranks at each step whether they have a batch."""
+
+    def __init__(self, batches: Iterator[Any], ranks: Ranks, tally: Tally) -> None:
+        self._batches, self._ranks, self._tally = batches, ranks, tally
+        self._ended = False
+
+    def __iter__(self) -> Polled:
+        return self
+
+    def __next__(self) -> Any:
+        if self._ended:
+            raise StopIteration
+        try:
+            found = list(itertools.islice(self._batches, 1))
+        except Exception:
+            with contextlib.suppress(RuntimeError):
+                self._ranks.least(_FAILED)
+            raise
+        verdict = self._ranks.least(_HAS_BATCH if found else _ENDED)
+        if verdict == _HAS_BATCH:
+            return found[0]
+        if verdict == _FAILED:
+            raise RuntimeError("Loading failed on another rank. Its output has the cause.")
+        tally, steps = self._tally, self._tally.batches - len(found)
+        rest = itertools.islice(self._batches, max(_LEAST_COUNTED, steps // 10))
+        tally.dropped_batches = len(found) + sum(1 for _ in rest)
+        tally.batches, tally.complete, self._ended = steps, True, True
+        raise StopIteration

@@ -1,0 +1,47 @@
+"""Where a DataLoader2 epoch's seeds come from, so that a checkpoint can tell all later ones.
+
+A seeded loader hands the service one generator, which moves on. An unseeded one reseeds it at each epoch
+from torch's global generator, which training moves too and no checkpoint of ours holds. So only the first of
+those seeds is taken, and the first after each ``torch.manual_seed``; otherwise the generator carries on.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchdata_ext import _compat
+from torchdata_ext._plan.seeding import ReseedWatch
+
+
+class SeedChain:
+    def __init__(self, state: Any = None) -> None:
+        self.state = state  # the generator's, after the latest epoch's draws
+        self._watch = ReseedWatch()
+
+    def saved(self) -> Any:
+        if self.state is None:
+            self.state = _compat.unseeded_generator_state()
+            self._watch.reseeded()
+        return self.state
+
+    def draw(self, generator: Any, shared: int, local: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        if not self._step() and self.state is not None and _compat.called_by_unseeded_loader():
+            _compat.set_generator_state(generator, self.state)
+        seeds = (
+            tuple(generator.generate_shared_seed() for _ in range(shared)),
+            tuple(generator.generate_seed() for _ in range(local)),
+        )
+        self.state = _compat.generator_state(generator)
+        return seeds
+
+    def resume(self, generator: Any) -> None:
+        """For an epoch that has drawn its seeds in an earlier run."""
+        self._step()
+        _compat.set_generator_state(generator, self.state)
+
+    def _step(self) -> bool:
+        reseeded = self._watch.reseeded()
+        torch.empty((), dtype=torch.int64, device="cpu").random_()  # as torch's DataLoader does
+        return reseeded

@@ -1,0 +1,174 @@
+"""How items are got from torch's two kinds of dataset."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import ConcatDataset, IterDataPipe, Subset, get_worker_info
+
+from torchdata_ext import _compat
+from torchdata_ext._plan.pipes import copied
+
+
+def _is_plain(dataset: Any, cls: type) -> bool:
+    """Whether ``dataset`` looks items up as torch's ``cls`` does."""
+    names = "__getitem__", "__getitems__"
+    own = type(dataset)
+    return isinstance(dataset, cls) and all(getattr(own, n, None) is getattr(cls, n, None) for n in names)
+
+
+def loads_many(dataset: Any, through_concat: bool) -> bool:
+    """Whether there is a ``__getitems__`` that is more than ``Subset``'s loop."""
+    if _is_plain(dataset, Subset):
+        return loads_many(dataset.dataset, through_concat)
+    if through_concat and _is_plain(dataset, ConcatDataset):
+        return any(loads_many(part, True) for part in dataset.datasets)
+    return callable(getattr(dataset, "__getitems__", None))
+
+
+def _load_many(dataset: Any, indices: list[Any]) -> list[Any]:
+    if _is_plain(dataset, Subset):
+        return _load_many(dataset.dataset, [dataset.indices[index] for index in indices])
+    if _is_plain(dataset, ConcatDataset):
+        return _load_from_parts(dataset, indices)
+    if not callable(getattr(dataset, "__getitems__", None)):
+        return [dataset[index] for index in indices]
+    items = dataset.__getitems__(indices)
+    if not isinstance(items, list) or len(items) != len(indices):
+        raise TypeError(
+            f"{type(dataset).__name__}.__getitems__ must return a list of one sample for each index. If it "
+            "makes whole batches, use torchdata_ext.DataLoader, or batch indices and map it over them."
+        )
+    return items
+
+
+def _load_from_parts(dataset: ConcatDataset, indices: list[Any]) -> list[Any]:
+    ends = dataset.cumulative_sizes
+    wanted: dict[int, dict[int, int]] = {}
+    for row, index in enumerate(indices):
+        index = int(index) + (ends[-1] if index < 0 else 0)
+        part = bisect.bisect_right(ends, index)
+        wanted.setdefault(part, {})[row] = index - (ends[part - 1] if part else 0)
+    found: dict[int, Any] = {}
+    for part, rows in wanted.items():
+        found.update(zip(rows, _load_many(dataset.datasets[part], list(rows.values())), strict=True))
+    return [found[row] for row in range(len(indices))]
+
+
+class Held:
+    """A dataset inside a pipe. This is no collection, so torch's graph search does not pickle it."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def one(self, index: int) -> Any:
+        item = self.dataset[index]
+        # A list hands out the records that it stores, and a map may change them in place.
+        return copied(item) if type(self.dataset) in (list, tuple) else item
+
+    def many(self, indices: list[int]) -> list[Any]:
+        return _load_many(self.dataset, indices)
+
+
+class Streamed(IterDataPipe):
+    """All items of an ``IterableDataset``: in a worker of ours it is told that it is the only one."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.held = Held(dataset)
+        self.seed: int | None = None  # set in a worker of ours
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._alone()
+
+    def _alone(self) -> Iterator[Any]:
+        dataset = self.held.dataset
+        return (
+            iter(dataset)
+            if self.seed is None
+            else _as_worker(dataset, _compat.worker_info(0, 1, self.seed, dataset))
+        )
+
+    def __len__(self) -> int:
+        return len(self.held.dataset)
+
+    def _describe(self) -> str:
+        return type(self.held.dataset).__name__
+
+
+class Divided(Streamed):
+    """An ``IterableDataset`` that takes its own share, and sees the worker's real ``get_worker_info()``."""
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.held.dataset
+
+
+class SelfSharded(Divided):
+    """An ``IterableDataset`` with no sharding filter after it. It takes its share by ``get_worker_info()``.
+
+    One that gives its first item without asking would repeat in every worker, so the first reads it alone.
+    """
+
+    def __init__(self, dataset: Any, trusted: bool) -> None:
+        super().__init__(dataset)
+        self.trusted = trusted  # a worker_init_fn may have divided it
+        self.groups: dict[int, tuple[int, int]] = {}
+
+    def apply_sharding(self, count: int, index: int, sharding_group: int) -> None:
+        self.groups[sharding_group] = count, index
+
+    def __iter__(self) -> Iterator[Any]:
+        ranks, rank = self.groups.get(_compat.SHARDING_PRIORITIES.DISTRIBUTED, (1, 0))
+        workers, worker = self.groups.get(_compat.SHARDING_PRIORITIES.MULTIPROCESSING, (1, 0))
+        index, count, dataset = worker * ranks + rank, workers * ranks, self.held.dataset
+        if count == 1:
+            yield from self._alone()
+            return
+        info = _WatchedInfo(index, count, (self.seed or 0) + index, dataset)
+        items = _as_worker(dataset, info)
+        first = list(itertools.islice(items, 1))
+        if first and not (info.asked or self.trusted):
+            problem = f"{type(dataset).__name__} does not divide its items by get_worker_info()"
+            if ranks > 1:
+                raise RuntimeError(f"{problem}, so all ranks would repeat them. Add .sharding_filter().")
+            if index:
+                return
+            warnings.warn(f"{problem}, so one worker reads it. Add .sharding_filter().", stacklevel=2)
+            info.num_workers = 1
+        while first:
+            yield first.pop()
+        yield from items
+
+    def __len__(self) -> int:
+        if any(count > 1 for count, _ in self.groups.values()):
+            raise TypeError(f"The length of a worker's share of {self._describe()} is not known")
+        return super().__len__()
+
+
+class _WatchedInfo:
+    def __init__(self, index: int, count: int, seed: int, dataset: Any) -> None:
+        self._index, self.num_workers, self.seed, self.dataset = index, count, seed, dataset
+        self.asked = False
+
+    @property
+    def id(self) -> int:
+        self.asked = True
+        return self._index
+
+
+def _as_worker(dataset: Any, info: Any) -> Iterator[Any]:
+    """Iterate with ``info`` in force for the dataset alone."""
+    items, outer = None, get_worker_info()
+    while True:
+        _compat.set_worker_info(info)
+        try:
+            items = iter(dataset) if items is None else items
+            item = next(items, info)
+        finally:
+            _compat.set_worker_info(outer)
+        if item is info:
+            return
+        yield item

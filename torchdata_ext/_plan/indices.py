@@ -1,0 +1,102 @@
+"""Pipes of indices, which can be entered at any position without walking there."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe
+
+from torchdata_ext import _compat
+from torchdata_ext._plan.graph import Pipe
+
+_BLOCK = 1024  # indices that are Python objects at one time
+
+
+class Indices(IterDataPipe):
+    _cheap = True
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def __iter__(self) -> Iterator[int]:
+        yield from range(self.length)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def _describe(self) -> str:
+        return f"{self.length:,} indices"
+
+
+class Permutation(IterDataPipe):
+    """Shuffles all of its source's indices. It is seeded and switched off as torch's shuffle is."""
+
+    _cheap = True
+
+    def __init__(self, source: IterDataPipe) -> None:
+        self.source = source
+        self._enabled = True
+        self._seed: int | None = None
+
+    def set_shuffle(self, shuffle: bool = True) -> Permutation:
+        self._enabled = shuffle
+        return self
+
+    def set_seed(self, seed: int) -> Permutation:
+        self._seed = seed
+        return self
+
+    def _order(self) -> range | np.ndarray:
+        order = _whole(self.source)
+        if order is None:
+            order = np.fromiter(self.source, np.int64)
+        if not self._enabled:
+            return order
+        if isinstance(order, range):
+            order = np.arange(order.start, order.stop, order.step, np.min_scalar_type(order.stop))
+        seed, self._seed = self._seed, None
+        if seed is None:
+            seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        # Checkpoints rely on this order, and NumPy freezes RandomState's algorithms but not Generator's.
+        np.random.RandomState([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF]).shuffle(order)
+        return order
+
+    def __iter__(self) -> Iterator[int]:
+        yield from _walk(self._order())
+
+    def __len__(self) -> int:
+        return len(self.source)  # type: ignore[arg-type]
+
+    def _describe(self) -> str:
+        return "shuffle (all indices)"
+
+
+def _whole(pipe: Pipe) -> range | np.ndarray | None:
+    if isinstance(pipe, Indices):
+        return range(pipe.length)
+    return pipe._order() if isinstance(pipe, Permutation) else None
+
+
+def _walk(order: range | np.ndarray) -> Iterator[int]:
+    if isinstance(order, range):
+        return iter(order)
+    blocks = (order[start : start + _BLOCK].tolist() for start in range(0, len(order), _BLOCK))
+    return itertools.chain.from_iterable(blocks)
+
+
+def items_from(head: Pipe, start: int, offset: int) -> Iterator[Any]:
+    """A head's items from number ``start``. Only what follows ``offset`` items is dealt to the ranks."""
+    step = 1
+    if _compat.kind(head) == "sharding_filter":
+        head, start, step = (
+            head.source_datapipe,
+            head.instance_id + start * head.num_of_instances,
+            head.num_of_instances,
+        )
+    start += offset
+    order = _whole(head)
+    return itertools.islice(head, start, None, step) if order is None else _walk(order[start::step])

@@ -1,0 +1,91 @@
+"""Divide a graph's items among ranks and among workers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torchdata_ext import _compat
+from torchdata_ext._plan import graph, tail
+from torchdata_ext._plan.datasets import SelfSharded, Streamed
+from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.pipes import Junction
+
+_GROUPS = _compat.SHARDING_PRIORITIES
+
+
+class Rank(NamedTuple):
+    number: int = 0
+    total: int = 1
+
+
+def filters(root: Pipe) -> list[Pipe]:
+    return [pipe for pipe in graph.pipes(root) if _compat.kind(pipe) == "sharding_filter"]
+
+
+def dispatched(pipe: Pipe) -> bool:
+    return any(isinstance(source, Junction) for source in graph.pipes(pipe))
+
+
+def found_rank(root: Pipe) -> Rank:
+    """The share that the user, or an earlier service, has given the graph already."""
+    ranks = (Rank(pipe.instance_id, pipe.num_of_instances) for pipe in filters(root))
+    return next((rank for rank in ranks if rank.total > 1), Rank())
+
+
+def free_streams(root: Pipe, trusted: bool) -> Pipe:
+    """Let each ``IterableDataset`` that no sharding point follows divide itself."""
+    points = [pipe for pipe in graph.pipes(root) if graph.is_sharding_point(pipe)]
+    covered = {id(pipe) for point in (*points, *filters(root)) for pipe in graph.pipes(point)}
+    for pipe in graph.pipes(root):
+        if type(pipe) is Streamed and id(pipe) not in covered:
+            root = graph.replace(root, pipe, SelfSharded(pipe.held.dataset, trusted))
+    return root
+
+
+def by_rank(root: Pipe, rank: Rank) -> Pipe:
+    """Give the graph one rank's share, adding a filter where it has none that divides among ranks."""
+    if rank.total == 1 or found_rank(root).total > 1:
+        return root
+    if not any(map(_divides_ranks, graph.pipes(root))):
+        points = [pipe for pipe in graph.pipes(root) if graph.is_sharding_point(pipe)]
+        for point in points:
+            source = point.source_datapipe
+            point.source_datapipe = source.sharding_filter(_GROUPS.DISTRIBUTED)
+        if not points:
+            head, _ = tail.split(root)
+            root = graph.replace(root, head, head.sharding_filter())
+    for pipe in filter(_divides_ranks, graph.pipes(root)):
+        if _compat.shards_in_groups(pipe):  # the others are told of rank and worker at once
+            pipe.apply_sharding(rank.total, rank.number, sharding_group=_GROUPS.DISTRIBUTED)
+    return root
+
+
+def refuse_repeats_across_ranks(root: Pipe) -> None:
+    for pipe in graph.pipes(root, stop=_divides_ranks):
+        for source in graph.inputs(pipe) if _compat.kind(pipe) in ("concat", "mux") else ():
+            if not any(map(_divides_ranks, graph.pipes(source))):
+                raise ValueError(
+                    f"{graph.name(pipe)} reads {graph.name(source)}, which is not sharded, so every rank would "
+                    "repeat its items. Put one .sharding_filter() after it, or one on each input."
+                )
+
+
+def _divides_ranks(pipe: Pipe) -> bool:
+    if _compat.kind(pipe) == "sharding_filter":
+        return pipe.sharding_group_filter in (None, _GROUPS.DISTRIBUTED)
+    return graph.has_method(pipe, "apply_sharding")
+
+
+def by_worker(root: Pipe, count: int, index: int, rank: Rank) -> None:
+    for pipe in graph.pipes(root):
+        if not graph.has_method(pipe, "apply_sharding") or dispatched(pipe):
+            continue
+        if not _compat.shards_in_groups(pipe):
+            pipe.apply_sharding(count * rank.total, index * rank.total + rank.number)
+            continue
+        # A filter that the user has sharded by hand takes no second group beside the default one.
+        if _compat.kind(pipe) == "sharding_filter" and _GROUPS.DEFAULT in pipe.groups:
+            if pipe.sharding_group_filter is not None:
+                continue
+            pipe.groups = {_GROUPS.DISTRIBUTED: pipe.groups[_GROUPS.DEFAULT]}
+        pipe.apply_sharding(count, index, sharding_group=_GROUPS.MULTIPROCESSING)

@@ -1,0 +1,46 @@
+"""A short description of a graph, by which a checkpoint recognises it.
+
+Checkpoints store it, so what it says of a graph must never change.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sized
+
+from torchdata_ext import _compat
+from torchdata_ext._plan import graph
+from torchdata_ext._plan.graph import Pipe
+
+_MOST_PIPES = 32
+_NUMBERS = ("batch_size", "drop_last", "buffer_size", "limit", "length", "_enabled")
+
+
+def signature(root: Pipe) -> list[str]:
+    entries = [_entry(pipe) for pipe in reversed(graph.pipes(root)) if not passes_on(pipe)]
+    if len(entries) > _MOST_PIPES:
+        rest = entries[_MOST_PIPES:]
+        entries[_MOST_PIPES:] = [f"{len(rest)} more ({zlib.crc32(' '.join(rest).encode()):08x})"]
+    return entries
+
+
+def passes_on(pipe: Pipe) -> bool:
+    """Whether the pipe gives its source's items, in their order."""
+    return _compat.kind(pipe) in ("prefetch", "fullsync", "pin") or getattr(type(pipe), "_passes_on", False)
+
+
+def _entry(pipe: Pipe) -> str:
+    state, kind = vars(pipe), _compat.kind(pipe)
+    details = [
+        f"{name.strip('_')}={state[name]}" for name in _NUMBERS if type(state.get(name)) in (int, bool)
+    ]
+    if kind in ("map", "collate"):
+        details = [graph.function_name(pipe.fn)]
+    elif kind == "wrapper":
+        details = [f"length={len(pipe.iterable)}"] if isinstance(pipe.iterable, Sized) else []
+    elif kind in ("index_shuffle", "index_order") and isinstance(pipe.indices, Sized):
+        details = [f"length={len(pipe.indices)}"]
+    elif kind is None and not getattr(type(pipe), "_cheap", False):
+        details = []  # its attributes may be anything
+    name = type(pipe).__name__.removesuffix("IterDataPipe")
+    return f"{name}({', '.join(details)})" if details else name

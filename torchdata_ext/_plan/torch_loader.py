@@ -1,0 +1,115 @@
+"""The plan for the arguments of a torch DataLoader."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
+
+from torchdata_ext import _compat
+from torchdata_ext._plan import branch, graph, seeding, sharding
+from torchdata_ext._plan.datasets import Divided, loads_many
+from torchdata_ext._plan.plan import Plan
+from torchdata_ext._plan.tail import Stage, Tail
+
+_TYPICAL_BATCH = 32
+
+
+@dataclasses.dataclass
+class WorkerSetup:
+    """What torch does in a worker that starts."""
+
+    dataset: Any
+    workers: int
+    base_seed: int
+    init_fn: Callable[[int], Any] | None
+
+    def __call__(self, worker: int) -> list[Any]:
+        """Return the global generators that ``worker_init_fn`` has seeded."""
+        seed = self.base_seed + worker
+        seeding.seed_globals(seeding.mix(self.base_seed, worker))
+        torch.default_generator.manual_seed(seed)
+        _compat.set_worker_info(_compat.worker_info(worker, self.workers, seed, self.dataset))
+        _compat.collate_privately()
+        if self.init_fn is None:
+            return []
+        before = seeding.Owned(seeding.GLOBALS).salts
+        self.init_fn(worker)
+        after = seeding.Owned(seeding.GLOBALS).salts
+        return [g for g, old, new in zip(seeding.GLOBALS, before, after, strict=True) if old != new]
+
+
+class _Collated(IterDataPipe):
+    def __init__(self, source: IterDataPipe, size: int | None, drop_last: bool, collate: Stage) -> None:
+        self.source, self.size, self.drop_last, self.collate = source, size, drop_last, collate
+
+    def __iter__(self) -> Iterator[Any]:
+        items = iter(self.source)
+        return map(
+            self.collate.apply, branch.groups(items, self.size, self.drop_last) if self.size else items
+        )
+
+    def _describe(self) -> str:
+        return f"batch({self.size}), {self.collate.name}" if self.size else self.collate.name
+
+
+def dataset_of(loader: DataLoader) -> Any:
+    return _compat.unwrap_pipe(loader.dataset)
+
+
+def fetches_whole_batches(loader: DataLoader) -> bool:
+    """Whether each entry of the sampler goes to the dataset in one piece."""
+    return loader.batch_sampler is None or loads_many(dataset_of(loader), through_concat=False)
+
+
+def make_plan(loader: DataLoader, mode: str, base_seed: int, rank: sharding.Rank) -> Plan:
+    dataset, workers, fn = dataset_of(loader), loader.num_workers, loader.collate_fn
+    dataset = graph.clone(dataset) if isinstance(dataset, IterDataPipe) else dataset
+    setup = WorkerSetup(dataset, workers, base_seed, loader.worker_init_fn) if workers else None
+    collate = Stage(
+        f"collate({graph.function_name(fn)})", _compat.collate if _compat.is_default_collate(fn) else fn
+    )
+    if not isinstance(dataset, IterableDataset):
+        tail = dataclasses.replace(_tail(loader, dataset, collate), setup=setup, in_turn=mode == "replicas")
+        reason = "mode='replicas' asks for it" if tail.in_turn else "any worker can load any index"
+        sampler = type(
+            loader.sampler if loader.batch_size or loader.batch_sampler is None else loader.batch_sampler
+        )
+        return Plan(
+            reason, workers, tail=tail, source=sampler.__name__, in_order=getattr(loader, "in_order", True)
+        )
+    if mode == "pooled":
+        raise ValueError(
+            "mode='pooled' cannot run an IterableDataset, which has no indices. Use mode='auto'."
+        )
+    if not isinstance(dataset, IterDataPipe):
+        dataset, rank = Divided(dataset), sharding.Rank()
+    elif any(map(graph.is_sharding_point, graph.pipes(dataset))):
+        dataset = sharding.by_rank(dataset, rank)
+    else:
+        rank = sharding.Rank()
+    root = _Collated(dataset, loader.batch_size, loader.drop_last, collate)
+    replica = branch.Branch(root, max(1, workers), rank=rank, setup=setup)
+    return Plan("each worker iterates the dataset", workers, replica=replica, rank=rank)
+
+
+def _tail(loader: DataLoader, dataset: Any, collate: Stage) -> Tail:
+    name = type(dataset).__name__
+    if loader.batch_sampler is None:
+        return Tail([Stage(f"{name}[index]", dataset.__getitem__), collate])
+    if fetches_whole_batches(loader):
+        return Tail([Stage(f"{name}.__getitems__", dataset.__getitems__), collate])
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    size = size if type(size) is int and size > 0 else _TYPICAL_BATCH
+    tail = Tail(
+        [Stage(f"{name}[index]", dataset.__getitem__)], f"batch({loader.batch_size or 'as sampled'})", size
+    )
+    tail.sizes_vary = loader.batch_size is None
+    if collate.fn is _compat.collate:
+        tail.stacks = True
+    else:
+        tail.wrapper, tail.batch_stages = list, [collate]
+    return tail

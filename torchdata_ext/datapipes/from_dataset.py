@@ -1,0 +1,59 @@
+"""Any dataset as a pipe."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch.utils.data import IterableDataset, IterDataPipe
+
+from torchdata_ext._plan.datasets import Held, Streamed, loads_many
+from torchdata_ext._plan.indices import Indices, Permutation
+from torchdata_ext._plan.pipes import Lookup
+
+
+def from_dataset(dataset: Any) -> IterDataPipe:
+    """Return a pipe of a map-style dataset's, a sequence's or an ``IterableDataset``'s items.
+
+    The dataset is not copied. Directly after this, ``.shuffle()`` permutes all indices of a map-style
+    dataset, and ``.sharding_filter()`` divides them, before anything is loaded.
+    """
+    if isinstance(dataset, IterDataPipe):
+        return dataset
+    cls = type(dataset)
+    if isinstance(dataset, (str, bytes)) or (isinstance(dataset, Mapping) and dataset and 0 not in dataset):
+        fix = "Give a sequence of samples, such as a list of paths or of the values."
+    elif not isinstance(dataset, IterableDataset) and hasattr(cls, "__getitem__") and hasattr(cls, "__len__"):
+        return DatasetPipe(Indices(len(dataset)), Held(dataset))
+    elif isinstance(dataset, Iterable) and (
+        isinstance(dataset, IterableDataset) or not isinstance(dataset, Iterator)
+    ):
+        return Streamed(dataset)
+    elif isinstance(dataset, Iterator):
+        fix = "It can be read only once: give a list, a SharedList or an IterableDataset."
+    else:
+        fix = "A dataset needs __getitem__ and __len__, or __iter__."
+    raise TypeError(f"from_dataset() cannot read a {cls.__name__}. {fix}")
+
+
+class DatasetPipe(Lookup):
+    dataset: Held
+
+    def shuffle(self, *, buffer_size: int | None = None, unbatch_level: int = 0) -> IterDataPipe:
+        """Permute all indices. ``buffer_size`` is accepted, as by torch's shuffle, but limits nothing."""
+        if unbatch_level:
+            return self.unbatch(unbatch_level=unbatch_level).shuffle(buffer_size=buffer_size or 10_000)
+        return DatasetPipe(Permutation(self.source), self.dataset)
+
+    def sharding_filter(self, sharding_group_filter: Any = None) -> IterDataPipe:
+        """Divide the indices, so that each item is loaded once."""
+        return DatasetPipe(self.source.sharding_filter(sharding_group_filter), self.dataset)
+
+    def _function(self) -> Callable[[Any], Any]:
+        return self.dataset.one
+
+    def _many(self) -> Callable[[list[Any]], Sequence[Any]] | None:
+        return self.dataset.many if loads_many(self.dataset.dataset, through_concat=True) else None
+
+    def _describe(self) -> str:
+        return f"{type(self.dataset.dataset).__name__}[index]"
