@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 from torchdata_ext import _compat
 from torchdata_ext._engine.errors import WorkerError
 from torchdata_ext.dataloader import DataLoader
+from torchdata_ext.datapipes import bounded_prefetch, bounded_shuffle, cached_map  # noqa: F401  (they register)
 from torchdata_ext.datapipes.from_dataset import from_dataset
 from torchdata_ext.datapipes.handle_cache import HandleCache
 from torchdata_ext.datapipes.memmap_array import MemmapArray
+from torchdata_ext.datapipes.shared_list import SharedList
 from torchdata_ext.datapipes.video_frames import VideoFrames
 from torchdata_ext.monitor.memory_monitor import MemoryMonitor
 
@@ -18,6 +20,7 @@ __all__ = [
     "HandleCache",
     "MemmapArray",
     "MemoryMonitor",
+    "SharedList",
     "VideoFrames",
     "WorkerError",
     "from_dataset",

@@ -226,7 +226,7 @@ def empty_pipe(pipe: Any) -> None:
 
 def unwrap_pipe(dataset: Any) -> Any:
     """Torch's DataLoader wraps a pipe that it is given."""
-    return dataset._datapipe if isinstance(dataset, _DataPipeSerializationWrapper) else dataset
+    return vars(dataset)["_datapipe"] if isinstance(dataset, _DataPipeSerializationWrapper) else dataset
 
 
 def register_functional(name: str, cls: type) -> None:

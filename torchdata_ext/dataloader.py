@@ -124,7 +124,7 @@ class DataLoader(torch.utils.data.DataLoader):
         self._epochs.load(self, state_dict)
 
     def shutdown(self) -> None:
-        """Stop persistent workers now, instead of when the loader is collected. A later epoch starts new ones."""
+        """Stop the workers now, instead of when the loader is collected. A later epoch starts new ones."""
         if self._epochs.engine is not None:
             self._epochs.engine.close()
 

@@ -29,7 +29,9 @@ class DataLoader2(_stock.DataLoader2):
 
     def __init__(self, datapipe: Any, datapipe_adapter_fn: Any = None, reading_service: Any = None) -> None:
         super().__init__(None, datapipe_adapter_fn, None)
-        if reading_service is not None and not hasattr(reading_service, "initialize_iteration"):
+        if reading_service is not None and (
+            isinstance(reading_service, type) or not hasattr(reading_service, "initialize_iteration")
+        ):
             raise TypeError(
                 f"reading_service={reading_service!r} is not a reading service. "
                 "Pass an instance, such as MemoryAwareReadingService()."
@@ -48,12 +50,18 @@ class DataLoader2(_stock.DataLoader2):
             self.datapipe, self._adapted = self.reading_service.initialize(datapipe), True
 
     def __iter__(self) -> Iterator[Any]:
+        self._invalidate()  # first: the last iterator may be collected while this epoch starts
         number = super().__iter__().iterator_id
         if not isinstance(self._datapipe_iter, _Caught):
             self._datapipe_iter: Any = _Caught(self._datapipe_iter)
         iterator = _Iterator(self, number)
         weakref.finalize(iterator, _dropped, weakref.ref(self), number).atexit = False  # type: ignore[misc]
         return iterator
+
+    def _invalidate(self) -> None:
+        self._is_paused = False
+        if self.valid_iterator_id is not None:
+            self.valid_iterator_id += 1
 
     def __len__(self) -> int:
         try:
@@ -66,7 +74,7 @@ class DataLoader2(_stock.DataLoader2):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as small, plain data."""
-        service = self.reading_service
+        service: Any = self.reading_service
         saved = None if self._adapted else self.reading_service_state
         if saved is None and hasattr(service, "checkpoint"):
             saved = service.checkpoint()
@@ -101,7 +109,8 @@ class DataLoader2(_stock.DataLoader2):
         _compat.set_generator_state(self._seed_generator, generator)
 
     def _restore(self, saved: bytes | None) -> None:
-        service, datapipe = self.reading_service, graph.clone(self._datapipe_before_reading_service_adapt)
+        service: Any = self.reading_service
+        datapipe = graph.clone(self._datapipe_before_reading_service_adapt)
         if saved is not None and not hasattr(service, "restore"):
             raise TypeError(
                 f"The state needs the reading service that saved it, not {type(service).__name__}."
@@ -112,9 +121,8 @@ class DataLoader2(_stock.DataLoader2):
             if self._adapted:
                 service.finalize()
             self.datapipe, self._adapted, self.reading_service_state = datapipe, False, saved
-        self._reset_iter, self._is_paused, self._datapipe_iter = True, False, None
-        if self.valid_iterator_id is not None:
-            self.valid_iterator_id += 1
+        self._reset_iter, self._datapipe_iter = True, None
+        self._invalidate()
 
     @classmethod
     def from_state(cls, state: dict[str, Any], reading_service: Any) -> DataLoader2:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing.forkserver
 import select
 import time
 
@@ -30,6 +31,9 @@ class Crew:
         self.links: list[Link] = []
         self._workers, self._slots = plan.workers, plan.workers + len(jobs) - 1
         self._launcher = launcher(jobs, method)
+        if getattr(self._launcher, "_method", None) == "forkserver":
+            # From the scheduler's thread it would inherit a blocked SIGINT, and pass that on to others.
+            multiprocessing.forkserver.ensure_running()
 
     @property
     def living(self) -> list[Link]:

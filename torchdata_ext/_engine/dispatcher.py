@@ -21,7 +21,7 @@ class Dispatcher:
         self._queues: list[deque[m.Group]] = [deque() for _ in range(context.workers)]
         self._assigned = [0] * context.workers  # items queued for, or sent to, each worker's current process
         self._waiting: set[int] = set()
-        self._position = 0
+        self._position = self.passed_over = 0
         self._end: m.Exhausted | Exception | None = None
 
     def begin_head(self) -> int | None:
@@ -48,6 +48,8 @@ class Dispatcher:
                 self._assigned[slot] += 1
                 self._queues[slot].append(group)
                 self._budget.charged += group.nbytes
+            else:
+                self.passed_over += 1
         for slot in sorted(self._waiting):
             if self._queues[slot] or isinstance(self._end, m.Exhausted):
                 self._context.links[slot].send(m.Deal(self._empty(slot, _AHEAD) or None))

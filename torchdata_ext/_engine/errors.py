@@ -38,7 +38,7 @@ class Failure(NamedTuple):
         if isinstance(error, StageError) and error.__cause__ is not None:
             where, error = f"{where}, {error}", error.__cause__
         report = f"Raised in {where}:\n" + "".join(traceback.format_exception(error)).rstrip()
-        if "re-initialize" in str(error) and "forked subprocess" in str(error):
+        if "re-initialize" in report and "forked subprocess" in report:
             report += (
                 "\nA forked worker cannot use the accelerator. Keep loading on the CPU, "
                 "or pass multiprocessing_context='spawn' to the service."

@@ -71,6 +71,10 @@ class Pump:
                     self._recover(self._idle, self._report)
         finally:
             self.closing.set()
+            for run in list(self.runs):
+                abandon(run.ready)
+                run.started.set()
+                run.released.set()
             self.crew.close()
             self.pool.release()
             self.in_flight = 0, 0
@@ -103,7 +107,7 @@ class Pump:
         held: list[Scheduler] = []  # it claims the buffers that workers may write until they have ended
 
         def release_failed(error: Exception) -> None:
-            run.release_error = error
+            run.release_error = run.release_error or error
 
         try:
             self._recover(lambda: self._serve(run, held), run.ready.put)
@@ -116,9 +120,11 @@ class Pump:
                 link.tasks.clear()
             held.clear()
             abandon(run.ready)
-            self._release()
-            run.started.set()
-            run.released.set()
+            try:
+                self._recover(self._release, release_failed)
+            finally:
+                run.started.set()
+                run.released.set()
 
     def _scheduler(self, run: Run) -> Scheduler:
         plan, context, budget = self._plan, self._context, Budget(run.budget_bytes, self._copies)
@@ -170,11 +176,13 @@ class Pump:
                     supervisor.hear(link, dead)
 
     def _release(self) -> None:
-        if self._head is not None:
-            self._head.release()
-        if self._settings.between_epochs != "keep":
-            self.pool.release()
-            heap.trim()
-        self._rest()
-        for link in self.crew.living:
-            link.channel.flush()
+        try:
+            if self._head is not None:
+                self._head.release()
+        finally:
+            if self._settings.between_epochs != "keep":
+                self.pool.release()
+                heap.trim()
+            self._rest()
+            for link in self.crew.living:
+                link.channel.flush()

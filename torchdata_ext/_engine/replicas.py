@@ -45,6 +45,10 @@ class ReplicaScheduler(Scheduler):
         needed = link.slot in self._rotation and link.slot not in self._lost_for_good
         return self._received[link.slot] if needed else None
 
+    @property
+    def replayed(self) -> int:
+        return self._dispatcher.passed_over if self._dispatcher else 0
+
     def _exhausted(self) -> bool:
         return not self._rotation
 

@@ -31,6 +31,8 @@ class Host(Protocol):
 
     def check(self, position: int) -> None: ...
 
+    def replayed(self) -> None: ...
+
     def dispatched(self) -> Iterator[Any]: ...
 
 
@@ -200,6 +202,7 @@ class Stream:
                         f"{self._stage} gave {self._skip} results, but only {replayed} when it was replayed. "
                         "A source that can be read only once cannot be recovered or resumed."
                     )
+                self._host.replayed()
             self._skip = 0
             self._host.check(self._number)
             result: Any = next(self._results, _END)

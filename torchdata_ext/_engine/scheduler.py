@@ -111,6 +111,11 @@ class Scheduler:
         return len(self._open) + len(self._published)
 
     @property
+    def replayed(self) -> int:
+        """Items that were made again only to be passed over, and that no worker counts."""
+        return 0
+
+    @property
     def starved(self) -> bool:
         """Whether the consumer would have to wait."""
         return not self._published and not self.done

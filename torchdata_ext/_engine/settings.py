@@ -76,6 +76,7 @@ class Settings:
             raise ValueError(
                 f"timeout={seconds!r} is not valid. Give seconds above 0, or None to wait for ever."
             )
+        self.timeout = None if seconds is None else float(seconds)
         count(self.max_restarts, "max_restarts", 0)
 
     def fixed_window(self) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import faulthandler
 import io
 import os
+import re
 import signal
 
 from torchdata_ext._system import shm
@@ -12,10 +13,11 @@ from torchdata_ext._system import shm
 IDLE, WORKING, RELEASING = range(3)
 DUMP_SIGNAL = signal.SIGUSR2  # the worker writes its stack and dies
 
-CANCELLED, PHASE, POSITION = range(3)  # the first is the loader's to write, the others the worker's
+CANCELLED, PHASE, POSITION, REPLAYED = range(4)  # the first is the loader's to write, the others the worker's
 NOWHERE = -1  # as a position; below it, ``finishing(batch)``
 _TEXT_AT = 64
 BYTES = 64 << 10
+_INHERITED = re.compile(r'(?m)^  File ".*_engine/worker\.py".*\n(?:  .*\n?)*')
 
 
 def finishing(batch: int) -> int:
@@ -38,4 +40,5 @@ class Status:
 
     def stack(self) -> str:
         text = self._mapping.view(_TEXT_AT, BYTES - _TEXT_AT).tobytes().rstrip(b"\0").decode(errors="replace")
-        return text.partition("Extension modules:")[0].strip()
+        # Below the worker's loop, a forked process still has the frames that its parent had.
+        return _INHERITED.sub("", text.partition("Extension modules:")[0]).strip()

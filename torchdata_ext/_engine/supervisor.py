@@ -49,6 +49,7 @@ class Supervisor:
         self._deaths = 0
         self._under_way = False
         self._last_ready = 0.0
+        self._replayed = 0
 
     def enlist(self) -> None:
         """Bring workers into the epoch: all together at its start, so that a broken one always shows."""
@@ -134,6 +135,10 @@ class Supervisor:
 
     def time_out(self) -> None:
         living, awaited = self._crew.living, self._scheduler.awaited()
+        replayed = self._scheduler.replayed + sum(link.status.cells[status.REPLAYED] for link in living)
+        if replayed != self._replayed:  # a replay may take long, as long as it moves
+            self._replayed, self._last_ready = replayed, time.monotonic()
+            return
         busy = [link for link in living if not link.ready or link.status.cells[status.PHASE] != status.IDLE]
         stuck = [link for link in living if link in awaited] or busy
         lines = [

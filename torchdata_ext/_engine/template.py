@@ -57,6 +57,8 @@ class Template:
         return self._ask(("reap", pid), [])
 
     def _ask(self, request: tuple[str, int], files: list[HasFileno]) -> Any:
+        if self._channel.socket.fileno() < 0:
+            raise TemplateLost
         try:
             self._channel.send(request, files)
             return self._channel.receive()[0]

@@ -10,7 +10,6 @@ import signal
 import socket
 import sys
 import time
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,10 +17,11 @@ from torchdata_ext._engine import job as jobs
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import Failure
+from torchdata_ext._engine.mailbox import Mailbox
 from torchdata_ext._engine.roles import Cancelled, Pooled, Stream
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._system import forks, heap, lifeline, threads
-from torchdata_ext._transport.channel import Channel, Files, close_all
+from torchdata_ext._transport.channel import Channel, close_all
 from torchdata_ext._transport.parcels import Attached
 
 
@@ -79,11 +79,10 @@ class Worker:
         self.cells = page.cells
         self.buffers = Attached()
         self.name = "the head process" if job.groups else f"worker {slot}"
-        self._channel = channel
+        self._channel = Mailbox(channel)
         self._gauge = heap.Gauge()
         self._serial = 0
         self._running = False
-        self._held_back: deque[tuple[Any, Files]] = deque()
         self._idle_s = 0.0
         self._role = Pooled(self, job, slot) if isinstance(job.part, Tail) else Stream(self, job, slot)
         gc.freeze()  # collections then neither scan nor dirty what was inherited
@@ -94,23 +93,17 @@ class Worker:
         if self.cells[status.CANCELLED] >= self._serial:
             raise Cancelled
 
+    def replayed(self) -> None:
+        self.cells[status.REPLAYED] += 1
+
     def dispatched(self) -> Iterator[Any]:
-        """The boxed items that the loader deals to this worker."""
-        while True:
-            self._channel.send(m.Need())
-            while not isinstance((entry := self._channel.receive())[0], m.Deal):
-                self._held_back.append(entry)
-                if isinstance(entry[0], m.End):
-                    raise Cancelled
-            if entry[0].items is None:
-                return
-            yield from entry[0].items
+        return self._channel.dealt()
 
     def serve(self) -> None:
         self._channel.send(m.Ready(self._gauge.read()))
         while True:
             started = time.perf_counter()
-            message, files = self._held_back.popleft() if self._held_back else self._channel.receive()
+            message, files = self._channel.receive()
             self._idle_s += time.perf_counter() - started
             if isinstance(message, m.Attach):
                 self.buffers.attach(message.buffer, files[0])
@@ -118,7 +111,7 @@ class Worker:
                 self.buffers.forget(message.buffer)
             elif isinstance(message, m.End):
                 self._end(message.release)
-            elif isinstance(message, m.Begin) or (self._running and not isinstance(message, m.Deal)):
+            elif isinstance(message, m.Begin) or self._running:
                 self._work(message)
 
     def _work(self, message: m.Begin | m.Task) -> None:
@@ -126,6 +119,7 @@ class Worker:
         try:
             if isinstance(message, m.Begin):
                 self._serial, self._running, self._idle_s = message.serial, True, 0.0
+                self._channel.begin_epoch()
                 self._role.begin(message)
             else:
                 self._answer(message)

@@ -57,7 +57,7 @@ class Permutation(IterDataPipe):
         if not self._enabled:
             return order
         if isinstance(order, range):
-            order = np.arange(order.start, order.stop, order.step, np.min_scalar_type(order.stop))
+            order = np.arange(order.start, order.stop, order.step, dtype=np.min_scalar_type(order.stop))
         seed, self._seed = self._seed, None
         if seed is None:
             seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())

@@ -13,6 +13,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.scope import Opaque
 from torchdata_ext._plan.seeding import Draws
+from torchdata_ext._system import read_ahead
 from torchdata_ext._transport.codec import ATOMS
 
 GETITEMS_CHUNK = 16  # fixed, so that timing cannot change which items share a call
@@ -122,10 +123,10 @@ class SharedDraws(IterDataPipe):
 
     def __iter__(self) -> Iterator[Any]:
         draws = Draws(self.seed)
-        with draws:
+        with read_ahead.turn(), draws:
             items = iter(self.source)
         while True:
-            with draws:
+            with read_ahead.turn(), draws:
                 item = next(items, self)
             if item is self:
                 return

@@ -65,8 +65,8 @@ def refuse_repeats_across_ranks(root: Pipe) -> None:
         for source in graph.inputs(pipe) if _compat.kind(pipe) in ("concat", "mux") else ():
             if not any(map(_divides_ranks, graph.pipes(source))):
                 raise ValueError(
-                    f"{graph.name(pipe)} reads {graph.name(source)}, which is not sharded, so every rank would "
-                    "repeat its items. Put one .sharding_filter() after it, or one on each input."
+                    f"{graph.name(pipe)} reads {graph.name(source)}, which is not sharded, so every rank "
+                    "would repeat its items. Put one .sharding_filter() after it, or one on each input."
                 )
 
 

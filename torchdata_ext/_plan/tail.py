@@ -182,6 +182,6 @@ def _apply(stages: list[Stage], value: Any, noun: str, subject: Any) -> Any:
     for stage in stages:
         try:
             value = stage.fn(value)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise StageError(f"in {stage.name}, on {noun} {describe_item(subject)}") from error
     return value

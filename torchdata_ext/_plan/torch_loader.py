@@ -44,16 +44,14 @@ class WorkerSetup:
 
 class _Collated(IterDataPipe):
     def __init__(self, source: IterDataPipe, size: int | None, drop_last: bool, collate: Stage) -> None:
-        self.source, self.size, self.drop_last, self.collate = source, size, drop_last, collate
+        self.source, self.size, self.drop_last, self.stage = source, size, drop_last, collate
 
     def __iter__(self) -> Iterator[Any]:
         items = iter(self.source)
-        return map(
-            self.collate.apply, branch.groups(items, self.size, self.drop_last) if self.size else items
-        )
+        return map(self.stage.apply, branch.groups(items, self.size, self.drop_last) if self.size else items)
 
     def _describe(self) -> str:
-        return f"batch({self.size}), {self.collate.name}" if self.size else self.collate.name
+        return f"batch({self.size}), {self.stage.name}" if self.size else self.stage.name
 
 
 def dataset_of(loader: DataLoader) -> Any:

@@ -1,0 +1,176 @@
+"""Datasets as pipes."""
+
+import random
+import tracemalloc
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support import Log, StockLoader, keep_all, same
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, get_worker_info
+from torchdata.dataloader2 import MultiProcessingReadingService
+from torchdata.dataloader2.adapter import Shuffle
+
+from torchdata_ext import from_dataset
+
+BOTH_MODES = pytest.mark.parametrize("mode", ["pooled", "replicas"])
+
+
+class Numbers:
+    def __init__(self, length, start=0, log=same):
+        self.length, self.start, self.log = length, start, log
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        assert type(index) is int
+        return self.log(self.start + index)
+
+
+class Batched(Numbers):
+    def __getitems__(self, indices):
+        self.log(len(indices))
+        return [self.start + index for index in indices]
+
+    def __getitem__(self, index):
+        raise AssertionError("__getitems__ should be used")
+
+
+class Epochs(Numbers):
+    def set_epoch(self, epoch):
+        self.start = 100 * epoch
+
+
+class Unpicklable(Numbers):
+    def __reduce__(self):
+        raise AssertionError("copied")
+
+
+class Dividing(IterableDataset):
+    """Shuffles alike in every worker, then takes its share."""
+
+    def __init__(self):
+        self.generator = random.Random(1)
+
+    def __iter__(self):
+        info = get_worker_info()
+        return iter(self.generator.sample(range(30), 30)[info.id :: info.num_workers])
+
+
+class Undivided(IterableDataset):
+    def __iter__(self):
+        return iter(range(30))
+
+
+@BOTH_MODES
+@pytest.mark.parametrize("cls", [None, StockLoader], ids=["ours", "torchdata"])
+def test_each_item_is_loaded_once(make_loader, tmp_path, mode, cls):
+    log = Log(tmp_path / "loads")
+    loader = make_loader(from_dataset(Numbers(40, log=log)).shuffle().sharding_filter(), mode=mode, cls=cls)
+    first, second = list(loader), list(loader)
+    assert sorted(first) == sorted(second) == list(range(40)) and first != second
+    assert len(log.lines()) == 80
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+def test_validation_needs_no_shuffle(make_loader, sharded):
+    pipe = from_dataset(Numbers(10))
+    loader = make_loader((pipe.sharding_filter() if sharded else pipe).batch(4).collate())
+    assert [batch.tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+    assert len(loader) == 3 and loader.reading_service.stats().mode == "pooled"
+
+
+def test_it_works_without_our_service(tmp_path):
+    log = Log(tmp_path / "loads")
+    pipe = from_dataset(Numbers(20, log=log)).shuffle().sharding_filter()
+    stock = StockLoader(pipe, reading_service=MultiProcessingReadingService(2))
+    for loader in (pipe, DataLoader(pipe, batch_size=None, num_workers=2), stock):
+        order = list(loader)
+        assert sorted(order) == list(range(20)) != order
+    stock.shutdown()
+    assert len(log.lines()) == 60
+
+
+def test_the_shuffle_is_a_full_permutation_and_can_be_switched_off(make_loader):
+    pipe = from_dataset(range(100_000)).shuffle(buffer_size=10).batch(100)
+    assert max(next(iter(make_loader(pipe)))) > 90_000
+    assert next(iter(make_loader(pipe, adapter=Shuffle(False)))) == list(range(100))
+
+
+def test_twenty_million_indices_are_no_python_list():
+    pipe = from_dataset(range(20_000_000)).shuffle().sharding_filter()
+    tracemalloc.start()
+    try:
+        next(iter(pipe))
+        assert tracemalloc.get_traced_memory()[1] < 4.1 * 20_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_loaders_over_subsets_share_the_dataset(make_loader):
+    whole = Unpicklable(20)
+    for part in (range(5), [19, 7]):
+        assert list(make_loader(from_dataset(Subset(whole, part)), multiprocessing_context="fork")) == list(
+            part
+        )
+
+
+@BOTH_MODES
+def test_getitems_is_used_through_subset_and_concat(make_loader, tmp_path, mode):
+    log = Log(tmp_path / "calls")
+    dataset = Subset(
+        ConcatDataset([Batched(50, log=log), Numbers(10, 50), Batched(40, 60, log)]), range(1, 100)
+    )
+    batches = make_loader(from_dataset(dataset).shuffle().sharding_filter().batch(32), mode=mode)
+    assert sorted(item for batch in batches for item in batch) == list(range(1, 100))
+    assert sum(map(int, log.lines())) == 89 and len(log.lines()) <= 16
+
+
+def test_getitems_that_makes_whole_batches_is_refused(make_loader):
+    class Stacks(Numbers):
+        def __getitems__(self, indices):
+            return {"index": torch.tensor(indices)}
+
+    with pytest.raises(TypeError, match=r"one sample for each index.*torchdata_ext.DataLoader"):
+        list(make_loader(from_dataset(Stacks(8)).batch(4)))
+
+
+def test_workers_see_each_epochs_number(make_loader, start_method):
+    loader = make_loader(
+        from_dataset(ConcatDataset([Epochs(2), Epochs(1)])), multiprocessing_context=start_method
+    )
+    assert [list(loader) for _ in range(3)] == [[100 * e, 100 * e + 1, 100 * e] for e in range(3)]
+
+
+def test_a_map_cannot_change_a_lists_records(make_loader):
+    pipe = from_dataset([{"value": np.zeros(1)} for _ in range(4)]).map(lambda v: v + 1, input_col="value")
+    loader = make_loader(pipe, num_workers=1)
+    assert [record["value"][0] for record in (*loader, *loader)] == [1] * 8
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("workers", [0, 1, 3])
+@pytest.mark.parametrize("ending", ["none", "filter", "replicas"])
+def test_an_iterable_dataset_that_divides_itself_gives_each_item_once(make_loader, workers, ending):
+    pipe = from_dataset(Dividing())
+    pipe = pipe if ending == "none" else pipe.map(same).sharding_filter()
+    loader = make_loader(pipe.filter(keep_all) if ending == "replicas" else pipe, num_workers=workers)
+    first, second = list(loader), list(loader)
+    assert sorted(first) == sorted(second) == list(range(30)) and first != second
+
+
+def test_an_iterable_dataset_that_ignores_its_worker_is_not_repeated(make_loader):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert list(make_loader(from_dataset(Undivided()), num_workers=3)) == list(range(30))
+
+
+@pytest.mark.parametrize(
+    ("source", "fix"),
+    [("data/train", "list of paths"), ({"a": 1}, "values"), (iter([1]), "only once"), (5, "__getitem__")],
+)
+def test_what_is_no_dataset_is_refused(source, fix):
+    with pytest.raises(TypeError, match=fix):
+        from_dataset(source)
