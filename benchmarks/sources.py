@@ -20,8 +20,7 @@ import numpy as np
 import psutil
 import torch
 
-from torchdata_ext import DataLoader2, MemoryAwareReadingService, from_dataset
-from torchdata_ext.datapipes.shared_list import SharedList
+from torchdata_ext import DataLoader2, MemoryAwareReadingService, SharedList, from_dataset
 
 MIB = 1 << 20
 RECORDS, SAMPLES, INDICES = 500_000, 120_000, 20_000_000

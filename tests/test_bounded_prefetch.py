@@ -15,8 +15,6 @@ from support import MIB, StockLoader, keep_all, numbers, run_script, same, wait_
 from torch.utils.data import IterDataPipe
 from torchdata.dataloader2 import MultiProcessingReadingService
 
-import torchdata_ext.datapipes.bounded_prefetch
-import torchdata_ext.datapipes.cached_map  # noqa: F401
 from torchdata_ext._compat import SHARDING_PRIORITIES
 
 ITEM = 100_000
@@ -157,7 +155,6 @@ def test_copies_and_forks_of_a_running_pipe_start_afresh():
 def test_a_script_that_ends_in_mid_epoch_exits_cleanly(tmp_path):
     source = """
         import torch
-        import torchdata_ext.datapipes.bounded_prefetch
         from support import numbers
 
         def load(index):

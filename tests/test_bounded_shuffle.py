@@ -183,3 +183,14 @@ def test_bad_input_is_named():
         numbers(1).bounded_shuffle("lots")
     with pytest.raises(TypeError, match="bounded_shuffle reads an IterDataPipe, but got range"):
         BoundedShuffle(range(3), MIB)
+
+
+@pytest.mark.parametrize("mode", ["pooled", "replicas"])
+def test_an_epoch_resumes_in_the_same_order(make_loader, mode):
+    pipe = numbers(80).map(uneven_text).bounded_shuffle(20_000).bounded_prefetch(MIB).sharding_filter()
+    running, resumed = (make_loader(pipe.cached_map(same, MIB).batch(4), seed, mode=mode) for seed in (1, 2))
+    batches = iter(running)
+    for _ in range(7):
+        next(batches)
+    resumed.load_state_dict(running.state_dict())
+    assert list(resumed) == list(batches) and list(resumed) == list(running)

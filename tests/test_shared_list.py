@@ -18,7 +18,7 @@ from support import MIB, IterableWrapper, StockLoader, anonymous_bytes, assert_s
 from torch.utils.data.graph import traverse_dps
 from torchdata.datapipes.map import SequenceWrapper
 
-from torchdata_ext.datapipes.shared_list import SharedList
+from torchdata_ext import SharedList, from_dataset
 
 FIXTURE = Path(__file__).parent / "fixtures" / "shared_list_v1.pickle"
 Point = collections.namedtuple("Point", "x y")
@@ -212,8 +212,20 @@ def test_small_lists_hold_no_descriptor():
 
 def test_forked_workers_read_the_one_copy(make_loader):
     before = own_bytes()
-    loader = make_loader(SequenceWrapper(blobs(32)).shuffle().sharding_filter().map(len))
+    loader = make_loader(from_dataset(blobs(32)).shuffle().sharding_filter().map(len))
     assert sum(loader) == 32 * MIB
     assert shared_bytes() - before < 40 * MIB
     ours = anonymous_bytes(os.getpid())
     assert all(anonymous_bytes(pid) < ours + 16 * MIB for pid in loader.reading_service.stats().worker_pids)
+
+
+def test_a_checkpoint_holds_no_records_and_fits_another_copy_of_them(make_loader):
+    def loader():
+        return make_loader(from_dataset(SharedList(records(3000))).shuffle().batch(100), num_workers=0)
+
+    first, second = loader(), loader()
+    batches = iter(first)
+    next(batches)
+    state = pickle.dumps(first.state_dict())
+    second.load_state_dict(pickle.loads(state))
+    assert len(state) < 20_000 and list(second) == list(batches)

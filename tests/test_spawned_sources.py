@@ -15,12 +15,9 @@ from support import MIB, DieOnce, Log, StockLoader, anonymous_bytes, assert_same
 from torchdata.dataloader2 import MultiProcessingReadingService
 from torchdata.datapipes.map import SequenceWrapper
 
-import torchdata_ext.datapipes.bounded_prefetch
-import torchdata_ext.datapipes.bounded_shuffle
-import torchdata_ext.datapipes.cached_map  # noqa: F401
+from torchdata_ext import SharedList
 from torchdata_ext._system import mapped_files
 from torchdata_ext._transport.memory_maps import MemoryMaps
-from torchdata_ext.datapipes.shared_list import SharedList
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

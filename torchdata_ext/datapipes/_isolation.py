@@ -24,14 +24,14 @@ _MT19937_BYTES = 625 * 4  # its words, and its position among them
 def generator_states(owned: Sequence[Any]) -> list[Any]:
     """A value that changes with every draw from the global generators or from ``owned``."""
     states = random.getstate(), np.random.get_state(legacy=False), torch.default_generator.get_state()
-    return [seeding._plain(state) for state in (*states, *map(seeding._get, owned))]
+    return [seeding._plain(state) for state in (*states, *map(seeding.get_state, owned))]
 
 
 @contextlib.contextmanager
 def _restored(owned: Sequence[Any]) -> Iterator[None]:
     """Far cheaper than ``seeding.Draws``, which also keeps the state that is left behind."""
     python, tensors = random.getstate(), torch.default_generator.get_state()
-    states = list(map(seeding._get, owned))
+    states = list(map(seeding.get_state, owned))
     restore_numpy = _save_numpy()
     try:
         yield
@@ -40,7 +40,7 @@ def _restored(owned: Sequence[Any]) -> Iterator[None]:
         restore_numpy()
         torch.default_generator.set_state(tensors)
         for generator, state in zip(owned, states, strict=True):
-            seeding._set(generator, state)
+            seeding.set_state(generator, state)
 
 
 def _save_numpy() -> Callable[[], object]:
@@ -74,7 +74,7 @@ class Isolation(Opaque):
     def of(cls, fn: Callable[[Any], Any]) -> Isolation:
         """Call this before a loader has reseeded the function's generators: their first states count."""
         name = hashlib.blake2b(graph.function_name(fn).encode(), digest_size=8).digest()
-        return cls(int.from_bytes(name, "little"), seeding.Owned(Scope([fn]).generators)._salts)
+        return cls(int.from_bytes(name, "little"), seeding.Owned(Scope([fn]).generators).salts)
 
     def __reduce__(self) -> Any:
         return Isolation, (self._salt, self._owned_salts)

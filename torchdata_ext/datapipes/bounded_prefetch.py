@@ -42,6 +42,7 @@ class BoundedPrefetch(Bounded):
 
     _name = "bounded_prefetch"
     _prefetches = True
+    _passes_on = True
 
     def reset(self) -> None:
         if self._holder is not None:
