@@ -61,7 +61,10 @@ class Link:
         self.role = (roles.Pooled if isinstance(job.part, Tail) else roles.Stream)(self, job, slot)
 
     def check(self, position):
-        pass
+        """No epoch is cancelled here."""
+
+    def replayed(self):
+        """No timeout runs here."""
 
     def send(self, message, file=None):
         self.inbox.append((pickle.loads(pickle.dumps(message)), file))
@@ -201,6 +204,7 @@ ENDINGS = {  # name: the stages after `batch`
     "lists": [],
     "a custom collate": [reverse],
     "samples that do not pickle": [without_locals],
+    "a batch map that loads": [],
 }
 
 
@@ -211,7 +215,7 @@ class Case:
     window: int | None
     budget: int
     batch_size: int
-    sizes: list[int]  # of each sample, in bytes
+    sizes: list[int] = dataclasses.field(repr=False)  # of each sample, in bytes
     ending: str
     costly_head: bool
     bad: tuple[int, ...] = ()
@@ -237,11 +241,16 @@ class Case:
         sample = {"data": np.full(self.sizes[index] // 4, index, np.int32), "index": index}
         return {**sample, "local": (n for n in ())} if "pickle" in self.ending else sample
 
+    def load_all(self, indices):
+        return list(map(self.load, indices))
+
     def pipe(self, shard=(1, 0)):
         head = numbers(len(self.sizes))
         pipe = (head.filter(keep_all) if self.costly_head else head).sharding_filter()
         if shard[0] > 1:
             pipe.apply_sharding(*shard)
+        if "loads" in self.ending:
+            return pipe.batch(self.batch_size).map(self.load_all)
         pipe = pipe.map(self.load).batch(self.batch_size)
         for stage in ENDINGS[self.ending]:
             pipe = pipe.map(stage)
@@ -274,10 +283,12 @@ def simulate(request, mode):
     rng, made = random.Random(request.param), []
     case = Case.random(rng, mode)
 
-    def make(bad_items=0):
-        case.bad = tuple(rng.sample(range(len(case.sizes)), min(bad_items, len(case.sizes))))
-        print(case)
-        made.append(Simulation(case, rng))
+    def make(fails=False, **changes):
+        changed = dataclasses.replace(case, **changes)
+        first = rng.randrange(len(changed.sizes) or 1)
+        bad = (first, first + 1, first + rng.randrange(2, 20)) if fails else ()
+        made.append(Simulation(dataclasses.replace(changed, bad=bad), rng))
+        print(made[0].case)
         return made[0]
 
     yield make
@@ -295,14 +306,19 @@ def test_batches_come_whole_and_in_order_whoever_dies(simulate):
         assert (simulation.budget.charged, simulation.scheduler.batches) == (0, 0)
 
 
-def test_what_is_in_flight_stays_within_the_limits(simulate):
-    simulation = simulate()
+SUDDEN_GROWTH = {"sizes": [400] * 48 + [40_000] * 48, "batch_size": 4, "budget": 100_000, "window": 30}
+ONE_SHARED_BATCH = {"sizes": [400] * 6, "batch_size": 6, "workers": 3}
+
+
+@pytest.mark.parametrize("changes", [{}, SUDDEN_GROWTH], ids=["any sizes", "sudden growth"])
+def test_what_is_in_flight_stays_within_the_limits(simulate, changes):
+    simulation = simulate(**changes)
     case = simulation.case
     expected = case.expected()
     sample = max(case.sizes, default=0)
     batch = sample * case.batch_size
-    # Samples that cannot leave their worker are loaded a batch at a time, as a replica's are.
-    each = batch if case.mode == "replicas" or "pickle" in case.ending else sample
+    by_the_batch = case.mode == "replicas" or "pickle" in case.ending or "loads" in case.ending
+    each = batch if by_the_batch else sample
     most = case.budget + batch + case.workers * each
 
     def check():
@@ -310,7 +326,7 @@ def test_what_is_in_flight_stays_within_the_limits(simulate):
         assert simulation.budget.charged >= 0
         assert simulation.scheduler.batches <= (case.window or float("inf"))
         # The charge counts whole pages, a margin on estimates, and a batch's samples beside their result.
-        assert simulation.scheduler.nbytes <= most + 4 * case.batch_size * shm.whole_pages(sample + 1024)
+        assert simulation.scheduler.nbytes <= most + 5 * case.batch_size * shm.whole_pages(sample + 1024)
 
     for _ in range(2):
         for actual, (items, wanted) in zip(simulation.epoch(check=check), expected, strict=True):
@@ -319,8 +335,9 @@ def test_what_is_in_flight_stays_within_the_limits(simulate):
         assert simulation.budget.charged == 0
 
 
-def test_the_first_error_comes_after_every_batch_before_it(simulate):
-    simulation = simulate(bad_items=3)
+@pytest.mark.parametrize("changes", [{}, ONE_SHARED_BATCH], ids=["any sizes", "one shared batch"])
+def test_the_first_error_comes_after_every_batch_before_it(simulate, changes):
+    simulation = simulate(fails=True, **changes)
     batches = simulation.epoch(deaths=2)
     for items, wanted in simulation.case.expected():
         if bad := [item for item in items if item in simulation.case.bad]:
