@@ -11,6 +11,8 @@ import pytest
 
 import torchdata_ext
 
+multiprocessing.set_forkserver_preload(["torchdata_ext", "pytest"])  # or each worker imports torch
+
 _HELPERS = ("resource_tracker", "multiprocessing.forkserver")  # multiprocessing's own, for the whole run
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import DieOnce, IterableWrapper, Log, assert_same, draws, indices, wait_until
+from support import DieOnce, IterableWrapper, Log, assert_same, draws, wait_until
 from test_resume import states_and_futures, stored
 from torch.utils import data
 

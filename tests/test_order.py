@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import IterableWrapper, Log, StockLoader, assert_same, keep_all, numbers, same, twice
 from torch.utils.data import IterDataPipe
-from torchdata.dataloader2 import InProcessReadingService
+from torchdata import dataloader2
 from torchdata.datapipes.map import SequenceWrapper
 
 from torchdata_ext import DataLoader2
@@ -140,7 +140,8 @@ def test_the_epoch_after_a_break_is_whole(make_loader, cls, mode):
 
 def test_a_seed_shuffles_as_it_does_in_one_process(make_loader):
     pipe = numbers(50).shuffle().shuffle(buffer_size=5).sharding_filter().map(twice).batch(4).collate()
-    reference = StockLoader(pipe, reading_service=InProcessReadingService())
+    in_process = getattr(dataloader2, "InProcessReadingService", dataloader2.MultiProcessingReadingService)
+    reference = StockLoader(pipe, reading_service=in_process())
     reference.seed(3)
     loader = make_loader(pipe, seed=3)
     for _ in range(3):

@@ -13,29 +13,9 @@ from torch.utils.data import default_collate
 Pair = collections.namedtuple("Pair", "left right")
 LARGE = 70_000  # elements: enough for a shared buffer in any dtype
 
-TORCH_DTYPES = [
-    getattr(torch, name)
-    for name in [
-        "bool",
-        "uint8",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "uint16",
-        "uint32",
-        "uint64",
-        "float16",
-        "bfloat16",
-        "float32",
-        "float64",
-        "complex64",
-        "complex128",
-        "float8_e4m3fn",
-        "float8_e5m2",
-    ]
-    if hasattr(torch, name)
-]
+INTEGERS = "bool uint8 int8 int16 int32 int64 uint16 uint32 uint64"
+FLOATS = "float16 bfloat16 float32 float64 complex64 complex128 float8_e4m3fn float8_e5m2"
+TORCH_DTYPES = [getattr(torch, name) for name in f"{INTEGERS} {FLOATS}".split() if hasattr(torch, name)]
 NUMPY_DTYPES = ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"]
 
 

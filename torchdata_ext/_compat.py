@@ -214,6 +214,10 @@ def shards_in_groups(pipe: Any) -> bool:
     return len(inspect.signature(pipe.apply_sharding).parameters) >= 3
 
 
+def shuffle_buffer(pipe: Any) -> list[Any]:
+    return pipe._buffer
+
+
 def empty_pipe(pipe: Any) -> None:
     """Drop what a pipe buffers. Torch's shuffles would draw a seed and a new order in ``reset``."""
     if kind(pipe) == "shuffle":
@@ -268,6 +272,10 @@ def collate(samples: Any) -> Any:
     """``default_collate``, except that it takes flipped arrays, as shared rows do, and uses no /dev/shm."""
     handlers = {**_collate.default_collate_fn_map, np.ndarray: _stack_arrays, torch.Tensor: _stack_tensors}
     return _collate.collate(samples, collate_fn_map=handlers)
+
+
+def without_dev_shm(fn: Any) -> Any:
+    return collate if is_default_collate(fn) else fn
 
 
 # ---- workers and devices

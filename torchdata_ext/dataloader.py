@@ -12,6 +12,7 @@ from torchdata_ext import _compat
 from torchdata_ext._engine.loader_epochs import LoaderEpochs, Pass
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Stats
+from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 
 class DataLoader(torch.utils.data.DataLoader):
@@ -114,6 +115,10 @@ class DataLoader(torch.utils.data.DataLoader):
     def stats(self) -> Stats:
         """Return a frozen record of the workers, what is in flight, and each epoch so far."""
         return (self._epochs.engine or self._epochs.new_engine(self, self._settings())).stats()
+
+    def diagnose(self) -> Diagnosis:
+        """Return what slows the loader or takes its memory, each with its evidence and the change to make."""
+        return diagnose(self._epochs.tallies, self._settings().fixed_window())
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as plain data."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torchdata_ext import _compat
 from torchdata_ext._engine import checkpoint
 from torchdata_ext._plan import graph, planner
+from torchdata_ext.monitor._diagnosis import Diagnosis
 
 _compat.require_dataloader2("DataLoader2")
 
@@ -71,6 +72,23 @@ class DataLoader2(_stock.DataLoader2):
 
     def __bool__(self) -> bool:
         return True
+
+    def shutdown(self) -> None:
+        """Stop the workers, also when ending the epoch raises."""
+        try:
+            super().shutdown()
+        except BaseException:
+            self.reading_service.finalize()  # type: ignore[union-attr]
+            raise
+
+    def diagnose(self) -> Diagnosis:
+        """Return the findings of the ``MemoryAwareReadingService``."""
+        for service in getattr(self.reading_service, "reading_services", [self.reading_service]):
+            if isinstance(service, MemoryAwareReadingService):
+                return service.diagnose()
+        raise TypeError(
+            "diagnose() needs reading_service=MemoryAwareReadingService(), which keeps the counts."
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as small, plain data."""

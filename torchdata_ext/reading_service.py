@@ -14,6 +14,7 @@ from torchdata_ext._engine import checkpoint, settings
 from torchdata_ext._engine.graph_engine import GraphEngine
 from torchdata_ext._engine.seed_chain import SeedChain
 from torchdata_ext._engine.stats import Stats
+from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 _compat.require_dataloader2("MemoryAwareReadingService")
 
@@ -125,6 +126,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         """End the last epoch if it was left early, and start the next."""
         if self._engine is None:
             raise RuntimeError("initialize_iteration() was called before initialize(datapipe).")
+        self._engine.update(self._settings())
         self._engine.start(seed_generator, iter_reset_fn and cloudpickle.dumps(iter_reset_fn))
 
     def finalize_iteration(self) -> None:
@@ -185,6 +187,10 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
     def stats(self) -> Stats:
         """Return a frozen record of the workers, what is in flight, and each epoch so far."""
         return Stats() if self._engine is None else self._engine.stats()
+
+    def diagnose(self) -> Diagnosis:
+        """Return what slows the loader or takes its memory, each with its evidence and the change to make."""
+        return diagnose(self._engine.tallies if self._engine else (), self._settings().fixed_window())
 
     # ---- copies: the arguments alone
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import multiprocessing.forkserver
+import contextlib
 import select
 import time
 
 from torchdata_ext._engine import status
+from torchdata_ext._engine.errors import WorkerError
 from torchdata_ext._engine.job import Job
 from torchdata_ext._engine.launcher import launcher
 from torchdata_ext._engine.link import Link
@@ -15,6 +16,7 @@ from torchdata_ext._engine.waker import Waker
 from torchdata_ext._plan.plan import Plan
 
 _EXIT_GRACE_S = 1.0
+_TEMPLATE_TRIES = 5
 _LONGEST_WAIT_S = 86_400.0  # poll takes a 32-bit count of milliseconds
 
 
@@ -31,9 +33,6 @@ class Crew:
         self.links: list[Link] = []
         self._workers, self._slots = plan.workers, plan.workers + len(jobs) - 1
         self._launcher = launcher(jobs, method)
-        if getattr(self._launcher, "_method", None) == "forkserver":
-            # From the scheduler's thread it would inherit a blocked SIGINT, and pass that on to others.
-            multiprocessing.forkserver.ensure_running()
 
     @property
     def living(self) -> list[Link]:
@@ -49,10 +48,13 @@ class Crew:
 
     def _start(self, slot: int) -> Link:
         job = int(slot == self._workers)
-        try:
-            return Link(slot, job, self._launcher)
-        except TemplateLost:  # the launcher has made another
-            return Link(slot, job, self._launcher)
+        for _ in range(_TEMPLATE_TRIES):
+            with contextlib.suppress(TemplateLost):  # the launcher then makes another
+                return Link(slot, job, self._launcher)
+        raise WorkerError(
+            f"The process that forks the workers died {_TEMPLATE_TRIES} times in a row. The system has probably "
+            "run out of memory: lower num_workers or memory_budget."
+        )
 
     def forget(self, buffer: int) -> None:
         for link in self.links:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -58,7 +57,7 @@ class Engine(Opaque):
     def begin(self, epoch: Epoch, skip: int = 0, supply: Supply | None = None) -> None:
         """Start an epoch, without its first ``skip`` batches. A plan with no head needs a ``supply``."""
         self.finish_last()
-        self.tallies.append(Tally(epoch.number))
+        self.tallies.append(Tally(epoch.number, self.plan.workers))
         self._current = _Batches(self, epoch, skip, supply, self.tallies[-1])
         try:
             self._start(self._current)
@@ -123,7 +122,7 @@ class Engine(Opaque):
         """A batch may have been lost, so the epoch cannot go on. An interrupt waits for nothing."""
         self._interrupted = self._interrupted or not isinstance(error, Exception)
         assert self._current is not None
-        self._current.tally.ended = self._current.tally.ended or time.perf_counter()
+        self._current.tally.note_end()
         if self._runner is not None and self.plan.workers:
             self._runner.end(wait=False)
 
@@ -133,7 +132,7 @@ class Engine(Opaque):
         if batches is None or self._detached:
             return
         tally = batches.tally
-        tally.ended = tally.ended or time.perf_counter()
+        tally.note_end()
         error = self._runner.end(wait=not self._interrupted) if self._runner else None
         if not batches.released:
             batches.released = True

@@ -95,6 +95,8 @@ class RemoteFeed:
         else:
             self._size.observe(reply.sample_bytes)
             if isinstance(reply.result, m.Group):
+                if not self.received and self._context.head_began_with is None:
+                    self._context.head_began_with = reply.result.fingerprint()
                 self._waiting.append(reply.result)
                 self._budget.charged += reply.result.nbytes
                 self.received += 1

@@ -12,6 +12,7 @@ from torchdata_ext._engine import checkpoint, ranks
 from torchdata_ext._engine.engine import Engine
 from torchdata_ext._engine.seed_chain import SeedChain
 from torchdata_ext._engine.settings import Settings
+from torchdata_ext._engine.stats import Usage
 from torchdata_ext._plan import graph, planner, sharding
 from torchdata_ext._plan.branch import Branch, BranchRunner
 from torchdata_ext._plan.graph import Pipe
@@ -39,13 +40,13 @@ class GraphEngine(Engine):
         self._seed_counts = [max(1, len(pipes)) for pipes in graph.random_pipes(root)]
         inner = Junction("batches")
         inner.port.open, inner.port.length = self.batches, lambda: self.plan.length()
-        caller, self._graph, divisible = planner.split_off_caller(root, inner)
+        caller, self._graph, self._divisible = planner.split_off_caller(root, inner)
         self._caller = BranchRunner(Branch(caller))
         self._caller_pipes = [pipe for pipe in graph.pipes(caller) if pipe is not inner]
         self._synced = any(_compat.kind(pipe) == "fullsync" for pipe in self._caller_pipes)
         self.output = Junction("batches")
         self.output.port.open, self.output.port.length = self._open, self._length
-        workers = settings.num_workers if divisible else 0
+        workers = settings.num_workers if self._divisible else 0
         self._request = planner.Request(
             workers, settings.mode, settings.worker_init_fn, settings.worker_reset_fn
         )
@@ -67,6 +68,18 @@ class GraphEngine(Engine):
             self.plan, self._request = planner.make_plan(self._graph, request), request
             self._close_runner()
 
+    def update(self, settings: Settings) -> None:
+        """Take arguments that were changed before the first epoch."""
+        if not self.tallies and settings != self._settings:
+            workers = settings.num_workers if self._divisible else 0
+            self._replan(
+                workers=workers,
+                mode=settings.mode,
+                init_fn=settings.worker_init_fn,
+                reset_fn=settings.worker_reset_fn,
+            )
+            self._settings = settings
+
     def _stop_pooling(self) -> bool:
         self._replan(obstacle="the items before the sharding point cannot be pickled")
         return True
@@ -86,8 +99,8 @@ class GraphEngine(Engine):
                 "iterating, or pass distributed=False."
             )
         self._shard()
-        if reset_fn is not None and self.plan.tail is not None:
-            self._replan(obstacle="an earlier reading service changes the graph at each epoch")
+        if reset_fn is not None:
+            self._replan(chained=True)
         position = self._next_position(generator)
         one_to_one = all(map(passes_on, self._caller_pipes))
         lengths = self._agree(position, one_to_one)
@@ -179,6 +192,7 @@ class GraphEngine(Engine):
         return length
 
     def _release_caller(self) -> None:
+        self.tallies[-1].local_parts["caller"] = Usage(self._caller.meter.read())
         if self._handover is not None:
             self._handover.batches = self.batches()  # lets the caller's pipes go, and raises if it is used
         self._caller.stop() if self._settings.between_epochs == "keep" else self._caller.release()

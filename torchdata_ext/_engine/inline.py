@@ -11,12 +11,15 @@ from torchdata_ext._compat import Accelerator
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.feeds import Supply
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._engine.stats import Tally
+from torchdata_ext._engine.stats import Tally, Usage
 from torchdata_ext._plan import branch, pipes
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._plan.seeding import Draws, Epoch
 from torchdata_ext._plan.tail import StageError, TailRunner
 from torchdata_ext._system import heap
+from torchdata_ext._system.usage import Counters
+
+_ACCOUNT_EVERY = 16  # batches
 
 
 class Inline:
@@ -30,7 +33,7 @@ class Inline:
         self._tail_draws = Draws(0, self._tail.owned.generators if self._tail else ())
         self._source_is_quiet = plan.replica is None and (plan.head is None or plan.head_is_cheap)
         self._results: Iterator[Any] | None = None
-        self._index = 0
+        self._index, self._cpu_s = 0, 0.0
         self._tally = Tally(0)
 
     def begin(self, epoch: Epoch, skip: int, supply: Supply | None, tally: Tally) -> None:
@@ -43,7 +46,7 @@ class Inline:
             results = (
                 self._supplied(supply) if supply else branch.groups(results, tail.batch_size, tail.drop_last)
             )
-        self._results, self._index, self._tally = results, skip, tally
+        self._results, self._index, self._tally, self._cpu_s = results, skip, tally, 0.0
 
     def _supplied(self, supply: Supply) -> Iterator[list[Any]]:
         while not isinstance(group := supply.take(), m.Exhausted):
@@ -57,7 +60,7 @@ class Inline:
 
     def next(self) -> Any:
         assert self._results is not None
-        started = time.perf_counter()
+        started, cpu_before = time.perf_counter(), time.thread_time()
         try:
             with contextlib.nullcontext() if self._source_is_quiet else self._source_draws:
                 result = next(self._results)
@@ -66,7 +69,10 @@ class Inline:
         except StageError as failure:
             error, where = failure.__cause__, str(failure)
         else:
-            self._tally.wait_seconds += time.perf_counter() - started
+            self._tally.note_wait(time.perf_counter() - started)
+            self._cpu_s += time.thread_time() - cpu_before
+            if self._tally.batches % _ACCOUNT_EVERY == 0:
+                self._account()
             return self._device.pin(result) if self._device else result
         assert error is not None
         if isinstance(error, StopIteration):
@@ -74,6 +80,13 @@ class Inline:
         if hasattr(error, "add_note"):
             error.add_note(f"Raised {where}")
         raise error
+
+    def _account(self) -> None:
+        self._source.look_at_buffers()
+        parts, counters = self._tally.local_parts, Counters(self._cpu_s)
+        parts["source"] = Usage(self._source.meter.read(), self._tally.wait_seconds, counters=counters)
+        if self._tail is not None:
+            parts["tail"] = Usage(self._tail.meter.read())
 
     def _finish(self, runner: TailRunner, items: list[Any]) -> Any:
         index, self._index = self._index, self._index + 1
@@ -87,6 +100,7 @@ class Inline:
         results, self._results = self._results, None
         if results is None:
             return None
+        self._account()
         keep = self._settings.between_epochs == "keep"
         try:
             with self._source_draws:

@@ -88,11 +88,14 @@ class Intermission:
                 )
 
     def _judge(self, link: Link, ended: m.Ended, run: Run) -> None:
+        run.tally.parts[link.pid] = ended.usage
         if ended.failure is not None and run.release_error is None:
             run.release_error = ended.failure.rebuild()
         growth, between = link.growth.end_epoch(ended.memory), self._settings.between_epochs
         if between != "restart":
-            retire_if_over(link, run.growth_limit, self._plan.workers, self._notices)
+            retire_if_over(link, run, self._plan.workers, self._notices)
+        if not self._plan.caches:
+            run.tally.grown = max(run.tally.grown, growth)
         if growth and between == "release" and not (link.retiring or self._plan.caches):
             link.retiring = True
             self._notices.warn_once(

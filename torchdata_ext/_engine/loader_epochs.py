@@ -59,7 +59,7 @@ class LoaderEpochs:
     def __init__(self) -> None:
         self.engine: Engine | None = None
         self.pending: dict[str, Any] | None = None  # a state that the next epoch starts from
-        self._tallies: list[Tally] = []
+        self.tallies: list[Tally] = []
         self._notices = Notices()
         self._pass: Pass | None = None
         self._draws: SamplerDraws | None = None
@@ -74,7 +74,7 @@ class LoaderEpochs:
     def new_engine(self, loader: DataLoader, settings: Settings) -> Engine:
         plan = torch_loader.make_plan(loader, settings.mode, self._seed or 0, ranks.current() or Rank())
         engine = Engine(plan, settings, self._notices)
-        engine.tallies = self._tallies
+        engine.tallies = self.tallies
         return engine
 
     def start(self, loader: DataLoader, settings: Settings, keep_workers: bool) -> Pass:

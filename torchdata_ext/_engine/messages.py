@@ -20,9 +20,11 @@ goes over stops, and hands back every task that the loader sized before it heard
 
 from __future__ import annotations
 
+import zlib
 from typing import Any, NamedTuple
 
 from torchdata_ext._engine.errors import Failure
+from torchdata_ext._engine.stats import Usage
 from torchdata_ext._plan.seeding import Epoch
 from torchdata_ext._transport.delivery import Piece, RowBuffer
 from torchdata_ext._transport.parcels import Parcel, Room
@@ -44,6 +46,7 @@ class Begin(NamedTuple):
     serial: int
     epoch: Epoch
     skip: int  # results of a stream to make and drop, when replaying
+    first: int | None = None  # for a head that replays: the fingerprint of its first group
 
 
 class End(NamedTuple):
@@ -101,6 +104,9 @@ class Group(NamedTuple):
     items: list[Any]
     nbytes: int
 
+    def fingerprint(self) -> int:
+        return zlib.crc32(repr(self.items).encode())
+
 
 class Reply(NamedTuple):
     result: Piece | Parcel | Group | Exhausted | Indivisible | Failure | None  # None: handed back undone
@@ -110,6 +116,7 @@ class Reply(NamedTuple):
     busy_s: float = 0.0
     idle_s: float = 0.0
     memory: int = 0
+    usage: Usage | None = None  # now and then
 
 
 class Ready(NamedTuple):
@@ -129,6 +136,7 @@ class Broken(NamedTuple):
 class Ended(NamedTuple):
     memory: int
     failure: Failure | None
+    usage: Usage
 
 
 Task = Load | Finish | Emit

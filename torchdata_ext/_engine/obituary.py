@@ -39,6 +39,8 @@ def advice(link: Link, code: int | None) -> str:
             "Its traceback is on stderr. Under 'spawn' and 'forkserver' a script must keep its work "
             "under `if __name__ == '__main__':`."
         )
+    if code is None:
+        return "Its parent process died too, so the cause is not known."
     return stack(link) or "Run with num_workers=0 to see the fault in the calling process."
 
 

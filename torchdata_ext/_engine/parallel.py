@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing.util
 import threading
 import time
+from collections import deque
 from typing import Any
 
 from torchdata_ext._compat import Accelerator
@@ -29,24 +30,27 @@ class Parallel:
     def __init__(self, plan: Plan, settings: Settings, notices: Notices, device: Accelerator | None) -> None:
         self._plan, self._settings, self._notices, self._device = plan, settings, notices, device
         self._pump = Pump(plan, settings, notices, copies=2 if device else 1)
+        self._pinners: deque[Pinner] = deque(maxlen=1)  # the latest epoch's
         # Unlike atexit's, this runs before multiprocessing ends its children, and also in a child.
-        self.close = multiprocessing.util.Finalize(self, _close, (self._pump,), exitpriority=10)
+        self.close = multiprocessing.util.Finalize(self, _close, (self._pump, self._pinners), exitpriority=10)
         self._run: Run | None = None
-        self._pinner: Pinner | None = None
         self._discard = 0
 
     def begin(self, epoch: Epoch, skip: int, supply: Supply | None, tally: Tally) -> None:
         settings, pump, pooled = self._settings, self._pump, self._plan.tail is not None
         limit = settings.growth_limit_bytes(self._plan.caches)
-        self._run = run = Run(epoch, skip if pooled else 0, supply, tally, settings.budget_bytes(), limit)
+        run = Run(epoch, skip if pooled else 0, supply, tally, settings.budget_bytes(), limit)
         self._discard = 0 if pooled else skip
         if supply is not None:
             supply.wake = pump.waker.wake
+        tally.budget_bytes = run.budget_bytes
         pump.runs.append(run)
+        self._run = run
         pump.waker.wake()
         if not pump.thread.is_alive():
             raise RuntimeError("The loader's scheduler has stopped. Make a new loader.")
-        self._pinner = Pinner(self._device, run, pump.pool.returns) if self._device else None
+        if self._device is not None:
+            self._pinners.append(Pinner(self._device, run, pump.pool.returns))
         run.started.wait()
 
     def next(self) -> Any:
@@ -59,7 +63,7 @@ class Parallel:
         run, pump = self._run, self._pump
         if run is None or run.stopped:
             raise RuntimeError(STOPPED)
-        ready = run.ready if self._pinner is None else self._pinner.ready
+        ready = self._pinners[0].ready if self._pinners else run.ready
         started = time.monotonic()
         if self._settings.timeout is not None and ready.empty():
             run.waiting_since = started
@@ -67,7 +71,7 @@ class Parallel:
         entry = ready.get()
         run.waiting_since = None
         waited_s = time.monotonic() - started
-        run.tally.wait_seconds += waited_s
+        run.tally.note_wait(waited_s)
         self._notices.flush()
         if run.stopped or entry is None:
             ready.put(None)  # for the thread that it was meant for
@@ -87,7 +91,7 @@ class Parallel:
 
     def end(self, wait: bool) -> Exception | None:
         """Stop the epoch. Return what its release raised."""
-        run, pinner = self._run, self._pinner
+        run, pinner = self._run, next(iter(self._pinners), None)
         if run is None:
             return None
         run.stopped = True
@@ -116,9 +120,12 @@ class Parallel:
         }
 
 
-def _close(pump: Pump) -> None:
+def _close(pump: Pump, pinners: deque[Pinner]) -> None:
     pump.closing.set()
     pump.waker.wake()
     if threading.current_thread() is not pump.thread:
         pump.thread.join()
+        for pinner in pinners:
+            if threading.current_thread() is not pinner.thread:
+                pinner.thread.join()
         pump.waker.close()

@@ -300,7 +300,8 @@ class PooledScheduler(Scheduler):
         if unit is None:
             return f"loading {where}"
         item = items.unbox(unit.items[row])
-        return f"loading item {describe_item(item)} ({where})"
+        more = f" or one of the {self._tail.grain - 1} after it" if self._tail.grain > 1 else ""
+        return f"loading item {describe_item(item)} ({where}){more}"
 
     def give_up(self, link: Link, position: int, error: Exception) -> None:
         if link.slot == self.context.workers:

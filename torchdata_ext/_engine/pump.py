@@ -29,6 +29,7 @@ from torchdata_ext._engine.roles import boxed_groups
 from torchdata_ext._engine.run import Run, abandon
 from torchdata_ext._engine.scheduler import Context, Scheduler
 from torchdata_ext._engine.settings import Settings
+from torchdata_ext._engine.stats import Tally, Usage
 from torchdata_ext._engine.supervisor import Supervisor
 from torchdata_ext._engine.waker import Waker
 from torchdata_ext._plan import graph
@@ -112,7 +113,7 @@ class Pump:
         try:
             self._recover(lambda: self._serve(run, held), run.ready.put)
             run.started.set()
-            while not (run.stopped or self.closing.is_set()):
+            while not (run.stopped or self.runs or self.closing.is_set()):
                 self._recover(self._idle, self._report)
             self._recover(lambda: self._intermission.wind_down(run, self._serial), release_failed)
         finally:
@@ -121,7 +122,7 @@ class Pump:
             held.clear()
             abandon(run.ready)
             try:
-                self._recover(self._release, release_failed)
+                self._recover(lambda: self._release(run.tally), release_failed)
             finally:
                 run.started.set()
                 run.released.set()
@@ -155,7 +156,8 @@ class Pump:
             self.crew, scheduler, run, self._serial, self._plan, self._settings, self._notices
         )
         self.window.begin_epoch()
-        while not (run.stopped or self.closing.is_set()):
+        self._context.head_began_with = None
+        while not (run.stopped or self.runs or self.closing.is_set()):
             supervisor.enlist()
             if not run.started.is_set():
                 run.started.set()
@@ -166,6 +168,7 @@ class Pump:
             self.in_flight = nbytes, batches = scheduler.nbytes, scheduler.batches
             tally.peak_bytes_in_flight = max(tally.peak_bytes_in_flight, nbytes)
             tally.peak_batches_in_flight = max(tally.peak_batches_in_flight, batches)
+            tally.refused_batches = scheduler.refused
             deadline = supervisor.deadline()
             if deadline is not None and deadline <= now:
                 supervisor.time_out()
@@ -175,13 +178,15 @@ class Pump:
                 if link.alive:
                     supervisor.hear(link, dead)
 
-    def _release(self) -> None:
+    def _release(self, tally: Tally) -> None:
         try:
             if self._head is not None:
+                tally.parts[0] = Usage(self._head.meter.read())
                 self._head.release()
         finally:
+            tally.fold()
             if self._settings.between_epochs != "keep":
-                self.pool.release()
+                tally.released_buffers = self.pool.release()
                 heap.trim()
             self._rest()
             for link in self.crew.living:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -18,6 +19,8 @@ from torchdata_ext._transport.delivery import Piece, RowBuffer
 from torchdata_ext._transport.measure import size_of
 
 _END: Any = object()
+_READ_ONCE = "A source that can be read only once cannot be recovered or resumed."
+_LOOK_EVERY = 64  # results
 Answer = tuple[m.Reply, Files]
 
 
@@ -63,6 +66,7 @@ class Pooled:
         assert isinstance(job.part, Tail)
         self._host, self._tail = host, job.part
         self._runner = TailRunner(job.part, slot)
+        self.meter = self._runner.meter
         self._halted = -1
         self._last_stage = ["the source", *job.part.flow()][-1]
         self._last_item_stage = job.part.item_stages[-1].name if job.part.item_stages else "the source"
@@ -181,31 +185,54 @@ class Stream:
                 pipe.port.open = lambda: map(items.unbox, host.dispatched())
         self._stage = graph.name(job.part.root)
         self._runner = branch.BranchRunner(job.part, 0 if job.groups else slot)
+        self.meter = self._runner.meter
         self._results: Iterator[Any] = iter(())
         self._number = self._skip = 0
+        self._begin: m.Begin | None = None
         self._next: codec.Packed | m.Group | m.Exhausted | Failure | None = None
 
     def begin(self, begin: m.Begin) -> None:
-        self._results = self._runner.begin(begin.epoch)
-        if self._groups is not None:
-            self._results = boxed_groups(self._results, *self._groups, self._stage)
+        self._begin, self._results = begin, self._open(begin)
         self._number, self._skip, self._next = begin.skip, begin.skip, None
+
+    def _open(self, begin: m.Begin) -> Iterator[Any]:
+        results = self._runner.begin(begin.epoch)
+        return results if self._groups is None else boxed_groups(results, *self._groups, self._stage)
+
+    def _check_replay(self, begin: m.Begin) -> None:
+        """A source that reads on instead of starting again would lose items in a replay."""
+
+        def peek() -> int | None:
+            first = list(itertools.islice(self._results, 1))
+            self._results = itertools.chain(first, self._results)
+            return first[0].fingerprint() if first else None
+
+        if (found := peek()) != begin.first:  # perhaps only because this is another process
+            self._runner.stop()
+            self._results = self._open(begin)
+            if found is None or peek() != found:
+                raise RuntimeError(f"{self._stage} gave other items when it was replayed. {_READ_ONCE}")
 
     def look_ahead(self) -> None:
         if self._next is not None:
             return
         try:
+            begin, self._begin = self._begin, None
+            if begin is not None and begin.first is not None:
+                self._check_replay(begin)
             for replayed in range(self._skip):
                 self._host.check(replayed)
                 if next(self._results, _END) is _END:
                     raise RuntimeError(
                         f"{self._stage} gave {self._skip} results, but only {replayed} when it was replayed. "
-                        "A source that can be read only once cannot be recovered or resumed."
+                        + _READ_ONCE
                     )
                 self._host.replayed()
             self._skip = 0
             self._host.check(self._number)
             result: Any = next(self._results, _END)
+            if self._number % _LOOK_EVERY == 0:
+                self._runner.look_at_buffers()
             if result is _END:
                 self._next = m.Exhausted()
             else:

@@ -51,6 +51,7 @@ class Context:
     window: Window
     warn_once: Callable[[str, str], None]
     in_order: bool = True
+    head_began_with: int | None = None  # in this epoch
     output: Estimate = dataclasses.field(default_factory=Estimate)  # a finished batch's extent
 
 
@@ -75,6 +76,8 @@ class Scheduler:
         self._failed_at: int | None = None
         self._kills: Counter[Any] = Counter()
         self._now = 0.0
+        self.refused = 0  # units that had to wait for the budget
+        self._last_refused = -1
 
     # ---- what a plan defines
 
@@ -220,6 +223,8 @@ class Scheduler:
         pool = self.context.pool
         fits = sum(map(pool.price, buffers)) + other_bytes <= self.budget.free
         if not self._urgent(unit) and (not fits or (buffers and pool.crowded)):
+            if not fits and unit.index > self._last_refused:
+                self.refused, self._last_refused = self.refused + 1, unit.index
             return False
         expected = max(map(pool.expected_by, buffers), default=0.0)
         if expected > self._now:

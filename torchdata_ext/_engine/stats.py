@@ -1,9 +1,15 @@
-"""What ``stats()`` returns."""
+"""What ``stats()`` returns, and the counters behind it."""
 
 from __future__ import annotations
 
 import dataclasses
 import time
+from collections import Counter
+from typing import NamedTuple
+
+from torchdata_ext._plan.meter import ProbeStats, Reading, add_probe
+from torchdata_ext._system import usage
+from torchdata_ext._system.usage import Counters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,8 +20,16 @@ class EpochStats:
     bytes: int  # of those batches, as sent by the workers
     seconds: float
     wait_seconds: float  # that the consumer spent waiting for batches
+    longest_wait_seconds: float  # for one batch, the first aside
+    worker_busy: float  # the share of the epoch that the average worker spent loading
+    stage_seconds: dict[str, float]  # summed over processes
+    probes: dict[str, ProbeStats]
     peak_bytes_in_flight: int
     peak_batches_in_flight: int
+    peak_memory: int  # bytes: those in flight, and each worker's growth since its start
+    released_memory: int  # bytes of buffers and of the workers' heaps, given back at the end
+    minor_faults: int  # in the workers
+    major_faults: int
     messages: int  # replies from workers
     restarts: int  # workers replaced, for a death or for growth
     dropped_batches: int  # of this rank, so that all ranks end together
@@ -40,26 +54,112 @@ class Stats:
         return sum(epoch.wait_seconds for epoch in self.epochs)
 
 
+class Usage(NamedTuple):
+    """One process's part in an epoch so far, or the sum of several."""
+
+    reading: Reading
+    busy_s: float = 0.0
+    head_busy_s: float = 0.0
+    counters: Counters = Counters()
+    peak_growth: int = 0
+    released: int = 0
+    copied: int = 0
+
+
+def total(parts: list[Usage]) -> Usage:
+    stages: dict[str, float] = {}
+    probes: dict[str, ProbeStats] = {}
+    counters, unsharded = Counters(), Counter[str]()
+    for part in sorted(parts, key=lambda part: not part.head_busy_s):
+        counters = counters.plus(part.counters)
+        unsharded.update(part.reading.unsharded)
+        for name, seconds in part.reading.stages.items():
+            stages[name] = stages.get(name, 0.0) + seconds
+        for name, probe in part.reading.probes.items():
+            add_probe(probes, name, probe)
+    held = sum(p.reading.shuffled[0] for p in parts), sum(p.reading.shuffled[1] for p in parts)
+    return Usage(
+        Reading(stages, tuple(unsharded), probes, held),
+        sum(part.busy_s for part in parts),
+        sum(part.head_busy_s for part in parts),
+        counters,
+        sum(part.peak_growth for part in parts),
+        sum(part.released for part in parts),
+        sum(part.copied for part in parts),
+    )
+
+
 @dataclasses.dataclass
 class Tally:
     """An epoch's counters. Each has one writer: the consumer, or the scheduler's thread."""
 
     epoch: int
+    workers: int = 0
     complete: bool = False
     batches: int = 0
     bytes: int = 0
+    latest: int = -1  # the number of the batch that was handed over last
     wait_seconds: float = 0.0
+    first_wait_seconds: float = 0.0
+    longest_wait_seconds: float = 0.0
+    budget_bytes: int = 0
     peak_bytes_in_flight: int = 0
     peak_batches_in_flight: int = 0
+    released_buffers: int = 0  # bytes
+    refused_batches: int = 0  # that had to wait for the budget
+    grown: int = 0  # the most bytes by which a worker that was replaced for it had grown
     messages: int = 0
     restarts: int = 0
     dropped_batches: int = 0
-    latest: int = -1  # the number of the batch that was handed over last
+    parts: dict[int, Usage] = dataclasses.field(default_factory=dict)  # by pid
+    local_parts: dict[str, Usage] = dataclasses.field(default_factory=dict)  # the consumer's
     started: float = dataclasses.field(default_factory=time.perf_counter)
     ended: float | None = None
+    swapped_in: tuple[int, int | None] = dataclasses.field(
+        default_factory=lambda: (usage.swapped_in_bytes(), None)
+    )
+
+    @property
+    def seconds(self) -> float:
+        return (self.ended or time.perf_counter()) - self.started
+
+    @property
+    def swapped_in_bytes(self) -> int:
+        before, after = self.swapped_in
+        return (usage.swapped_in_bytes() if after is None else after) - before
+
+    def note_wait(self, seconds: float) -> None:
+        self.wait_seconds += seconds
+        if not self.batches:
+            self.first_wait_seconds += seconds
+        elif seconds > self.longest_wait_seconds:
+            self.longest_wait_seconds = seconds
+
+    def note_end(self) -> None:
+        if self.ended is None:
+            self.ended = time.perf_counter()
+            self.swapped_in = self.swapped_in[0], usage.swapped_in_bytes()
+
+    def used(self) -> Usage:
+        return total([*self.parts.copy().values(), *self.local_parts.copy().values()])
+
+    def fold(self) -> None:
+        """Once the workers have reported for the last time, keep only their sum."""
+        self.parts = {0: total(list(self.parts.values()))}
 
     def freeze(self) -> EpochStats:
-        values = dataclasses.asdict(self)
-        del values["latest"]
-        seconds = (values.pop("ended") or time.perf_counter()) - values.pop("started")
-        return EpochStats(seconds=seconds, **values)
+        used, seconds = self.used(), self.seconds
+        derived = {
+            "seconds": seconds,
+            "worker_busy": min(1.0, used.busy_s / (max(1, self.workers) * seconds)),
+            "stage_seconds": used.reading.stages,
+            "probes": used.reading.probes,
+            "peak_memory": self.peak_bytes_in_flight + used.peak_growth,
+            "released_memory": self.released_buffers + used.released,
+            "minor_faults": used.counters.minor_faults,
+            "major_faults": used.counters.major_faults,
+        }
+        return EpochStats(**{name: derived.get(name, vars(self).get(name)) for name in _FIELDS})  # type: ignore[arg-type]
+
+
+_FIELDS = [field.name for field in dataclasses.fields(EpochStats)]

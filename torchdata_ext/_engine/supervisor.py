@@ -21,10 +21,10 @@ _START_UP_S = 120.0  # added to ``timeout`` while a worker starts
 _STACK_DUMP_S = 2.0
 
 
-def retire_if_over(link: Link, limit: int | None, workers: int, notices: Notices) -> None:
-    growth = link.growth.latest - link.growth.at_start
+def retire_if_over(link: Link, run: Run, workers: int, notices: Notices) -> None:
+    growth, limit = link.growth.latest - link.growth.at_start, run.growth_limit
     if limit is not None and growth > limit:
-        link.retiring = True
+        link.retiring, run.tally.grown = True, max(run.tally.grown, growth)
         notices.warn_once(
             "limit",
             f"{obituary.who(link, workers)} grew by {format_size(growth)}, past the worker_memory_limit of "
@@ -66,7 +66,10 @@ class Supervisor:
             if link.ready and not link.begun:
                 link.begun, skip = True, self._scheduler.begin(link)
                 if skip is not None:
-                    link.send(m.Begin(self._serial, self._run.epoch, skip))
+                    first = (
+                        self._scheduler.context.head_began_with if link.slot == self._plan.workers else None
+                    )
+                    link.send(m.Begin(self._serial, self._run.epoch, skip, first))
 
     def hear(self, link: Link, dead: bool) -> None:
         inbox = link.channel.inbox
@@ -88,14 +91,16 @@ class Supervisor:
     def _note_reply(self, link: Link, reply: m.Reply) -> None:
         self._run.tally.messages += 1
         link.growth.note(reply.memory)
+        if reply.usage is not None:
+            self._run.tally.parts[link.pid] = reply.usage
         if self._plan.tail is not None and link.slot < self._plan.workers:
-            retire_if_over(link, self._run.growth_limit, self._plan.workers, self._notices)
+            retire_if_over(link, self._run, self._plan.workers, self._notices)
 
     def _doing(self, link: Link) -> str:
         position = link.status.cells[status.POSITION]
         if position != status.NOWHERE:
             return self._scheduler.doing(link, position)
-        return "between items" if link.ready else "starting"
+        return "waiting for work" if link.ready else "starting"
 
     def _bury(self, link: Link) -> None:
         scheduler, code = self._scheduler, link.stop()

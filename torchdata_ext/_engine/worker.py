@@ -17,6 +17,7 @@ from torchdata_ext._engine import job as jobs
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import Failure
+from torchdata_ext._engine.logbook import Logbook
 from torchdata_ext._engine.mailbox import Mailbox
 from torchdata_ext._engine.roles import Cancelled, Pooled, Stream
 from torchdata_ext._plan.tail import Tail
@@ -30,7 +31,10 @@ def prepare_process() -> None:
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
-            signal.signal(number, signal.SIG_DFL)
+            # A cluster sends these to the whole group, for the caller to save a checkpoint.
+            signal.signal(
+                number, signal.SIG_IGN if number in (signal.SIGUSR1, signal.SIGHUP) else signal.SIG_DFL
+            )
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the caller's
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     threads.limit_native_pools()
@@ -73,18 +77,19 @@ def _flush_output() -> None:
 
 class Worker:
     def __init__(self, channel: Channel, page: status.Status, slot: int, job: Any) -> None:
-        if not isinstance(job, jobs.Job):
+        forked = isinstance(job, jobs.Job)
+        if not forked:
             job = jobs.load(job)
             threads.limit_native_pools()  # of the libraries that the job has imported
         self.cells = page.cells
         self.buffers = Attached()
         self.name = "the head process" if job.groups else f"worker {slot}"
         self._channel = Mailbox(channel)
-        self._gauge = heap.Gauge()
         self._serial = 0
         self._running = False
         self._idle_s = 0.0
         self._role = Pooled(self, job, slot) if isinstance(job.part, Tail) else Stream(self, job, slot)
+        self._logbook = Logbook(bool(job.groups), forked)
         gc.freeze()  # collections then neither scan nor dirty what was inherited
 
     def check(self, position: int) -> None:
@@ -100,7 +105,7 @@ class Worker:
         return self._channel.dealt()
 
     def serve(self) -> None:
-        self._channel.send(m.Ready(self._gauge.read()))
+        self._channel.send(m.Ready(self._logbook.memory()))
         while True:
             started = time.perf_counter()
             message, files = self._channel.receive()
@@ -116,25 +121,29 @@ class Worker:
 
     def _work(self, message: m.Begin | m.Task) -> None:
         self.cells[status.PHASE], self.cells[status.POSITION] = status.WORKING, status.NOWHERE
+        started = time.perf_counter()
         try:
             if isinstance(message, m.Begin):
                 self._serial, self._running, self._idle_s = message.serial, True, 0.0
                 self._channel.begin_epoch()
+                self._logbook.begin(started)
                 self._role.begin(message)
             else:
-                self._answer(message)
+                self._answer(message, started)
             self._role.look_ahead()
         except Cancelled:
             self._running = False
         except BaseException as error:
             self._running = False
             self._channel.send(m.Broken(Failure.capture(error, self.name)))
+        self._logbook.busy_s += time.perf_counter() - started
         self.cells[status.PHASE], self.cells[status.POSITION] = status.IDLE, status.NOWHERE
 
-    def _answer(self, task: Any) -> None:
-        started = time.perf_counter()
+    def _answer(self, task: Any, started: float) -> None:
         reply, files = self._role.run(task)
-        timed = m.Reply(*reply[:4], time.perf_counter() - started, self._idle_s, self._gauge.read())
+        now, memory = time.perf_counter(), self._logbook.memory()
+        usage = self._logbook.report_if_due(now, self._role.meter)
+        timed = m.Reply(*reply[:4], now - started, self._idle_s, memory, usage)
         self._idle_s = 0.0
         self.cells[status.POSITION] = status.NOWHERE
         self._channel.send(timed, files)
@@ -142,7 +151,7 @@ class Worker:
 
     def _end(self, release: bool) -> None:
         self.cells[status.PHASE] = status.RELEASING
-        self._running, failure = False, None
+        self._running, failure, before = False, None, self._logbook.memory()
         try:
             self._role.end(release)
         except BaseException as error:
@@ -150,5 +159,6 @@ class Worker:
         if release:
             gc.collect()
             heap.trim()
-        self._channel.send(m.Ended(self._gauge.read(), failure))
+        after = self._logbook.memory()
+        self._channel.send(m.Ended(after, failure, self._logbook.report(self._role.meter, before - after)))
         self.cells[status.PHASE] = status.IDLE

@@ -13,7 +13,8 @@ from torchdata_ext._plan import graph, rewrite, seeding, sharding
 from torchdata_ext._plan.datasets import Divided, Streamed
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.indices import items_from
-from torchdata_ext._plan.pipes import SharedDraws
+from torchdata_ext._plan.meter import Count, Meter
+from torchdata_ext._plan.pipes import PerItem, SharedDraws
 from torchdata_ext._plan.scope import Scope
 from torchdata_ext._plan.tail import Stage
 
@@ -24,6 +25,7 @@ class Branch:
     copies: int | None = None  # how many workers run a shard of it; None if it runs once
     init_fn: Callable[..., Pipe] | None = None
     reset_fn: Callable[..., Pipe] | None = None
+    keeps_pipes: bool = False  # a function that is called at each epoch may look for the user's pipes
     rank: sharding.Rank = dataclasses.field(default_factory=sharding.Rank)  # that ``distributed`` asks for
     setup: Callable[[int], list[Any]] | None = (
         None  # as a tail's; returns the global generators that it chose
@@ -51,9 +53,7 @@ def _lean(root: Pipe) -> tuple[Iterator[Any], Iterator[Any]]:
         return map(root.wrapper_class, groups(items, root.batch_size, root.drop_last)), source
     if kind in ("map", "collate"):
         items, source = _lean(root.datapipe)
-        function = _compat.map_function(root)
-        stage = Stage(graph.name(root), _compat.collate if _compat.is_default_collate(function) else function)
-        return map(stage.apply, items), source
+        return map(Stage(graph.name(root), _compat.map_function(root)).apply, items), source
     source = iter(root)
     return source, source
 
@@ -68,6 +68,7 @@ class BranchRunner:
         chosen = branch.setup(worker) if branch.setup else []
         if branch.init_fn is not None:
             self.root = _pipe_from(branch.init_fn(self.root, self._info()), "worker_init_fn")
+            self.root = self.root if branch.keeps_pipes else rewrite.simplify(self.root)
         points = [pipe for pipe in graph.pipes(self.root) if graph.is_sharding_point(pipe)]
         for point in sharding.filters(self.root):
             points.append(point)
@@ -88,6 +89,27 @@ class BranchRunner:
         self._owned_early = seeding.Owned([g for g in rest if id(g) in early])
         self._owned_late = seeding.Owned([g for g in rest if id(g) not in early])
         self._sharded = bool(points)
+        self.meter = Meter()
+        self._attach_meter({id(pipe) for point in points for pipe in graph.pipes(point)})
+
+    def _attach_meter(self, unsharded: set[int]) -> None:
+        self._shuffles = []
+        for pipe in reversed(graph.pipes(self.root)):
+            name, kind = graph.name(pipe), _compat.kind(pipe)
+            early = id(pipe) in unsharded or self._branch.copies is None
+            if isinstance(count := vars(pipe).get("_count"), Count):
+                pipe._count = Count(count.name)  # copies of the graph share the first
+                self.meter.watch(pipe._count)
+            elif isinstance(pipe, PerItem):
+                pipe._timed = self.meter.timed(name, pipe._many() or pipe._function(), early)
+            elif kind in ("map", "collate") and not self._branch.keeps_pipes:
+                pipe.fn = self.meter.timed(name, _compat.without_dev_shm(pipe.fn), early)
+            elif kind == "shuffle":
+                self._shuffles.append(pipe)
+
+    def look_at_buffers(self) -> None:
+        for pipe in self._shuffles:
+            self.meter.note_shuffle(_compat.shuffle_buffer(pipe))
 
     def _info(self) -> Any:
         return _compat.service_worker_info(self._branch.copies or 1, self._worker)
@@ -109,6 +131,7 @@ class BranchRunner:
             if graph.has_method(pipe, "_share"):
                 pipe._share(self._branch.copies or 1)
         epoch.seed_pipes(*graph.random_pipes(self.root), self._worker or None)
+        self.meter.reset()
         self.scope.call("set_epoch", epoch.number)
 
     def begin(self, epoch: seeding.Epoch, start: int = 0) -> Iterator[Any]:

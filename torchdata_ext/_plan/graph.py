@@ -6,15 +6,17 @@ taken for data, and skipped, once a run of its elements holds no pipe.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import IterDataPipe, MapDataPipe
+from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
 
 from torchdata_ext import _compat
+from torchdata_ext._plan.meter import Timer
 
 Pipe = Any
 _CONTAINERS = (list, tuple, set, dict, deque)
@@ -142,7 +144,9 @@ def random_pipes(root: Pipe) -> tuple[list[Pipe], list[Pipe]]:
 
 
 def function_name(fn: object) -> str:
-    fn = getattr(fn, "func", fn)  # a partial
+    while isinstance(fn, (functools.partial, Timer)):  # a partial or a timer
+        fn = fn.func
+    fn = default_collate if fn is _compat.collate else fn
     return getattr(fn, "__name__", type(fn).__name__)
 
 

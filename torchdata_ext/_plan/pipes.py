@@ -22,6 +22,8 @@ GETITEMS_CHUNK = 16  # fixed, so that timing cannot change which items share a c
 class PerItem(IterDataPipe):
     """A pipe that turns each item into one other and keeps no state, so any worker can run it."""
 
+    _timed: Callable[[Any], Any] | None = None  # what a runner has put in place of ``_many`` or ``_function``
+
     def __init__(self, source: IterDataPipe) -> None:
         self.source = source
 
@@ -34,13 +36,13 @@ class PerItem(IterDataPipe):
         return None
 
     def __iter__(self) -> Iterator[Any]:
-        function, many, items = self._function(), self._many(), iter(self.source)
+        function, many, items = self._timed or self._function(), self._many(), iter(self.source)
         if many is None:
             for item in items:
                 yield function(item)
         else:
             while chunk := list(itertools.islice(items, GETITEMS_CHUNK)):
-                yield from many(chunk)
+                yield from (self._timed or many)(chunk)
 
     def __len__(self) -> int:
         return len(self.source)  # type: ignore[arg-type]
@@ -85,7 +87,10 @@ class Elements(IterDataPipe):
         self.copies = copies
 
     def __iter__(self) -> Iterator[Any]:
-        yield from map(copied, self.container) if self.copies else self.container
+        elements = self.container
+        if isinstance(elements, torch.Tensor):  # its own iterator would first make a view of every row
+            elements = map(elements.__getitem__, range(len(elements)))
+        yield from map(copied, elements) if self.copies else elements
 
     def __len__(self) -> int:
         return len(self.container)

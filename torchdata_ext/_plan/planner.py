@@ -22,6 +22,11 @@ class Request:
     reset_fn: Callable[..., Pipe] | None = None
     obstacle: str | None = None  # a reason not to pool that showed only at run time
     rank: sharding.Rank = dataclasses.field(default_factory=sharding.Rank)
+    chained: bool = False  # an earlier reading service changes the graph at each epoch
+
+    @property
+    def resets(self) -> bool:
+        return self.chained or self.reset_fn is not None
 
 
 def as_iterable(root: object) -> Pipe:
@@ -53,7 +58,9 @@ def split_off_caller(root: Pipe, junction: pipes.Junction) -> tuple[Pipe, Pipe, 
 def make_plan(original: Pipe, request: Request) -> Plan:
     """Plan a copy of ``original``."""
     root = sharding.free_streams(graph.clone(original), trusted=request.init_fn is not None)
-    root = rewrite.simplify(sharding.by_rank(root, request.rank))
+    root = sharding.by_rank(root, request.rank)
+    if not (request.init_fn or request.resets):  # those functions may look for the user's own pipes
+        root = rewrite.simplify(root)
     rank = request.rank if request.rank.total > 1 else sharding.found_rank(root)
     points = [pipe for pipe in graph.pipes(root) if graph.is_sharding_point(pipe)]
     _refuse_double_sharding(points)
@@ -91,6 +98,8 @@ def _refuse_double_sharding(points: list[Pipe]) -> None:
 def _obstacle(head: Pipe, ending: tail.Tail, points: list[Pipe], request: Request) -> str | None:
     if request.mode == "replicas":
         return "mode='replicas' asks for it"
+    if request.chained:
+        return "an earlier reading service changes the graph at each epoch"
     if request.obstacle is not None:
         return request.obstacle
     if request.init_fn or request.reset_fn:
@@ -120,12 +129,14 @@ def _replicas(root: Pipe, reason: str, request: Request) -> Plan:
     plan = Plan(reason, request.workers)
     dispatched = _dispatched_part(root) if request.workers else None
     if dispatched is not None:
-        plan.head = Branch(dispatched, reset_fn=request.reset_fn)
+        plan.head = Branch(dispatched, reset_fn=request.reset_fn, keeps_pipes=request.resets)
         root = graph.replace(root, dispatched, pipes.Junction("dispatched items"))
     if request.workers > 1:
         plan.warnings, alone = _duplication(root)
         plan.workers = 1 if alone else plan.workers
-    plan.replica = Branch(root, max(1, plan.workers), request.init_fn, request.reset_fn, request.rank)
+    plan.replica = Branch(
+        root, max(1, plan.workers), request.init_fn, request.reset_fn, request.resets, request.rank
+    )
     return plan
 
 

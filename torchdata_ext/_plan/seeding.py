@@ -106,9 +106,6 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-_get = get_state
-
-
 def _reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
         set_state(generator, type(generator.bit_generator)(seed).state)
@@ -138,7 +135,7 @@ class Owned:
 
     def __init__(self, generators: Sequence[Any]) -> None:
         self.generators = list(generators)
-        self._salts = self.salts = list(map(_digest, generators))
+        self.salts = list(map(_digest, generators))
 
     def seed(self, seed: int) -> None:
         for generator, salt in zip(self.generators, self.salts):  # noqa: B905

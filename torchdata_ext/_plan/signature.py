@@ -13,7 +13,7 @@ from torchdata_ext._plan import graph
 from torchdata_ext._plan.graph import Pipe
 
 _MOST_PIPES = 32
-_NUMBERS = ("batch_size", "drop_last", "buffer_size", "limit", "length", "_enabled")
+_NUMBERS = ("batch_size", "drop_last", "buffer_size", "limit", "length", "max_bytes", "_enabled")
 
 
 def signature(root: Pipe) -> list[str]:

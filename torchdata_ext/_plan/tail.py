@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torchdata_ext import _compat
 from torchdata_ext._plan import graph, seeding
 from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.meter import Meter
 from torchdata_ext._plan.pipes import GETITEMS_CHUNK, PerItem
 from torchdata_ext._plan.scope import Scope
 
@@ -124,13 +125,35 @@ class TailRunner:
         self.owned = seeding.Owned(self.scope.generators)
         if tail.setup is not None and self.owned.salts != states:  # they may now differ between workers
             self.owned.salts = list(range(len(self.owned.salts)))
+        self.meter = Meter()
+        self._many = None
+        item_stages = tail.item_stages
+        if item_stages and item_stages[0].many:
+            self._many, item_stages = (
+                self._timed([Stage(item_stages[0].name, item_stages[0].many)]),
+                item_stages[1:],
+            )
+        self._item_stages = self._timed(item_stages)
+        joiner = (
+            Stage("collate(default_collate)", _compat.collate)
+            if tail.stacks
+            else Stage(tail.batcher or "", tail.wrapper)
+        )
+        self._batch_stages = [
+            *(self._timed([joiner]) if tail.stacks else [joiner]),
+            *self._timed(tail.batch_stages),
+        ]
         self._rank, self._ranks = tail.rank or (0, 1)
         self._sample_seed = self._batch_seed = self._first = 0
+
+    def _timed(self, stages: list[Stage]) -> list[Stage]:
+        return [Stage(stage.name, self.meter.timed(stage.name, stage.fn)) for stage in stages]
 
     def begin(self, epoch: seeding.Epoch) -> None:
         seed = (epoch.shared if self.tail.rank else epoch.local)[0]
         self._sample_seed = seeding.mix(seed, seeding.SAMPLES)
         self._batch_seed = seeding.mix(seed, seeding.BATCHES)
+        self.meter.reset()
         self._first = epoch.offset + self._rank
         self._seed(self._batch_seed, -1)
         self.scope.call("set_epoch", epoch.number)
@@ -146,14 +169,12 @@ class TailRunner:
 
     def samples(self, items: list[Any], position: int) -> Iterator[Any]:
         """Load ``items``, the first of which stands at ``position`` in the epoch."""
-        stages, grain = self.tail.item_stages, self.tail.grain
-        many = stages[0].many if stages else None
-        rest = stages[1:] if many else stages
+        many, rest, grain = self._many, self._item_stages, self.tail.grain
         for start in range(0, len(items), grain):
             values = chunk = items[start : start + grain]
             if many:
                 self._seed(~self._sample_seed, position + start)
-                values = _apply([Stage(stages[0].name, many)], chunk, "items", chunk)
+                values = _apply(many, chunk, "items", chunk)
             for offset, value in enumerate(values):
                 if rest:
                     self._seed(self._sample_seed, position + start + offset)
@@ -165,17 +186,12 @@ class TailRunner:
         if tail.batcher is None:
             return samples[0]
         self._seed(self._batch_seed, index)
-        first = (
-            Stage("collate(default_collate)", _compat.collate)
-            if tail.stacks
-            else Stage(tail.batcher, tail.wrapper)
-        )
-        return _apply([first, *tail.batch_stages], samples, "batch", index)
+        return _apply(self._batch_stages, samples, "batch", index)
 
     def transform(self, collated: Any, index: int) -> Any:
         """As ``join``, for a batch that is collated already."""
         self._seed(self._batch_seed, index)
-        return _apply(self.tail.batch_stages, collated, "batch", index)
+        return _apply(self._batch_stages[1:], collated, "batch", index)
 
 
 def _apply(stages: list[Stage], value: Any, noun: str, subject: Any) -> Any:

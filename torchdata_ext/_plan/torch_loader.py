@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from torchdata_ext import _compat
 from torchdata_ext._plan import branch, graph, seeding, sharding
 from torchdata_ext._plan.datasets import Divided, loads_many
+from torchdata_ext._plan.pipes import PerItem
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._plan.tail import Stage, Tail
 
@@ -42,13 +43,20 @@ class WorkerSetup:
         return [g for g, old, new in zip(seeding.GLOBALS, before, after, strict=True) if old != new]
 
 
-class _Collated(IterDataPipe):
-    def __init__(self, source: IterDataPipe, size: int | None, drop_last: bool, collate: Stage) -> None:
-        self.source, self.size, self.drop_last, self.stage = source, size, drop_last, collate
+class _Collate(PerItem):
+    def __init__(self, source: IterDataPipe, size: int | None, drop_last: bool, stage: Stage) -> None:
+        super().__init__(source)
+        self.size, self.drop_last, self.stage = size, drop_last, stage
+
+    def _function(self) -> Callable[[Any], Any]:
+        return self.stage.apply
 
     def __iter__(self) -> Iterator[Any]:
         items = iter(self.source)
-        return map(self.stage.apply, branch.groups(items, self.size, self.drop_last) if self.size else items)
+        return map(
+            self._timed or self._function(),
+            branch.groups(items, self.size, self.drop_last) if self.size else items,
+        )
 
     def _describe(self) -> str:
         return f"batch({self.size}), {self.stage.name}" if self.size else self.stage.name
@@ -67,9 +75,7 @@ def make_plan(loader: DataLoader, mode: str, base_seed: int, rank: sharding.Rank
     dataset, workers, fn = dataset_of(loader), loader.num_workers, loader.collate_fn
     dataset = graph.clone(dataset) if isinstance(dataset, IterDataPipe) else dataset
     setup = WorkerSetup(dataset, workers, base_seed, loader.worker_init_fn) if workers else None
-    collate = Stage(
-        f"collate({graph.function_name(fn)})", _compat.collate if _compat.is_default_collate(fn) else fn
-    )
+    collate = Stage(f"collate({graph.function_name(fn)})", _compat.without_dev_shm(fn))
     if not isinstance(dataset, IterableDataset):
         tail = dataclasses.replace(_tail(loader, dataset, collate), setup=setup, in_turn=mode == "replicas")
         reason = "mode='replicas' asks for it" if tail.in_turn else "any worker can load any index"
@@ -89,7 +95,7 @@ def make_plan(loader: DataLoader, mode: str, base_seed: int, rank: sharding.Rank
         dataset = sharding.by_rank(dataset, rank)
     else:
         rank = sharding.Rank()
-    root = _Collated(dataset, loader.batch_size, loader.drop_last, collate)
+    root = _Collate(dataset, loader.batch_size, loader.drop_last, collate)
     replica = branch.Branch(root, max(1, workers), rank=rank, setup=setup)
     return Plan("each worker iterates the dataset", workers, replica=replica, rank=rank)
 

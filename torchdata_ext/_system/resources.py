@@ -43,8 +43,8 @@ def cgroup_memory(pid: int) -> tuple[int, int] | None:
 def cpus() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroups("cpu"):
-        words = _read(folder / "cpu.max").split() or [
-            _read(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        words = read(folder / "cpu.max").split() or [
+            read(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
         ]
         if len(words) == 2 and all(word.isdigit() for word in words):
             count = min(count, math.ceil(int(words[0]) / int(words[1])))
@@ -79,7 +79,7 @@ def _memory_limits(process: str) -> Iterator[tuple[int, int]]:
             limit = _number(folder / limit_file)
             if limit is None or limit >= _UNLIMITED_BYTES:
                 continue
-            words = _read(folder / "memory.stat").split()
+            words = read(folder / "memory.stat").split()
             stat = dict(zip(words[::2], words[1::2], strict=False))
             cache = sum(int(stat.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))
             yield max(0, (_number(folder / usage_file) or 0) - cache), limit
@@ -87,7 +87,7 @@ def _memory_limits(process: str) -> Iterator[tuple[int, int]]:
 
 def _cgroups(controller: str, process: str = "self") -> Iterator[Path]:
     """Yield a process's cgroup folders and their ancestors, for versions 1 and 2."""
-    membership = _read(PROC / process / "cgroup")
+    membership = read(PROC / process / "cgroup")
     paths = {}
     for line in membership.splitlines():
         _, controllers, path = line.split(":", 2)
@@ -95,7 +95,7 @@ def _cgroups(controller: str, process: str = "self") -> Iterator[Path]:
             paths["cgroup2"] = PurePosixPath(path)
         elif controller in controllers.split(","):
             paths["cgroup"] = PurePosixPath(path)
-    for line in _read(PROC / "self/mountinfo").splitlines():
+    for line in read(PROC / "self/mountinfo").splitlines():
         mount, _, filesystem = (part.split() for part in line.partition(" - "))
         if not filesystem or filesystem[0] not in paths:
             continue
@@ -104,7 +104,7 @@ def _cgroups(controller: str, process: str = "self") -> Iterator[Path]:
         own, top = paths[filesystem[0]], Path(mount[4])
         if own.is_relative_to(mount[3]) and ".." not in own.parts:
             parts = own.relative_to(mount[3]).parts
-        elif membership == _read(PROC / "self/cgroup"):
+        elif membership == read(PROC / "self/cgroup"):
             parts = ()
         else:  # another container's, which cannot be seen from here
             continue
@@ -112,7 +112,7 @@ def _cgroups(controller: str, process: str = "self") -> Iterator[Path]:
             yield top.joinpath(*parts[:depth])
 
 
-def _read(path: Path) -> str:
+def read(path: Path) -> str:
     try:
         return path.read_text(errors="replace")
     except OSError:
@@ -120,5 +120,5 @@ def _read(path: Path) -> str:
 
 
 def _number(path: Path) -> int | None:
-    text = _read(path).strip()
+    text = read(path).strip()
     return int(text) if text.isdigit() else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 import sys
@@ -21,6 +22,8 @@ ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 # of a notebook. They travel as a token, and come back as the very same class.
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _tokens: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+_definitions: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
+_received: list[type] = []  # nothing else keeps these alive
 
 
 def share_classes(classes: Iterable[tuple[int, type]]) -> None:
@@ -33,7 +36,11 @@ def _lost(cls: type) -> bool:
     return getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is not cls
 
 
-def _shared_class(token: int) -> type:
+def _shared_class(token: int, definition: bytes | None = None) -> type:
+    if definition is not None and token not in _classes:
+        cls = pickle.loads(definition)
+        _classes[token], _tokens[cls] = cls, token
+        _received.append(cls)
     return _classes[token]
 
 
@@ -119,6 +126,19 @@ class _CloudPickler(cloudpickle.CloudPickler):
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
+class _IntroducingPickler(_CloudPickler):
+    """For a process that may not know a shared class yet: the token comes with the definition."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, type) or obj not in _tokens:
+            return super().reducer_override(obj)
+        if obj not in _definitions:
+            _definitions[obj] = None
+            with contextlib.suppress(Exception):
+                _definitions[obj] = cloudpickle.dumps(obj)
+        return _shared_class, (_tokens[obj], _definitions[obj])
+
+
 class Packed(NamedTuple):
     stream: bytes
     arrays: list[memoryview]
@@ -145,6 +165,12 @@ def _pack(pickler: Callable[..., Any], obj: object, apart_from: float) -> Packed
     stream = io.BytesIO()
     pickler(stream, 5, buffer_callback=in_band).dump(obj)
     return Packed(stream.getvalue(), arrays)
+
+
+def dumps_for_workers(obj: object) -> bytes:
+    """As ``dumps``, with the definitions of the classes that only some processes may know."""
+    stream = dumps(obj)
+    return _pack(_IntroducingPickler, obj, float("inf")).stream if b"_shared_class" in stream else stream
 
 
 def dumps(obj: object) -> bytes:

@@ -18,7 +18,7 @@ class Boxed(NamedTuple):
 
 
 def box(item: Any) -> Any:
-    return item if type(item) in codec.ATOMS else Boxed(codec.dumps(item))
+    return item if type(item) in codec.ATOMS else Boxed(codec.dumps_for_workers(item))
 
 
 def unbox(item: Any) -> Any:

@@ -91,12 +91,14 @@ class Pool:
                 return
             self._disown(buffer)
 
-    def release(self) -> None:
-        """Let go of every buffer. No worker may be writing."""
+    def release(self) -> int:
+        """Let go of every buffer, and return the bytes that this frees. No worker may be writing."""
         self.collect(0.0)
+        freed = self.free_bytes
         for buffer in list(self._buffers.values()):
             self._disown(buffer)
         self.collect(0.0)
+        return freed
 
     def _fit(self, size: int) -> Buffer | None:
         return next((buffer for buffer in reversed(self._free) if _fits(buffer, size)), None)

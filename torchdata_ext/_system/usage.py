@@ -1,0 +1,71 @@
+"""What the kernel has counted for this process and for the machine."""
+
+from __future__ import annotations
+
+import mmap
+import re
+import resource
+import time
+from typing import NamedTuple
+
+from torchdata_ext._system import resources
+
+_SHARE_FOR_PAGE_WALKS = 0.002  # of the time
+_FAULTS_WORTH_A_WALK = 4096
+
+
+class Counters(NamedTuple):
+    cpu_s: float = 0.0
+    queued_s: float = 0.0  # ready to run, but waiting for a CPU
+    minor_faults: int = 0
+    major_faults: int = 0
+    read_bytes: int = 0  # from storage, not from the page cache
+
+    def plus(self, other: Counters, sign: int = 1) -> Counters:
+        return Counters._make(mine + sign * theirs for mine, theirs in zip(self, other, strict=True))
+
+
+def counters() -> Counters:
+    used, waits = (
+        resource.getrusage(resource.RUSAGE_SELF),
+        resources.read(resources.PROC / "self/schedstat").split(),
+    )
+    queued_s = int(waits[1]) / 1e9 if waits else 0.0
+    return Counters(
+        used.ru_utime + used.ru_stime, queued_s, used.ru_minflt, used.ru_majflt, used.ru_inblock * 512
+    )
+
+
+def swapped_in_bytes() -> int:
+    """On the whole machine, since it started."""
+    return _field("pswpin", resources.read(resources.PROC / "vmstat")) * mmap.PAGESIZE
+
+
+def _field(name: str, text: str) -> int:
+    found = re.search(rf"^{name}:? +(\d+)", text, re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+class CopyGauge:
+    """How much inherited memory a forked process has copied by writing to it.
+
+    RSS does not show that, and the page walk that does takes milliseconds, so it is made seldom.
+    """
+
+    def __init__(self, forked: bool) -> None:
+        self._copied = self._faults = 0
+        self._forked, self._had_urgent = forked, False
+        self._next_walk = time.monotonic() + 2.0
+
+    def read(self, faults: int, growth: int, urgent: bool) -> int:
+        """An ``urgent`` reading is made at once if it is the first."""
+        now = time.monotonic()
+        due = now >= self._next_walk or (urgent and not self._had_urgent)
+        if self._forked and due and faults - self._faults >= _FAULTS_WORTH_A_WALK:
+            self._had_urgent |= urgent
+            started = time.thread_time()
+            text = resources.read(resources.PROC / "self/smaps_rollup")
+            private = 1024 * (_field("Private_Dirty", text) - _field("Pss_Shmem", text))
+            self._copied, self._faults = max(0, private - max(0, growth)), faults
+            self._next_walk = now + (time.thread_time() - started) / _SHARE_FOR_PAGE_WALKS
+        return self._copied

@@ -1,0 +1,50 @@
+"""A pipe that counts what passes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+from torch.utils.data import IterDataPipe
+
+from torchdata_ext import _compat
+from torchdata_ext._plan.meter import Count, ProbeStats
+from torchdata_ext._plan.pipes import PerItem
+
+
+class Probe(PerItem):
+    """Passes items on, and reports their number, bytes and time (functional name: ``probe``).
+
+    Under ``MemoryAwareReadingService`` read ``stats().epochs[n].probes[name]``, which sums all workers.
+    For a graph that is iterated directly, call ``stats()`` on this pipe.
+    """
+
+    _cheap = _passes_on = True
+
+    def __init__(self, source: IterDataPipe, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"name={name!r} cannot name a probe. Give a text, as in .probe('decoded').")
+        super().__init__(source)
+        self._count = Count(name)
+
+    def stats(self) -> ProbeStats:
+        """What has passed this very object, in this process."""
+        return ProbeStats(self._count.items, self._count.bytes, self._count.seconds)
+
+    def _function(self) -> Callable[[Any], Any]:
+        return Count(self._count.name)
+
+    def __iter__(self) -> Iterator[Any]:
+        count, started = self._count, perf_counter()
+        for item in self.source:
+            count.seconds += perf_counter() - started
+            yield count(item)
+            del item
+            started = perf_counter()
+
+    def _describe(self) -> str:
+        return f"probe({self._count.name!r})"
+
+
+_compat.register_functional("probe", Probe)
