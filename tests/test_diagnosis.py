@@ -62,7 +62,9 @@ def test_a_healthy_loader_gets_no_finding(make_loader, mode):
 
 def test_slow_loading_says_how_many_workers_would_suffice(make_loader):
     def diagnosed(workers):
-        return findings(make_loader(numbers(80).sharding_filter().map(slow).batch(8), num_workers=workers), 0.04)
+        return findings(
+            make_loader(numbers(80).sharding_filter().map(slow).batch(8), num_workers=workers), 0.04
+        )
 
     (finding,) = diagnosed(1).values()
     assert finding.cause == "bottleneck" and "map(slow)" in str(finding)
@@ -84,7 +86,8 @@ def test_busy_cores_are_named_for_the_drop_in_loader_too(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("limit", "change"), [({"memory_budget": "1.5MiB"}, "memory_budget"), ({"prefetch_batches": 1}, "prefetch_batches")]
+    ("limit", "change"),
+    [({"memory_budget": "1.5MiB"}, "memory_budget"), ({"prefetch_batches": 1}, "prefetch_batches")],
 )
 def test_a_small_budget(make_loader, limit, change):
     pipe = numbers(24).sharding_filter().map(slow).map(Filled(MIB))

@@ -52,8 +52,8 @@ class Crew:
             with contextlib.suppress(TemplateLost):  # the launcher then makes another
                 return Link(slot, job, self._launcher)
         raise WorkerError(
-            f"The process that forks the workers died {_TEMPLATE_TRIES} times in a row. The system has probably "
-            "run out of memory: lower num_workers or memory_budget."
+            f"The process that forks the workers died {_TEMPLATE_TRIES} times in a row. The system has "
+            "probably run out of memory: lower num_workers or memory_budget."
         )
 
     def forget(self, buffer: int) -> None:

@@ -82,7 +82,10 @@ def _serial(epoch: _Epoch) -> Finding | None:
     head = used.head_busy_s / epoch.steady_s
     repeated = sum(epoch.stages[name] for name in unsharded) / max(1e-9, used.busy_s)
     if head > _BUSY_SHARE > epoch.busy:
-        where = f"The one process that runs it was busy {min(1, head):.0%} of the time, and the workers {epoch.busy:.0%}."
+        where = (
+            f"The one process that runs it was busy {min(1, head):.0%} of the time, and the workers "
+            f"{epoch.busy:.0%}."
+        )
     elif not head and epoch.tally.workers > 1 and repeated > 0.5:
         where = f"Every worker repeats it for every item, which took {repeated:.0%} of their time."
     else:
@@ -132,7 +135,8 @@ def _storage(epoch: _Epoch, earlier: list[_Epoch]) -> Finding | None:
         "storage",
         "The data does not stay in the page cache, and storage is slow." if again else "Storage is slow.",
         f"{epoch.waits()}. The workers read {format_size(counters.read_bytes)} from storage, with "
-        f"{counters.major_faults:,} major page faults, and were blocked for {blocked:.0%} of their loading time.",
+        f"{counters.major_faults:,} major page faults, and were blocked for {blocked:.0%} of their loading "
+        "time.",
         "Use more workers, so that more reads overlap, or faster storage. Free memory for the page cache by "
         "lowering memory_budget. For random rows of large files use MemmapArray(..., advice='random').",
     )
@@ -159,8 +163,8 @@ def _bottleneck(epoch: _Epoch) -> Finding:
     return Finding(
         "bottleneck",
         "Loading is the bottleneck.",
-        f"{epoch.waits()}. With num_workers={workers}, loading went on for {min(1, epoch.busy):.0%} of the time, "
-        f"{on_cpu:.0%} of that on a CPU.{epoch.slowest()}",
+        f"{epoch.waits()}. With num_workers={workers}, loading went on for {min(1, epoch.busy):.0%} of the "
+        f"time, {on_cpu:.0%} of that on a CPU.{epoch.slowest()}",
         change,
     )
 
@@ -181,12 +185,12 @@ def _slowdown(epoch: _Epoch, earlier: list[_Epoch]) -> Iterator[Finding]:
         yield Finding(
             "slowdown",
             f"Epoch {epoch.tally.epoch} is slower than epoch {best.tally.epoch}, in {name}.",
-            f"A batch came every {1000 * pace(epoch):.1f} ms instead of {1000 * pace(best):.1f}, and that stage "
-            f"took {1000 * now[name]:.1f} ms for each instead of {1000 * then[name]:.1f}. Major page faults: "
-            f"{epoch.used.counters.major_faults:,} against {best.used.counters.major_faults:,}. Workers replaced "
-            f"in between: {sum(other.tally.restarts for other in earlier[earlier.index(best) :])}.",
-            "Look in that stage for state that grows. If between_epochs='restart' cures it, that is the cause; "
-            "if major faults rose, its files have left the page cache.",
+            f"A batch came every {1000 * pace(epoch):.1f} ms instead of {1000 * pace(best):.1f}, and that "
+            f"stage took {1000 * now[name]:.1f} ms for each instead of {1000 * then[name]:.1f}. Major page "
+            f"faults: {epoch.used.counters.major_faults:,} against {best.used.counters.major_faults:,}. "
+            f"Workers replaced in between: {sum(other.tally.restarts for other in earlier[earlier.index(best) :])}.",
+            "Look in that stage for state that grows. If between_epochs='restart' cures it, that is the "
+            "cause; if major faults rose, its files have left the page cache.",
         )
 
 
@@ -197,7 +201,8 @@ def _memory(epochs: list[_Epoch]) -> Iterator[Finding]:
         yield Finding(
             "growth",
             "A worker grows.",
-            f"In epoch {grown.epoch} one gained {format_size(grown.grown)} that trimming its heap did not return.",
+            f"In epoch {grown.epoch} one gained {format_size(grown.grown)} that trimming its heap did not "
+            "return.",
             "Look for a leak or a cache in the graph. .cached_map(fn, max_bytes=...) keeps one bounded copy "
             "for all workers.",
         )
