@@ -13,7 +13,7 @@ import pathlib
 import sys
 import types
 import weakref
-from collections import deque
+from collections import ChainMap, deque
 from typing import Any
 
 import numpy as np
@@ -111,7 +111,7 @@ def _attributes(item: Any) -> list[Any]:
     """Without cached properties, which one process may have filled in and another not."""
     cls = type(item)
     if cls not in _layouts:
-        members = [member for base in cls.__mro__ for member in vars(base).items()]
+        members = ChainMap(*(dict(vars(base)) for base in cls.__mro__)).items()
         slotted = any("__slots__" in vars(base) for base in cls.__mro__)
         _layouts[cls] = (
             [name for name, value in members if slotted and type(value) is types.MemberDescriptorType],
