@@ -140,7 +140,7 @@ def test_storage_and_the_page_cache(make_loader, tmp_path):
 
     def read_cold(index):
         with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), index * MIB, MIB, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             with mmap.mmap(file.fileno(), MIB, access=mmap.ACCESS_READ, offset=index * MIB) as pages:
                 pages.madvise(mmap.MADV_RANDOM)
                 total = sum(pages[::4096])

@@ -135,6 +135,17 @@ def called_by_stale_iterator() -> bool:
     return iterator is not None and iterator.iterator_id != iterator.dataloader.valid_iterator_id
 
 
+def after_distributed_service() -> bool:
+    """Whether a ``SequentialReadingService`` that holds a ``DistributedReadingService`` is the caller."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torchdata.dataloader2.reading_service":
+            services = getattr(frame.f_locals.get("self"), "reading_services", ())
+            return any(isinstance(s, frame.f_globals["DistributedReadingService"]) for s in services)
+        frame = frame.f_back
+    return False
+
+
 def adapt(adapter: Any, root: Any, list_pipes: Callable[[Any], list[Any]]) -> Any:
     """Apply an adapter. ``Shuffle`` is applied without its search, which pickles all of the graph's data."""
     if type(adapter) is importlib.import_module("torchdata.dataloader2.adapter").Shuffle:
@@ -144,22 +155,6 @@ def adapt(adapter: Any, root: Any, list_pipes: Callable[[Any], list[Any]]) -> An
                 pipe.set_shuffle(adapter.enable)
             return root
     return adapter(root)
-
-
-def trainer_has_ended_epoch() -> bool:
-    """Whether Lightning is saving a checkpoint after an epoch's last batch.
-
-    It counts batches instead of asking for one more, so the loader has not seen the epoch end; and when it
-    resumes, it takes the loader's first iterator for a new epoch.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == "on_save_checkpoint" and frame.f_globals.get("__name__", "").endswith(
-            "loops.fit_loop"
-        ):
-            return bool(frame.f_locals["self"].epoch_loop.batch_progress.is_last_batch)
-        frame = frame.f_back
-    return False
 
 
 # ---- pipes

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch.utils.data
 
-from torchdata_ext import _compat
+from torchdata_ext import _lightning
 from torchdata_ext._engine.loader_epochs import LoaderEpochs, Pass
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Stats
@@ -76,7 +76,7 @@ class DataLoader(torch.utils.data.DataLoader):
         self.worker_memory_limit = worker_memory_limit
         self.mode = mode
         self.max_restarts = max_restarts
-        self._epochs = LoaderEpochs()
+        self._epochs, self._resumption = LoaderEpochs(), _lightning.Resumption()
         self._epochs.new_engine(self, self._settings())  # wrong arguments fail here
 
     def _settings(self) -> Settings:
@@ -106,6 +106,7 @@ class DataLoader(torch.utils.data.DataLoader):
         """More workers than CPUs cost little here, and hide slow storage."""
 
     def __iter__(self) -> Any:
+        self._resumption.before_epoch(self)
         return _Iterator(self)
 
     def explain(self) -> str:
@@ -122,7 +123,7 @@ class DataLoader(torch.utils.data.DataLoader):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as plain data."""
-        return self._epochs.save(self, _compat.trainer_has_ended_epoch())
+        return self._epochs.save(self, _lightning.has_ended_epoch(), _lightning.unused_batches())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next ``iter()`` go on from a state."""

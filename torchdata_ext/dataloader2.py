@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from torchdata_ext import _compat
+from torchdata_ext import _compat, _lightning
 from torchdata_ext._engine import checkpoint
 from torchdata_ext._plan import graph, planner
 from torchdata_ext.monitor._diagnosis import Diagnosis
@@ -30,6 +30,7 @@ class DataLoader2(_stock.DataLoader2):
 
     def __init__(self, datapipe: Any, datapipe_adapter_fn: Any = None, reading_service: Any = None) -> None:
         super().__init__(None, datapipe_adapter_fn, None)
+        self._resumption = _lightning.Resumption()
         if reading_service is not None and (
             isinstance(reading_service, type) or not hasattr(reading_service, "initialize_iteration")
         ):
@@ -52,6 +53,7 @@ class DataLoader2(_stock.DataLoader2):
 
     def __iter__(self) -> Iterator[Any]:
         self._invalidate()  # first: the last iterator may be collected while this epoch starts
+        self._resumption.before_epoch(self)
         number = super().__iter__().iterator_id
         if not isinstance(self._datapipe_iter, _Caught):
             self._datapipe_iter: Any = _Caught(self._datapipe_iter)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from torchdata_ext import _compat
+from torchdata_ext import _compat, _lightning
 from torchdata_ext._engine import checkpoint, ranks
 from torchdata_ext._engine.engine import Engine
 from torchdata_ext._engine.seed_chain import SeedChain
@@ -38,6 +38,11 @@ class GraphEngine(Engine):
         root = graph.clone(planner.as_iterable(root))
         self._signature, self._seeds = signature(root), seeds
         self._seed_counts = [max(1, len(pipes)) for pipes in graph.random_pipes(root)]
+        # With no sharding point, one is added for several ranks. The order must not depend on that.
+        self._undivided = not (sharding.filters(root) or any(map(graph.is_sharding_point, graph.pipes(root))))
+        self._own_shares = bool(sharding.own_sharders(root))
+        # That service has told such a pipe its rank, which cannot be read back from it.
+        self._by_rank = settings.distributed or (self._own_shares and _compat.after_distributed_service())
         inner = Junction("batches")
         inner.port.open, inner.port.length = self.batches, lambda: self.plan.length()
         caller, self._graph, self._divisible = planner.split_off_caller(root, inner)
@@ -86,7 +91,7 @@ class GraphEngine(Engine):
 
     def _shard(self) -> None:
         """The process group may come up after the loader is made."""
-        if self._settings.distributed and (rank := ranks.current()) is not None:
+        if self._by_rank and (rank := ranks.current()) is not None:
             self._replan(rank=rank)
 
     # ---- epochs
@@ -103,7 +108,7 @@ class GraphEngine(Engine):
             self._replan(chained=True)
         position = self._next_position(generator)
         one_to_one = all(map(passes_on, self._caller_pipes))
-        lengths = self._agree(position, one_to_one)
+        lengths = self._agree(position, one_to_one, generator)
         epoch = Epoch(self._number, tuple(position.shared), tuple(position.local), reset_fn, position.offset)
         if self.plan.rank.total > 1:  # so that any rank's state serves all
             epoch = epoch.on_rank(self.plan.rank.number)
@@ -127,7 +132,8 @@ class GraphEngine(Engine):
         position, count = self._position, self.plan.rank.total
         if position is None or not self._resuming:
             self._number += position is not None
-            position = _Position(*self._seeds.draw(generator, *self._seed_counts), count)
+            shared, local = self._seeds.draw(generator, *self._seed_counts)
+            position = _Position(local if self._undivided else shared, local, count)
         else:
             if position.ranks != count:
                 position = self._for_other_ranks(position)
@@ -149,7 +155,7 @@ class GraphEngine(Engine):
             used = position.offset + position.batches * plan.tail.batch_size * position.ranks
         return _Position(position.shared, position.local, count, used)
 
-    def _agree(self, position: _Position, one_to_one: bool) -> list[Any] | None:
+    def _agree(self, position: _Position, one_to_one: bool, generator: Any) -> list[Any] | None:
         """Take the first rank's seeds. Return each rank's number of batches, if they are to end together."""
         if self.plan.rank.total == 1 or not (self._settings.distributed or self._synced):
             return None
@@ -161,14 +167,16 @@ class GraphEngine(Engine):
             length = None
         place = self._number, position.offset, position.batches if even else 0
         seeds, places, lengths = zip(
-            *self._ranks.gather(((position.shared, self._seeds.state), place, length)), strict=True
+            *self._ranks.gather(((position.shared, position.local, self._seeds.state), place, length)),
+            strict=True,
         )
         if len(set(places)) > 1:
             where = "; ".join(f"rank {r}: epoch {p[0]}, batch {p[2]}" for r, p in enumerate(places))
             raise RuntimeError(
                 f"The ranks stand at different places ({where}). Load one state on all of them."
             )
-        position.shared, self._seeds.state = seeds[0]
+        position.shared, position.local, self._seeds.state = seeds[0]
+        _compat.set_generator_state(generator, self._seeds.state)
         return list(lengths) if even else None
 
     def _finished(self, position: _Position) -> None:
@@ -186,9 +194,10 @@ class GraphEngine(Engine):
         self._shard()
         length, rank = len(self._caller.root), self._request.rank
         if rank.total > 1 and self._settings.even_ranks and all(map(passes_on, self._caller_pipes)):
-            # Items are dealt from the first rank on, so the last has the fewest.
-            last = dataclasses.replace(self._request, rank=rank._replace(number=rank.total - 1))
-            length = min(length, planner.make_plan(self._graph, last).length())
+            # A filter deals from the first rank on, so the last has the fewest.
+            for number in range(0 if self._own_shares else rank.total - 1, rank.total):
+                other = dataclasses.replace(self._request, rank=rank._replace(number=number))
+                length = min(length, planner.make_plan(self._graph, other).length())
         return length
 
     def _release_caller(self) -> None:
@@ -213,13 +222,16 @@ class GraphEngine(Engine):
     # ---- checkpoints
 
     def save(self) -> dict[str, Any]:
-        over = self._position is not None and not self._resuming and _compat.trainer_has_ended_epoch()
+        over = self._position is not None and not self._resuming and _lightning.has_ended_epoch()
+        position = None if over or self._position is None else dataclasses.asdict(self._position)
+        if position and not self._resuming:
+            position["batches"] = max(0, position["batches"] - _lightning.unused_batches())
         return {
             "graph": self._signature,
             "mode": self.plan.mode,
             "workers": self.plan.workers,
             "epoch": self._number + over,
-            "position": None if over or self._position is None else dataclasses.asdict(self._position),
+            "position": position,
         }
 
     def load(self, state: dict[str, Any]) -> None:

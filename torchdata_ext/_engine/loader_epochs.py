@@ -141,7 +141,7 @@ class LoaderEpochs:
                 seed = group.gather(seed)[0]
         return seeding.Epoch(self._number, (seed,), (seed,)).on_rank(rank.number)
 
-    def save(self, loader: DataLoader, epoch_is_over: bool) -> dict[str, Any]:
+    def save(self, loader: DataLoader, epoch_is_over: bool, unused: int) -> dict[str, Any]:
         if self.pending is not None:
             return checkpoint.seal("DataLoader", self.pending)
         current = None if epoch_is_over or self._pass is None or self._pass.ended else self._pass
@@ -157,7 +157,8 @@ class LoaderEpochs:
             facts, sampling = dict(current.facts), current.sampling
             body["seed"] = facts.pop("seed")
             also, first = (sorted(sampling.also_done), sampling.first) if sampling else ([], None)
-            body["position"] = {**facts, "batches": current.done, "also": also, "first": first}
+            done = max(0, current.done - (unused if current.engine.plan.in_order else 0))
+            body["position"] = {**facts, "batches": done, "also": also, "first": first}
         return checkpoint.seal("DataLoader", body)
 
     def load(self, loader: DataLoader, saved: Any) -> None:

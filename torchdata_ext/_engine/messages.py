@@ -65,6 +65,7 @@ class Load(NamedTuple):
     finish: bool
     allowance: int | None
     revision: int
+    whole: bool  # its samples cannot be sent, so it ends its batch even past the allowance
 
 
 class Finish(NamedTuple):

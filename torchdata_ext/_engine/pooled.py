@@ -44,6 +44,7 @@ class _Task(NamedTuple):
     unit: _Batch
     span: range | None  # None for Finish
     reserved: int
+    revision: int
 
 
 class PooledScheduler(Scheduler):
@@ -153,9 +154,10 @@ class PooledScheduler(Scheduler):
             del unit.todo[0]
         target = unit.rows if description else None
         chunk = unit.items[span.start : span.stop]
-        allowance = None if profile.indivisible else self._allowance(unit, held)
-        task = m.Load(unit.index, size, span.start, chunk, target, room, finish, allowance, self._revision)
-        self._send(link, unit, task, _Task(unit, span, reserved), [p.buffer for p in (target, room) if p])
+        limits = self._allowance(unit, max(held, output) if finish else held), self._revision
+        task = m.Load(unit.index, size, span.start, chunk, target, room, finish, *limits, profile.indivisible)
+        record = _Task(unit, span, reserved, self._revision)
+        self._send(link, unit, task, record, [p.buffer for p in (target, room) if p])
         return True
 
     def _give_rows(self, unit: _Batch, description: bytes) -> None:
@@ -188,7 +190,7 @@ class PooledScheduler(Scheduler):
             unit.index, unit.pieces, unit.rows, room, self._allowance(unit, output), self._revision
         )
         buffers = [p.buffer for p in (unit.rows, room, *(piece.parcel for piece in unit.pieces)) if p]
-        self._send(link, unit, task, _Task(unit, None, output), buffers)
+        self._send(link, unit, task, _Task(unit, None, output, self._revision), buffers)
         return True
 
     def on_message(self, link: Link, message: Any, files: Files) -> None:
@@ -196,9 +198,10 @@ class PooledScheduler(Scheduler):
             assert isinstance(self._feed, RemoteFeed)
             self._feed.on_reply(link, message)
             return
-        unit, span, _ = task = self._retire(link)
+        unit, span, *_ = task = self._retire(link)
         result = message.result
-        self._revision += message.halted
+        # A halt from before the last revision tells of nothing new, and must not free halted workers.
+        self._revision += message.halted and task.revision == self._revision
         self.context.window.note_idle(message.idle_s)
         if unit.outcome is not None:
             return

@@ -79,6 +79,8 @@ class Counted:
                 "would wait for this one. Mend __len__, or remove it."
             ) from None
         self._left -= 1
+        if not self._left:  # a trainer that counts its steps never asks for one more
+            self._tally.dropped_batches = self._extra
         return batch
 
 

@@ -124,7 +124,7 @@ class Pooled:
             size = size_of(entry)
             held, largest = held + size, max(largest, size)
             halted = task.allowance is not None and held > task.allowance
-            if len(entries) == len(task.items) or (halted and len(entries) % grain == 0):
+            if len(entries) == len(task.items) or (halted and not task.whole and len(entries) % grain == 0):
                 break
             host.check(first + len(entries))
         described = rows.describe(entries[loose[0] - task.start]) if loose and tail.stacks else None
@@ -133,6 +133,7 @@ class Pooled:
         if task.finish and len(entries) == task.size:
             host.check(status.finishing(task.batch))
             result, files = self._send(self._runner.join(entries, task.batch), task.room)
+            halted = halted or (task.allowance is not None and result.extent > task.allowance)
         else:
             try:
                 packed = _pack(entries, self._last_item_stage, entries[0])

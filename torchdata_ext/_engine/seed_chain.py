@@ -12,22 +12,25 @@ from typing import Any
 import torch
 
 from torchdata_ext import _compat
-from torchdata_ext._plan.seeding import ReseedWatch
+from torchdata_ext._plan.seeding import ReseedWatch, global_mark
 
 
 class SeedChain:
     def __init__(self, state: Any = None) -> None:
         self.state = state  # the generator's, after the latest epoch's draws
         self._watch = ReseedWatch()
+        self._made_at: int | None = None  # torch's generator when ``saved`` made a state that is still unused
 
     def saved(self) -> Any:
         if self.state is None:
             self.state = _compat.unseeded_generator_state()
             self._watch.reseeded()
+            self._made_at = global_mark()
         return self.state
 
     def draw(self, generator: Any, shared: int, local: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        if not self._step() and self.state is not None and _compat.called_by_unseeded_loader():
+        unmoved, self._made_at = self._made_at is not None and self._made_at == global_mark(), None
+        if (not self._step() or unmoved) and self.state is not None and _compat.called_by_unseeded_loader():
             _compat.set_generator_state(generator, self.state)
         seeds = (
             tuple(generator.generate_shared_seed() for _ in range(shared)),

@@ -8,6 +8,8 @@ import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.utils.data import IterDataPipe
+
 from torchdata_ext import _compat
 from torchdata_ext._plan import graph, rewrite, seeding, sharding
 from torchdata_ext._plan.datasets import Divided, Streamed
@@ -75,6 +77,12 @@ class BranchRunner:
             divides = point.num_of_instances > 1 and branch.copies is not None
             if divides and not (rewrite.is_cheap(point) or sharding.dispatched(point)):
                 self.root = graph.replace(self.root, point, SharedDraws(point))
+        for point in sharding.own_sharders(self.root) if branch.copies is not None else ():
+            for source in graph.inputs(point):
+                if isinstance(source, IterDataPipe) and not (
+                    rewrite.is_cheap(source) or sharding.dispatched(source)
+                ):
+                    self.root = graph.replace(self.root, source, SharedDraws(source))
         self._running = self.root
         self.scope = Scope([self.root])
         shared, local = graph.random_pipes(self.root)
@@ -88,7 +96,6 @@ class BranchRunner:
         rest = [g for g in self.generators if not any(g is other for other in divided)]
         self._owned_early = seeding.Owned([g for g in rest if id(g) in early])
         self._owned_late = seeding.Owned([g for g in rest if id(g) not in early])
-        self._sharded = bool(points)
         self.meter = Meter()
         self._attach_meter({id(pipe) for point in points for pipe in graph.pipes(point)})
 
@@ -116,7 +123,7 @@ class BranchRunner:
 
     def global_seed(self, epoch: seeding.Epoch) -> int:
         """The seed for the global generators of the process that runs this."""
-        if self._branch.copies is None and self._sharded:
+        if self._branch.copies is None:
             return seeding.mix(epoch.shared[0], seeding.SHARED)
         return seeding.mix(seeding.mix(epoch.local[0], seeding.LOCAL), self._worker)
 

@@ -22,6 +22,12 @@ def filters(root: Pipe) -> list[Pipe]:
     return [pipe for pipe in graph.pipes(root) if _compat.kind(pipe) == "sharding_filter"]
 
 
+def own_sharders(root: Pipe) -> list[Pipe]:
+    """The pipes that divide their items in a way of their own."""
+    pipes = graph.pipes(root)
+    return [p for p in pipes if _compat.kind(p) is None and graph.has_method(p, "apply_sharding")]
+
+
 def dispatched(pipe: Pipe) -> bool:
     return any(isinstance(source, Junction) for source in graph.pipes(pipe))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -56,7 +57,12 @@ def local_ranks() -> int:
     for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
         if os.environ.get(name, "").isdigit():
             return max(1, int(os.environ[name]))
-    return 1
+    # Lightning's own launcher and torch.multiprocessing.spawn do not tell. Assume a rank for each GPU.
+    torch = sys.modules.get("torch")
+    if torch is None or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return 1
+    ranks = torch.distributed.get_world_size()
+    return min(ranks, torch.cuda.device_count() or ranks)
 
 
 def cpu_share() -> int:

@@ -181,6 +181,7 @@ def _slowdown(epoch: _Epoch, earlier: list[_Epoch]) -> Iterator[Finding]:
     now = {name: seconds / epoch.tally.batches for name, seconds in epoch.stages.items()}
     then = {name: best.stages.get(name, 0.0) / best.tally.batches for name in now}
     name = max(now, key=lambda name: now[name] - then[name])
+    replaced = sum(other.tally.restarts for other in earlier[earlier.index(best) :])
     if now[name] > _SLOWER * then[name]:
         yield Finding(
             "slowdown",
@@ -188,7 +189,7 @@ def _slowdown(epoch: _Epoch, earlier: list[_Epoch]) -> Iterator[Finding]:
             f"A batch came every {1000 * pace(epoch):.1f} ms instead of {1000 * pace(best):.1f}, and that "
             f"stage took {1000 * now[name]:.1f} ms for each instead of {1000 * then[name]:.1f}. Major page "
             f"faults: {epoch.used.counters.major_faults:,} against {best.used.counters.major_faults:,}. "
-            f"Workers replaced in between: {sum(other.tally.restarts for other in earlier[earlier.index(best) :])}.",
+            f"Workers replaced in between: {replaced}.",
             "Look in that stage for state that grows. If between_epochs='restart' cures it, that is the "
             "cause; if major faults rose, its files have left the page cache.",
         )
