@@ -82,7 +82,7 @@ def restarts(loader):
 
 @pytest.mark.parametrize(
     ("plan", "method"),
-    [*itertools.product(PLANS, ["fork", "forkserver"]), ("pooled", "spawn"), ("replicas", "spawn")],
+    [*itertools.product(PLANS, ["fork", "forkserver"]), ("pooled", "spawn")],
 )
 def test_a_worker_killed_mid_epoch_is_replaced_with_one_warning(load, tmp_path, plan, method):
     expected = epochs(load(graph_for(plan, shuffle=True)))

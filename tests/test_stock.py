@@ -38,8 +38,14 @@ def stock(pipe, workers=2, epochs=1, before=(), **arguments):
     def run():
         service = MultiProcessingReadingService(workers, "fork", 0, 0, **arguments)
         service = SequentialReadingService(*before, service) if before else service
-        with StockLoader(pipe, reading_service=service) as loader:
-            sender.send([[plain(item) for item in loader] for _ in range(epochs)])
+        loader = StockLoader(pipe, reading_service=service)
+        try:
+            sender.send(epochs_of(loader, epochs))
+        finally:
+            for child in multiprocessing.active_children():  # its own shutdown can wait 20 s for each
+                child.kill()
+                child.join()
+        os._exit(0)
 
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
@@ -56,7 +62,7 @@ def plain(item):
     return list(item) if isinstance(item, list) else item
 
 
-def ours(loader, epochs=1):
+def epochs_of(loader, epochs=1):
     return [[plain(item) for item in loader] for _ in range(epochs)]
 
 
@@ -124,7 +130,7 @@ GRAPHS = {
 def test_a_graph_gives_stocks_order(load, name):
     workers = 2 + list(GRAPHS).index(name) % 2
     loader = load(GRAPHS[name](), num_workers=workers, mode="replicas")
-    assert ours(loader, 2) == stock(GRAPHS[name](), workers, 2)
+    assert epochs_of(loader, 2) == stock(GRAPHS[name](), workers, 2)
 
 
 @pytest.mark.parametrize("name", [name for name in GRAPHS if "dispatch" in name])
@@ -187,7 +193,7 @@ class Repeats(IterDataPipe):
 def test_the_two_functions_act_as_in_stock(load, cls):
     functions = {"worker_init_fn": label_with_worker, "worker_reset_fn": count_epochs}
     pipe = Repeats().sharding_filter()
-    assert ours(load(pipe, cls=cls, num_workers=3, **functions), 3) == stock(pipe, 3, 3, **functions)
+    assert epochs_of(load(pipe, cls=cls, num_workers=3, **functions), 3) == stock(pipe, 3, 3, **functions)
 
 
 def test_worker_init_fn_finds_the_pipes_that_the_user_built(load):
@@ -217,7 +223,7 @@ def test_the_functions_may_be_lambdas_and_are_called_once_and_once_an_epoch(load
         worker_init_fn=lambda pipe, info: log(f"init {info.worker_id}") and pipe,
         worker_reset_fn=lambda pipe, info, seeds: log(f"reset {info.worker_id}") and pipe,
     )
-    ours(loader, 2)
+    epochs_of(loader, 2)
     assert sorted(log.lines()) == ["init 0", "init 1", "reset 0", "reset 0", "reset 1", "reset 1"]
 
 
@@ -227,7 +233,7 @@ def label_with_seeds(pipe, info, seeds):
 
 def test_worker_reset_fn_gets_a_shared_seed_and_one_of_its_own(load):
     first, again = (
-        ours(load(numbers(2).sharding_filter(), worker_reset_fn=label_with_seeds), 2) for _ in range(2)
+        epochs_of(load(numbers(2).sharding_filter(), worker_reset_fn=label_with_seeds), 2) for _ in range(2)
     )
     assert first == again
     assert [len({shared for shared, _, _ in epoch}) for epoch in first] == [1, 1]
@@ -382,7 +388,7 @@ class Batches(ReadingServiceInterface):
 
 def in_sequence(cls, pipe, *services, epochs=2):
     with cls(pipe, reading_service=SequentialReadingService(*services)) as loader:
-        return ours(loader, epochs)
+        return epochs_of(loader, epochs)
 
 
 @BOTH_LOADERS
