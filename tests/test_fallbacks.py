@@ -100,11 +100,9 @@ def test_buffers_without_memfd_create_have_no_name_and_are_let_go(load, lack):
         assert (status.st_nlink, status.st_dev) == (0, folder.stat().st_dev)
     loader = load(graph_for("pooled"))
     descriptors = psutil.Process().num_fds()
-    for _ in loader:
-        assert not list(folder.iterdir())
-    del _
+    assert_whole(list(loader))
     loader.shutdown()
-    assert not open_in(folder)
+    assert not list(folder.iterdir()) and not open_in(folder)
     assert psutil.Process().num_fds() <= descriptors
 
 
