@@ -157,6 +157,16 @@ def test_a_hooks_loader_that_shuffles_by_the_global_generator_finishes_its_epoch
     assert sorted(index for row in resumed.trained[2:] for index in row[1]) == list(range(COUNT))
 
 
+@pytest.mark.parametrize("name", LOADERS)
+def test_an_epoch_that_lightning_closed_early_is_followed_by_a_whole_one(run, tmp_path, name):
+    """As after max_time or early stopping: Lightning counts the epoch as done, and resumes with the next."""
+    stopped = run(name, 0, 0, callbacks=keeping_all(tmp_path), max_steps=4)
+    resumed = run(name, 1, 0, checkpoint=tmp_path / "4.ckpt")
+    assert sorted(index for row in resumed.trained for index in row[1]) == list(range(COUNT))
+    assert sorted(resumed.validated) == list(range(COUNT))
+    assert not {row[2][0] for row in resumed.trained} & {row[2][0] for row in stopped.trained}
+
+
 def test_a_loader_may_be_changed_at_the_end_of_an_epoch(tmp_path):
     fit(shuffled(COUNT, 0), callbacks=keeping_all(tmp_path), max_epochs=1)
     with warnings.catch_warnings(record=True) as caught:
