@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 import itertools
 import multiprocessing
 import os
@@ -294,6 +295,8 @@ class InterruptAt:
 
     @staticmethod
     def _in_finalizer(frame):  # where Python drops any exception
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:  # it may be running only to be closed
+            return True
         while frame is not None and frame.f_globals.get("__name__") != "weakref":
             frame = frame.f_back
         return frame is not None
