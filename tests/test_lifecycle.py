@@ -168,11 +168,11 @@ def test_shutdown_works_at_any_point_and_twice(make_loader, cls, taken):
     loader.shutdown()
     loader.shutdown()
     assert all(map(is_gone, workers))
-    with pytest.raises(RuntimeError, match="shut down"):
-        iter(loader)
     if taken == 3:
         with pytest.raises(RuntimeError, match=r"shutdown\(\)"):
             next(batches)
+    with pytest.raises(RuntimeError, match="shut down"):
+        iter(loader)
 
 
 @BOTH_LOADERS
