@@ -20,6 +20,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,24 +102,38 @@ def undisturbed(graph: Graph, seeds: int) -> list[list[Any]]:
     return epochs
 
 
+_seen: set[psutil.Process] = set()  # a worker whose template process is killed is no descendant any more
+
+
 def family() -> list[psutil.Process]:
-    """The loaders' processes, without multiprocessing's own helpers."""
-    found = []
-    for child in psutil.Process().children(recursive=True):
+    """The loaders' living processes, without multiprocessing's own helpers."""
+    caller = psutil.Process()
+    _seen.update(caller.children(recursive=True))
+    for process in list(_seen):
         try:
-            command = " ".join(child.cmdline())
+            command = " ".join(process.cmdline())
             helper = "resource_tracker" in command or "multiprocessing.forkserver" in command
-            if child.status() != psutil.STATUS_ZOMBIE and not (
-                helper and child.ppid() == psutil.Process().pid
-            ):
-                found.append(child)
-        except psutil.NoSuchProcess:
+            alive = process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+            if alive and not (helper and process.ppid() == caller.pid):
+                continue
+        except psutil.Error:
             pass
-    return found
+        _seen.remove(process)
+    return sorted(_seen, key=lambda process: process.pid)
+
+
+def memory_of(process: psutil.Process) -> int:
+    """Its share of anonymous and shared memory. Its share of libraries depends on what else runs."""
+    try:
+        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+    except OSError:
+        lines = []
+    kib = sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
+    return 1024 * kib or process.memory_full_info().uss
 
 
 class Levels(NamedTuple):
-    memory: int  # proportional set size, of this process and the loader's
+    memory: int  # of this process and the loader's
     descriptors: int
     threads: int
     processes: int
@@ -127,9 +142,8 @@ class Levels(NamedTuple):
     def read() -> Levels:
         gc.collect()
         processes = [psutil.Process(), *family()]
-        sizes = [process.memory_full_info() for process in processes]
         return Levels(
-            sum(getattr(size, "pss", size.uss) for size in sizes),
+            sum(map(memory_of, processes)),
             sum(process.num_fds() for process in processes),
             threading.active_count(),
             len(processes) - 1,
