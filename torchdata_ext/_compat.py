@@ -14,8 +14,8 @@ import inspect
 import sys
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -207,6 +207,12 @@ def map_function(mapper: Any) -> Callable[[Any], Any]:
 def shards_in_groups(pipe: Any) -> bool:
     """Whether ``apply_sharding`` takes a ``sharding_group``."""
     return len(inspect.signature(pipe.apply_sharding).parameters) >= 3
+
+
+def shuffled(shuffle: Any, items: Iterator[Any]) -> Iterator[Any]:
+    """What a ``shuffle`` pipe makes of ``items``, without the hooks around its ``__iter__``."""
+    shuffle.reset()
+    return inspect.unwrap(type(shuffle).__iter__)(SimpleNamespace(**{**vars(shuffle), "datapipe": items}))
 
 
 def shuffle_buffer(pipe: Any) -> list[Any]:

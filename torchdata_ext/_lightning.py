@@ -45,22 +45,27 @@ class Resumption:
 
     def __init__(self) -> None:
         self._start: tuple[int, Any] | None = None  # the trainer's step, and the loader's state there
+        self._busy = False
 
     def before_epoch(self, loader: Any) -> None:
         loop = _fit_loop("setup_data", "advance")
         loaders = getattr(getattr(loop, "_combined_loader", None), "flattened", ())
-        if not any(other is loader for other in loaders):
+        if self._busy or not any(other is loader for other in loaders):
             return
         start, self._start, step = self._start, None, loop.epoch_loop.batch_progress.total.ready
         if _fit_loop("setup_data") is None:
             if start is not None and start[0] == step:  # it dropped the first iterator, perhaps with a batch
                 loader.load_state_dict(start[1])
         elif loop.trainer.ckpt_path is not None and getattr(loop, "is_resuming", True):
-            _load_withheld(loop, loader, loaders)
+            self._busy = True
+            try:
+                _load_withheld(loop, loader, loaders)
+            finally:
+                self._busy = False
             self._start = step, loader.state_dict()
 
 
-def _load_withheld(loop: Any, loader: Any, loaders: list[Any]) -> None:
+def _load_withheld(loop: Any, loader: Any, loaders: Any) -> None:
     """Lightning saves the loaders' states at the end of an epoch, but hands them back only in mid-epoch."""
     states = getattr(loop, "_combined_loader_states_to_load", ())
     stateful = [one for one in loaders if hasattr(one, "state_dict") and hasattr(one, "load_state_dict")]
@@ -69,3 +74,6 @@ def _load_withheld(loop: Any, loader: Any, loaders: list[Any]) -> None:
             loader.load_state_dict(next(s for s, one in zip(states, stateful, strict=True) if one is loader))
         except ValueError as error:  # the loader may be changed between epochs
             warnings.warn(f"The loader starts anew, without the checkpoint's state. {error}", stacklevel=2)
+            return
+        if not loop.epoch_loop.batch_progress.is_last_batch:
+            next(iter(loader), None)  # Lightning closed this epoch early, and goes on with the next

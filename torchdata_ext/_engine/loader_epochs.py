@@ -117,9 +117,8 @@ class LoaderEpochs:
                 sampling.open()
         if self._seed is None or not workers:
             with draws:
-                self._seed = int(
-                    torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
-                )
+                drawn = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
+            self._seed = int(drawn) if self._seed is None else self._seed  # no state could tell later draws
         if sampling is None:
             return None
         if workers:

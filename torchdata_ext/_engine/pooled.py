@@ -27,6 +27,8 @@ from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import Piece, RowBuffer
 from torchdata_ext._transport.parcels import Parcel, Room
 
+_DEEP_QUEUE = 4
+
 
 @dataclasses.dataclass(eq=False)
 class _Batch(Unit):
@@ -69,6 +71,11 @@ class PooledScheduler(Scheduler):
             return 0
         assert isinstance(self._feed, RemoteFeed)
         return None if self._feed.ended else self._feed.received
+
+    @property
+    def slack_s(self) -> float:
+        queued = min(map(_queued, self.context.links[: self.context.workers]))
+        return self._profile.task_s * queued / 3 if queued >= _DEEP_QUEUE else 0.0
 
     def _exhausted(self) -> bool:
         return self._fed_out

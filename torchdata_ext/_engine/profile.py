@@ -22,6 +22,7 @@ class Profile:
         self.seconds: float | None = None  # for one sample
         self.loose = Estimate()  # bytes of a whole sample
         self.plain = Estimate()  # bytes of what does not go into rows
+        self.task_s = 0.0  # what the latest task is expected to take
         self.depth = 2  # tasks to keep queued for a worker
         self.indivisible = tail.in_turn  # samples cannot leave the worker that loads them
         self._tail, self._workers = tail, workers
@@ -57,7 +58,8 @@ class Profile:
         if loose:
             most = min(most, _LOOSE_TASK_BYTES / max(1, self.loose.value or 0))
         even = math.ceil(size / math.ceil(size / max(1, int(most))))
-        self.depth = max(2, min(DEEPEST_QUEUE, int(_QUEUE_S / (even * seconds))))
+        self.task_s = even * seconds
+        self.depth = max(2, min(DEEPEST_QUEUE, int(_QUEUE_S / self.task_s)))
         return math.ceil(even / grain) * grain
 
 

@@ -39,6 +39,8 @@ from torchdata_ext._plan.plan import Plan
 from torchdata_ext._system import heap
 from torchdata_ext._transport.pool import Pool
 
+_LONGEST_NAP_S = 0.003
+
 
 class Pump:
     def __init__(self, plan: Plan, settings: Settings, notices: Notices, copies: int) -> None:
@@ -174,9 +176,17 @@ class Pump:
                 supervisor.time_out()
                 continue
             wake_at = min(filter(None, (deadline, scheduler.wake_at)), default=None)
+            self._gather_news(scheduler.slack_s)
             for link, dead in self.crew.wait(self.waker, wake_at and wake_at - now):
                 if link.alive:
                     supervisor.hear(link, dead)
+
+    def _gather_news(self, slack_s: float) -> None:
+        """Waking for each reply costs more than a tiny task does, so let a few come in while all have work."""
+        if slack_s:
+            for link in self.crew.living:
+                link.channel.flush()
+            time.sleep(min(slack_s, _LONGEST_NAP_S))
 
     def _release(self, tally: Tally) -> None:
         try:

@@ -51,6 +51,8 @@ def boxed_groups(source: Iterator[Any], size: int, drop_last: bool, stage: str) 
     """Gather a head's items into the groups that become batches."""
 
     def box(item: Any) -> Any:
+        if type(item) is int:
+            return item
         try:
             return items.box(item)
         except Exception as error:
@@ -102,9 +104,10 @@ class Pooled:
 
     def _load(self, task: m.Load) -> Answer:
         host, tail = self._host, self._tail
-        target = None
+        target, plain_bytes = None, None
         if task.rows is not None:
             target, layout = self._rows(task.rows, task.size), rows.layout(task.rows.layout)
+            plain_bytes = layout.plain_bytes
             for (offset, size), field in zip(layout.spans(task.size), layout.fields, strict=True):
                 if size:
                     start = offset + task.start * field.nbytes
@@ -113,16 +116,19 @@ class Pooled:
         entries: list[Any] = []
         loose, held, largest, halted = [], 0, 0, False
         host.check(first)
-        for sample in self._runner.samples(list(map(items.unbox, task.items)), first):
+        for sample in self._runner.samples(items.unbox_all(task.items), first):
             row = task.start + len(entries)
             entry = None if target is None else target.write(row, sample)
+            size = plain_bytes
             if entry is None:
-                entry = sample
+                entry, size = sample, None
                 loose.append(row)
             del sample  # before the next one is made
             entries.append(entry)
-            size = size_of(entry)
-            held, largest = held + size, max(largest, size)
+            size = size or size_of(entry)
+            held += size
+            if size > largest:
+                largest = size
             halted = task.allowance is not None and held > task.allowance
             if len(entries) == len(task.items) or (halted and not task.whole and len(entries) % grain == 0):
                 break

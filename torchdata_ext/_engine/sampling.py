@@ -90,7 +90,7 @@ class Sampling:
         keys = [entry] if self._whole else list(entry)
         if not keys:
             self._empty.add(number)
-        return m.Group(list(map(items.box, keys)) if self._boxed else keys, 0)
+        return m.Group(items.box_all(keys) if self._boxed else keys, 0)
 
     def next_is_empty(self) -> bool:
         """A batch of no indices needs no worker."""

@@ -114,6 +114,11 @@ class Scheduler:
         return len(self._open) + len(self._published)
 
     @property
+    def slack_s(self) -> float:
+        """For how long news can wait without any worker running out of tasks."""
+        return 0.0
+
+    @property
     def replayed(self) -> int:
         """Items that were made again only to be passed over, and that no worker counts."""
         return 0

@@ -12,6 +12,7 @@ from torch.utils.data import IterDataPipe
 
 from torchdata_ext import _compat
 from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.pipes import Elements
 
 _BLOCK = 1024  # indices that are Python objects at one time
 
@@ -88,6 +89,15 @@ def _walk(order: range | np.ndarray) -> Iterator[int]:
     return itertools.chain.from_iterable(blocks)
 
 
+def _bare(pipe: Pipe) -> Iterator[Any]:
+    """Iterate the commonest heads without torch's hooks, which cost more than they do."""
+    if isinstance(pipe, Elements):
+        return pipe.elements()
+    if _compat.kind(pipe) == "shuffle" and isinstance(pipe.datapipe, Elements):
+        return _compat.shuffled(pipe, pipe.datapipe.elements())
+    return iter(pipe)
+
+
 def items_from(head: Pipe, start: int, offset: int) -> Iterator[Any]:
     """A head's items from number ``start``. Only what follows ``offset`` items is dealt to the ranks."""
     step = 1
@@ -99,4 +109,4 @@ def items_from(head: Pipe, start: int, offset: int) -> Iterator[Any]:
         )
     start += offset
     order = _whole(head)
-    return itertools.islice(head, start, None, step) if order is None else _walk(order[start::step])
+    return itertools.islice(_bare(head), start, None, step) if order is None else _walk(order[start::step])

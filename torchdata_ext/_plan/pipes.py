@@ -87,10 +87,13 @@ class Elements(IterDataPipe):
         self.copies = copies
 
     def __iter__(self) -> Iterator[Any]:
+        yield from self.elements()
+
+    def elements(self) -> Iterator[Any]:
         elements = self.container
         if isinstance(elements, torch.Tensor):  # its own iterator would first make a view of every row
             elements = map(elements.__getitem__, range(len(elements)))
-        yield from map(copied, elements) if self.copies else elements
+        return map(copied, elements) if self.copies else iter(elements)
 
     def __len__(self) -> int:
         return len(self.container)

@@ -169,16 +169,19 @@ class TailRunner:
 
     def samples(self, items: list[Any], position: int) -> Iterator[Any]:
         """Load ``items``, the first of which stands at ``position`` in the epoch."""
-        many, rest, grain = self._many, self._item_stages, self.tail.grain
+        values = items if self._many is None else self._fetched(self._many, items, position)
+        stages, seed = self._item_stages, self._seed
+        for offset, value in enumerate(values):
+            if stages:
+                seed(self._sample_seed, position + offset)
+            yield _apply(stages, value, "item", items[offset])
+
+    def _fetched(self, many: list[Stage], items: list[Any], position: int) -> Iterator[Any]:
+        grain = self.tail.grain
         for start in range(0, len(items), grain):
-            values = chunk = items[start : start + grain]
-            if many:
-                self._seed(~self._sample_seed, position + start)
-                values = _apply(many, chunk, "items", chunk)
-            for offset, value in enumerate(values):
-                if rest:
-                    self._seed(self._sample_seed, position + start + offset)
-                yield _apply(rest, value, "item", chunk[offset])
+            chunk = items[start : start + grain]
+            self._seed(~self._sample_seed, position + start)
+            yield from _apply(many, chunk, "items", chunk)
 
     def join(self, samples: list[Any], index: int) -> Any:
         """Make batch number ``index`` of its samples."""

@@ -21,6 +21,7 @@ from torchdata_ext import _compat
 from torchdata_ext._system import shm
 from torchdata_ext._transport import codec
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
+from torchdata_ext._transport.measure import size_of
 
 Read = Callable[[int, int], np.ndarray]  # offset, size -> bytes
 _Split = Callable[[Any, list[Any], list[Any]], bool]  # value, arrays, plain -> whether it matches
@@ -120,12 +121,12 @@ def _splitter(node: _Array | _Plain | _Container) -> _Split:
     return split_container
 
 
-def _arrays(node: Any) -> Iterator[_Array]:
-    if isinstance(node, _Array):
-        yield node
-    elif isinstance(node, _Container):
+def _leaves(node: Any) -> Iterator[_Array | _Plain]:
+    if isinstance(node, _Container):
         for child in node.children:
-            yield from _arrays(child)
+            yield from _leaves(child)
+    else:
+        yield node
 
 
 def _build(node: Any, arrays: Iterator[Any], plain: Iterator[Any], collated: bool) -> Any:
@@ -142,18 +143,25 @@ def _build(node: Any, arrays: Iterator[Any], plain: Iterator[Any], collated: boo
 class Layout:
     def __init__(self, root: _Array | _Plain | _Container) -> None:
         self.root = root
-        self.fields = list(_arrays(root))
+        self.fields = [leaf for leaf in _leaves(root) if isinstance(leaf, _Array)]
         self.row_bytes = sum(field.nbytes for field in self.fields)
         self.split = _splitter(root)
+        plain = [leaf.cls for leaf in _leaves(root) if isinstance(leaf, _Plain)]
+        # What a sample takes outside the rows, if that cannot vary.
+        self.plain_bytes = size_of([0] * len(plain)) if set(plain) <= {int, float, bool} else None
+        self._spans: dict[int, list[tuple[int, int]]] = {}
 
     def spans(self, rows: int) -> list[tuple[int, int]]:
         """Where each field of a batch lies. A field that will be leased has its pages to itself."""
+        if rows in self._spans:
+            return self._spans[rows]
         spans, end = [], 0
         for field in self.fields:
             size = rows * field.nbytes
             start = shm.whole_pages(end) if size >= COPY_BELOW_BYTES else math.ceil(end / 64) * 64
             end = start + (shm.whole_pages(size) if size >= COPY_BELOW_BYTES else size)
             spans.append((start, size))
+        self._spans[rows] = spans
         return spans
 
     def size(self, rows: int) -> int:
