@@ -182,7 +182,7 @@ class Pump:
                     supervisor.hear(link, dead)
 
     def _gather_news(self, slack_s: float) -> None:
-        """Waking for each reply costs more than a tiny task does, so let a few come in while all have work."""
+        """Waking for each reply costs more than a tiny task does, so let a few come in first."""
         if slack_s:
             for link in self.crew.living:
                 link.channel.flush()

@@ -119,13 +119,13 @@ class Pooled:
         for sample in self._runner.samples(items.unbox_all(task.items), first):
             row = task.start + len(entries)
             entry = None if target is None else target.write(row, sample)
-            size = plain_bytes
+            known = plain_bytes
             if entry is None:
-                entry, size = sample, None
+                entry, known = sample, None
                 loose.append(row)
             del sample  # before the next one is made
             entries.append(entry)
-            size = size or size_of(entry)
+            size = known or size_of(entry)
             held += size
             if size > largest:
                 largest = size
