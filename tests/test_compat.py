@@ -11,7 +11,7 @@ from support import run_script
 
 WORKS = """
 import torchdata_ext
-from torchdata.dataloader2 import DataLoader2 as StockLoader, InProcessReadingService
+from torchdata.dataloader2 import DataLoader2 as StockLoader
 from torchdata.datapipes.iter import IterableWrapper
 from torchdata.datapipes.map import SequenceWrapper
 
@@ -33,8 +33,9 @@ def epochs(cls, service):
         return [[batch.item() for batch in part] for part in (first, batches, loader)]
 
 def check():
-    expected = epochs(StockLoader, InProcessReadingService())
-    assert list(map(len, expected)) == [4, 16, 20]
+    expected = epochs(StockLoader, torchdata_ext.MemoryAwareReadingService(0))
+    assert len(expected[0]) == 4
+    assert sorted(expected[0] + expected[1]) == sorted(expected[2]) == sorted([*range(10)] * 2)
     for cls in (StockLoader, torchdata_ext.DataLoader2):
         for mode in ("pooled", "replicas"):
             assert epochs(cls, torchdata_ext.MemoryAwareReadingService(2, "fork", mode=mode)) == expected

@@ -13,7 +13,7 @@ import pytest
 import torch
 from support import MIB, Filled, IterableWrapper, Log, StockLoader, is_gone, keep_all, numbers, same
 from torch.utils.data import IterDataPipe
-from torchdata.dataloader2 import InProcessReadingService, ReadingServiceInterface
+from torchdata.dataloader2 import ReadingServiceInterface
 from torchdata.dataloader2.adapter import Shuffle
 from torchdata.dataloader2.random import SeedGenerator
 from torchdata.datapipes.map import SequenceWrapper
@@ -70,6 +70,11 @@ class NeverCopied:
 class Unsized(IterDataPipe):
     def __iter__(self):
         yield from WHOLE
+
+
+class Plain(ReadingServiceInterface):
+    def initialize(self, datapipe):
+        return datapipe
 
 
 # ---- the interface
@@ -273,8 +278,8 @@ def test_later_changes_to_the_graph_do_not_reach_the_loader(make_loader):
 
 @pytest.mark.parametrize(
     "service",
-    [None, InProcessReadingService(), MemoryAwareReadingService(2)],
-    ids=["none", "torchdata", "ours"],
+    [None, Plain(), MemoryAwareReadingService(2)],
+    ids=["none", "another", "ours"],
 )
 def test_lambdas_and_len_work_with_any_service(service):
     step = 3

@@ -16,7 +16,8 @@ import torch
 from support import IterableWrapper, StockLoader, assert_same, twice
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torch.utils.data.graph_settings import apply_sharding
-from torchdata.dataloader2 import InProcessReadingService
+from torchdata.dataloader2 import ReadingServiceInterface
+from torchdata.dataloader2.graph import set_graph_random_seed
 from torchdata.datapipes.map import SequenceWrapper
 
 from torchdata_ext import DataLoader2
@@ -164,15 +165,25 @@ def random_settings(rng):
     }
 
 
+@dataclasses.dataclass
+class OneShard(ReadingServiceInterface):
+    """Runs a shard in this process, sharded by torch and seeded by torchdata."""
+
+    count: int
+    index: int
+
+    def initialize(self, datapipe):
+        self.pipe = apply_sharding(datapipe, self.count, self.index, WORKERS)
+        return self.pipe
+
+    def initialize_iteration(self, seed_generator, iter_reset_fn=None):
+        set_graph_random_seed(self.pipe, seed_generator)
+
+
 def shard_loader(pipe, seed, count, index):
-    service = InProcessReadingService(init_fn=functools.partial(take_shard, count, index))
-    loader = StockLoader(pipe, reading_service=service)
+    loader = StockLoader(pipe, reading_service=OneShard(count, index))
     loader.seed(seed)
     return loader
-
-
-def take_shard(count, index, pipe, info):
-    return apply_sharding(pipe, count, index, WORKERS)
 
 
 def in_turn(streams):
