@@ -62,7 +62,7 @@ def _panel(axes: Axes, name: str, comparison: Comparison) -> None:
     peaks = [figures.peak_mib for figures in medians.values()]
     axes.set_xlim(min(0, *peaks), 1.08 * max(1, *peaks))
     axes.set_ylim(0, 1.12 * max(figures.samples_per_s for figures in medians.values()))
-    axes.set_title(title, loc="left", size=10, weight="bold")
+    axes.set_title(title, loc="left", size=9, weight="bold")
     axes.set_xlabel("peak memory, MiB", size=9)
     axes.set_ylabel("samples per second", size=9)
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
