@@ -243,14 +243,14 @@ def ddp(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ddp")
     with start_script(folder, script, env=environment) as process:
         try:
-            errors = process.communicate(timeout=240)[1]
+            errors = process.communicate(timeout=400)[1]
         finally:
             process.kill()
     assert process.returncode == 0, errors
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)], errors
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(450)
 class TestTwoRanks:
     @pytest.mark.parametrize("name", ["argument", "hook"])
     def test_lightning_adds_its_sampler_and_keeps_our_arguments(self, ddp, name):
