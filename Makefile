@@ -23,7 +23,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
-	$(BIN)/python -m pip install --quiet -r requirements-bench.txt
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/other/peers -r requirements-bench.txt
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(READY): requirements-dev.txt setup.cfg

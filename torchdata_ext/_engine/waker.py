@@ -7,7 +7,7 @@ import os
 import socket
 import threading
 
-from torchdata_ext._system import forks
+from torchdata_ext._system import forks, sockets
 
 
 class Waker:
@@ -15,6 +15,7 @@ class Waker:
         self._reader, self._writer = map(forks.private, socket.socketpair())
         self._reader.setblocking(False)
         self._writer.setblocking(False)
+        self._receiver = sockets.Receiver(self._reader, 4096, 0)
         self._lock = threading.RLock()  # keeps a write off a descriptor that is being closed
         self._pid = os.getpid()
 
@@ -31,7 +32,7 @@ class Waker:
 
     def clear(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._reader.recv(4096)
+            self._receiver.receive()
 
     def close(self) -> None:
         with self._lock:

@@ -16,10 +16,11 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from torchdata_ext._system import forks
+from torchdata_ext._system import forks, sockets
 
 _HEADER = struct.Struct("<QI")  # bytes, files
 _READ_BYTES = 1 << 16
+_WRITE_BYTES = 1 << 17
 _MOST_FILES = 200  # for one system call; Linux allows 253
 _SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -37,7 +38,8 @@ class Channel:
         self.socket = sock
         self.ended = False  # the other end is gone, and all that it sent has been read
         self.inbox: deque[tuple[Any, Files]] = deque()
-        self._scratch = memoryview(bytearray(_READ_BYTES))
+        self._blocking = blocking
+        self._receiver = sockets.Receiver(sock, _READ_BYTES, socket.CMSG_SPACE(4 * _MOST_FILES))
         self._unread = bytearray()
         self._files: deque[io.FileIO] = deque()
         self._unsent: deque[tuple[bytearray, Files]] = deque()
@@ -64,10 +66,8 @@ class Channel:
         """Send what the socket takes. What is meant for a dead process is dropped."""
         while self._unsent:
             data, files = self._unsent[0]
-            rights = array.array("i", [file.fileno() for file in files])
-            extra = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if files else []
             try:
-                sent = self.socket.sendmsg([data], extra, _SEND_FLAGS)
+                sent = self._write(data, files)
             except BlockingIOError:
                 return
             except ConnectionError:
@@ -77,6 +77,14 @@ class Channel:
             if not data:
                 self._unsent.popleft()
 
+    def _write(self, data: bytearray, files: Files) -> int:
+        if not (files or self._blocking):
+            return sockets.send(self.socket, bytes(data[:_WRITE_BYTES]), _SEND_FLAGS)
+        rights = array.array("i", [file.fileno() for file in files])
+        return self.socket.sendmsg(
+            [data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] * bool(files), _SEND_FLAGS
+        )
+
     def send(self, message: object, files: Sequence[HasFileno] = ()) -> None:
         self.put(message, files)
         self.flush()
@@ -84,23 +92,21 @@ class Channel:
     def read(self) -> bool:
         """Read once, moving whole messages to ``inbox``. Return whether anything came."""
         try:
-            size, extra, flags, _ = self.socket.recvmsg_into(
-                [self._scratch], socket.CMSG_SPACE(4 * _MOST_FILES)
-            )
+            data, extra, flags = self._receiver.receive()
         except BlockingIOError:
             return False
         except ConnectionError:
-            size, extra, flags = 0, [], 0
-        for _, _, rights in extra:
+            data, extra, flags = memoryview(b""), [], 0
+        for rights in extra:
             for fd in array.array("i", rights):
                 os.set_inheritable(fd, False)
                 self._files.append(io.FileIO(fd, "r+"))
         if flags & socket.MSG_CTRUNC:
             raise OSError("A shared buffer could not be received: too many open files. Raise `ulimit -n`.")
-        self.ended = size == 0
-        self._unread += self._scratch[:size]
+        self.ended = not data
+        self._unread += data
         self._parse()
-        return size > 0
+        return not self.ended
 
     def receive(self) -> tuple[Any, Files]:
         """Wait for the next message, on a blocking channel."""

@@ -1,0 +1,75 @@
+"""Calls on non-blocking sockets that keep the GIL.
+
+Python lets go of it around each call. Beside a training loop that is busy in Python, getting it back takes
+5 ms each time, and a scheduler that made two calls for each worker would starve them all.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import socket
+import struct
+import sys
+from typing import Any
+
+_CONTROL = struct.Struct("Nii")  # struct cmsghdr
+_NATIVE = sys.platform == "linux"  # the structures differ elsewhere
+
+
+class _Vector(ctypes.Structure):
+    _fields_ = (("base", ctypes.c_void_p), ("size", ctypes.c_size_t))
+
+
+class _Header(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_void_p),
+        ("name_size", ctypes.c_uint),
+        ("vectors", ctypes.POINTER(_Vector)),
+        ("vector_count", ctypes.c_size_t),
+        ("control", ctypes.c_void_p),
+        ("control_size", ctypes.c_size_t),
+        ("flags", ctypes.c_int),
+    )
+
+
+_libc = ctypes.PyDLL(None, use_errno=True)
+_libc.send.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int]
+_libc.recvmsg.argtypes = [ctypes.c_int, ctypes.POINTER(_Header), ctypes.c_int]
+_libc.send.restype = _libc.recvmsg.restype = ctypes.c_ssize_t
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def send(sock: socket.socket, data: bytes, flags: int) -> int:
+    return _checked(_libc.send(sock.fileno(), data, len(data), flags))
+
+
+class Receiver:
+    """``recvmsg_into``, with buffers of its own. A blocking socket lets go of the GIL as usual."""
+
+    def __init__(self, sock: socket.socket, size: int, control_size: int) -> None:
+        self._socket, self._native = sock, _NATIVE and sock.gettimeout() == 0
+        self._data, self._control = (ctypes.create_string_buffer(n) for n in (size, control_size))
+        self._vector = _Vector(ctypes.addressof(self._data), size)
+        self._header = _Header(None, 0, ctypes.pointer(self._vector), 1, ctypes.addressof(self._control))
+        self._view = memoryview(self._data).cast("B")
+
+    def receive(self) -> tuple[memoryview, list[bytes], int]:
+        """Return the data, valid until the next call, each control message's payload, and the flags."""
+        extra: list[Any]
+        if not self._native:
+            size, extra, flags, _ = self._socket.recvmsg_into([self._view], len(self._control))
+            return self._view[:size], [payload for _, _, payload in extra], flags
+        header, extra = self._header, []
+        header.control_size = len(self._control)
+        size = _checked(_libc.recvmsg(self._socket.fileno(), header, 0))
+        if header.control_size:  # a stream socket gives one message at most
+            end = _CONTROL.unpack_from(self._control)[0]
+            extra.append(self._control.raw[_CONTROL.size : end])
+        return self._view[:size], extra, header.flags
