@@ -9,6 +9,7 @@ from support import StockLoader, assert_same, draws, indices, keep_all, numbers
 from torch.utils.data import IterDataPipe
 
 from torchdata_ext import DataLoader2
+from torchdata_ext._system import twister
 
 MODULE_GENERATOR = np.random.default_rng(5)
 
@@ -118,6 +119,22 @@ def test_a_generator_that_a_transform_owns_is_reseeded(make_loader, kind):
     assert epochs(num_workers=0) == epochs(num_workers=1) == expected
     assert epochs(seed=1) != expected
     assert len(set(epochs(mode="replicas"))) == 40
+
+
+def test_pythons_draws_are_uniform_and_unrelated_between_samples(make_loader):
+    pipe = numbers(4000).map(lambda _: [random.random() for _ in range(4)] + [random.gauss(0, 1)]).batch(500)
+    values = np.concatenate(list(make_loader(pipe)))
+    assert len(np.unique(values)) == values.size
+    for column in values[:, :4].T:
+        assert np.abs(np.sort(column) - np.linspace(0, 1, 4000)).max() < 0.035
+    assert np.abs(np.corrcoef(np.hstack([values[1:], values[:-1]]).T) - np.eye(10)).max() < 0.07
+
+
+def test_another_python_gets_the_same_draws(make_loader, monkeypatch):
+    assert twister.MEMORY is not None
+    expected = list(make_loader(graph(), num_workers=0))
+    monkeypatch.setattr(twister, "MEMORY", None)
+    assert_same(list(make_loader(graph(), num_workers=0)), expected)
 
 
 def test_two_owned_generators_do_not_draw_alike(make_loader):

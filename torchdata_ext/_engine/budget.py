@@ -6,6 +6,7 @@ import math
 from collections import deque
 
 _SMALL_PREFETCH_BYTES = 2 << 20  # small batches are prefetched up to this, without being asked for
+_RECENT = 32
 _REVIEW_S = 0.25
 _STALL_SHARE = 0.12
 _CALM_REVIEWS = 8
@@ -16,9 +17,11 @@ class Estimate:
 
     def __init__(self) -> None:
         self.value: int | None = None
-        self._recent: deque[int] = deque(maxlen=32)
+        self._recent: deque[int] = deque(maxlen=_RECENT)
 
     def observe(self, size: int) -> None:
+        if size == self.value and len(self._recent) == _RECENT:
+            return  # all are alike
         self._recent.append(size)
         high = max(self._recent)
         self.value = high + min(high - min(self._recent), high // 4)

@@ -7,6 +7,7 @@ from torchdata_ext._plan.meter import Meter
 from torchdata_ext._system import heap, usage
 
 _REPORT_EVERY_S = 0.5
+_FRESH_S = 0.002
 
 
 class Logbook:
@@ -16,12 +17,19 @@ class Logbook:
         self._gauge, self._copies = heap.Gauge(), usage.CopyGauge(forked)
         self._at_start = self._peak = self._latest = self._gauge.read()
         self._before = usage.Counters()
-        self._due = 0.0
+        self._due = self._read_at = 0.0
 
     def memory(self) -> int:
         self._latest = self._gauge.read()
         self._peak = max(self._peak, self._latest)
         return self._latest
+
+    def recent_memory(self, now: float) -> int:
+        """As ``memory``, but not read again for each of many tiny tasks."""
+        if now < self._read_at + _FRESH_S:
+            return self._latest
+        self._read_at = now
+        return self.memory()
 
     def begin(self, now: float) -> None:
         self.busy_s, self._peak, self._before, self._due = 0.0, 0, usage.counters(), now + _REPORT_EVERY_S

@@ -39,7 +39,7 @@ from torchdata_ext._plan.plan import Plan
 from torchdata_ext._system import heap
 from torchdata_ext._transport.pool import Pool
 
-_LONGEST_NAP_S = 0.003
+_LONGEST_NAP_S = 0.005
 
 
 class Pump:
@@ -176,17 +176,21 @@ class Pump:
                 supervisor.time_out()
                 continue
             wake_at = min(filter(None, (deadline, scheduler.wake_at)), default=None)
-            self._gather_news(scheduler.slack_s)
+            if self._gather_news(scheduler.slack_s):
+                wake_at = now
             for link, dead in self.crew.wait(self.waker, wake_at and wake_at - now):
                 if link.alive:
                     supervisor.hear(link, dead)
 
-    def _gather_news(self, slack_s: float) -> None:
+    def _gather_news(self, slack_s: float) -> bool:
         """Waking for each reply costs more than a tiny task does, so let a few come in first."""
         if slack_s:
             for link in self.crew.living:
                 link.channel.flush()
+            self.waker.napping = True
             time.sleep(min(slack_s, _LONGEST_NAP_S))
+            self.waker.napping = False
+        return bool(slack_s)
 
     def _release(self, tally: Tally) -> None:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import pickle
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -98,20 +99,23 @@ class Pooled:
         return reply, files
 
     def _rows(self, target: RowBuffer, size: int) -> rows.Rows:
-        return rows.Rows(
-            rows.layout(target.layout), size, functools.partial(self._host.buffers.read, target.buffer)
-        )
+        buffers = self._host.buffers
+        views = buffers.views(target.buffer)
+        if (target.layout, size) not in views:
+            read = functools.partial(buffers.read, target.buffer)
+            views.clear()
+            views[target.layout, size] = rows.Rows(rows.layout(target.layout), size, read)
+        return views[target.layout, size]
 
     def _load(self, task: m.Load) -> Answer:
         host, tail = self._host, self._tail
-        target, plain_bytes = None, None
-        if task.rows is not None:
-            target, layout = self._rows(task.rows, task.size), rows.layout(task.rows.layout)
-            plain_bytes = layout.plain_bytes
-            for (offset, size), field in zip(layout.spans(task.size), layout.fields, strict=True):
-                if size:
-                    start = offset + task.start * field.nbytes
-                    host.buffers.prepare(task.rows.buffer, start, len(task.items) * field.nbytes)
+        target = None if task.rows is None else self._rows(task.rows, task.size)
+        plain_bytes = target and target.layout.plain_bytes
+        if task.rows is not None and target is not None:
+            for offset, row_bytes in target.large_fields:
+                host.buffers.prepare(
+                    task.rows.buffer, offset + task.start * row_bytes, len(task.items) * row_bytes
+                )
         first, grain = task.batch * tail.stride + task.start, tail.grain
         entries: list[Any] = []
         loose, held, largest, halted = [], 0, 0, False
@@ -142,7 +146,12 @@ class Pooled:
             halted = halted or (task.allowance is not None and result.extent > task.allowance)
         else:
             try:
-                packed = _pack(entries, self._last_item_stage, entries[0])
+                numbers_only = plain_bytes and not loose
+                packed = (
+                    codec.Packed(pickle.dumps(entries, 5), [])
+                    if numbers_only
+                    else _pack(entries, self._last_item_stage, entries[0])
+                )
             except Unsendable:
                 if tail.only_joins:
                     raise

@@ -18,12 +18,13 @@ class Waker:
         self._receiver = sockets.Receiver(self._reader, 4096, 0)
         self._lock = threading.RLock()  # keeps a write off a descriptor that is being closed
         self._pid = os.getpid()
+        self.napping = False  # the thread will soon look for news by itself
 
     def fileno(self) -> int:
         return self._reader.fileno()
 
     def wake(self) -> None:
-        if self._pid == os.getpid():
+        if not self.napping and self._pid == os.getpid():
             with self._lock:
                 try:  # noqa: SIM105
                     self._writer.send(b"\0")

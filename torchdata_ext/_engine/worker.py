@@ -141,7 +141,8 @@ class Worker:
 
     def _answer(self, task: Any, started: float) -> None:
         reply, files = self._role.run(task)
-        now, memory = time.perf_counter(), self._logbook.memory()
+        now = time.perf_counter()
+        memory = self._logbook.recent_memory(now)
         usage = self._logbook.report_if_due(now, self._role.meter)
         timed = m.Reply(*reply[:4], now - started, self._idle_s, memory, usage)
         self._idle_s = 0.0

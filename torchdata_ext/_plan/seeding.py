@@ -7,12 +7,15 @@ import hashlib
 import random
 import zlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from torchdata_ext._system import twister
+
+_BLOCK = 32  # samples whose seeds are made together
 _MASK = (1 << 64) - 1
 GLOBALS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
 
@@ -59,6 +62,19 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed)
+
+
+def seeded_in_turn(stream: int, positions: range) -> Iterator[int]:
+    """Seed the global generators for each position as the iterator reaches it, and give its seed."""
+    seed_numpy, seed_torch, size = np.random.seed, torch.default_generator.manual_seed, twister.STATE_BYTES
+    for start in range(0, len(positions), _BLOCK):
+        seeds = [mix(stream, position) for position in positions[start : start + _BLOCK]]
+        states = twister.states(np.array(seeds, np.uint64))
+        for at, seed in zip(range(0, len(states), size), seeds):  # noqa: B905
+            twister.put(states[at : at + size])
+            seed_numpy(seed >> 32)
+            seed_torch(seed)
+            yield seed
 
 
 def global_mark() -> int:

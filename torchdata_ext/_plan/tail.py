@@ -170,11 +170,15 @@ class TailRunner:
     def samples(self, items: list[Any], position: int) -> Iterator[Any]:
         """Load ``items``, the first of which stands at ``position`` in the epoch."""
         values = items if self._many is None else self._fetched(self._many, items, position)
-        stages, seed = self._item_stages, self._seed
-        for offset, value in enumerate(values):
-            if stages:
-                seed(self._sample_seed, position + offset)
-            yield _apply(stages, value, "item", items[offset])
+        stages, owned, first = self._item_stages, self.owned, self._first + position * self._ranks
+        if not stages:
+            yield from values
+            return
+        positions = range(first, first + len(items) * self._ranks, self._ranks)
+        for item, value, seed in zip(items, values, seeding.seeded_in_turn(self._sample_seed, positions)):  # noqa: B905
+            if owned.generators:
+                owned.seed(seed)
+            yield _apply(stages, value, "item", item)
 
     def _fetched(self, many: list[Stage], items: list[Any], position: int) -> Iterator[Any]:
         grain = self.tail.grain

@@ -75,6 +75,7 @@ class Mapping:
         if self.address == ctypes.c_void_p(-1).value:
             code = ctypes.get_errno()
             raise OSError(code, f"cannot map {self.size} bytes of shared memory: {os.strerror(code)}")
+        self._bytes = np.asarray(Exporter(self.address, self.size, None))  # never handed out
         self.unmap = weakref.finalize(self, _libc.munmap, self.address, self.size)
         self.unmap.atexit = False  # type: ignore[misc]
 
@@ -82,6 +83,9 @@ class Mapping:
         if offset < 0 or offset + size > self.size:
             raise ValueError(f"bytes {offset} to {offset + size} lie outside a mapping of {self.size}")
         return np.asarray(Exporter(self.address + offset, size, self))
+
+    def copy(self, offset: int, size: int) -> np.ndarray:
+        return self._bytes[offset : offset + size].copy()
 
     def populate(self, offset: int, size: int) -> None:
         """Fault a range in with one call instead of one trap for each page."""

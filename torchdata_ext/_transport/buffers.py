@@ -128,5 +128,5 @@ class Claim:
     def read(self, offset: int, size: int) -> np.ndarray:
         """Return bytes that stay as they are for as long as the array lives. ``offset`` starts a page."""
         if size < COPY_BELOW_BYTES or len(_lent) >= _MOST_LENT:
-            return self.buffer.mapping.view(offset, size).copy()
+            return self.buffer.mapping.copy(offset, size)
         return self.buffer.lease(offset, size, self)

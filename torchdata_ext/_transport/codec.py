@@ -17,6 +17,9 @@ import torch
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
 
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+_NUMPY_DTYPES = {
+    getattr(torch, name): np.dtype(name) for name in ("uint8", "int32", "int64", "float16", "float32")
+}
 
 # Classes that a worker shares with the loader but that pickle cannot find by name: local ones, and those
 # of a notebook. They travel as a token, and come back as the very same class.
@@ -48,6 +51,8 @@ def tensor_over(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.
     """A tensor whose storage is ``data`` and keeps it alive."""
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device="cpu")
+    if type(data) is np.ndarray and dtype in _NUMPY_DTYPES:  # several times quicker
+        return torch.from_numpy(data.view(_NUMPY_DTYPES[dtype]).reshape(shape))
     return torch.frombuffer(data, dtype=dtype).view(shape).detach()
 
 

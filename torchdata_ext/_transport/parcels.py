@@ -56,13 +56,19 @@ class Attached:
     def __init__(self) -> None:
         self._mappings: dict[int, shm.Mapping] = {}
         self._warm: dict[int, set[tuple[int, int]]] = {}
+        self._views: dict[int, dict[Any, Any]] = {NO_BUFFER: {}}
 
     def attach(self, number: int, file: io.FileIO) -> None:
         with file:
             self._mappings[number], self._warm[number] = shm.Mapping(file), set()
+            self._views[number] = {}
 
     def forget(self, number: int) -> None:
-        del self._mappings[number], self._warm[number]
+        del self._mappings[number], self._warm[number], self._views[number]
+
+    def views(self, buffer: int) -> dict[Any, Any]:
+        """A place for views of a buffer that are worth keeping. They go when it is forgotten."""
+        return self._views[buffer]
 
     def read(self, buffer: int, offset: int, size: int) -> np.ndarray:
         return self._mappings[buffer].view(offset, size)

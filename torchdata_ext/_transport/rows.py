@@ -181,7 +181,11 @@ class Rows:
     """A batch's rows in a worker."""
 
     def __init__(self, layout: Layout, rows: int, read: Read) -> None:
-        self._layout = layout
+        self.layout = layout
+        places = zip(layout.fields, layout.spans(rows), strict=True)
+        self.large_fields = [
+            (start, field.nbytes) for field, (start, size) in places if size >= COPY_BELOW_BYTES
+        ]
         self._fields: list[Any] = []
         for field, (start, size) in zip(layout.fields, layout.spans(rows), strict=True):
             data, shape = read(start, size) if size else np.empty(0, np.uint8), (rows, *field.shape)
@@ -194,7 +198,7 @@ class Rows:
         """Write the sample's arrays and return its plain leaves; None if it has another layout."""
         arrays: list[Any] = []
         plain: list[Any] = []
-        if not self._layout.split(sample, arrays, plain):
+        if not self.layout.split(sample, arrays, plain):
             return None
         for field, array in zip(self._fields, arrays):  # noqa: B905
             field[row] = array
@@ -202,4 +206,4 @@ class Rows:
 
     def sample(self, row: int, plain: list[Any]) -> Any:
         """Undo ``write``, for a batch that must take the general path after all."""
-        return _build(self._layout.root, (field[row, ...] for field in self._fields), iter(plain), False)
+        return _build(self.layout.root, (field[row, ...] for field in self._fields), iter(plain), False)
