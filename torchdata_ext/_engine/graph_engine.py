@@ -170,7 +170,7 @@ class GraphEngine(Engine):
             *self._ranks.gather(((position.shared, position.local, self._seeds.state), place, length)),
             strict=True,
         )
-        if len(set(places)) > 1:
+        if any(other != places[0] for other in places):
             where = "; ".join(f"rank {r}: epoch {p[0]}, batch {p[2]}" for r, p in enumerate(places))
             raise RuntimeError(
                 f"The ranks stand at different places ({where}). Load one state on all of them."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,18 +28,24 @@ class Ranks:
 
     def __init__(self) -> None:
         self._group: Any = dist.new_group(backend="gloo")
+        # Older torches hold the GIL while they join a group's threads, and a thread that drops the last
+        # reference to a tensor needs it. So the latest collectives' tensors live as long as this object.
+        self._cell = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self._parts: list[torch.Tensor] = []
 
     def gather(self, value: Any) -> list[Any]:
-        values = [None] * dist.get_world_size()
+        """Every rank's plain data."""
+        text = json.dumps(value).encode()
+        own = torch.tensor(list(text.ljust(-self.least(-len(text)))), dtype=torch.uint8, device="cpu")
+        self._parts = [own, *(torch.empty_like(own) for _ in range(dist.get_world_size()))]
         with _explained():
-            dist.all_gather_object(values, value, group=self._group)
-        return values
+            dist.all_gather(self._parts[1:], own, group=self._group)
+        return [json.loads(bytes(part.tolist())) for part in self._parts[1:]]
 
     def least(self, value: int) -> int:
-        cell = torch.tensor([value], device="cpu")
         with _explained():
-            dist.all_reduce(cell, dist.ReduceOp.MIN, group=self._group)
-        return int(cell)
+            dist.all_reduce(self._cell.fill_(value), dist.ReduceOp.MIN, group=self._group)
+        return int(self._cell)
 
     def close(self) -> None:
         group, self._group = self._group, None
