@@ -4,6 +4,7 @@ python notebooks/refresh.py [NOTEBOOK...]
 """
 
 import argparse
+import asyncio
 import re
 import sys
 import tempfile
@@ -37,7 +38,7 @@ def execute(path: Path) -> nbformat.NotebookNode:
         client = NotebookClient(
             notebook, kernel, timeout=_CELL_TIMEOUT_S, record_timing=False, coalesce_streams=True
         )
-        return client.execute(cleanup_kc=True, cwd=str(path.parent))
+        return asyncio.run(client.async_execute(cleanup_kc=True, cwd=str(path.parent)))
 
 
 def clean(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
