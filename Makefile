@@ -2,20 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # Otherwise each process that a test starts compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-matrix soak lint bench
+.PHONY: demo test test-all test-matrix soak lint bench
 
 demo: $(READY)
 	$(BIN)/python -m torchdata_ext demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) -m "not slow" $(ARGS)
+
+test-all: $(READY)
+	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
 test-matrix:
-	PYTHON=$(PYTHON) ENVS="$(ENVS)" bash .ci/matrix $(ARGS)
+	PYTHON=$(PYTHON) ENVS="$(ENVS)" bash .ci/matrix $(PARALLEL) -m "not slow" $(ARGS)
 
 soak: $(READY)
 	$(BIN)/python -m benchmarks.soak $(ARGS)

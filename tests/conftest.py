@@ -1,5 +1,6 @@
 """Checks after every test that nothing is left, and hands out loaders that are shut down for it."""
 
+import collections
 import gc
 import multiprocessing
 import os
@@ -14,6 +15,17 @@ import torchdata_ext
 multiprocessing.set_forkserver_preload(["torchdata_ext", "pytest"])  # or each worker imports torch
 
 _HELPERS = ("resource_tracker", "multiprocessing.forkserver")  # multiprocessing's own, for the whole run
+
+# A spawned process takes seconds to import torch, so only the core cases run under spawn every time.
+_ALWAYS_SPAWNED = (
+    "test_a_worker_killed_mid_epoch",
+    "test_an_exception_comes_in_order",
+    "test_a_notebooks_",
+    "test_a_module_",
+)
+_SLOW = ("test_the_command_reports_every",)
+_THINNED = ("test_video_frames", "test_scheduler", "test_trainers")  # every third case of each test runs
+_LONG = ("test_notebooks", "test_distributed", "test_faults", "test_endings")
 
 
 def _children():
@@ -44,6 +56,19 @@ def _held():
     }
     threads = {thread.name for thread in threading.enumerate() if "torchdata_ext" in thread.name}
     return _children() | descriptors | mappings | threads
+
+
+def pytest_collection_modifyitems(items):
+    """Mark what `make test` leaves to `make test-all`, and start the long files first."""
+    cases = collections.Counter()
+    for item in items:
+        file, function = item.path.stem, item.originalname
+        spawns = "spawn" in map(str, getattr(getattr(item, "callspec", None), "params", {}).values())
+        thinned = file in _THINNED and cases[file, function] % 3
+        cases[file, function] += 1
+        if thinned or function.startswith(_SLOW) or (spawns and not function.startswith(_ALWAYS_SPAWNED)):
+            item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: item.path.stem not in _LONG)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -101,6 +101,7 @@ class Tally:
     latest: int = -1  # the number of the batch that was handed over last
     wait_seconds: float = 0.0
     first_wait_seconds: float = 0.0
+    first_batch_seconds: float = 0.0  # from the epoch's start, so with the workers' start-up
     longest_wait_seconds: float = 0.0
     budget_bytes: int = 0
     peak_bytes_in_flight: int = 0
@@ -132,6 +133,7 @@ class Tally:
         self.wait_seconds += seconds
         if not self.batches:
             self.first_wait_seconds += seconds
+            self.first_batch_seconds = time.perf_counter() - self.started
         elif seconds > self.longest_wait_seconds:
             self.longest_wait_seconds = seconds
 

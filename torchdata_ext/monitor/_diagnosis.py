@@ -59,7 +59,7 @@ class _Epoch:
         self.tally, self.used, self.seconds = tally, tally.used(), tally.seconds
         self.stages = self.used.reading.stages
         self.waited_s = tally.wait_seconds - tally.first_wait_seconds
-        self.steady_s = max(1e-9, self.seconds - tally.first_wait_seconds)
+        self.steady_s = max(1e-9, self.seconds - tally.first_batch_seconds)
         self.busy = self.used.busy_s / (max(1, tally.workers) * self.steady_s)
         self.stalled = self.waited_s > max(_STALL_S, _STALL_SHARE * self.steady_s)
 
