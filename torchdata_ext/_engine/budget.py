@@ -9,6 +9,8 @@ _SMALL_PREFETCH_BYTES = 2 << 20  # small batches are prefetched up to this, with
 _RECENT = 32
 _REVIEW_S = 0.25
 _STALL_SHARE = 0.12
+_CHEAP_WINDOW_BYTES = 24 << 20  # up to this, a slight stall is reason enough to widen
+_SLIGHT_STALL_SHARE = 0.03
 _CALM_REVIEWS = 8
 
 
@@ -51,6 +53,7 @@ class Window:
         self._fixed, self._workers = fixed, workers
         self._least = batches_for_all_workers + 1
         self._most = max(2 * workers, 2 * self._least)
+        self._cheap = 0  # the widest window that takes little memory
         self._for_small = self._learned = self._calm = 0
         self.size = fixed or self._least
         self.begin_epoch()
@@ -64,6 +67,7 @@ class Window:
         self._was_full, self._least_ready = False, math.inf
 
     def note_batch(self, nbytes: int) -> None:
+        self._cheap = min(_CHEAP_WINDOW_BYTES // max(1, nbytes), 16 * self._workers)
         self._for_small = min(_SMALL_PREFETCH_BYTES // max(1, nbytes), 16 * self._workers)
         self._resize()
 
@@ -85,8 +89,9 @@ class Window:
             return
         stalled = min(self._waited_s, self._idle_s / self._workers) / period
         self._calm = self._calm + 1 if self._least_ready >= 2 else 0
-        if self._was_full and stalled > _STALL_SHARE:
-            self._learned = min(self._most, math.ceil(self.size * (1 + min(1.0, 2 * stalled))))
+        most = max(self._cheap, self._most if stalled > _STALL_SHARE else 0)
+        if self._was_full and stalled > _SLIGHT_STALL_SHARE and most > self.size:
+            self._learned = min(most, math.ceil(self.size * (1 + min(1.0, 2 * stalled))))
         elif self._calm >= _CALM_REVIEWS:
             self._learned, self._calm = max(0, self._learned - 1), 0
         self._resize()

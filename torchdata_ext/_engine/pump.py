@@ -167,6 +167,9 @@ class Pump:
             while run.taken:
                 scheduler.on_taken(now, run.taken.popleft())
             scheduler.advance(now)
+            if scheduler.done and self._settings.between_epochs != "keep":
+                tally.released_buffers += self.pool.free_bytes
+                self.pool.trim(0)  # during the consumer's last steps, not after them
             self.in_flight = nbytes, batches = scheduler.nbytes, scheduler.batches
             tally.peak_bytes_in_flight = max(tally.peak_bytes_in_flight, nbytes)
             tally.peak_batches_in_flight = max(tally.peak_batches_in_flight, batches)
@@ -200,7 +203,7 @@ class Pump:
         finally:
             tally.fold()
             if self._settings.between_epochs != "keep":
-                tally.released_buffers = self.pool.release()
+                tally.released_buffers += self.pool.release()
                 heap.trim()
             self._rest()
             for link in self.crew.living:

@@ -27,7 +27,7 @@ class Waker:
         if not self.napping and self._pid == os.getpid():
             with self._lock:
                 try:  # noqa: SIM105
-                    self._writer.send(b"\0")
+                    sockets.send(self._writer, b"\0")
                 except OSError:  # full, so the thread will wake; or closed
                     pass
 

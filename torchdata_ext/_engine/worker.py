@@ -38,6 +38,7 @@ def prepare_process() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the caller's
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     threads.limit_native_pools()
+    threads.never_preempt()
     heap.reuse_freed_blocks()
     heap.trim()
 

@@ -13,6 +13,7 @@ import struct
 import sys
 from typing import Any
 
+SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
 _CONTROL = struct.Struct("Nii")  # struct cmsghdr
 _NATIVE = sys.platform == "linux"  # the structures differ elsewhere
 
@@ -46,8 +47,8 @@ def _checked(result: int) -> int:
     return result
 
 
-def send(sock: socket.socket, data: bytes, flags: int) -> int:
-    return _checked(_libc.send(sock.fileno(), data, len(data), flags))
+def send(sock: socket.socket, data: bytes) -> int:
+    return _checked(_libc.send(sock.fileno(), data, len(data), SEND_FLAGS))
 
 
 class Receiver:

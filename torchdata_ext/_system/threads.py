@@ -1,7 +1,8 @@
-"""One thread for each native pool, since the workers are the parallelism."""
+"""How a worker shares the CPUs: one thread for each native pool, and no pushing in."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 
@@ -13,6 +14,13 @@ _VARIABLES = {
     "blas": ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
     "opencv": ("OPENCV_FOR_THREADS_NUM",),
 }
+
+
+def never_preempt() -> None:
+    """Keep this process's share of the CPUs, but do not take one from the training thread on waking."""
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def limit_native_pools() -> None:

@@ -22,7 +22,6 @@ _HEADER = struct.Struct("<QI")  # bytes, files
 _READ_BYTES = 1 << 16
 _WRITE_BYTES = 1 << 17
 _MOST_FILES = 200  # for one system call; Linux allows 253
-_SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
 
 Files = list[io.FileIO]
 
@@ -79,10 +78,10 @@ class Channel:
 
     def _write(self, data: bytearray, files: Files) -> int:
         if not (files or self._blocking):
-            return sockets.send(self.socket, bytes(data[:_WRITE_BYTES]), _SEND_FLAGS)
+            return sockets.send(self.socket, bytes(data[:_WRITE_BYTES]))
         rights = array.array("i", [file.fileno() for file in files])
         return self.socket.sendmsg(
-            [data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] * bool(files), _SEND_FLAGS
+            [data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] * bool(files), sockets.SEND_FLAGS
         )
 
     def send(self, message: object, files: Sequence[HasFileno] = ()) -> None:
