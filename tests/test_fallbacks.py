@@ -28,8 +28,7 @@ from mishaps import (
 from support import MIB, DieOnce, assert_same, is_gone, run_script, wait_until
 
 from torchdata_ext import DataLoader2, MemoryAwareReadingService, WorkerError
-from torchdata_ext._system import heap, resources, shm
-from torchdata_ext._transport import channel
+from torchdata_ext._system import heap, resources, shm, sockets
 
 
 def not_implemented(*_):
@@ -47,7 +46,9 @@ LACKS = {
     "glibc": lambda patch, _: patch.setattr(heap, "GLIBC", None),
     "F_SETSIG": lambda patch, _: patch.delattr(fcntl, "F_SETSIG", raising=False),
     "MADV_REMOVE": lambda patch, _: patch.delattr(mmap, "MADV_REMOVE", raising=False),
-    "MSG_NOSIGNAL": lambda patch, _: patch.setattr(channel, "_SEND_FLAGS", 0),
+    "MSG_NOSIGNAL": lambda patch, _: patch.setattr(sockets, "SEND_FLAGS", 0),
+    "Linux's msghdr": lambda patch, _: patch.setattr(sockets, "_NATIVE", False),
+    "SCHED_BATCH": lambda patch, _: patch.delattr(os, "SCHED_BATCH", raising=False),
     "sched_getaffinity": lambda patch, _: patch.delattr(os, "sched_getaffinity", raising=False),
 }
 

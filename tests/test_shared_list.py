@@ -121,7 +121,8 @@ def test_building_holds_no_second_copy():
 
 
 def _growth_from_reading(sequence, connection):
-    before = _private_dirty()
+    gc.disable()  # a collection would dirty all that the test process holds
+    before = [_private_dirty() for _ in range(3)][-1]  # reading it dirties pages too, at first
     for index in range(len(sequence)):
         sequence[index]["path"]
     connection.send(_private_dirty() - before)
@@ -130,10 +131,11 @@ def _growth_from_reading(sequence, connection):
 def _private_dirty():
     """Shared memory counts as private while one process alone maps it, so that is left out."""
     total, ours = 0, False
-    for line in Path("/proc/self/smaps").read_text().splitlines():
-        name, value = line.split()[:2]
-        ours = ours if name.endswith(":") else "memfd:" in line
-        total += 1024 * int(value) if name == "Private_Dirty:" and not ours else 0
+    with Path("/proc/self/smaps").open() as lines:
+        for line in lines:
+            name, value = line.split()[:2]
+            ours = ours if name.endswith(":") else "memfd:" in line
+            total += 1024 * int(value) if name == "Private_Dirty:" and not ours else 0
     return total
 
 
