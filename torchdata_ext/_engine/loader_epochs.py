@@ -94,11 +94,14 @@ class LoaderEpochs:
         draws.before_epoch(resumed=state is not None)
         facts = {"seed": self._seed, "rank": rank.number, "ranks": rank.total}
         sampling = self._sample(loader, settings, position, rank)
-        draws.after_first_read()
         if self.engine is None or not keep_workers:
             self.engine = self.new_engine(loader, settings)
         skip = position["batches"] if position else 0
         self.engine.begin(self._epoch(dataset, rank), skip, sampling and sampling.supply)  # type: ignore[arg-type]
+        if sampling is not None:  # only now, or forked workers would inherit the sampler's list of indices
+            sampling.read_ahead(coming=0 if settings.num_workers else 1)
+            sampling.supply.wake()
+        draws.after_first_read()
         self._pass, self.pending = Pass(self.engine, sampling, skip, loader), None
         self._pass.facts = {**facts, "sampler_epoch": _epoch_of(_with_epoch(loader))}
         self._dataset_epoch = _epoch_of(dataset)
@@ -125,7 +128,7 @@ class LoaderEpochs:
             sampling.open()
         if position:
             sampling.pass_over(position["batches"], position["also"])
-        sampling.read_ahead(coming=0 if workers else 1)
+            sampling.read_ahead(coming=0 if workers else 1)
         if position and position["rank"] == rank.number and position["first"] != sampling.first:
             raise ValueError(
                 "The sampler gives other indices than when the state was saved. Make its order depend only "
