@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         help="arguments for this package's loaders, as in between_epochs=keep prefetch_batches=4",
     )
     add("--photo", type=Path, help="a photograph for the jpeg workload (default: one from scikit-learn)")
-    add("--timeout", type=float, default=120.0, help="seconds after which a run has failed (default: 600)")
+    add("--timeout", type=float, default=120.0, help="seconds after which a run has failed (default: 120)")
     add(
         "--json",
         type=Path,
