@@ -503,6 +503,7 @@ def read(launch, rank, folder="."):
 
 def main(launch):
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.0 warns of its own torch.load
     gc.freeze()  # spares the many short-lived workers a walk through torch's objects
     rank = dist.get_rank()
     random.seed(rank), np.random.seed(rank), torch.manual_seed(rank)

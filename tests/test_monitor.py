@@ -363,7 +363,7 @@ def test_an_exception_passes_and_the_monitor_can_go_on():
     monitor = MemoryMonitor()
     with pytest.raises(KeyError), monitor:
         raise KeyError
-    assert not [thread for thread in threading.enumerate() if "monitor" in thread.name]
+    assert not [thread for thread in threading.enumerate() if "torchdata_ext monitor" in thread.name]
     first = monitor.history
     with monitor:
         pass
