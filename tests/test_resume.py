@@ -47,6 +47,8 @@ def states_and_futures(loader, epochs=2):
 def test_resuming_at_every_step(make_loader, name, seed, cls):
     cases = states_and_futures(make_loader(GRAPHS[name](), seed=seed, cls=cls), epochs=2 if seed else 1)
     assert len(cases) >= 6
+    if cls is StockLoader and seed and "randomness_state" not in cases[0][0]:
+        del cases[0]  # torchdata 0.6.1 saves no seed, and the service has not seen it before the first epoch
     for number, (state, future) in enumerate(cases):
         torch.manual_seed(number)
         workers = 2 if name == "replicas" else number % 3

@@ -143,8 +143,9 @@ def test_reading_in_a_forked_process_dirties_no_page():
     growth = {}
     for cls in (list, SharedList):
         ours, theirs = multiprocessing.Pipe()
+        sequence = cls(records(100_000))  # kept, since freeing it here would make its pages the child's own
         child = multiprocessing.get_context("fork").Process(
-            target=_growth_from_reading, args=(cls(records(100_000)), theirs)
+            target=_growth_from_reading, args=(sequence, theirs)
         )
         with ours, theirs:
             child.start()

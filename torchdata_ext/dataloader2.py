@@ -109,11 +109,10 @@ class DataLoader2(_stock.DataLoader2):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next ``iter()`` go on from a state. This loader's own graph is kept."""
         if isinstance(state_dict, dict) and _stock.SERIALIZED_DATAPIPE_KEY_NAME in state_dict:
-            seed, seed_is_new, generator, _ = state_dict[_stock.RANDOMNESS_STATE_KEY_NAME]
-            saved, generator = (
-                state_dict[_stock.READING_SERVICE_STATE_KEY_NAME],
-                _compat.generator_state(pickle.loads(generator)),
-            )
+            saved = state_dict[_stock.READING_SERVICE_STATE_KEY_NAME]
+            own = None, True, pickle.dumps(self._seed_generator)  # torchdata 0.6.1 saves no seed
+            seed, seed_is_new, pickled, *_ = state_dict.get("randomness_state", own)
+            generator = _compat.generator_state(pickle.loads(pickled))
             if self.datapipe is None:
                 self._adopt(_stock.deserialize_datapipe(state_dict[_stock.SERIALIZED_DATAPIPE_KEY_NAME]))
         else:
