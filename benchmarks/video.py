@@ -67,7 +67,8 @@ def write_videos(directory, count, frames):
         options = {"preset": "veryfast", "g": str(KEYFRAME_INTERVAL)}
         with av.open(str(path), "w") as output:
             stream = output.add_stream("libx264", rate=FPS, options=options)
-            stream.height, stream.width, stream.pix_fmt = HEIGHT, WIDTH, "yuv420p"
+            codec = stream.codec_context
+            codec.height, codec.width, codec.pix_fmt = HEIGHT, WIDTH, "yuv420p"
             for step in range(frames):
                 image = np.roll(texture, (step, 2 * step), (0, 1))
                 output.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))

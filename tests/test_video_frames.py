@@ -579,3 +579,11 @@ def test_without_pyav_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(ImportError, match=r"torchdata-ext\[video\]"):
         VideoFrames("v.mp4")
+
+
+def test_a_tag_that_is_not_utf8_does_no_harm(tmp_path):
+    path = encode(tmp_path / "tagged.mp4", "libx264", X264)
+    expected = list(VideoFrames([path]))
+    assert b"Lavf" in path.read_bytes()  # the muxer's name, in the "encoder" tag
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"\xff\xfe\xe9\xe8"))
+    assert torch.equal(torch.stack(list(VideoFrames([path]))), torch.stack(expected))

@@ -45,8 +45,8 @@ def encode(
 ):
     with av.open(str(path), "w", format=format, options=muxer_options or {}) as output:
         stream = output.add_stream(codec, rate=rate, options=dict(options))
-        stream.height, stream.width = size
-        stream.pix_fmt = pix_fmt or _PIXEL_FORMATS.get(codec, "yuv420p")
+        stream.codec_context.height, stream.codec_context.width = size
+        stream.codec_context.pix_fmt = pix_fmt or _PIXEL_FORMATS.get(codec, "yuv420p")
         stream.codec_context.thread_count = 1
         time_base = 1 / Fraction(rate) if times_ms is None else Fraction(1, 1000)
         stream.codec_context.time_base = time_base

@@ -43,8 +43,10 @@ class Container:
             self.file_bytes = os.fstat(file.fileno()).st_size
         if self.file_bytes == 0:
             raise ValueError(f"{path} is empty (0 bytes). Copy it again or leave it out.")
+        # Before PyAV 19, which dropped the argument, a tag that is not UTF-8 made the opening fail.
+        leniency = {"metadata_errors": "ignore"} if av_major_version(av) < 19 else {}
         try:
-            self._input = av.open(path, metadata_errors="ignore")
+            self._input = av.open(path, **leniency)
         except av.FFmpegError as error:
             raise ValueError(
                 f"{path} cannot be opened as a video ({error.strerror}): it is truncated, damaged or not a "
