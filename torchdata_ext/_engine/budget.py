@@ -12,6 +12,8 @@ _STALL_SHARE = 0.12
 _CHEAP_WINDOW_BYTES = 24 << 20  # up to this, a slight stall is reason enough to widen
 _SLIGHT_STALL_SHARE = 0.03
 _CALM_REVIEWS = 8
+_PATIENCE_SHARE = 0.01  # of the time, which the consumer may wait before it gets a spare batch
+_PATIENCE_S = 0.005, 0.05  # at the start, and the most that can be saved up
 
 
 class Estimate:
@@ -45,8 +47,9 @@ class Budget:
 class Window:
     """How many batches may be loading or waiting.
 
-    Unless the user has fixed it, it starts at the fewest that give every worker a task, widens when the
-    consumer waits although workers are idle, and narrows when finished batches always lie waiting.
+    Unless the user has fixed it, it starts at the fewest that give every worker a task, and gets one spare
+    batch for good as soon as the consumer waits. Beyond that it widens when the consumer waits although
+    workers are idle, and narrows when finished batches always lie waiting.
     """
 
     def __init__(self, fixed: int | None, workers: int, batches_for_all_workers: int) -> None:
@@ -55,7 +58,8 @@ class Window:
         self._most = max(2 * workers, 2 * self._least)
         self._cheap = 0  # the widest window that takes little memory
         self._for_small = self._learned = self._calm = 0
-        self.size = fixed or self._least
+        self._patience_s, self._taken_at = _PATIENCE_S[0], 0.0
+        self._resize()
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
@@ -79,9 +83,13 @@ class Window:
 
     def note_taken(self, now: float, waited_s: float, still_ready: int) -> None:
         self._taken += 1
+        step_s, self._taken_at = now - self._taken_at, now
         if self._taken <= self._least + 1:  # an epoch's first batches are always waited for
             self._restart(now)
             return
+        if self._patience_s >= 0:
+            self._patience_s = min(_PATIENCE_S[1], self._patience_s + _PATIENCE_SHARE * step_s - waited_s)
+            self._resize()
         self._waited_s += waited_s
         self._least_ready = min(self._least_ready, still_ready)
         period = now - self._since
@@ -98,4 +106,5 @@ class Window:
         self._restart(now)
 
     def _resize(self) -> None:
-        self.size = self._fixed or max(self._least, self._for_small, self._learned)
+        least = self._least if self._patience_s < 0 else self._least - 1
+        self.size: int = self._fixed or max(least, self._for_small, self._learned)

@@ -45,6 +45,7 @@ _LONGEST_NAP_S = 0.005
 class Pump:
     def __init__(self, plan: Plan, settings: Settings, notices: Notices, copies: int) -> None:
         self._plan, self._settings, self._notices, self._copies = plan, settings, notices, copies
+        self._head = BranchRunner(plan.head) if plan.head and plan.head_is_cheap else None
         self.crew = Crew(plan, settings.multiprocessing_context)  # before any thread or buffer exists
         self.waker = Waker()
         self.pool = Pool(self.waker.wake, self.crew.forget)
@@ -58,7 +59,6 @@ class Pump:
             self.crew.links, plan.workers, self.pool, self.window, notices.warn_once, plan.in_order
         )
         self._profile = Profile(tail, plan.workers) if tail else None
-        self._head = BranchRunner(plan.head) if plan.head and plan.head_is_cheap else None
         self._intermission = Intermission(self.crew, self.waker, plan, settings, notices, self.closing)
         self._serial = self._budget_bytes = 0
         self.thread = threading.Thread(target=self._main, name="torchdata_ext scheduler", daemon=True)

@@ -39,6 +39,7 @@ class Template:
         self._process = multiprocessing.get_context("fork").Process(
             target=_serve, args=(theirs, jobs), name="torchdata_ext template", daemon=True
         )
+        forks.spare_pages()
         try:
             with theirs, forks.uncounted():
                 self._process.start()

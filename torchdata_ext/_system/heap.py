@@ -45,7 +45,7 @@ class Gauge:
 
     def __init__(self) -> None:
         try:
-            self._statm: int | None = os.open(resources.PROC / "self/statm", os.O_RDONLY)
+            self._statm: int | None = os.open(f"{resources.PROC}/self/statm", os.O_RDONLY)
         except OSError:
             self._statm = None
 

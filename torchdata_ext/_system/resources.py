@@ -118,9 +118,10 @@ def _cgroups(controller: str, process: str = "self") -> Iterator[Path]:
             yield top.joinpath(*parts[:depth])
 
 
-def read(path: Path) -> str:
+def read(path: Path | str) -> str:
     try:
-        return path.read_text(errors="replace")
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
     except OSError:
         return ""
 

@@ -7,6 +7,7 @@ Python lets go of it around each call. Beside a training loop that is busy in Py
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import socket
 import struct
@@ -56,10 +57,11 @@ class Receiver:
 
     def __init__(self, sock: socket.socket, size: int, control_size: int) -> None:
         self._socket, self._native = sock, _NATIVE and sock.gettimeout() == 0
-        self._data, self._control = (ctypes.create_string_buffer(n) for n in (size, control_size))
-        self._vector = _Vector(ctypes.addressof(self._data), size)
-        self._header = _Header(None, 0, ctypes.pointer(self._vector), 1, ctypes.addressof(self._control))
-        self._view = memoryview(self._data).cast("B")
+        memory = mmap.mmap(-1, control_size + size, mmap.MAP_PRIVATE)  # only the pages in use take memory
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self._control, self._view = memoryview(memory)[:control_size], memoryview(memory)[control_size:]
+        self._vector = _Vector(address + control_size, size)
+        self._header = _Header(None, 0, ctypes.pointer(self._vector), 1, address)
 
     def receive(self) -> tuple[memoryview, list[bytes], int]:
         """Return the data, valid until the next call, each control message's payload, and the flags."""
@@ -72,5 +74,5 @@ class Receiver:
         size = _checked(_libc.recvmsg(self._socket.fileno(), header, 0))
         if header.control_size:  # a stream socket gives one message at most
             end = _CONTROL.unpack_from(self._control)[0]
-            extra.append(self._control.raw[_CONTROL.size : end])
+            extra.append(bytes(self._control[_CONTROL.size : end]))
         return self._view[:size], extra, header.flags

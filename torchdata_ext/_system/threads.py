@@ -31,11 +31,12 @@ def limit_native_pools() -> None:
     """
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+    loaded = threadpoolctl.ThreadpoolController()
     for pool, names in _VARIABLES.items():
         if any(os.environ.get(name, "1") != "1" for name in names):
             continue
         os.environ.update(dict.fromkeys(names, "1"))
         if pool != "opencv":
-            threadpoolctl.threadpool_limits(1, user_api=pool)
+            loaded.limit(limits=1, user_api=pool)
         elif "cv2" in sys.modules:
             sys.modules["cv2"].setNumThreads(0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-import re
 import resource
 import time
 from typing import NamedTuple
@@ -26,10 +25,7 @@ class Counters(NamedTuple):
 
 
 def counters() -> Counters:
-    used, waits = (
-        resource.getrusage(resource.RUSAGE_SELF),
-        resources.read(resources.PROC / "self/schedstat").split(),
-    )
+    used, waits = resource.getrusage(resource.RUSAGE_SELF), _words("self/schedstat")
     queued_s = int(waits[1]) / 1e9 if waits else 0.0
     return Counters(
         used.ru_utime + used.ru_stime, queued_s, used.ru_minflt, used.ru_majflt, used.ru_inblock * 512
@@ -38,12 +34,15 @@ def counters() -> Counters:
 
 def swapped_in_bytes() -> int:
     """On the whole machine, since it started."""
-    return _field("pswpin", resources.read(resources.PROC / "vmstat")) * mmap.PAGESIZE
+    return _field("pswpin", _words("vmstat")) * mmap.PAGESIZE
 
 
-def _field(name: str, text: str) -> int:
-    found = re.search(rf"^{name}:? +(\d+)", text, re.MULTILINE)
-    return int(found[1]) if found else 0
+def _words(name: str) -> list[str]:
+    return resources.read(f"{resources.PROC}/{name}").split()
+
+
+def _field(name: str, words: list[str]) -> int:
+    return int(words[words.index(name) + 1]) if name in words else 0
 
 
 class CopyGauge:
@@ -64,8 +63,8 @@ class CopyGauge:
         if self._forked and due and faults - self._faults >= _FAULTS_WORTH_A_WALK:
             self._had_urgent |= urgent
             started = time.thread_time()
-            text = resources.read(resources.PROC / "self/smaps_rollup")
-            private = 1024 * (_field("Private_Dirty", text) - _field("Pss_Shmem", text))
+            words = _words("self/smaps_rollup")
+            private = 1024 * (_field("Private_Dirty:", words) - _field("Pss_Shmem:", words))
             self._copied, self._faults = max(0, private - max(0, growth)), faults
             self._next_walk = now + (time.thread_time() - started) / _SHARE_FOR_PAGE_WALKS
         return self._copied
