@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import types
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from mishaps import COUNT, assert_whole, graph_for, notices, template_pid, worker_pids
 from support import Log, assert_same, numbers, run_script, wait_until
 
+from torchdata_ext._engine.mailbox import Mailbox
 from torchdata_ext._system import threads
 
 # As in a notebook, `__main__` has no file, so a worker cannot import what is defined there.
@@ -269,3 +271,17 @@ def test_what_workers_print_is_flushed_at_shutdown(make_loader, capfd):
     list(loader)
     loader.shutdown()
     assert sorted(capfd.readouterr().out.splitlines()) == [f"loaded {item}" for item in range(6)]
+
+
+def test_a_worker_that_is_slow_to_go_on_after_its_last_message_is_not_killed(make_loader, capfd, monkeypatch):
+    send = Mailbox.send
+
+    def send_and_lose_the_cpu(self, *message):
+        send(self, *message)
+        time.sleep(0.05)
+
+    monkeypatch.setattr(Mailbox, "send", send_and_lose_the_cpu)
+    loader = make_loader(numbers(2).map(Prints()), multiprocessing_context="fork")
+    list(loader)
+    loader.shutdown()
+    assert sorted(capfd.readouterr().out.splitlines()) == ["loaded 0", "loaded 1"]

@@ -86,7 +86,7 @@ class Crew:
 
     def dismiss(self, links: list[Link]) -> None:
         """Let idle workers exit by themselves, which flushes their output; kill the rest."""
-        idle = [link for link in links if link.ready and link.status.cells[status.PHASE] == status.IDLE]
+        idle = [link for link in links if link.idle]
         for link in idle:
             link.status.cells[status.CANCELLED] = 1 << 62
             link.ask_to_exit()

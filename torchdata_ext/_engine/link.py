@@ -53,6 +53,12 @@ class Link:
         return self.begun and not self.retiring
 
     @property
+    def idle(self) -> bool:
+        """Whether it would exit at once if asked. A retiring one may have just sent its last reply."""
+        resting = self.status.cells[status.PHASE] == status.IDLE
+        return self.ready and (resting or (self.retiring and not self.tasks))
+
+    @property
     def sentinel(self) -> int | None:
         """Readable once the process is dead, even if a child of its own keeps the channel open."""
         return None if self._pidfd is None else self._pidfd.fileno()

@@ -162,5 +162,6 @@ class Worker:
             gc.collect()
             heap.trim()
         after = self._logbook.memory()
-        self._channel.send(m.Ended(after, failure, self._logbook.report(self._role.meter, before - after)))
-        self.cells[status.PHASE] = status.IDLE
+        report = self._logbook.report(self._role.meter, before - after)
+        self.cells[status.PHASE] = status.IDLE  # first: a loader that finds it otherwise kills the worker
+        self._channel.send(m.Ended(after, failure, report))
