@@ -71,7 +71,7 @@ class Window:
         self._was_full, self._least_ready = False, math.inf
 
     def note_batch(self, nbytes: int) -> None:
-        self._cheap = min(_CHEAP_WINDOW_BYTES // max(1, nbytes), 16 * self._workers)
+        self._cheap = min(_CHEAP_WINDOW_BYTES // max(1, nbytes), 32 * self._workers)
         self._for_small = min(_SMALL_PREFETCH_BYTES // max(1, nbytes), 16 * self._workers)
         self._resize()
 

@@ -19,6 +19,7 @@ from typing import Any, Protocol
 from torchdata_ext._system import forks, sockets
 
 _HEADER = struct.Struct("<QI")  # bytes, files
+_TRUNCATED = int(socket.MSG_CTRUNC)  # an enum is slow
 _READ_BYTES = 1 << 16
 _WRITE_BYTES = 1 << 17
 _MOST_FILES = 200  # for one system call; Linux allows 253
@@ -100,7 +101,7 @@ class Channel:
             for fd in array.array("i", rights):
                 os.set_inheritable(fd, False)
                 self._files.append(io.FileIO(fd, "r+"))
-        if flags & socket.MSG_CTRUNC:
+        if flags & _TRUNCATED:
             raise OSError("A shared buffer could not be received: too many open files. Raise `ulimit -n`.")
         self.ended = not data
         self._unread += data
