@@ -21,7 +21,7 @@ def table(headings: list[str], rows: list[list[str]]) -> str:
 
 
 def markdown(results: Results) -> str:
-    parts = _introduction(results)
+    parts = ["# Benchmark results", *_introduction(results)]
     for name, comparison in results.comparisons.items():
         parts += _section(name, comparison)
     if verdicts := results.verdicts():

@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -253,6 +254,9 @@ def main():
         parser.error("--rounds must be at least 1, and --scale positive")
     if options.run:
         case, name, count = options.run
+        warnings.filterwarnings(
+            "ignore", "This DataLoader will create"
+        )  # more workers than cores, on purpose
         torch.manual_seed(0)
         print(json.dumps(RUNS[case](name, int(count))))
         return

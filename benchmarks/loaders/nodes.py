@@ -1,12 +1,14 @@
 """torchdata.nodes: a `ParallelMapper` with processes, each of which makes whole batches."""
 
 import functools
+import itertools
 from typing import Any
 
-from torch.utils.data import BatchSampler, RandomSampler, default_collate
+from torch.utils.data import default_collate
 from torchdata import nodes
 
 from benchmarks.loaders import Loader
+from benchmarks.loaders._stream import Epochs, index_batches
 from benchmarks.workloads import Workload
 
 
@@ -16,10 +18,10 @@ def _load_batch(workload: Workload, indices: list[int]) -> Any:
 
 
 def build(workload: Workload) -> Loader:
-    batches = nodes.SamplerWrapper(BatchSampler(RandomSampler(workload), workload.batch_size, False))
+    # One endless stream, because the mapper starts new processes for each pass.
+    batches = nodes.IterableWrapper(b for epoch in itertools.count() for b in index_batches(workload, epoch))
     load = functools.partial(_load_batch, workload)
-    return nodes.Loader(
-        nodes.ParallelMapper(
-            batches, load, workload.workers, in_order=True, method="process", multiprocessing_context="fork"
-        )
+    mapper = nodes.ParallelMapper(
+        batches, load, workload.workers, in_order=True, method="process", multiprocessing_context="fork"
     )
+    return Epochs(workload, iter(nodes.Loader(mapper)), lambda: None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import ConcatDataset, IterDataPipe, Subset, get_worker_info
@@ -65,7 +65,16 @@ class Held:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
-    def one(self, index: int) -> Any:
+    def lookup(self) -> Callable[[int], Any]:
+        return self._from_part if _is_plain(self.dataset, ConcatDataset) else self._one
+
+    def _from_part(self, index: int) -> Any:
+        """Spares a call for each item. The indices are the pipe's own, so none is out of range."""
+        ends = self.dataset.cumulative_sizes
+        part = bisect.bisect_right(ends, index)
+        return self.dataset.datasets[part][index - ends[part - 1] if part else index]
+
+    def _one(self, index: int) -> Any:
         item = self.dataset[index]
         # A list hands out the records that it stores, and a map may change them in place.
         return copied(item) if type(self.dataset) in (list, tuple) else item

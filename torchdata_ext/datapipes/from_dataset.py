@@ -50,7 +50,7 @@ class DatasetPipe(Lookup):
         return DatasetPipe(self.source.sharding_filter(sharding_group_filter), self.dataset)
 
     def _function(self) -> Callable[[Any], Any]:
-        return self.dataset.one
+        return self.dataset.lookup()
 
     def _many(self) -> Callable[[list[Any]], Sequence[Any]] | None:
         return self.dataset.many if loads_many(self.dataset.dataset, through_concat=True) else None
