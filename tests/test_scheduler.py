@@ -18,14 +18,16 @@ from support import assert_same, keep_all, numbers
 from torch.utils.data import default_collate
 
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine import roles
 from torchdata_ext._engine.budget import Budget, Window
 from torchdata_ext._engine.feeds import LocalFeed, RemoteFeed
 from torchdata_ext._engine.job import Job
 from torchdata_ext._engine.pooled import PooledScheduler
+from torchdata_ext._engine.pooled_role import Pooled
 from torchdata_ext._engine.profile import Profile
 from torchdata_ext._engine.replicas import ReplicaScheduler
+from torchdata_ext._engine.role import boxed_groups
 from torchdata_ext._engine.scheduler import Context
+from torchdata_ext._engine.stream_role import Stream
 from torchdata_ext._plan import planner
 from torchdata_ext._plan.seeding import Epoch
 from torchdata_ext._plan.tail import Tail
@@ -58,7 +60,7 @@ class Link:
         self.slot, self.tasks, self.buffers = slot, deque(), Attached()
         self.inbox, self.outbox, self._attached = deque(), deque(), set()
         job = pickle.loads(pickle.dumps(job))
-        self.role = (roles.Pooled if isinstance(job.part, Tail) else roles.Stream)(self, job, slot)
+        self.role = (Pooled if isinstance(job.part, Tail) else Stream)(self, job, slot)
 
     def check(self, position):
         """No epoch is cancelled here."""
@@ -115,7 +117,7 @@ class Simulation:
             return ReplicaScheduler(self.context, budget, publish, None)
         feed = RemoteFeed(self.context, budget)
         if self.plan.head_is_cheap:
-            feed = LocalFeed(roles.boxed_groups(iter(self.plan.head.root), self.case.batch_size, False, ""))
+            feed = LocalFeed(boxed_groups(iter(self.plan.head.root), self.case.batch_size, False, ""))
         return PooledScheduler(self.context, budget, publish, self.plan.tail, self.profile, feed)
 
     def _enlist(self, link):

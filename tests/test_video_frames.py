@@ -17,7 +17,7 @@ import videos
 from torch.utils.data import DataLoader
 from videos import B_FRAMES, VPX, X264, X264_OPEN, X264_REFRESH, X265, X265_OPEN, decode, encode
 
-from torchdata_ext.datapipes import _video_container
+from torchdata_ext.datapipes._video.container import Container
 from torchdata_ext.datapipes.video_frames import VideoFrames
 
 ENCODINGS = {
@@ -75,7 +75,7 @@ def open_videos(directory):
 def work(monkeypatch):
     """Counts the opens, seeks and decoded packets of every video."""
     counts = Counter()
-    container = _video_container.Container
+    container = Container
     real_init, real_seek = container.__init__, container.seek
 
     class Decoder:
@@ -268,12 +268,12 @@ def test_other_layouts(tmp_path, name, arguments):
 
 @pytest.mark.parametrize("fault", ["refuses", "late", "at the start"])
 def test_a_container_that_seeks_badly(tmp_path, monkeypatch, fault):
-    real = _video_container.Container.seek
+    real = Container.seek
 
     def seek(self, target, *, by_byte):
         return fault != "refuses" and real(self, target + 1500 if fault == "late" else 0, by_byte=by_byte)
 
-    monkeypatch.setattr(_video_container.Container, "seek", seek)
+    monkeypatch.setattr(Container, "seek", seek)
     assert_exact(make(tmp_path, "h264-open", "mkv", frames=100))
 
 

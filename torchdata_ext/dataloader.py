@@ -9,9 +9,9 @@ from typing import Any, Literal
 import torch.utils.data
 
 from torchdata_ext import _lightning
-from torchdata_ext._engine.loader_epochs import LoaderEpochs, Pass
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Stats
+from torchdata_ext._epochs.loader_epochs import LoaderEpochs, Pass
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torchdata_ext import _compat, _lightning
-from torchdata_ext._engine import checkpoint
+from torchdata_ext._epochs import checkpoint
 from torchdata_ext._plan import graph, planner
 from torchdata_ext.monitor._diagnosis import Diagnosis
 

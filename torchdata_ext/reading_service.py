@@ -10,10 +10,11 @@ from typing import Any, Literal
 import cloudpickle
 
 from torchdata_ext import _compat
-from torchdata_ext._engine import checkpoint, settings
-from torchdata_ext._engine.graph_engine import GraphEngine
-from torchdata_ext._engine.seed_chain import SeedChain
+from torchdata_ext._engine import settings
 from torchdata_ext._engine.stats import Stats
+from torchdata_ext._epochs import checkpoint
+from torchdata_ext._epochs.graph_engine import GraphEngine
+from torchdata_ext._epochs.seed_chain import SeedChain
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 _compat.require_dataloader2("MemoryAwareReadingService")

@@ -25,7 +25,7 @@ from torchdata_ext._engine.notices import Notices
 from torchdata_ext._engine.pooled import PooledScheduler
 from torchdata_ext._engine.profile import Profile
 from torchdata_ext._engine.replicas import ReplicaScheduler
-from torchdata_ext._engine.roles import boxed_groups
+from torchdata_ext._engine.role import boxed_groups
 from torchdata_ext._engine.run import Run, abandon
 from torchdata_ext._engine.scheduler import Context, Scheduler
 from torchdata_ext._engine.settings import Settings

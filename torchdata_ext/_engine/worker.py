@@ -19,7 +19,9 @@ from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import Failure
 from torchdata_ext._engine.logbook import Logbook
 from torchdata_ext._engine.mailbox import Mailbox
-from torchdata_ext._engine.roles import Cancelled, Pooled, Stream
+from torchdata_ext._engine.pooled_role import Pooled
+from torchdata_ext._engine.role import Cancelled
+from torchdata_ext._engine.stream_role import Stream
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._system import forks, heap, lifeline, threads
 from torchdata_ext._transport.channel import Channel, close_all

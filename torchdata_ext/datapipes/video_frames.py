@@ -16,13 +16,13 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from . import _video_index
-from ._video_container import import_av
-from ._video_index import VideoIndex
-from ._video_reader import VideoReader
-from ._video_rgb import RgbConverter
-from ._video_scan import scan
-from .handle_cache import HandleCache
+from torchdata_ext.datapipes._video.container import import_av
+from torchdata_ext.datapipes._video.index import FORMAT as INDEX_FORMAT
+from torchdata_ext.datapipes._video.index import VideoIndex
+from torchdata_ext.datapipes._video.reader import VideoReader
+from torchdata_ext.datapipes._video.rgb import RgbConverter
+from torchdata_ext.datapipes._video.scan import scan
+from torchdata_ext.datapipes.handle_cache import HandleCache
 
 _STATE_VERSION = 1
 _OWN_ATTRIBUTES = ("_options", "_videos", "_ends", "_readers", "_converter", "_overlap", "_times")
@@ -203,7 +203,7 @@ class VideoFrames(Dataset[torch.Tensor]):
             "options": self._options._asdict(),
             "attributes": {k: v for k, v in vars(self).items() if k not in _OWN_ATTRIBUTES},
             # The rest only saves a scan. A release with another index format ignores it.
-            "index_format": _video_index.FORMAT,
+            "index_format": INDEX_FORMAT,
             "indexes": [self._videos.packed_indexes[video] for video in videos],
             "counts": np.diff(self._ends, prepend=0).tolist(),
         }
@@ -212,7 +212,7 @@ class VideoFrames(Dataset[torch.Tensor]):
         if state["version"] > _STATE_VERSION:
             raise ValueError("This VideoFrames was pickled by a newer torchdata-ext; upgrade to open it")
         options = _Options(**state["options"])
-        if state["index_format"] == _video_index.FORMAT:
+        if state["index_format"] == INDEX_FORMAT:
             indexes, counts = state["indexes"], state["counts"]
         else:
             indexes, counts = _scan_all(state["paths"], options)

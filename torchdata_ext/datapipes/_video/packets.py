@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ._video_container import Container
-from ._video_index import MISSING, VideoIndex, checksum, or_missing
+from torchdata_ext.datapipes._video.container import Container
+from torchdata_ext.datapipes._video.index import MISSING, VideoIndex, checksum, or_missing
 
 # These have no table of keyframes, but can be read from any byte.
 _STREAM_FORMATS = {"mpegts", "mpeg", "h264", "hevc", "m4v", "mpegvideo", "mjpeg", "jpeg_pipe"}

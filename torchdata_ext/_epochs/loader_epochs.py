@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from torchdata_ext._engine import checkpoint, ranks
 from torchdata_ext._engine.engine import Engine
 from torchdata_ext._engine.notices import Notices
-from torchdata_ext._engine.sampler_draws import SamplerDraws
-from torchdata_ext._engine.sampling import Reach, Sampling
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Tally
+from torchdata_ext._epochs import checkpoint, ranks
+from torchdata_ext._epochs.sampler_draws import SamplerDraws
+from torchdata_ext._epochs.sampling import Reach, Sampling
 from torchdata_ext._plan import seeding, torch_loader
 from torchdata_ext._plan.sharding import Rank
 
-_READ_AHEAD = 16  # batches for each worker: the most that an automatic window holds
+_READ_AHEAD = 16  # batches for each worker, which keeps a wide automatic window full
 
 
 class Pass:

@@ -17,8 +17,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._video_container import Container, import_av
-from ._video_index import KEYFRAME, MISSING, NO_FRAME, UNKNOWN, VideoIndex, checksum, or_missing
+from torchdata_ext.datapipes._video.container import Container, import_av
+from torchdata_ext.datapipes._video.index import (
+    KEYFRAME,
+    MISSING,
+    NO_FRAME,
+    UNKNOWN,
+    VideoIndex,
+    checksum,
+    or_missing,
+)
 
 # These store when each frame is shown. For the others, FFmpeg's presentation times are guesses.
 _TIMED_FORMATS = {"mov", "matroska", "mpegts", "flv", "nut"}

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext import _compat, _lightning
-from torchdata_ext._engine import checkpoint, ranks
 from torchdata_ext._engine.engine import Engine
-from torchdata_ext._engine.seed_chain import SeedChain
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Usage
+from torchdata_ext._epochs import checkpoint, ranks
+from torchdata_ext._epochs.seed_chain import SeedChain
 from torchdata_ext._plan import graph, planner, sharding
 from torchdata_ext._plan.branch import Branch, BranchRunner
 from torchdata_ext._plan.graph import Pipe

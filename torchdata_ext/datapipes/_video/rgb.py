@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._video_container import av_major_version, import_av
+from torchdata_ext.datapipes._video.container import av_major_version, import_av
 
 _THREADED_SINCE = 17  # the PyAV that gives each scaler a pool of threads unless told otherwise
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from ._video_container import import_av
-from ._video_index import NO_FRAME, UNKNOWN, VideoIndex
-from ._video_packets import PacketCursor
+from torchdata_ext.datapipes._video.container import import_av
+from torchdata_ext.datapipes._video.index import NO_FRAME, UNKNOWN, VideoIndex
+from torchdata_ext.datapipes._video.packets import PacketCursor
 
 _MAX_DELAY_PACKETS = 48  # no decoder holds a picture back for longer
 _MAX_LEADING_FRAMES = 16

@@ -1,0 +1,1 @@
+"""Finding and decoding the frames of one video file, for ``VideoFrames``."""
