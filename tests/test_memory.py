@@ -318,3 +318,23 @@ def test_large_batches_use_no_dev_shm(make_loader):
         for process in map(psutil.Process, support.tree()):
             paths = [entry.path for entry in (*process.memory_maps(), *process.open_files())]
             assert not [path for path in paths if path.startswith("/dev/shm/") and "sem." not in path]
+
+
+def test_new_objects_land_on_few_pages_once_the_holes_are_plugged(tmp_path):
+    script = """
+        import gc
+        from torchdata_ext._system import inherited_pages
+
+        def pages_taken(plug):
+            old = [bytes(300) for _ in range(10_000)]
+            del old[::100]
+            gc.freeze()
+            plugs = inherited_pages.plug_holes() if plug else None
+            new = [bytes(300) for _ in range(100)]
+            return len({id(each) // 4096 for each in new}), old, new, plugs
+
+        without = pages_taken(False)
+        print(without[0], pages_taken(True)[0])
+    """
+    without, plugged = map(int, support.run_script(tmp_path, script).split())
+    assert plugged < without / 2

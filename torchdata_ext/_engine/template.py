@@ -21,7 +21,7 @@ from typing import Any
 
 from torchdata_ext._engine import worker
 from torchdata_ext._engine.job import Job
-from torchdata_ext._system import forks
+from torchdata_ext._system import forks, inherited_pages
 from torchdata_ext._transport.channel import Channel, HasFileno, close_all
 
 _ANSWER_TIMEOUT_S = 60.0
@@ -39,7 +39,7 @@ class Template:
         self._process = multiprocessing.get_context("fork").Process(
             target=_serve, args=(theirs, jobs), name="torchdata_ext template", daemon=True
         )
-        forks.spare_pages()
+        inherited_pages.forget_lookups()
         try:
             with theirs, forks.uncounted():
                 self._process.start()
@@ -81,6 +81,7 @@ def _serve(sock: socket.socket, jobs: list[Job]) -> None:
     worker.prepare_process()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     channel = Channel(sock, blocking=True)
+    _plugs = inherited_pages.plug_holes()
     while True:
         try:
             (verb, value), files = channel.receive()

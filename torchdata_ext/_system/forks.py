@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -40,16 +39,6 @@ def uncounted() -> Iterator[None]:
         yield
     finally:
         _thread.uncounted = False
-
-
-def spare_pages() -> None:
-    """Call this before a fork, so that fewer pages are copied after it.
-
-    Python's cache of method lookups refers to names all over the heap. Each entry that a process evicts
-    changes a reference count, and so copies a page. From Python 3.12 on, those names have no count.
-    """
-    if sys.version_info < (3, 12):
-        sys._clear_type_cache()
 
 
 def _before() -> None:
