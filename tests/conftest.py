@@ -4,6 +4,7 @@ import collections
 import gc
 import multiprocessing
 import os
+import signal
 import threading
 from pathlib import Path
 
@@ -26,6 +27,9 @@ _ALWAYS_SPAWNED = (
 _SLOW = ("test_the_command_reports_every",)
 _THINNED = ("test_video_frames", "test_scheduler", "test_trainers")  # every third case of each test runs
 _LONG = ("test_notebooks", "test_distributed", "test_faults", "test_endings")
+
+# A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _children():
