@@ -6,6 +6,7 @@ import random
 import signal
 import sqlite3
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -127,12 +128,13 @@ def test_an_error_comes_after_the_items_before_it():
 
 
 def test_ctrl_c_does_not_wait_for_the_item_that_is_loading():
-    proceed = threading.Event()
+    proceed, released = threading.Event(), []
 
     def load(index):
         if not proceed.is_set():
+            time.sleep(0.05)  # so that the interrupt does not land inside the standard library's Condition
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            proceed.wait()
+            released.append(proceed.wait(30))
         return index
 
     pipe = numbers(3).map(load).bounded_prefetch(MIB)
@@ -140,6 +142,7 @@ def test_ctrl_c_does_not_wait_for_the_item_that_is_loading():
         list(pipe)
     proceed.set()
     assert list(pipe) == [0, 1, 2] and not threads()
+    assert released == [True]
 
 
 def test_copies_and_forks_of_a_running_pipe_start_afresh():

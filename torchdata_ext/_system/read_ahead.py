@@ -23,6 +23,7 @@ from typing import Any
 
 END: Any = object()
 _EXIT_GRACE_S = 1.0
+_SIGNAL_CHECK_S = 0.25  # Python misses a signal that comes just before it blocks, until it next wakes
 
 _thread = threading.local()
 _running: weakref.WeakSet[ReadAhead] = weakref.WeakSet()
@@ -72,7 +73,7 @@ class ReadAhead:
                 while not self.stopped and (
                     self._has_turn or (granted and self._wants_turn) or not (self._queue or self._finished)
                 ):
-                    self._changed.wait()
+                    self._changed.wait(_SIGNAL_CHECK_S)
                     granted &= self._consumer_waits
             finally:
                 self._consumer_waits = False
