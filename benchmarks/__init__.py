@@ -4,3 +4,8 @@ import warnings
 
 # torchdata's banner would be printed by every run.
 warnings.filterwarnings("ignore", r"(?s).*modules are deprecated", module="torchdata")
+
+
+def allow_more_workers_than_cores() -> None:
+    """Silence torch's warning: the workloads have them on purpose."""
+    warnings.filterwarnings("ignore", "This DataLoader will create")

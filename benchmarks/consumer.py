@@ -12,13 +12,13 @@ import socket
 import sys
 import time
 import traceback
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks import allow_more_workers_than_cores
 from benchmarks.loaders import Loader, builder
 from benchmarks.records import Epoch, Timeline
 from benchmarks.workloads import Workload
@@ -69,7 +69,7 @@ def consume(build: Callable[[Workload], Loader], workload: Workload) -> Timeline
 
 def _main(request: Path, reply: Path, turns: socket.socket) -> None:
     """Import, say so, and wait to be told to run. The reply is a timeline, or the reason for none."""
-    warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores, on purpose
+    allow_more_workers_than_cores()
     name, workload = pickle.loads(request.read_bytes())
     result: Timeline | str
     try:

@@ -6,10 +6,10 @@ CPU time includes the kernel's. The calling thread takes the samples on entering
 import argparse
 import threading
 import time
-import warnings
 
 import torch
 
+from benchmarks import allow_more_workers_than_cores
 from torchdata_ext.monitor.memory_monitor import MemoryMonitor
 
 _CASES = ((0, 0), (4, 0), (4, 1024))  # workers, MiB of heap that they inherit
@@ -45,6 +45,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=60, help="for each of the three cases")
     seconds = parser.parse_args().seconds
-    warnings.filterwarnings("ignore", "This DataLoader will create")
+    allow_more_workers_than_cores()
     for case in _CASES:
         print(measure(*case, seconds), flush=True)

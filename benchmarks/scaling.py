@@ -11,7 +11,6 @@ import math
 import multiprocessing
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import allow_more_workers_than_cores
 from benchmarks.consumer import read_epoch
 from benchmarks.loaders import LOADERS, Loader, builder
 from benchmarks.report import table
@@ -117,7 +117,7 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
     if min(options.workers) < 1 or not 0 < options.scale < math.inf:
         parser.error("--workers and --scale must be above 0")
-    warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores, on purpose
+    allow_more_workers_than_cores()
     for name in options.loaders:
         builder(name)  # imports, once for all the runs
 

@@ -13,7 +13,6 @@ import statistics
 import subprocess
 import sys
 import time
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,6 +20,7 @@ import numpy as np
 import psutil
 import torch
 
+from benchmarks import allow_more_workers_than_cores
 from torchdata_ext import DataLoader2, MemoryAwareReadingService, SharedList, from_dataset
 
 MIB = 1 << 20
@@ -254,9 +254,7 @@ def main():
         parser.error("--rounds must be at least 1, and --scale positive")
     if options.run:
         case, name, count = options.run
-        warnings.filterwarnings(
-            "ignore", "This DataLoader will create"
-        )  # more workers than cores, on purpose
+        allow_more_workers_than_cores()
         torch.manual_seed(0)
         print(json.dumps(RUNS[case](name, int(count))))
         return

@@ -75,8 +75,7 @@ def open_videos(directory):
 def work(monkeypatch):
     """Counts the opens, seeks and decoded packets of every video."""
     counts = Counter()
-    container = Container
-    real_init, real_seek = container.__init__, container.seek
+    real_init, real_seek = Container.__init__, Container.seek
 
     class Decoder:
         def __init__(self, real):
@@ -101,8 +100,8 @@ def work(monkeypatch):
         counts["seeks"] += 1
         return real_seek(self, *args, **kwargs)
 
-    monkeypatch.setattr(container, "__init__", init)
-    monkeypatch.setattr(container, "seek", seek)
+    monkeypatch.setattr(Container, "__init__", init)
+    monkeypatch.setattr(Container, "seek", seek)
     return counts
 
 

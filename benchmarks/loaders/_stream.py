@@ -22,6 +22,11 @@ def index_batches(workload: Workload, epoch: int) -> Iterator[list[int]]:
         yield indices[start : start + workload.batch_size]
 
 
+def endless_batches(workload: Workload) -> Iterator[list[int]]:
+    for epoch in itertools.count():
+        yield from index_batches(workload, epoch)
+
+
 def load_batch(workload: Workload, indices: list[int]) -> dict[str, Any]:
     """Stack with NumPy, which is quicker than `default_collate` for a loader that needs no tensors."""
     samples = [workload.load(index) for index in indices]

@@ -7,15 +7,14 @@ from batchgenerators.dataloading.data_loader import SlimDataLoaderBase
 from batchgenerators.dataloading.multi_threaded_augmenter import MultiThreadedAugmenter
 
 from benchmarks.loaders import Loader
-from benchmarks.loaders._stream import Epochs, index_batches, load_batch
+from benchmarks.loaders._stream import Epochs, endless_batches, load_batch
 from benchmarks.workloads import Workload
 
 
 class _Batches(SlimDataLoaderBase):
     def set_thread_id(self, thread_id: int) -> None:
         workload = self._data
-        stream = (batch for epoch in itertools.count() for batch in index_batches(workload, epoch))
-        self._own = itertools.islice(stream, thread_id, None, workload.workers)
+        self._own = itertools.islice(endless_batches(workload), thread_id, None, workload.workers)
 
     def generate_train_batch(self) -> dict[str, Any]:
         return load_batch(self._data, next(self._own))

@@ -1,14 +1,13 @@
 """torchdata.nodes: a `ParallelMapper` with processes, each of which makes whole batches."""
 
 import functools
-import itertools
 from typing import Any
 
 from torch.utils.data import default_collate
 from torchdata import nodes
 
 from benchmarks.loaders import Loader
-from benchmarks.loaders._stream import Epochs, index_batches
+from benchmarks.loaders._stream import Epochs, endless_batches
 from benchmarks.workloads import Workload
 
 
@@ -19,7 +18,7 @@ def _load_batch(workload: Workload, indices: list[int]) -> Any:
 
 def build(workload: Workload) -> Loader:
     # One endless stream, because the mapper starts new processes for each pass.
-    batches = nodes.IterableWrapper(b for epoch in itertools.count() for b in index_batches(workload, epoch))
+    batches = nodes.IterableWrapper(endless_batches(workload))
     load = functools.partial(_load_batch, workload)
     mapper = nodes.ParallelMapper(
         batches, load, workload.workers, in_order=True, method="process", multiprocessing_context="fork"
