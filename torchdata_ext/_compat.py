@@ -11,6 +11,7 @@ import dataclasses
 import importlib
 import importlib.util
 import inspect
+import random
 import sys
 import warnings
 from collections import OrderedDict
@@ -212,7 +213,24 @@ def shards_in_groups(pipe: Any) -> bool:
 def shuffled(shuffle: Any, items: Iterator[Any]) -> Iterator[Any]:
     """What a ``shuffle`` pipe makes of ``items``, without the hooks around its ``__iter__``."""
     shuffle.reset()
-    return inspect.unwrap(type(shuffle).__iter__)(SimpleNamespace(**{**vars(shuffle), "datapipe": items}))
+    bare = SimpleNamespace(**{**vars(shuffle), "datapipe": items, "_rng": _LeanRandom(shuffle._rng)})
+    return inspect.unwrap(type(shuffle).__iter__)(bare)
+
+
+class _LeanRandom:
+    """A generator whose ``randint`` draws the same numbers in one call instead of three."""
+
+    def __init__(self, generator: random.Random) -> None:
+        self._generator, self._bits = generator, generator.getrandbits
+
+    def randint(self, low: int, high: int) -> int:
+        count = high - low + 1
+        while (drawn := self._bits(count.bit_length())) >= count:
+            pass
+        return low + drawn
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._generator, name)
 
 
 def shuffle_buffer(pipe: Any) -> list[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pickle
+import sys
 from typing import Any
 
 from torchdata_ext._engine import messages as m
@@ -16,6 +17,10 @@ from torchdata_ext._transport import codec, delivery, items, parcels, rows
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import Piece, RowBuffer
 from torchdata_ext._transport.measure import size_of
+
+
+def _no_rows(row: int, sample: Any) -> None:
+    return None
 
 
 class Pooled:
@@ -70,27 +75,30 @@ class Pooled:
                 host.buffers.prepare(
                     task.rows.buffer, offset + task.start * row_bytes, len(task.items) * row_bytes
                 )
-        first, grain = task.batch * tail.stride + task.start, tail.grain
+        base, grain = task.batch * tail.stride, tail.grain
         entries: list[Any] = []
         loose, held, largest, halted = [], 0, 0, False
-        host.check(first)
-        for sample in self._runner.samples(items.unbox_all(task.items), first):
-            row = task.start + len(entries)
-            entry = None if target is None else target.write(row, sample)
-            known = plain_bytes
+        check, write = host.check, _no_rows if target is None else target.write
+        allowance = sys.maxsize if task.allowance is None else task.allowance
+        check(base + task.start)
+        samples = self._runner.samples(items.unbox_all(task.items), base + task.start)
+        for row in range(task.start, task.start + len(task.items)):
+            check(base + row)
+            sample = next(samples)
+            entry, size = write(row, sample), plain_bytes
             if entry is None:
-                entry, known = sample, None
+                entry, size = sample, None
                 loose.append(row)
             del sample  # before the next one is made
             entries.append(entry)
-            size = known or size_of(entry)
+            size = size or size_of(entry)
             held += size
             if size > largest:
                 largest = size
-            halted = task.allowance is not None and held > task.allowance
-            if len(entries) == len(task.items) or (halted and not task.whole and len(entries) % grain == 0):
-                break
-            host.check(first + len(entries))
+            if held > allowance:
+                halted = True
+                if not task.whole and len(entries) % grain == 0:
+                    break
         described = rows.describe(entries[loose[0] - task.start]) if loose and tail.stacks else None
         per_sample = largest if halted else -(-held // len(entries))
         result: Piece | parcels.Parcel

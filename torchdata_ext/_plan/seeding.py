@@ -17,6 +17,8 @@ from torchdata_ext._system import twister
 
 _BLOCK = 32  # samples whose seeds are made together
 _MASK = (1 << 64) - 1
+_GAMMA, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
+_ROUNDS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
 GLOBALS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
 
 # Streams that one epoch's seed is split into.
@@ -29,6 +31,16 @@ def mix(seed: int, value: int) -> int:
     x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _MASK
     x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _MASK
     return x ^ x >> 31
+
+
+def mix_all(seed: int, values: np.ndarray) -> np.ndarray:
+    """``mix`` for each of an array of uint64."""
+    x = values * _GAMMA + np.uint64((seed + int(_GAMMA)) & _MASK)
+    for shift, factor in _ROUNDS:
+        x ^= x >> shift
+        x *= factor
+    x ^= x >> _LAST_SHIFT
+    return x
 
 
 class Epoch(NamedTuple):
@@ -66,13 +78,11 @@ def seed_globals(seed: int) -> None:
 
 def seeded_in_turn(stream: int, positions: range) -> Iterator[int]:
     """Seed the global generators for each position as the iterator reaches it, and give its seed."""
-    seed_numpy, seed_torch, size = np.random.seed, torch.default_generator.manual_seed, twister.STATE_BYTES
+    seed_torch = torch.default_generator.manual_seed
     for start in range(0, len(positions), _BLOCK):
-        seeds = [mix(stream, position) for position in positions[start : start + _BLOCK]]
-        states = twister.states(np.array(seeds, np.uint64))
-        for at, seed in zip(range(0, len(states), size), seeds):  # noqa: B905
-            twister.put(states[at : at + size])
-            seed_numpy(seed >> 32)
+        block = positions[start : start + _BLOCK]
+        seeds = mix_all(stream, np.arange(block.start, block.stop, block.step, dtype=np.uint64))
+        for seed in twister.in_turn(seeds):
             seed_torch(seed)
             yield seed
 

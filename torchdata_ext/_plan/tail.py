@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from torchdata_ext import _compat
 from torchdata_ext._plan import graph, seeding
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.meter import Meter
+from torchdata_ext._plan.meter import Meter, Timer
 from torchdata_ext._plan.pipes import GETITEMS_CHUNK, PerItem
 from torchdata_ext._plan.scope import Scope
 
@@ -133,7 +134,10 @@ class TailRunner:
                 self._timed([Stage(item_stages[0].name, item_stages[0].many)]),
                 item_stages[1:],
             )
-        self._item_stages = self._timed(item_stages)
+        # Timed in the loop itself: a call for that takes a fifth as long as a tiny sample does.
+        self._item_stages = [
+            (name, fn if isinstance(fn, Timer) else Timer(fn)) for name, fn, _ in self._timed(item_stages)
+        ]
         joiner = (
             Stage("collate(default_collate)", _compat.collate)
             if tail.stacks
@@ -178,7 +182,14 @@ class TailRunner:
         for item, value, seed in zip(items, values, seeding.seeded_in_turn(self._sample_seed, positions)):  # noqa: B905
             if owned.generators:
                 owned.seed(seed)
-            yield _apply(stages, value, "item", item)
+            for name, timer in stages:
+                started = perf_counter()
+                try:
+                    value = timer.func(value)
+                except (Exception, SystemExit) as error:
+                    raise _failure(name, "item", item) from error
+                timer.seconds += perf_counter() - started
+            yield value
 
     def _fetched(self, many: list[Stage], items: list[Any], position: int) -> Iterator[Any]:
         grain = self.tail.grain
@@ -206,5 +217,9 @@ def _apply(stages: list[Stage], value: Any, noun: str, subject: Any) -> Any:
         try:
             value = stage.fn(value)
         except (Exception, SystemExit) as error:
-            raise StageError(f"in {stage.name}, on {noun} {describe_item(subject)}") from error
+            raise _failure(stage.name, noun, subject) from error
     return value
+
+
+def _failure(stage: str, noun: str, subject: Any) -> StageError:
+    return StageError(f"in {stage}, on {noun} {describe_item(subject)}")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import io
 import mmap
 import os
 import sys
 import tempfile
 import weakref
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,25 @@ import numpy as np
 PAGE = mmap.PAGESIZE
 NAME = "torchdata_ext"
 _MADV_POPULATE_READ = 22  # Linux 5.14; older kernels refuse it, and the pages are faulted in on use
+_MADV_COLLAPSE = 25  # Linux 6.1
+_MAP_FIXED = 0x10
+_FAILED = ctypes.c_void_p(-1).value
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def _huge_page() -> int:
+    try:
+        return int(Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").read_text())
+    except (OSError, ValueError):
+        return 0
+
+
+HUGE_PAGE = _huge_page()  # 0 if there are none
 
 
 def whole_pages(size: int) -> int:
@@ -65,16 +80,39 @@ class Exporter:
         }
 
 
+def _mmap(address: int | None, size: int, access: int, flags: int, fd: int) -> int:
+    found = _libc.mmap(address, size, access, flags, fd, 0)
+    if found == _FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
+    return found
+
+
+def _map(file: io.FileIO, size: int) -> int:
+    """Map a file where huge pages can back it, at a multiple of their size."""
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    if not 0 < HUGE_PAGE <= size:
+        return _mmap(None, size, access, mmap.MAP_SHARED, file.fileno())
+    room = whole_pages(size) + HUGE_PAGE
+    reserved = _mmap(None, room, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    start = reserved + -reserved % HUGE_PAGE
+    try:
+        _mmap(start, size, access, mmap.MAP_SHARED | _MAP_FIXED, file.fileno())
+    except OSError:
+        _libc.munmap(reserved, room)
+        raise
+    end = start + whole_pages(size)
+    _libc.munmap(reserved, start - reserved)
+    _libc.munmap(end, reserved + room - end)
+    return start
+
+
 class Mapping:
     """A shared, writable mapping of a whole file. It lasts until the last view of it is gone."""
 
     def __init__(self, file: io.FileIO) -> None:
         self.size = size_of(file)
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        self.address: int = _libc.mmap(None, self.size, access, mmap.MAP_SHARED, file.fileno(), 0)
-        if self.address == ctypes.c_void_p(-1).value:
-            code = ctypes.get_errno()
-            raise OSError(code, f"cannot map {self.size} bytes of shared memory: {os.strerror(code)}")
+        self.address = _map(file, self.size)
         self._bytes = np.asarray(Exporter(self.address, self.size, None))  # never handed out
         self.unmap = weakref.finalize(self, _libc.munmap, self.address, self.size)
         self.unmap.atexit = False  # type: ignore[misc]
@@ -92,6 +130,12 @@ class Mapping:
         if sys.platform == "linux":
             start = offset - offset % PAGE
             _libc.madvise(self.address + start, offset + size - start, _MADV_POPULATE_READ)
+
+    def make_huge(self, number: int) -> bool:
+        """Back this huge page's range with one, keeping its bytes. False if the kernel has none to give."""
+        self.populate(number * HUGE_PAGE, PAGE)  # it refuses a range with no page at all
+        failed = _libc.madvise(self.address + number * HUGE_PAGE, HUGE_PAGE, _MADV_COLLAPSE)
+        return not failed or ctypes.get_errno() == errno.EAGAIN  # another process is at the same range
 
     def punch(self, offset: int, size: int) -> None:
         """Free whole pages at once, whoever else maps them. Elsewhere than Linux they go with the file."""

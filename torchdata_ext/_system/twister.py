@@ -1,48 +1,95 @@
-"""Give Python's global generator a new state quickly.
+"""Give Python's and NumPy's global generators new states quickly.
 
-``random.seed`` takes longer than loading a tiny sample. Here the states for many seeds are made at once, by
-multiplying each seed with fixed odd numbers. A state is written straight into the generator where its
-layout proves to be CPython's, and through ``setstate`` otherwise, to the same effect.
+Seeding them takes longer than loading a tiny sample. Here the states for many seeds are made at once, by
+multiplying each seed with fixed odd numbers. A state is written straight into a generator whose layout
+proves to be the expected one, and through its public methods otherwise, to the same effect.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import random
 import struct
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 _WORDS = 624
-STATE_BYTES = 4 * _WORDS
-_GENERATOR = vars(random)["_inst"]
+_BYTES = 4 + 4 * _WORDS  # with the position, which Python keeps before the words and NumPy after them
+_PYTHON, _NUMPY = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
 _ONE, _HALF = np.uint64(1), np.uint64(32)
-_FACTORS = np.frombuffer(np.random.RandomState(0).bytes(STATE_BYTES), "<u8") | _ONE
+
+# A row: padding, Python's position and words, NumPy's words and position, padding.
+_FACTORS = np.pad(np.frombuffer(np.random.RandomState(0).bytes(8 * _WORDS), "<u8") | _ONE, 1)
 
 
-def _memory() -> tuple[memoryview, memoryview] | None:
-    """The generator's position and its words."""
-    start, size = object.__basicsize__, 4 + STATE_BYTES
-    if sys.implementation.name != "cpython" or random.Random.__basicsize__ < start + size:
+def _memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
+def _python_state() -> memoryview | None:
+    start = object.__basicsize__
+    if random.Random.__basicsize__ < start + _BYTES:
         return None
-    memory = memoryview((ctypes.c_char * size).from_address(id(_GENERATOR) + start)).cast("B")
-    *words, position = _GENERATOR.getstate()[1]
-    return (memory[:4].cast("I"), memory[4:]) if memory.cast("I").tolist() == [position, *words] else None
+    memory = _memory(id(_PYTHON) + start, _BYTES)
+    *words, position = _PYTHON.getstate()[1]
+    return memory if memory.cast("I").tolist() == [position, *words] else None
 
 
-MEMORY = _memory()
+def _numpy_has_gauss() -> memoryview | None:
+    """The flag for a spare normal. It is found in another generator, by the number that follows it."""
+    probe, spare, size = np.random.RandomState(0), 0.123456789, np.random.RandomState.__basicsize__
+    state: Any = probe.get_state(legacy=False)
+    probe.set_state({**state, "has_gauss": 1, "gauss": spare})
+    memory = _memory(id(probe), size)
+    at = memory.tobytes().find(struct.pack("d", spare)) - 8
+    if type(_NUMPY) is not type(probe) or at < 0 or memory[at : at + 4].cast("i")[0] != 1:
+        return None
+    return _memory(id(_NUMPY) + at, 4).cast("i")
 
 
-def states(seeds: np.ndarray) -> memoryview:
-    """``STATE_BYTES`` for each of these well-mixed 64-bit seeds."""
-    words = (seeds | _ONE)[:, None] * _FACTORS
-    words ^= words >> _HALF  # a product's low half is poorly mixed
-    return words.data.cast("B")
+@functools.lru_cache(maxsize=1)  # which also keeps the memory's owner alive
+def _numpy_state(bits: Any) -> memoryview | None:
+    if type(bits) is not np.random.MT19937:
+        return None
+    with bits.lock:
+        memory, state = _memory(bits.ctypes.state_address, _BYTES), bits.state["state"]
+        return memory if memory.cast("I").tolist() == [*state["key"].tolist(), state["pos"]] else None
 
 
-def put(state: memoryview) -> None:
-    if MEMORY is None:
-        _GENERATOR.setstate((3, (*struct.unpack(f"{_WORDS}I", state), _WORDS), None))
+PYTHON_STATE = _python_state() if sys.implementation.name == "cpython" else None
+HAS_GAUSS = _numpy_has_gauss() if sys.implementation.name == "cpython" else None
+
+
+def in_turn(seeds: np.ndarray) -> Iterator[int]:
+    """Set both generators from each of these well-mixed 64-bit seeds as it is reached, and give it."""
+    rows = (seeds | _ONE)[:, None] * _FACTORS
+    rows ^= rows >> _HALF  # a product's low half is poorly mixed
+    words = rows.view(np.uint32)
+    words[:, 1] = words[:, -2] = _WORDS
+    bits = _NUMPY._bit_generator
+    python, numpy, has_gauss, lock = PYTHON_STATE, _numpy_state(bits), HAS_GAUSS, bits.lock
+    if python is None or numpy is None or has_gauss is None:
+        for row, seed in zip(words, seeds.tolist(), strict=True):
+            _set_slowly(row, seed)
+            yield seed
+        return
+    data, middle, step = rows.data.cast("B"), 4 + _BYTES, _FACTORS.nbytes
+    for seed in seeds.tolist():
+        python[:], _PYTHON.gauss_next = data[middle - _BYTES : middle], None
+        with lock:  # NumPy draws without the GIL
+            numpy[:], has_gauss[0] = data[middle : middle + _BYTES], 0
+        middle += step
+        yield seed
+
+
+def _set_slowly(row: np.ndarray, seed: int) -> None:
+    python, numpy = row[2:-2].reshape(2, _WORDS).tolist()
+    _PYTHON.setstate((3, (*python, _WORDS), None))
+    if type(_NUMPY._bit_generator) is np.random.MT19937:
+        np.random.set_state(("MT19937", numpy, _WORDS, 0, 0.0))
     else:
-        MEMORY[0][0], MEMORY[1][:], _GENERATOR.gauss_next = _WORDS, state, None
+        np.random.seed(seed >> 32)

@@ -15,6 +15,7 @@ from torchdata_ext._transport.codec import Packed
 
 NO_BUFFER = -1  # all is in the message
 NEW_BUFFER = -2  # the room was too small, so the worker made a buffer and sent it with the message
+_LONGEST_BACK_OFF = 12  # doublings
 
 Read = Callable[[int, int, int], np.ndarray]  # buffer, offset, size -> bytes
 
@@ -57,14 +58,16 @@ class Attached:
         self._mappings: dict[int, shm.Mapping] = {}
         self._warm: dict[int, set[tuple[int, int]]] = {}
         self._views: dict[int, dict[Any, Any]] = {NO_BUFFER: {}}
+        self._huge: dict[int, set[int]] = {}  # the huge pages that have been asked for
+        self._refusals = self._pause = 0  # in a row; huge pages not to ask for
 
     def attach(self, number: int, file: io.FileIO) -> None:
         with file:
             self._mappings[number], self._warm[number] = shm.Mapping(file), set()
-            self._views[number] = {}
+            self._views[number], self._huge[number] = {}, set()
 
     def forget(self, number: int) -> None:
-        del self._mappings[number], self._warm[number], self._views[number]
+        del self._mappings[number], self._warm[number], self._views[number], self._huge[number]
 
     def views(self, buffer: int) -> dict[Any, Any]:
         """A place for views of a buffer that are worth keeping. They go when it is forgotten."""
@@ -80,7 +83,23 @@ class Attached:
             if len(warm) > 1024:
                 warm.clear()
             warm.add((offset, size))
+            self._ask_for_huge_pages(buffer, offset, size)
             self._mappings[buffer].populate(offset, size)
+
+    def _ask_for_huge_pages(self, buffer: int, offset: int, size: int) -> None:
+        """They are several times quicker to make, map and free. A refusal can be slow, so back off."""
+        mapping, asked, huge = self._mappings[buffer], self._huge[buffer], shm.HUGE_PAGE
+        if not huge:
+            return
+        for number in range(offset // huge, min(-(-(offset + size) // huge), mapping.size // huge)):
+            if number in asked:
+                continue
+            asked.add(number)
+            if self._pause:
+                self._pause -= 1
+            else:
+                self._refusals = 0 if mapping.make_huge(number) else self._refusals + 1
+                self._pause = 2 ** min(self._refusals, _LONGEST_BACK_OFF) - 1
 
     def place(self, packed: Packed, room: Room | None) -> tuple[Parcel, list[io.FileIO]]:
         """Copy ``packed`` into ``room``, or into a new buffer that is returned with the parcel."""
