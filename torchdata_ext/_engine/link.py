@@ -29,6 +29,7 @@ class Link:
         self.tasks: deque[Any] = deque()  # the scheduler's records of what awaits a reply
         self.growth = Growth()
         self._attached: set[int] = set()
+        self._recalled = False
         self._pidfd: io.FileIO | None = None
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             near, far = socket.socketpair()
@@ -50,7 +51,7 @@ class Link:
 
     @property
     def available(self) -> bool:
-        return self.begun and not self.retiring
+        return self.begun and not self.retiring and not (self._recalled and self.tasks)
 
     @property
     def idle(self) -> bool:
@@ -68,7 +69,21 @@ class Link:
         self.growth.started(memory)
 
     def send(self, message: object) -> None:
+        if self._recalled and not self.tasks:
+            self._recalled, self.status.cells[status.RECALLED] = False, 0
         self.channel.put(message)
+
+    def recall(self, positions: range) -> bool:
+        """If the worker is loading one of these, have it decline its later tasks, and say that it will.
+
+        It leaves its position before it replies, and looks for a recall after that. Here the order is the
+        reverse, so at least one of the two sees the other's mark.
+        """
+        cells = self.status.cells
+        if cells[status.POSITION] in positions:
+            self._recalled, cells[status.RECALLED] = True, 1
+            status.fence()
+        return self._recalled and cells[status.POSITION] in positions
 
     def attach(self, buffer: Buffer) -> None:
         if buffer.number not in self._attached:

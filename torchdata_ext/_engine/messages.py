@@ -5,7 +5,7 @@
                                     <--  Ready | Broken
     Begin                           -->                        once an epoch
     Attach, Forget                  -->                        before and after a buffer's use
-    Load | Finish | Emit            -->
+    Load(Several) | Finish | Emit   -->
                                     <--  Reply                 exactly one for each task, in order
                                     <--  Need                  a replica wants dispatched items
     Deal                            -->
@@ -15,7 +15,8 @@
 A task owns the ranges that it names until its Reply, the worker's Ended, or the worker's death.
 
 ``allowance`` is the most bytes that a task may produce beyond its rows; None is no limit. A worker that
-goes over stops, and hands back every task that the loader sized before it heard (``revision``).
+goes over stops, and hands back every task that the loader sized before it heard (``revision``). It also
+hands back every task while its status page says that they are recalled.
 """
 
 from __future__ import annotations
@@ -68,6 +69,17 @@ class Load(NamedTuple):
     whole: bool  # its samples cannot be sent, so it ends its batch even past the allowance
 
 
+class LoadSeveral(NamedTuple):
+    """Load consecutive batches of one size, each into the rows of its own buffer."""
+
+    batch: int  # the first
+    items: list[Any]
+    layout: bytes
+    buffers: list[int]
+    allowance: int | None  # for each
+    revision: int
+
+
 class Finish(NamedTuple):
     """Make a batch of its pieces."""
 
@@ -109,8 +121,14 @@ class Group(NamedTuple):
         return zlib.crc32(repr(self.items).encode())
 
 
+class Several(NamedTuple):
+    """For each batch its pickled plain leaves; from the first that has more to say, a Reply instead."""
+
+    results: list[Any]
+
+
 class Reply(NamedTuple):
-    result: Piece | Parcel | Group | Exhausted | Indivisible | Failure | None  # None: handed back undone
+    result: Piece | Several | Parcel | Group | Exhausted | Indivisible | Failure | None  # None: not done
     sample_bytes: int = 0  # held for each sample outside the rows, or the size of a result handed back
     halted: bool = False
     layout: bytes | None = None  # of a loose sample
@@ -140,4 +158,4 @@ class Ended(NamedTuple):
     usage: Usage
 
 
-Task = Load | Finish | Emit
+Task = Load | LoadSeveral | Finish | Emit

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torchdata_ext._engine import messages as m
@@ -19,6 +19,7 @@ from torchdata_ext._engine.errors import Failure
 from torchdata_ext._engine.feeds import LocalFeed, RemoteFeed, Supply
 from torchdata_ext._engine.profile import Profile
 from torchdata_ext._engine.scheduler import DEEPEST_QUEUE, Context, Link, Scheduler, Unit, buffer_sizes
+from torchdata_ext._engine.stragglers import Stragglers
 from torchdata_ext._plan.tail import Tail, describe_item
 from torchdata_ext._system import shm
 from torchdata_ext._transport import items, parcels, rows
@@ -31,7 +32,7 @@ _DEEP_QUEUE = 4
 
 
 @dataclasses.dataclass(eq=False)
-class _Batch(Unit):
+class Batch(Unit):
     items: list[Any] = dataclasses.field(default_factory=list)
     todo: list[range] = dataclasses.field(default_factory=list)
     pieces: list[Piece] = dataclasses.field(default_factory=list)
@@ -42,11 +43,18 @@ class _Batch(Unit):
     failure: tuple[int, Failure] | None = None  # the first, by row
 
 
-class _Task(NamedTuple):
-    unit: _Batch
+class Task(NamedTuple):
+    unit: Batch
     span: range | None  # None for Finish
     reserved: int
     revision: int
+    bundled: bool = False
+
+
+class _Recalled(NamedTuple):
+    """Stands for a task that has been taken back, until its worker has declined it."""
+
+    unit: None = None
 
 
 class PooledScheduler(Scheduler):
@@ -65,6 +73,7 @@ class PooledScheduler(Scheduler):
         self._index = first
         self._fed_out = False
         self._revision = 0
+        self._stragglers = Stragglers()
 
     def begin(self, link: Link) -> int | None:
         if link.slot < self.context.workers:
@@ -80,7 +89,7 @@ class PooledScheduler(Scheduler):
     def _exhausted(self) -> bool:
         return self._fed_out
 
-    def _open_one(self) -> _Batch | None:
+    def _open_one(self) -> Batch | None:
         while isinstance(group := self._feed.take(), m.Group) and not group.items:
             self._index += 1
         if group is None:
@@ -88,7 +97,7 @@ class PooledScheduler(Scheduler):
         if isinstance(group, m.Exhausted):
             self._fed_out = True
             return None
-        unit = _Batch(self._index)
+        unit = Batch(self._index)
         self._index += 1
         if isinstance(group, Exception):
             self.fail(unit, group)
@@ -96,32 +105,57 @@ class PooledScheduler(Scheduler):
             self._reset(unit, group.items)
         return unit
 
-    def _reset(self, unit: _Batch, group: list[Any]) -> None:
+    def _reset(self, unit: Batch, group: list[Any]) -> None:
         unit.items, unit.todo, unit.pieces, unit.claims = group, [range(len(group))], [], {}
         unit.rows, unit.staging, unit.promised = None, None, 0
         self._charge(unit, items.size(group) - unit.charge)
 
     def _dispatch(self) -> None:
         workers = self.context.links[: self.context.workers]
+        self._relieve(workers)
         while True:
             link = min((link for link in workers if link.available), key=_queued, default=None)
-            if link is None or len(link.tasks) >= self._profile.depth:
+            if link is None or len(link.tasks) >= self._profile.depth or not self._serve(link):
                 break
-            unit = self._next_unit(self._open_one)
-            if unit is None or unit.outcome is not None:
-                break
-            if self._tail.in_turn:
-                link = workers[unit.index % len(workers)]
-                if not link.available or len(link.tasks) >= DEEPEST_QUEUE:
-                    break
-            if not (self._load(unit, link) if unit.todo else self._finish(unit, link)):
-                break
-            if not unit.todo:
-                self._undispatched.remove(unit)
+        self.wake_at = self.wake_at or self._stragglers.look_again_at
         if self._failed_at is None:
             self._feed.request(self.context.window.size - self.batches, starving=not self.batches)
 
-    def _load(self, unit: _Batch, link: Link) -> bool:
+    def _serve(self, link: Link) -> bool:
+        """Send one task, to this worker unless batches go in turn. Say whether to try another."""
+        unit = self._next_unit(self._open_one)
+        if unit is None or unit.outcome is not None:
+            return False
+        if self._tail.in_turn:
+            link = self.context.links[unit.index % self.context.workers]
+            if not link.available or len(link.tasks) >= DEEPEST_QUEUE:
+                return False
+        if not (self._load(unit, link) if unit.todo else self._finish(unit, link)):
+            return False
+        if not unit.todo:
+            self._undispatched.remove(unit)
+        return True
+
+    def _relieve(self, workers: Sequence[Link]) -> None:
+        """Take back the tasks that are queued behind a slow sample."""
+        if self._tail.in_turn or len(workers) < 2:
+            return
+        for link in self._stragglers.find(workers, self._now, self._profile.task_s):
+            first, *queued = link.tasks
+            if first.span is None or any(task.bundled for task in link.tasks):
+                continue
+            start = first.unit.index * self._tail.stride
+            if link.recall(range(start + first.span.start, start + first.span.stop)):
+                link.tasks.clear()
+                link.tasks.extend([first, *[_Recalled()] * len(queued)])
+                for task in queued:
+                    self._settle(task)
+                    if task.unit.outcome is None:
+                        self._hand_back(task)
+                for task in queued:
+                    self._review(task.unit)
+
+    def _load(self, unit: Batch, link: Link) -> bool:
         profile, size = self._profile, len(unit.items)
         if profile.seconds is None and (link.tasks or not self._urgent(unit)):
             return False  # sizes are unknown: one sample for each worker, of one batch
@@ -163,23 +197,23 @@ class PooledScheduler(Scheduler):
         chunk = unit.items[span.start : span.stop]
         limits = self._allowance(unit, max(held, output) if finish else held), self._revision
         task = m.Load(unit.index, size, span.start, chunk, target, room, finish, *limits, profile.indivisible)
-        record = _Task(unit, span, reserved, self._revision)
+        record = Task(unit, span, reserved, self._revision)
         self._send(link, unit, task, record, [p.buffer for p in (target, room) if p])
         return True
 
-    def _give_rows(self, unit: _Batch, description: bytes) -> None:
+    def _give_rows(self, unit: Batch, description: bytes) -> None:
         size = rows.layout(description).size(len(unit.items))
         number = self._hold(unit, self.context.pool.take(size)).number if size else parcels.NO_BUFFER
         unit.rows = RowBuffer(description, number)
 
-    def _stage(self, unit: _Batch, size: int) -> Room | None:
+    def _stage(self, unit: Batch, size: int) -> Room | None:
         if unit.staging is None or size < COPY_BELOW_BYTES:
             return None
         (buffer, offset, rest), size = unit.staging, shm.whole_pages(size)
         unit.staging = Room(buffer, offset + size, rest - size)
         return Room(buffer, offset, size)
 
-    def _finish(self, unit: _Batch, link: Link) -> bool:
+    def _finish(self, unit: Batch, link: Link) -> bool:
         description = unit.rows.layout if unit.rows else self._profile.layout
         # The first batch's samples came loose; they only need moving into rows.
         absorbs = description is not None and self._tail.only_joins
@@ -197,7 +231,7 @@ class PooledScheduler(Scheduler):
             unit.index, unit.pieces, unit.rows, room, self._allowance(unit, output), self._revision
         )
         buffers = [p.buffer for p in (unit.rows, room, *(piece.parcel for piece in unit.pieces)) if p]
-        self._send(link, unit, task, _Task(unit, None, output, self._revision), buffers)
+        self._send(link, unit, task, Task(unit, None, output, self._revision), buffers)
         return True
 
     def on_message(self, link: Link, message: Any, files: Files) -> None:
@@ -205,8 +239,12 @@ class PooledScheduler(Scheduler):
             assert isinstance(self._feed, RemoteFeed)
             self._feed.on_reply(link, message)
             return
-        unit, span, *_ = task = self._retire(link)
-        result = message.result
+        task, result = link.tasks.popleft(), message.result
+        if task.unit is None:
+            if result is not None:
+                self.fail(None, RuntimeError("A worker ran a task that had been taken back. Please report this."))
+            return
+        unit, span, *_ = self._settle(task)
         # A halt from before the last revision tells of nothing new, and must not free halted workers.
         self._revision += message.halted and task.revision == self._revision
         self.context.window.note_idle(message.idle_s)
@@ -234,20 +272,19 @@ class PooledScheduler(Scheduler):
                 self._hand_back(task._replace(span=span[piece.length :]))
         self._review(unit)
 
-    def _retire(self, link: Link) -> _Task:
-        task = link.tasks.popleft()
+    def _settle(self, task: Task) -> Task:
         task.unit.running -= 1
         self._charge(task.unit, -task.reserved)
         return task
 
-    def _hand_back(self, task: _Task) -> None:
+    def _hand_back(self, task: Task) -> None:
         unit = task.unit
         if task.span:
             unit.todo = sorted([*unit.todo, task.span], key=lambda span: span.start)
             if task.span == range(len(unit.items)):
                 self._reset(unit, unit.items)
 
-    def _review(self, unit: _Batch) -> None:
+    def _review(self, unit: Batch) -> None:
         """Decide what an unfinished batch needs next."""
         if unit.outcome is not None:
             return
@@ -277,7 +314,7 @@ class PooledScheduler(Scheduler):
             else:
                 self._requeue(unit)
 
-    def _assemble(self, unit: _Batch, pieces: list[Piece]) -> None:
+    def _assemble(self, unit: Batch, pieces: list[Piece]) -> None:
         row_bytes = rows.layout(unit.rows.layout).row_bytes if unit.rows else 0
         self._complete(unit, pieces, unit.rows, row_bytes * len(unit.items))
 
@@ -285,7 +322,9 @@ class PooledScheduler(Scheduler):
         if link.slot == self.context.workers:
             assert isinstance(self._feed, RemoteFeed)
             self._feed.on_lost(link)
-        lost = [self._retire(link) for _ in range(len(link.tasks))]
+            return
+        lost = [self._settle(task) for task in link.tasks if task.unit is not None]
+        link.tasks.clear()
         for task in lost:
             if task.unit.outcome is None and task.span is None:
                 self._reset(task.unit, task.unit.items)  # a batch map may have changed its input in place
@@ -294,7 +333,7 @@ class PooledScheduler(Scheduler):
         for task in lost:
             self._review(task.unit)
 
-    def _unit_at(self, position: int) -> _Batch | None:
+    def _unit_at(self, position: int) -> Batch | None:
         index = position // self._tail.stride if position >= 0 else status.finishing(position)
         return next((unit for unit in self._open if unit.index == index), None)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import pickle
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext._engine import messages as m
@@ -44,11 +45,14 @@ class Pooled:
         if release:
             self._runner.release()
 
-    def run(self, task: m.Load | m.Finish) -> Answer:
-        if task.allowance is not None and task.revision <= self._halted:
+    def run(self, task: m.Load | m.LoadSeveral | m.Finish) -> Answer:
+        return self._load_several(task) if isinstance(task, m.LoadSeveral) else self._attempt(task)
+
+    def _attempt(self, task: m.Load | m.Finish, samples: Iterator[Any] | None = None) -> Answer:
+        if self._host.recalled or (task.allowance is not None and task.revision <= self._halted):
             return m.Reply(None), []
         try:
-            reply, files = self._load(task) if isinstance(task, m.Load) else self._finish(task)
+            reply, files = self._load(task, samples) if isinstance(task, m.Load) else self._finish(task)
         except Cancelled:
             raise
         except BaseException as error:
@@ -66,7 +70,28 @@ class Pooled:
             views[target.layout, size] = rows.Rows(rows.layout(target.layout), size, read)
         return views[target.layout, size]
 
-    def _load(self, task: m.Load) -> Answer:
+    def _samples(self, boxed: list[Any], position: int) -> Iterator[Any]:
+        return self._runner.samples(items.unbox_all(boxed), position)
+
+    def _load_several(self, task: m.LoadSeveral) -> Answer:
+        size, limits = self._tail.batch_size, (task.allowance, task.revision, False)
+        # Boxed items are left to their own batch, since opening one can fail.
+        samples = self._samples(task.items, task.batch * size) if items.all_ints(task.items) else None
+        results: list[Any] = []
+        largest = 0
+        for number, buffer in enumerate(task.buffers):
+            chunk, target = task.items[number * size : (number + 1) * size], RowBuffer(task.layout, buffer)
+            load = m.Load(task.batch + number, size, 0, chunk, target, None, False, *limits)
+            reply, files = self._attempt(load, samples)
+            piece = reply.result
+            if reply.halted or not isinstance(piece, Piece) or piece.loose or piece.parcel.spans:
+                results += [reply, *[m.Reply(None)] * (len(task.buffers) - number - 1)]
+                break
+            results.append(piece.parcel.stream)
+            largest = max(largest, reply.sample_bytes)
+        return m.Reply(m.Several(results), largest), files
+
+    def _load(self, task: m.Load, samples: Iterator[Any] | None) -> Answer:
         host, tail = self._host, self._tail
         target = None if task.rows is None else self._rows(task.rows, task.size)
         plain_bytes = target and target.layout.plain_bytes
@@ -81,7 +106,7 @@ class Pooled:
         check, write = host.check, _no_rows if target is None else target.write
         allowance = sys.maxsize if task.allowance is None else task.allowance
         check(base + task.start)
-        samples = self._runner.samples(items.unbox_all(task.items), base + task.start)
+        samples = samples or self._samples(task.items, base + task.start)
         for row in range(task.start, task.start + len(task.items)):
             check(base + row)
             sample = next(samples)

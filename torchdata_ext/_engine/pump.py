@@ -17,12 +17,12 @@ from collections import deque
 from collections.abc import Callable
 
 from torchdata_ext._engine.budget import Budget, Window
+from torchdata_ext._engine.bundles import BundlingScheduler
 from torchdata_ext._engine.crew import Crew
 from torchdata_ext._engine.dispatcher import Dispatcher
 from torchdata_ext._engine.feeds import LocalFeed, RemoteFeed, Supply
 from torchdata_ext._engine.intermission import Intermission
 from torchdata_ext._engine.notices import Notices
-from torchdata_ext._engine.pooled import PooledScheduler
 from torchdata_ext._engine.profile import Profile
 from torchdata_ext._engine.replicas import ReplicaScheduler
 from torchdata_ext._engine.role import boxed_groups
@@ -145,7 +145,7 @@ class Pump:
             name = graph.name(graph.pipes(self._head.root)[-1])
             feed = LocalFeed(boxed_groups(items, plan.tail.batch_size, plan.tail.drop_last, name))
         assert self._profile is not None
-        return PooledScheduler(context, budget, run.ready.put, plan.tail, self._profile, feed, run.skip)
+        return BundlingScheduler(context, budget, run.ready.put, plan.tail, self._profile, feed, run.skip)
 
     def _stop_head(self) -> None:
         if self.crew.links[-1].alive:

@@ -22,6 +22,9 @@ class Host(Protocol):
     name: str
     buffers: parcels.Attached
 
+    @property
+    def recalled(self) -> bool: ...
+
     def check(self, position: int) -> None: ...
 
     def replayed(self) -> None: ...

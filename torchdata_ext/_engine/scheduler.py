@@ -40,6 +40,8 @@ class Link(Protocol):
 
     def attach(self, buffer: Buffer) -> None: ...
 
+    def recall(self, positions: range) -> bool: ...
+
 
 @dataclasses.dataclass
 class Context:

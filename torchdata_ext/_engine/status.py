@@ -7,13 +7,14 @@ import io
 import os
 import re
 import signal
+import threading
 
 from torchdata_ext._system import shm
 
 IDLE, WORKING, RELEASING = range(3)
 DUMP_SIGNAL = signal.SIGUSR2  # the worker writes its stack and dies
 
-CANCELLED, PHASE, POSITION, REPLAYED = range(4)  # the first is the loader's to write, the others the worker's
+CANCELLED, RECALLED, PHASE, POSITION, REPLAYED = range(5)  # the loader writes two, the worker the rest
 NOWHERE = -1  # as a position; below it, ``finishing(batch)``
 _TEXT_AT = 64
 BYTES = 64 << 10
@@ -23,6 +24,14 @@ _INHERITED = re.compile(r'(?m)^  File ".*_engine/worker\.py".*\n(?:  .*\n?)*')
 def finishing(batch: int) -> int:
     """The position of a worker that makes a batch of its samples. It is its own inverse."""
     return -2 - batch
+
+
+def fence() -> None:
+    """Let other processes see what this one has written to a page, before it reads on."""
+    lock = threading.Lock()
+    for _ in range(2):  # a release and then an acquire order both ways, on Arm too
+        with lock:
+            pass
 
 
 class Status:

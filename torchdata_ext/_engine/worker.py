@@ -101,6 +101,10 @@ class Worker:
         if self.cells[status.CANCELLED] >= self._serial:
             raise Cancelled
 
+    @property
+    def recalled(self) -> bool:
+        return bool(self.cells[status.RECALLED])
+
     def replayed(self) -> None:
         self.cells[status.REPLAYED] += 1
 

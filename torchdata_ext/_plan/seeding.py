@@ -15,7 +15,7 @@ import torch
 
 from torchdata_ext._system import twister
 
-_BLOCK = 32  # samples whose seeds are made together
+_BLOCK = 32  # samples whose generator states are made together
 _MASK = (1 << 64) - 1
 _GAMMA, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
 _ROUNDS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
@@ -79,10 +79,9 @@ def seed_globals(seed: int) -> None:
 def seeded_in_turn(stream: int, positions: range) -> Iterator[int]:
     """Seed the global generators for each position as the iterator reaches it, and give its seed."""
     seed_torch = torch.default_generator.manual_seed
-    for start in range(0, len(positions), _BLOCK):
-        block = positions[start : start + _BLOCK]
-        seeds = mix_all(stream, np.arange(block.start, block.stop, block.step, dtype=np.uint64))
-        for seed in twister.in_turn(seeds):
+    seeds = mix_all(stream, np.arange(positions.start, positions.stop, positions.step, dtype=np.uint64))
+    for start in range(0, len(seeds), _BLOCK):
+        for seed in twister.in_turn(seeds[start : start + _BLOCK]):
             seed_torch(seed)
             yield seed
 

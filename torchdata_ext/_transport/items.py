@@ -21,16 +21,16 @@ def box(item: Any) -> Any:
     return item if type(item) in codec.ATOMS else Boxed(codec.dumps_for_workers(item))
 
 
-def _all_ints(items: list[Any]) -> bool:
+def all_ints(items: list[Any]) -> bool:
     return set(map(type, items)) == {int}
 
 
 def box_all(items: list[Any]) -> list[Any]:
-    return items if _all_ints(items) else list(map(box, items))
+    return items if all_ints(items) else list(map(box, items))
 
 
 def unbox_all(items: list[Any]) -> list[Any]:
-    return items if _all_ints(items) else list(map(unbox, items))
+    return items if all_ints(items) else list(map(unbox, items))
 
 
 def unbox(item: Any) -> Any:
@@ -39,7 +39,7 @@ def unbox(item: Any) -> Any:
 
 def size(items: list[Any]) -> int:
     total = _SLOT_BYTES * len(items)
-    for item in () if _all_ints(items) else items:
+    for item in () if all_ints(items) else items:
         if type(item) is not int:
             data = item.data if type(item) is Boxed else item
             total += len(data) if type(data) in (str, bytes) else 0

@@ -92,7 +92,7 @@ class Rows:
             if field.numpy_dtype is None:
                 self._fields.append(codec.tensor_over(data, field.dtype, shape))
             else:
-                self._fields.append(data.view(field.numpy_dtype).reshape(shape))
+                self._fields.append(data.view(field.numpy_dtype.str).reshape(shape))
         # write(row, sample) returns the sample's plain leaves, or None if it has another layout.
         self.write = functools.partial(layout.write, self._fields)
 

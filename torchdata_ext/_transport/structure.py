@@ -108,9 +108,11 @@ def writer(root: Node) -> Write:
             plain.append(v)
         elif isinstance(node, Array):
             tensor = node.numpy_dtype is None
+            # NumPy's own instance, not the unpickled one, compares by identity.
+            dtype = name(node.dtype if node.numpy_dtype is None else np.dtype(node.numpy_dtype.str))
             require(
                 f"is_stackable({v})" if tensor else f"type({v}) in numpy_classes",
-                f"{v}.dtype == {name(node.dtype if tensor else node.numpy_dtype)}",
+                f"({v}.dtype is {dtype} or {v}.dtype == {dtype})",
                 f"{v}.shape == {name(node.shape)}",
             )
             arrays.append(v)
