@@ -1,5 +1,6 @@
 """Datasets as pipes."""
 
+import itertools
 import random
 import tracemalloc
 import warnings
@@ -13,6 +14,7 @@ from torchdata.dataloader2 import MultiProcessingReadingService
 from torchdata.dataloader2.adapter import Shuffle
 
 from torchdata_ext import from_dataset
+from torchdata_ext._plan.scrambled import Scrambled
 
 BOTH_MODES = pytest.mark.parametrize("mode", ["pooled", "replicas"])
 
@@ -99,14 +101,53 @@ def test_the_shuffle_is_a_full_permutation_and_can_be_switched_off(make_loader):
     assert next(iter(make_loader(pipe, adapter=Shuffle(False)))) == list(range(100))
 
 
-def test_twenty_million_indices_are_no_python_list():
-    pipe = from_dataset(range(20_000_000)).shuffle().sharding_filter()
+@pytest.mark.parametrize("length", [1_000_000, 20_000_000, 2_000_000_000])
+def test_shuffled_indices_take_a_few_megabytes_at_most(length):
+    pipe = from_dataset(range(length)).shuffle().sharding_filter()
     tracemalloc.start()
     try:
         next(iter(pipe))
-        assert tracemalloc.get_traced_memory()[1] < 4.1 * 20_000_000
+        assert tracemalloc.get_traced_memory()[1] < 4_500_000
     finally:
         tracemalloc.stop()
+
+
+def scrambled(length, seed, start=0, step=1):
+    return [n for block in Scrambled(length, np.random.RandomState(seed)).blocks(start, step) for n in block]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_computed_order_is_a_permutation_from_any_position(seed):
+    rng = random.Random(seed)
+    length = rng.choice([1, 2, 500, 1000, 1024, 1025, rng.randrange(3, 5000), rng.randrange(3, 5000)])
+    order, start, step = scrambled(length, seed), rng.randrange(length + 9), rng.randrange(1, 9)
+    assert sorted(order) == list(range(length))
+    assert scrambled(length, seed, start, step) == order[start::step]
+
+
+def test_a_computed_order_is_well_mixed():
+    length = 1_100_003
+    order, other = (np.array(scrambled(length, seed)) for seed in (1, 2))
+    assert (np.sort(order) == np.arange(length)).all()
+    for partner in (np.arange(length), np.roll(order, 1), np.roll(order, 1049), other):  # 1049 is the base
+        for part in (lambda a: a * 32 // length, lambda a: a % 32):
+            counts = np.bincount(part(order) * 32 + part(partner), minlength=1024)
+            chi_squared = ((counts - counts.mean()) ** 2 / counts.mean()).sum()
+            assert 961 - 220 < chi_squared < 961 + 220  # five standard deviations
+
+
+def test_a_long_shuffle_is_as_version_1_states_rely_on_and_resumes(make_loader):
+    pipe = from_dataset(range(3_000_000)).shuffle().sharding_filter().batch(300)
+    first, second = make_loader(pipe, seed=7), make_loader(pipe, num_workers=0)
+    batches = iter(first)
+    assert next(batches)[:4] == [1528313, 2414714, 1236775, 2513758]
+    second.load_state_dict(first.state_dict())
+    assert list(itertools.islice(second, 3)) == list(itertools.islice(batches, 3))
+
+
+def test_a_long_shuffle_can_be_shuffled_again():
+    twice = iter(from_dataset(range(1_100_000)).shuffle().shuffle())
+    assert max(next(twice) for _ in range(100)) > 500_000
 
 
 def test_loaders_over_subsets_share_the_dataset(make_loader):

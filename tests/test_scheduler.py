@@ -19,9 +19,9 @@ from torch.utils.data import default_collate
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.budget import Budget, Window
+from torchdata_ext._engine.bundles import BundlingScheduler
 from torchdata_ext._engine.feeds import LocalFeed, RemoteFeed
 from torchdata_ext._engine.job import Job
-from torchdata_ext._engine.pooled import PooledScheduler
 from torchdata_ext._engine.pooled_role import Pooled
 from torchdata_ext._engine.profile import Profile
 from torchdata_ext._engine.replicas import ReplicaScheduler
@@ -53,14 +53,25 @@ pytestmark = [
 class Link:
     """Both ends of a worker's channel, and the worker."""
 
-    available = True
     name = "a simulated worker"
+    recalled = False
 
     def __init__(self, slot, job):
         self.slot, self.tasks, self.buffers = slot, deque(), Attached()
         self.inbox, self.outbox, self._attached = deque(), deque(), set()
         job = pickle.loads(pickle.dumps(job))
         self.role = (Pooled if isinstance(job.part, Tail) else Stream)(self, job, slot)
+
+    @property
+    def available(self):
+        return not (self.recalled and self.tasks)
+
+    def recall(self, positions):
+        """Tasks run at once here. A slow one is run ahead of the recall, and its reply waits in the outbox."""
+        while self.inbox and not self.outbox:
+            self.work(0.1)
+        self.recalled = True
+        return len(self.outbox) == 1
 
     def check(self, position):
         """No epoch is cancelled here."""
@@ -69,6 +80,7 @@ class Link:
         """No timeout runs here."""
 
     def send(self, message, file=None):
+        self.recalled = self.recalled and bool(self.tasks)
         self.inbox.append((pickle.loads(pickle.dumps(message)), file))
 
     def attach(self, buffer):
@@ -118,7 +130,7 @@ class Simulation:
         feed = RemoteFeed(self.context, budget)
         if self.plan.head_is_cheap:
             feed = LocalFeed(boxed_groups(iter(self.plan.head.root), self.case.batch_size, False, ""))
-        return PooledScheduler(self.context, budget, publish, self.plan.tail, self.profile, feed)
+        return BundlingScheduler(self.context, budget, publish, self.plan.tail, self.profile, feed)
 
     def _enlist(self, link):
         if (skip := self.scheduler.begin(link)) is not None:
@@ -146,7 +158,7 @@ class Simulation:
             self._enlist(link)
         # Uneven speeds reach states that a fair coin would not: a stalled consumer, one slow worker.
         *speeds, hearing, taking = rng.choices([0.001, 1, 30], k=len(self.links) + 2)
-        task_s = rng.choice([1e-5, 1e-3, 0.1])
+        task_s = self.case.task_s or rng.choice([1e-5, 1e-3, 0.1])
         for _ in range(MOST_STEPS):
             scheduler.advance(self.now)
             check()
@@ -155,7 +167,9 @@ class Simulation:
             events += [("take", None, taking)] * bool(ready) + [("wake", None, 1)] * bool(scheduler.wake_at)
             assert events, "deadlock"
             event, link, _ = rng.choices(events, [weight for _, _, weight in events])[0]
-            self.now = max(self.now + 0.002, scheduler.wake_at if event == "wake" else 0)
+            self.now = max(
+                self.now + rng.choice([0.002] * 9 + [0.5]), scheduler.wake_at if event == "wake" else 0
+            )
             if deaths and link and rng.random() < 0.05:
                 deaths -= 1
                 self._kill(link)
@@ -221,6 +235,7 @@ class Case:
     ending: str
     costly_head: bool
     bad: tuple[int, ...] = ()
+    task_s: float | None = None
 
     @staticmethod
     def random(rng, mode):
@@ -300,19 +315,25 @@ def simulate(request, mode):
 # ---- the properties
 
 
-def test_batches_come_whole_and_in_order_whoever_dies(simulate):
-    simulation = simulate()
+SUDDEN_GROWTH = {"sizes": [400] * 48 + [40_000] * 48, "batch_size": 4, "budget": 100_000, "window": 30}
+ONE_SHARED_BATCH = {"sizes": [400] * 6, "batch_size": 6, "workers": 3}
+# Several batches go into one task. The shape changes on the way, and the last batch is short.
+TINY = {"sizes": [400] * 120 + [800] * 81, "batch_size": 2, "workers": 2, "window": 32, "budget": 1 << 24}
+TINY |= {"ending": "rows", "task_s": 1e-5}
+
+
+@pytest.mark.parametrize("changes", [{}, TINY], ids=["any sizes", "tiny"])
+def test_batches_come_whole_and_in_order_whoever_dies(simulate, changes):
+    simulation = simulate(**changes)
     expected = [batch for _, batch in simulation.case.expected()]
     for deaths in (6, 2):  # the second epoch starts with what the first has learned
         assert_same(list(simulation.epoch(deaths)), expected)
         assert (simulation.budget.charged, simulation.scheduler.batches) == (0, 0)
 
 
-SUDDEN_GROWTH = {"sizes": [400] * 48 + [40_000] * 48, "batch_size": 4, "budget": 100_000, "window": 30}
-ONE_SHARED_BATCH = {"sizes": [400] * 6, "batch_size": 6, "workers": 3}
-
-
-@pytest.mark.parametrize("changes", [{}, SUDDEN_GROWTH], ids=["any sizes", "sudden growth"])
+@pytest.mark.parametrize(
+    "changes", [{}, SUDDEN_GROWTH, TINY | {"budget": 150_000}], ids=["any sizes", "sudden growth", "tiny"]
+)
 def test_what_is_in_flight_stays_within_the_limits(simulate, changes):
     simulation = simulate(**changes)
     case = simulation.case
@@ -337,7 +358,9 @@ def test_what_is_in_flight_stays_within_the_limits(simulate, changes):
         assert simulation.budget.charged == 0
 
 
-@pytest.mark.parametrize("changes", [{}, ONE_SHARED_BATCH], ids=["any sizes", "one shared batch"])
+@pytest.mark.parametrize(
+    "changes", [{}, ONE_SHARED_BATCH, TINY], ids=["any sizes", "one shared batch", "tiny"]
+)
 def test_the_first_error_comes_after_every_batch_before_it(simulate, changes):
     simulation = simulate(fails=True, **changes)
     batches = simulation.epoch(deaths=2)

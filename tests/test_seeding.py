@@ -9,6 +9,7 @@ from support import StockLoader, assert_same, draws, indices, keep_all, numbers
 from torch.utils.data import IterDataPipe
 
 from torchdata_ext import DataLoader2
+from torchdata_ext._plan import seeding
 from torchdata_ext._system import twister
 
 MODULE_GENERATOR = np.random.default_rng(5)
@@ -121,20 +122,52 @@ def test_a_generator_that_a_transform_owns_is_reseeded(make_loader, kind):
     assert len(set(epochs(mode="replicas"))) == 40
 
 
-def test_pythons_draws_are_uniform_and_unrelated_between_samples(make_loader):
-    pipe = numbers(4000).map(lambda _: [random.random() for _ in range(4)] + [random.gauss(0, 1)]).batch(500)
-    values = np.concatenate(list(make_loader(pipe)))
+def many_draws(_):
+    return [*(random.random() for _ in range(4)), *np.random.rand(4), random.gauss(0, 1), np.random.randn()]
+
+
+def test_draws_are_uniform_and_unrelated_between_samples_and_generators(make_loader):
+    values = np.concatenate(list(make_loader(numbers(4000).map(many_draws).batch(500))))
     assert len(np.unique(values)) == values.size
-    for column in values[:, :4].T:
+    for column in values[:, :8].T:
         assert np.abs(np.sort(column) - np.linspace(0, 1, 4000)).max() < 0.035
-    assert np.abs(np.corrcoef(np.hstack([values[1:], values[:-1]]).T) - np.eye(10)).max() < 0.07
+    assert np.abs(np.corrcoef(np.hstack([values[1:], values[:-1]]).T) - np.eye(20)).max() < 0.07
 
 
-def test_another_python_gets_the_same_draws(make_loader, monkeypatch):
-    assert twister.MEMORY is not None
-    expected = list(make_loader(graph(), num_workers=0))
-    monkeypatch.setattr(twister, "MEMORY", None)
-    assert_same(list(make_loader(graph(), num_workers=0)), expected)
+@pytest.mark.parametrize("unknown", ["PYTHON_STATE", "HAS_GAUSS"])
+def test_generators_of_another_layout_get_the_same_draws(make_loader, monkeypatch, unknown):
+    assert getattr(twister, unknown) is not None
+    pipe = numbers(80).map(many_draws).batch(40)  # each sample leaves spare normals behind
+    expected = list(make_loader(pipe, num_workers=0))
+    monkeypatch.setattr(twister, unknown, None)
+    assert_same(list(make_loader(pipe, num_workers=0)), expected)
+
+
+def test_numpy_is_seeded_with_another_bit_generator_too(make_loader):
+    before = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(1))
+    try:
+        pipe = numbers(40).map(lambda _: np.random.randn())
+        one, three = (list(make_loader(pipe, num_workers=n, multiprocessing_context="fork")) for n in (1, 3))
+    finally:
+        np.random.set_bit_generator(before)
+    assert one == three and len(set(one)) == 40
+
+
+def test_seeds_are_the_same_made_together_or_alone():
+    positions = [0, 1, 77, 1 << 28, (1 << 63) + 5]
+    for stream in (0, 12345, (1 << 64) - 1):
+        together = seeding.mix_all(stream, np.array(positions, np.uint64))
+        assert together.tolist() == [seeding.mix(stream, position) for position in positions]
+
+
+def test_each_generator_draws_what_version_1_states_rely_on(make_loader):
+    last = list(make_loader(numbers(3).map(draws), num_workers=0, seed=7))[-1]
+    assert [float(last[name]) for name in ("python", "numpy", "torch")] == [
+        0.9997680351603869,
+        0.5998276370284212,
+        0.8186836838722229,
+    ]
 
 
 def test_two_owned_generators_do_not_draw_alike(make_loader):

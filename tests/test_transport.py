@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import io
+import os
 import time
 
 import numpy as np
@@ -9,6 +11,9 @@ import pytest
 import torch
 from support import Filled, assert_same, numbers
 from torch.utils.data import default_collate
+
+from torchdata_ext._system import shm
+from torchdata_ext._transport.parcels import Attached
 
 Pair = collections.namedtuple("Pair", "left right")
 LARGE = 70_000  # elements: enough for a shared buffer in any dtype
@@ -174,3 +179,36 @@ def test_a_batch_of_many_small_arrays_is_one_message(make_loader, mode):
     loader = make_loader(pipe, mode=mode, num_workers=1, prefetch_batches=1)
     assert len(list(loader)) == 50
     assert loader.reading_service.stats().epochs[0].messages <= 51  # a replica also says when it has ended
+
+
+def huge_pages_are_offered():
+    if not shm.HUGE_PAGE:
+        return False
+    with shm.create(shm.HUGE_PAGE) as file:
+        return shm.Mapping(file).make_huge(0)
+
+
+def test_huge_pages_keep_what_is_written_and_are_freed_in_part():
+    if not huge_pages_are_offered():
+        pytest.skip("the kernel gives no huge pages")
+    huge, buffers = shm.HUGE_PAGE, Attached()
+    with shm.create(2 * huge + 3 * shm.PAGE) as file:
+        mapping = shm.Mapping(file)
+        mapping.view(huge + 5, 3)[:] = 7
+        buffers.attach(0, io.FileIO(os.dup(file.fileno()), "r+"))
+        buffers.prepare(0, huge - (1 << 16), 1 << 17)
+        if os.fstat(file.fileno()).st_blocks * 512 != 2 * huge:
+            assert not huge_pages_are_offered()
+        assert buffers.read(0, huge, 10).tolist() == [0] * 5 + [7] * 3 + [0] * 2
+        mapping.punch(huge + shm.PAGE, huge - shm.PAGE)
+        assert os.fstat(file.fileno()).st_blocks * 512 <= huge + shm.PAGE
+        assert mapping.view(0, mapping.size).sum() == 21
+
+
+def test_a_kernel_that_refuses_huge_pages_is_seldom_asked(monkeypatch):
+    asked, buffers = [], Attached()
+    monkeypatch.setattr(shm, "HUGE_PAGE", 1 << 16)
+    monkeypatch.setattr(shm.Mapping, "make_huge", lambda _, number: asked.append(number))
+    buffers.attach(0, shm.create(100 << 16))
+    buffers.prepare(0, 0, 100 << 16)
+    assert asked == [0, 2, 6, 14, 30, 62]

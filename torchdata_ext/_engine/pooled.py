@@ -242,7 +242,9 @@ class PooledScheduler(Scheduler):
         task, result = link.tasks.popleft(), message.result
         if task.unit is None:
             if result is not None:
-                self.fail(None, RuntimeError("A worker ran a task that had been taken back. Please report this."))
+                self.fail(
+                    None, RuntimeError("A worker ran a task that had been taken back. Please report this.")
+                )
             return
         unit, span, *_ = self._settle(task)
         # A halt from before the last revision tells of nothing new, and must not free halted workers.

@@ -13,8 +13,12 @@ from torch.utils.data import IterDataPipe
 from torchdata_ext import _compat
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.pipes import Elements
+from torchdata_ext._plan.scrambled import Scrambled
 
 _BLOCK = 1024  # indices that are Python objects at one time
+_MOST_STORED = 1 << 20  # a longer order would keep the first batch waiting, so it is computed as it is read
+
+_Order = range | np.ndarray | Scrambled  # a range starts at 0
 
 
 class Indices(IterDataPipe):
@@ -51,19 +55,22 @@ class Permutation(IterDataPipe):
         self._seed = seed
         return self
 
-    def _order(self) -> range | np.ndarray:
+    def _order(self) -> _Order:
         order = _whole(self.source)
-        if order is None:
-            order = np.fromiter(self.source, np.int64)
+        if order is None or isinstance(order, Scrambled):
+            order = np.fromiter(self.source if order is None else _walk(order), np.int64)
         if not self._enabled:
             return order
-        if isinstance(order, range):
-            order = np.arange(order.start, order.stop, order.step, dtype=np.min_scalar_type(order.stop))
         seed, self._seed = self._seed, None
         if seed is None:
             seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
         # Checkpoints rely on this order, and NumPy freezes RandomState's algorithms but not Generator's.
-        np.random.RandomState([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF]).shuffle(order)
+        generator = np.random.RandomState([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF])
+        if isinstance(order, range):
+            if len(order) > _MOST_STORED:
+                return Scrambled(len(order), generator)
+            order = np.arange(len(order), dtype=np.min_scalar_type(len(order)))
+        generator.shuffle(order)
         return order
 
     def __iter__(self) -> Iterator[int]:
@@ -76,16 +83,19 @@ class Permutation(IterDataPipe):
         return "shuffle (all indices)"
 
 
-def _whole(pipe: Pipe) -> range | np.ndarray | None:
+def _whole(pipe: Pipe) -> _Order | None:
     if isinstance(pipe, Indices):
         return range(pipe.length)
     return pipe._order() if isinstance(pipe, Permutation) else None
 
 
-def _walk(order: range | np.ndarray) -> Iterator[int]:
+def _walk(order: _Order, start: int = 0, step: int = 1) -> Iterator[int]:
+    if isinstance(order, Scrambled):
+        return itertools.chain.from_iterable(order.blocks(start, step))
     if isinstance(order, range):
-        return iter(order)
-    blocks = (order[start : start + _BLOCK].tolist() for start in range(0, len(order), _BLOCK))
+        return iter(order[start::step])
+    share = order[start::step]
+    blocks = (share[first : first + _BLOCK].tolist() for first in range(0, len(share), _BLOCK))
     return itertools.chain.from_iterable(blocks)
 
 
@@ -109,4 +119,4 @@ def items_from(head: Pipe, start: int, offset: int) -> Iterator[Any]:
         )
     start += offset
     order = _whole(head)
-    return itertools.islice(_bare(head), start, None, step) if order is None else _walk(order[start::step])
+    return itertools.islice(_bare(head), start, None, step) if order is None else _walk(order, start, step)

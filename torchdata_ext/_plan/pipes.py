@@ -93,7 +93,7 @@ class Elements(IterDataPipe):
         elements = self.container
         if isinstance(elements, torch.Tensor):  # its own iterator would first make a view of every row
             elements = map(elements.__getitem__, range(len(elements)))
-        return map(copied, elements) if self.copies else iter(elements)
+        return map(copied, elements) if self.copies and type(elements) is not range else iter(elements)
 
     def __len__(self) -> int:
         return len(self.container)

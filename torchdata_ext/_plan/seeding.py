@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchdata_ext._system import twister
+from torchdata_ext._system.twister import Twisters, seed_legacy
 
-_BLOCK = 32  # samples whose generator states are made together
 _MASK = (1 << 64) - 1
 _GAMMA, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
 _ROUNDS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
@@ -72,18 +71,17 @@ def _nth(seeds: tuple[int, ...], index: int) -> int:
 def seed_globals(seed: int) -> None:
     # NumPy and torch run the same algorithm on 32 bits, so each gets its own half.
     random.seed(seed)
-    np.random.seed(seed >> 32)
+    seed_legacy(GLOBALS[1], seed)
     torch.default_generator.manual_seed(seed)
 
 
-def seeded_in_turn(stream: int, positions: range) -> Iterator[int]:
+def seeded_in_turn(twisters: Twisters, stream: int, positions: range) -> Iterator[int]:
     """Seed the global generators for each position as the iterator reaches it, and give its seed."""
     seed_torch = torch.default_generator.manual_seed
     seeds = mix_all(stream, np.arange(positions.start, positions.stop, positions.step, dtype=np.uint64))
-    for start in range(0, len(seeds), _BLOCK):
-        for seed in twister.in_turn(seeds[start : start + _BLOCK]):
-            seed_torch(seed)
-            yield seed
+    for seed in twisters.in_turn(seeds):
+        seed_torch(seed)
+        yield seed
 
 
 def global_mark() -> int:
@@ -138,10 +136,8 @@ def _reseed(generator: Any, seed: int) -> None:
         generator.manual_seed(seed)
     elif isinstance(generator, random.Random):
         generator.seed(seed)
-    elif isinstance(bits := generator._bit_generator, np.random.MT19937):
-        generator.seed(seed >> 32)
     else:
-        set_state(generator, {**type(bits)(seed).state, "has_gauss": 0, "gauss": 0.0})
+        seed_legacy(generator, seed)
 
 
 def _plain(state: Any) -> Any:

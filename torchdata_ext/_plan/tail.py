@@ -14,6 +14,7 @@ from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.meter import Meter, Timer
 from torchdata_ext._plan.pipes import GETITEMS_CHUNK, PerItem
 from torchdata_ext._plan.scope import Scope
+from torchdata_ext._system.twister import Twisters
 
 _WIDEST_BATCH = 1 << 28
 
@@ -126,7 +127,7 @@ class TailRunner:
         self.owned = seeding.Owned(self.scope.generators)
         if tail.setup is not None and self.owned.salts != states:  # they may now differ between workers
             self.owned.salts = list(range(len(self.owned.salts)))
-        self.meter = Meter()
+        self.meter, self._twisters = Meter(), Twisters()
         self._many = None
         item_stages = tail.item_stages
         if item_stages and item_stages[0].many:
@@ -163,6 +164,7 @@ class TailRunner:
         self.scope.call("set_epoch", epoch.number)
 
     def release(self) -> None:
+        self._twisters = Twisters()
         self.scope.call("release")
 
     def _seed(self, stream: int, position: int) -> None:
@@ -179,7 +181,8 @@ class TailRunner:
             yield from values
             return
         positions = range(first, first + len(items) * self._ranks, self._ranks)
-        for item, value, seed in zip(items, values, seeding.seeded_in_turn(self._sample_seed, positions)):  # noqa: B905
+        seeds = seeding.seeded_in_turn(self._twisters, self._sample_seed, positions)
+        for item, value, seed in zip(items, values, seeds):  # noqa: B905
             if owned.generators:
                 owned.seed(seed)
             for name, timer in stages:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import mmap
 import random
 import struct
 import sys
@@ -17,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-_WORDS = 624
+_WORDS, _BLOCK, _ALL = 624, 32, slice(None)
 _BYTES = 4 + 4 * _WORDS  # with the position, which Python keeps before the words and NumPy after them
 _PYTHON, _NUMPY = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
 _ONE, _HALF = np.uint64(1), np.uint64(32)
@@ -64,26 +65,40 @@ PYTHON_STATE = _python_state() if sys.implementation.name == "cpython" else None
 HAS_GAUSS = _numpy_has_gauss() if sys.implementation.name == "cpython" else None
 
 
-def in_turn(seeds: np.ndarray) -> Iterator[int]:
-    """Set both generators from each of these well-mixed 64-bit seeds as it is reached, and give it."""
-    rows = (seeds | _ONE)[:, None] * _FACTORS
-    rows ^= rows >> _HALF  # a product's low half is poorly mixed
-    words = rows.view(np.uint32)
-    words[:, 1] = words[:, -2] = _WORDS
-    bits = _NUMPY._bit_generator
-    python, numpy, has_gauss, lock = PYTHON_STATE, _numpy_state(bits), HAS_GAUSS, bits.lock
-    if python is None or numpy is None or has_gauss is None:
-        for row, seed in zip(words, seeds.tolist(), strict=True):
-            _set_slowly(row, seed)
-            yield seed
-        return
-    data, middle, step = rows.data.cast("B"), 4 + _BYTES, _FACTORS.nbytes
-    for seed in seeds.tolist():
-        python[:], _PYTHON.gauss_next = data[middle - _BYTES : middle], None
-        with lock:  # NumPy draws without the GIL
-            numpy[:], has_gauss[0] = data[middle : middle + _BYTES], 0
-        middle += step
-        yield seed
+class Twisters:
+    """Has room for the states of a block of seeds. Only the pages in use take memory."""
+
+    def __init__(self) -> None:
+        memory = mmap.mmap(-1, 2 * _BLOCK * _FACTORS.nbytes, mmap.MAP_PRIVATE)
+        self._rows, self._scratch = np.frombuffer(memory, np.uint64).reshape(2, _BLOCK, -1)
+        rows = [row.data.cast("B") for row in self._rows]
+        self._states = [(row[4 : 4 + _BYTES], row[4 + _BYTES : -4]) for row in rows]
+
+    def _make(self, seeds: np.ndarray) -> np.ndarray:
+        rows, scratch = self._rows[: len(seeds)], self._scratch[: len(seeds)]
+        np.multiply((seeds | _ONE)[:, None], _FACTORS, rows)
+        rows ^= np.right_shift(rows, _HALF, scratch)  # a product's low half is poorly mixed
+        words = rows.view(np.uint32)
+        words[:, 1] = words[:, -2] = _WORDS
+        return words
+
+    def in_turn(self, seeds: np.ndarray) -> Iterator[int]:
+        """Set both generators from each of these well-mixed 64-bit seeds as it is reached, and give it."""
+        bits = _NUMPY._bit_generator
+        python, numpy, has_gauss, lock = PYTHON_STATE, _numpy_state(bits), HAS_GAUSS, bits.lock
+        for start in range(0, len(seeds), _BLOCK):
+            block = seeds[start : start + _BLOCK]
+            words = self._make(block)
+            if python is None or numpy is None or has_gauss is None:
+                for seed, row in zip(block.tolist(), words, strict=True):
+                    _set_slowly(row, seed)
+                    yield seed
+                continue
+            for seed, (for_python, for_numpy) in zip(block.tolist(), self._states, strict=False):
+                python[_ALL], _PYTHON.gauss_next = for_python, None
+                with lock:  # NumPy draws without the GIL
+                    numpy[_ALL], has_gauss[0] = for_numpy, 0
+                yield seed
 
 
 def _set_slowly(row: np.ndarray, seed: int) -> None:
@@ -92,4 +107,12 @@ def _set_slowly(row: np.ndarray, seed: int) -> None:
     if type(_NUMPY._bit_generator) is np.random.MT19937:
         np.random.set_state(("MT19937", numpy, _WORDS, 0, 0.0))
     else:
-        np.random.seed(seed >> 32)
+        seed_legacy(_NUMPY, seed)
+
+
+def seed_legacy(generator: Any, seed: int) -> None:
+    """Seed a ``RandomState``. With another bit generator, ``seed()`` would keep its spare normal."""
+    if isinstance(bits := generator._bit_generator, np.random.MT19937):
+        generator.seed(seed >> 32)
+    else:
+        generator.set_state({**type(bits)(seed).state, "has_gauss": 0, "gauss": 0.0})

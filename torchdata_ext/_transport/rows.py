@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from torchdata_ext import _compat
 from torchdata_ext._system import shm
@@ -45,6 +46,7 @@ class Layout:
         plain = [leaf.cls for leaf in structure.leaves(root) if isinstance(leaf, structure.Plain)]
         # What a sample takes outside the rows, if that cannot vary.
         self.plain_bytes = size_of([0] * len(plain)) if set(plain) <= {int, float, bool} else None
+        self._collators = [_collate_ints if cls is int else _compat.collate for cls in plain]
         self._spans: dict[int, list[tuple[int, int]]] = {}
 
     @functools.cached_property
@@ -74,7 +76,17 @@ class Layout:
             codec.tensor_over(read(start, size) if size else None, field.dtype, (rows, *field.shape))
             for field, (start, size) in zip(self.fields, self.spans(rows), strict=True)
         )
-        return structure.build(self.root, tensors, map(_compat.collate, zip(*plain_rows, strict=True)), True)
+        plain = zip(self._collators, zip(*plain_rows, strict=True), strict=True)
+        columns = [collate(column) for collate, column in plain]
+        return structure.build(self.root, tensors, iter(columns), True)
+
+
+def _collate_ints(column: tuple[int, ...]) -> Any:
+    """Labels and indices. ``torch.tensor`` takes several times as long."""
+    try:
+        return torch.from_numpy(np.array(column, np.int64))
+    except OverflowError:
+        return _compat.collate(column)
 
 
 class Rows:
