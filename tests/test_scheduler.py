@@ -67,7 +67,7 @@ class Link:
         return not (self.recalled and self.tasks)
 
     def recall(self, positions):
-        """Tasks run at once here. A slow one is run ahead of the recall, and its reply waits in the outbox."""
+        """Tasks take no time here, so a slow one is one that has run and whose reply is not heard yet."""
         while self.inbox and not self.outbox:
             self.work(0.1)
         self.recalled = True

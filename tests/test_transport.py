@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import io
 import os
+import random
 import time
 
 import numpy as np
@@ -13,6 +14,7 @@ from support import Filled, assert_same, numbers
 from torch.utils.data import default_collate
 
 from torchdata_ext._system import shm
+from torchdata_ext._transport import rows
 from torchdata_ext._transport.parcels import Attached
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -56,6 +58,7 @@ COLLATED = {
     ),
     "empty and scalar": lambda i: (np.zeros((0, 4)), torch.zeros(3, 0), np.array(i), torch.tensor(i)),
     "only empty": lambda i: np.zeros(0),
+    "strings by key": lambda i: {"x": ramp(i, 3), "path": f"{i}.jpg", "raw": b"x", "name": np.str_(i)},
     "no arrays": lambda i: (i, str(i)),
     "shape by batch": lambda i: ramp(i, LARGE + i // 4),
     "dtype by sample": lambda i: ramp(i, LARGE).astype("f4" if i % 5 else "f8"),
@@ -100,6 +103,42 @@ def test_default_collation_equals_torchs(make_loader, name, plan):
     loader = make_loader(pipe, **({"mode": "replicas", "num_workers": 1} if plan == "replicas" else {}))
     expected = [default_collate([make(i) for i in range(s, min(s + 4, 22))]) for s in range(0, 22, 4)]
     assert_same(list(loader), expected)
+
+
+def random_structure(rng, depth=3):
+    """A function from an index to a sample."""
+    if not depth or rng.random() < 0.3:
+        leaves = [
+            str,
+            int,
+            float,
+            bool,
+            np.int16,
+            np.str_,
+            torch.tensor,
+            lambda i: b"x" * i,
+            lambda i: ramp(i, 2),
+        ]
+        return rng.choice(leaves)
+    parts = [random_structure(rng, depth - 1) for _ in range(2)]
+    keyed = [
+        lambda values, cls=cls: cls(zip("ab", values, strict=True)) for cls in (dict, collections.OrderedDict)
+    ]
+    container = rng.choice([list, tuple, Pair._make, *keyed])
+    return lambda i: container(part(i) for part in parts)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_rows_of_any_structure_equal_torchs_collation(seed):
+    samples = list(map(random_structure(random.Random(seed)), range(3)))
+    layout = rows.layout(rows.describe(samples[0]))
+    memory = np.zeros(layout.size(3), np.uint8)
+
+    def read(offset, size):
+        return memory[offset : offset + size]
+
+    plain = list(map(rows.Rows(layout, 3, read).write, range(3), samples))
+    assert_same(layout.batch(read, plain), default_collate(samples))
 
 
 @pytest.mark.parametrize("name", ALONE)

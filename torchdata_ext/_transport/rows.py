@@ -46,7 +46,10 @@ class Layout:
         plain = [leaf.cls for leaf in structure.leaves(root) if isinstance(leaf, structure.Plain)]
         # What a sample takes outside the rows, if that cannot vary.
         self.plain_bytes = size_of([0] * len(plain)) if set(plain) <= {int, float, bool} else None
-        self._collators = [_collate_ints if cls is int else _compat.collate for cls in plain]
+        self._collators = [
+            (_collate_ints if cls is int else _compat.collate, gather)
+            for cls, gather in structure.columns(root)
+        ]
         self._spans: dict[int, list[tuple[int, int]]] = {}
 
     @functools.cached_property
@@ -77,11 +80,11 @@ class Layout:
             for field, (start, size) in zip(self.fields, self.spans(rows), strict=True)
         )
         plain = zip(self._collators, zip(*plain_rows, strict=True), strict=True)
-        columns = [collate(column) for collate, column in plain]
+        columns = [collate(gather(column)) for (collate, gather), column in plain]
         return structure.build(self.root, tensors, iter(columns), True)
 
 
-def _collate_ints(column: tuple[int, ...]) -> Any:
+def _collate_ints(column: Sequence[int]) -> Any:
     """Labels and indices. ``torch.tensor`` takes several times as long."""
     try:
         return torch.from_numpy(np.array(column, np.int64))

@@ -72,6 +72,15 @@ def leaves(node: Node) -> Iterator[Array | Plain]:
         yield node
 
 
+def columns(node: Node, gathered_in: type = list) -> Iterator[tuple[type, type]]:
+    """Each plain leaf's class, and what ``default_collate`` gathers it in, and so returns for strings."""
+    if isinstance(node, Plain):
+        yield node.cls, gathered_in
+    elif isinstance(node, Container):
+        for child in node.children:
+            yield from columns(child, tuple if node.keys is None else list)
+
+
 def build(node: Node, arrays: Iterator[Any], plain: Iterator[Any], collated: bool) -> Any:
     """Put leaves back into their containers."""
     if not isinstance(node, Container):
