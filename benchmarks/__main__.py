@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks import report
+from benchmarks import peer_settings, report
 from benchmarks.comparison import Comparison
 from benchmarks.loaders import LOADERS
 from benchmarks.measure import MEMINFO
@@ -130,7 +130,8 @@ def _prepare(name: str, scale: float, options: argparse.Namespace, folder: Path)
         except OSError as error:
             sys.exit(f"cannot read the photograph ({error}): pass another with --photo")
         workload = workload.with_photo(folder / "photo.jpg")
-    return replace(workload, service_arguments=workload.service_arguments | dict(options.service))
+    arguments = workload.service_arguments | dict(options.service)
+    return replace(workload, service_arguments=arguments, peer_settings=peer_settings.saved(name))
 
 
 def _measure(results: Results, options: argparse.Namespace, folder: Path) -> None:

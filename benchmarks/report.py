@@ -54,6 +54,10 @@ def _section(name: str, comparison: Comparison) -> list[str]:
     if settings["service_arguments"] and any(loader in medians for loader in OURS):
         arguments = ", ".join(f"{key}={value!r}" for key, value in settings["service_arguments"].items())
         text += f" This package's loaders have `{arguments}`."
+    if chosen := [
+        f"{peer}: {setting}" for peer, setting in settings["peer_settings"].items() if peer in medians
+    ]:
+        text += f"\nPeers' settings: {'; '.join(chosen)}."
     parts, rows = [f"## `{name}`", text], []
     for loader in filter(medians.__contains__, LOADERS):
         cells = _cells(medians[loader], None if loader == _REFERENCE else medians.get(_REFERENCE))

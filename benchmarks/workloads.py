@@ -111,6 +111,7 @@ class Workload:
     shards: int = 0
     paths: tuple[str, ...] = ()  # of the shards, once they are written
     service_arguments: dict[str, Any] = field(default_factory=dict)  # for this package's loaders
+    peer_settings: dict[str, str] = field(default_factory=dict)  # by loader; see `loaders.Entry`
 
     def __len__(self) -> int:
         return self.items
@@ -133,7 +134,7 @@ class Workload:
         return replace(self, paths=paths)
 
     def settings(self) -> dict[str, Any]:
-        names = ("items", "batch_size", "workers", "step_s", "epochs", "service_arguments")
+        names = ("items", "batch_size", "workers", "step_s", "epochs", "service_arguments", "peer_settings")
         return {name: getattr(self, name) for name in names}
 
 

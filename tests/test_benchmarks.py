@@ -16,7 +16,7 @@ from PIL import Image
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))  # benchmarks/ is not installed
 
-from benchmarks import comparison, scaling  # noqa: E402
+from benchmarks import comparison, peer_settings, scaling  # noqa: E402
 from benchmarks.__main__ import main  # noqa: E402
 from benchmarks.consumer import read_epoch  # noqa: E402
 from benchmarks.loaders import LOADERS, PEERS, obstacle  # noqa: E402
@@ -115,7 +115,25 @@ def test_the_best_peer_is_the_fastest_that_ran_and_the_missing_are_named():
     speeds = {"torch": 100, "spdl": 200, "grain": 150, "ours": 700, "dataloader": 900}
     verdict = judge(target, {name: replace(PEER, samples_per_s=speed) for name, speed in speeds.items()})
     assert verdict.value == 3.5
-    assert "(spdl; without stock, nodes, batchgenerators)" in verdict.target
+    assert "(spdl; without tuned, stock, nodes, batchgenerators)" in verdict.target
+
+
+@pytest.mark.parametrize(
+    ("rates", "chosen"),
+    [
+        ({"": 100, "deep": 105}, ""),
+        ({"": 100, "deep": 120, "numpy": 130}, "numpy"),
+        ({"deep": 1}, "deep"),
+        ({}, ""),
+    ],
+)
+def test_a_peer_gets_another_setting_only_if_that_is_clearly_faster(rates, chosen):
+    assert peer_settings.choose(rates) == chosen
+
+
+def test_every_saved_setting_is_one_that_its_peer_has():
+    chosen = [pair for name in WORKLOADS for pair in peer_settings.saved(name).items()]
+    assert chosen and all(setting in LOADERS[peer].settings for peer, setting in chosen)
 
 
 @pytest.fixture
@@ -187,7 +205,7 @@ def test_peers_run_on_the_speed_workloads_and_one_that_is_missing_is_shown(
 ):
     for name in ("nodes", "spdl", "grain", "batchgenerators"):
         monkeypatch.setitem(LOADERS, name, LOADERS[name]._replace(folder=tmp_path))
-    assert bench("--workloads skewed --rounds 1") == (0, "torch stock ours dataloader")
+    assert bench("--workloads skewed --rounds 1") == (0, "torch tuned stock ours dataloader")
     assert bench("--workloads lidar --rounds 1") == (0, "torch stock ours dataloader")
     assert capsys.readouterr().out.split("## `skewed`")[-1].count("cannot run**: it is not installed") == 4
 

@@ -18,6 +18,7 @@ Loader = Iterable[dict[str, Any]]
 
 OTHER = Path(sys.prefix, "other")  # what `make` installs beside the environment, not into it
 PEERS_FOLDER = OTHER / "peers"
+DEEP = 8  # batches that a deep queue holds for each worker
 
 
 class Entry(NamedTuple):
@@ -26,6 +27,8 @@ class Entry(NamedTuple):
     distribution: str
     folder: Path | None = None  # goes in front of the measured process's import path
     streams: bool = True  # it is set up for tar shards too
+    # To try besides its first: "deep" or "shallow" queues, stacking with "numpy", "threads" or "processes".
+    settings: tuple[str, ...] = ()
 
     def version(self) -> str | None:
         """None if it is not installed."""
@@ -35,11 +38,23 @@ class Entry(NamedTuple):
 
 LOADERS = {
     "torch": Entry("torch's DataLoader", "torch_dataloader", "torch"),
-    "stock": Entry("MultiProcessingReadingService", "stock_service", "torchdata"),
-    "nodes": Entry("torchdata.nodes", "nodes", "torchdata", OTHER / "torchdata-0.11.0", streams=False),
-    "spdl": Entry("SPDL", "spdl_pipeline", "spdl_core", PEERS_FOLDER, streams=False),
-    "grain": Entry("Grain", "grain_dataset", "grain", PEERS_FOLDER, streams=False),
-    "batchgenerators": Entry("batchgenerators", "augmenter", "batchgenerators", PEERS_FOLDER, streams=False),
+    "tuned": Entry(
+        "torch's DataLoader, tuned", "torch_tuned", "torch", settings=("deep", "numpy", "deep numpy")
+    ),
+    "stock": Entry("MultiProcessingReadingService", "stock_service", "torchdata", settings=("shallow",)),
+    "nodes": Entry(
+        "torchdata.nodes",
+        "nodes",
+        "torchdata",
+        OTHER / "torchdata-0.11.0",
+        False,
+        ("deep", "deep numpy", "deep threads"),
+    ),
+    "spdl": Entry("SPDL", "spdl_pipeline", "spdl_core", PEERS_FOLDER, False, ("deep", "deep processes")),
+    "grain": Entry("Grain", "grain_dataset", "grain", PEERS_FOLDER, False, ("deep", "threads")),
+    "batchgenerators": Entry(
+        "batchgenerators", "augmenter", "batchgenerators", PEERS_FOLDER, False, ("deep",)
+    ),
     "ours": Entry("MemoryAwareReadingService", "our_service", "torchdata-ext"),
     "dataloader": Entry("torchdata_ext.DataLoader", "our_dataloader", "torchdata-ext"),
 }

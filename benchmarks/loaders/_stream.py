@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Sample, Workload
 
 
 @functools.lru_cache(maxsize=2)
@@ -27,12 +27,13 @@ def endless_batches(workload: Workload) -> Iterator[list[int]]:
         yield from index_batches(workload, epoch)
 
 
-def load_batch(workload: Workload, indices: list[int]) -> dict[str, Any]:
-    """Stack with NumPy, which is quicker than `default_collate` for a loader that needs no tensors."""
-    samples = [workload.load(index) for index in indices]
-    if workload.collate:
-        return workload.collate(samples)
+def stack(samples: list[Sample]) -> Sample:
+    """With NumPy, which is quicker than `default_collate` for a loader that needs no tensors."""
     return {key: np.array([np.asarray(sample[key]) for sample in samples]) for key in samples[0]}
+
+
+def load_batch(workload: Workload, indices: list[int]) -> Sample:
+    return (workload.collate or stack)([workload.load(index) for index in indices])
 
 
 class Epochs:

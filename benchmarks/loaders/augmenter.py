@@ -6,7 +6,7 @@ from typing import Any
 from batchgenerators.dataloading.data_loader import SlimDataLoaderBase
 from batchgenerators.dataloading.multi_threaded_augmenter import MultiThreadedAugmenter
 
-from benchmarks.loaders import Loader
+from benchmarks.loaders import DEEP, Loader
 from benchmarks.loaders._stream import Epochs, endless_batches, load_batch
 from benchmarks.workloads import Workload
 
@@ -21,5 +21,6 @@ class _Batches(SlimDataLoaderBase):
 
 
 def build(workload: Workload) -> Loader:
-    augmenter = MultiThreadedAugmenter(_Batches(workload, workload.batch_size), None, workload.workers)
+    depth = DEEP if "deep" in workload.peer_settings.get("batchgenerators", "") else 2
+    augmenter = MultiThreadedAugmenter(_Batches(workload, workload.batch_size), None, workload.workers, depth)
     return Epochs(workload, augmenter, augmenter._finish)

@@ -1,8 +1,10 @@
-"""Grain: one repeated stream, no reader threads, and batching last, which stacks into shared memory."""
+"""Grain: one repeated stream, and batching last, which in processes stacks into shared memory."""
+
+from dataclasses import replace
 
 import grain
 
-from benchmarks.loaders import Loader
+from benchmarks.loaders import DEEP, Loader
 from benchmarks.loaders._stream import Epochs, order
 from benchmarks.workloads import Sample, Workload
 
@@ -25,10 +27,17 @@ class _Repeated:
 
 
 def build(workload: Workload) -> Loader:
-    stream = iter(
-        grain.MapDataset.source(_Repeated(workload))
-        .to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
-        .batch(workload.batch_size, batch_fn=workload.collate)
-        .mp_prefetch(grain.MultiprocessingOptions(workload.workers, per_worker_buffer_size=2))
-    )
+    setting, workers = workload.peer_settings.get("grain", ""), workload.workers
+    if "threads" in setting:
+        source, reading = (
+            _Repeated(replace(workload, workers=1)),
+            (workers, DEEP * workers * workload.batch_size),
+        )
+    else:
+        source, reading = _Repeated(workload), (0, 0)
+    samples = grain.MapDataset.source(source).to_iter_dataset(grain.ReadOptions(*reading))
+    batches = samples.batch(workload.batch_size, batch_fn=workload.collate)
+    if "threads" not in setting:
+        batches = batches.mp_prefetch(grain.MultiprocessingOptions(workers, DEEP if "deep" in setting else 2))
+    stream = iter(batches)
     return Epochs(workload, stream, stream.close)

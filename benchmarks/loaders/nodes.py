@@ -1,4 +1,4 @@
-"""torchdata.nodes: a `ParallelMapper` with processes, each of which makes whole batches."""
+"""torchdata.nodes: a `ParallelMapper` whose workers each make whole batches."""
 
 import functools
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from torch.utils.data import default_collate
 from torchdata import nodes
 
-from benchmarks.loaders import Loader
-from benchmarks.loaders._stream import Epochs, endless_batches
+from benchmarks.loaders import DEEP, Loader
+from benchmarks.loaders._stream import Epochs, endless_batches, load_batch
 from benchmarks.workloads import Workload
 
 
@@ -19,8 +19,14 @@ def _load_batch(workload: Workload, indices: list[int]) -> Any:
 def build(workload: Workload) -> Loader:
     # One endless stream, because the mapper starts new processes for each pass.
     batches = nodes.IterableWrapper(endless_batches(workload))
-    load = functools.partial(_load_batch, workload)
-    mapper = nodes.ParallelMapper(
-        batches, load, workload.workers, in_order=True, method="process", multiprocessing_context="fork"
+    setting = workload.peer_settings.get("nodes", "")
+    method = "thread" if "threads" in setting else "process"
+    load = functools.partial(
+        load_batch if "numpy" in setting or method == "thread" else _load_batch, workload
     )
+    mapper = nodes.ParallelMapper(
+        batches, load, workload.workers, in_order=True, method=method, multiprocessing_context="fork"
+    )
+    if "deep" in setting:
+        mapper = nodes.Prefetcher(mapper, DEEP * workload.workers)
     return Epochs(workload, iter(nodes.Loader(mapper)), lambda: None)

@@ -1,13 +1,15 @@
-"""SPDL: threads that each make whole batches, in input order, in one pipeline that outlives the epochs."""
+"""SPDL: workers that each make whole batches, in input order, in one pipeline that outlives the epochs."""
 
 import functools
 import itertools
+import multiprocessing
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from spdl.pipeline import PipelineBuilder
 
-from benchmarks.loaders import Loader
+from benchmarks.loaders import DEEP, Loader
 from benchmarks.loaders._stream import index_batches, load_batch
 from benchmarks.workloads import Workload
 
@@ -30,10 +32,15 @@ class _Running:
 
 
 def build(workload: Workload) -> Loader:
+    setting, load = workload.peer_settings.get("spdl", ""), functools.partial(load_batch, workload)
+    executor = None
+    if "processes" in setting:
+        executor = ProcessPoolExecutor(workload.workers, multiprocessing.get_context("fork"))
+        executor.submit(int).result()  # forks before the pipeline has threads
     return _Running(
         PipelineBuilder()
         .add_source(_Sampler(workload), continuous=True)
-        .pipe(functools.partial(load_batch, workload), concurrency=workload.workers, output_order="input")
-        .add_sink()
+        .pipe(load, concurrency=workload.workers, executor=executor, output_order="input")
+        .add_sink(DEEP * workload.workers if "deep" in setting else 3)
         .build(num_threads=workload.workers, use_thread_output_queue=True)
     )

@@ -1,4 +1,4 @@
-"""torchdata's own reading service, with its defaults."""
+"""torchdata's own reading service."""
 
 from benchmarks.loaders import Loader
 from benchmarks.loaders._graph import graph
@@ -14,4 +14,6 @@ class _Unstopped(DataLoader2):
 
 
 def build(workload: Workload) -> Loader:
-    return _Unstopped(graph(workload), reading_service=MultiProcessingReadingService(workload.workers))
+    counts = (2, 2) if "shallow" in workload.peer_settings.get("stock", "") else ()  # by default 10 and 10
+    service = MultiProcessingReadingService(workload.workers, None, *counts)
+    return _Unstopped(graph(workload), reading_service=service)
