@@ -1,8 +1,12 @@
 """How work reaches real workers: several tiny batches at once, and nothing left behind a slow sample."""
 
+import itertools
 import os
+import threading
+import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from support import DieOnce, Log, assert_same, draws, indices, numbers, same, wait_until
@@ -76,6 +80,53 @@ def test_an_item_among_them_that_always_kills_is_named_in_its_place(make_loader,
         for batch in make_loader(graph(before=lambda n: os._exit(3) if n == 810 else n)):
             seen += batch["index"].tolist()
     assert seen == list(range(808))
+
+
+def test_a_slow_batch_among_them_does_not_wait_for_later_ones(make_loader, bundling, tmp_path):
+    def wait(index):
+        time.sleep(0.06 * (index == 801))
+        wait_until(lambda: index not in (805, 809) or (tmp_path / "seen").exists())
+        return index
+
+    seen = []
+    for batch in make_loader(graph(before=wait), num_workers=1):
+        seen += batch["index"].tolist()
+        if seen[-1] == 803:
+            (tmp_path / "seen").touch()
+    assert seen == list(range(1603))
+
+
+def test_a_timeout_comes_after_every_batch_before_it(make_loader, bundling):
+    seen = []
+    with pytest.raises(WorkerError, match="item 815"):
+        for batch in make_loader(graph(before=lambda n: time.sleep(600) if n == 815 else n), timeout=3):
+            seen += batch["index"].tolist()
+    assert seen == list(range(812))
+
+
+def test_stuck_workers_are_not_polled(make_loader, bundling, tmp_path):
+    def wait(index):
+        if index >= 800 and not (tmp_path / "go").exists():
+            (tmp_path / "stuck").touch()
+            wait_until((tmp_path / "go").exists)
+        return index
+
+    batches = iter(make_loader(graph(before=wait), num_workers=1))
+    assert indices(itertools.islice(batches, 190)) == list(range(760))
+    wait_until((tmp_path / "stuck").exists)
+    (thread,) = (thread for thread in threading.enumerate() if thread.name == "torchdata_ext scheduler")
+
+    def sleeps():
+        return psutil.Process(thread.native_id).num_ctx_switches().voluntary
+
+    def is_still():
+        before = sleeps()
+        time.sleep(0.2)
+        return sleeps() == before
+
+    assert any(is_still() for _ in range(50))
+    (tmp_path / "go").touch()
+    assert indices(batches) == list(range(760, 1603))
 
 
 def test_an_integer_too_large_for_a_tensor_fails_as_in_torch(make_loader):

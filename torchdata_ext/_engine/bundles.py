@@ -35,17 +35,19 @@ class BundlingScheduler(PooledScheduler):
             return False
         if len(link.tasks) + count > profile.depth:
             return False
-        units = self._open_several(count)
+        units = self._open_several(count, most)
         if units:
             self._send_several(link, units, description, row_bytes, reserved)
         return bool(units or self._undispatched)
 
-    def _open_several(self, count: int) -> list[Batch]:
+    def _open_several(self, count: int, bytes_each: int) -> list[Batch]:
         """Up to ``count`` full batches that follow one another. Any other is left for a task of its own."""
         units: list[Batch] = []
         while len(units) < count and not self._fed_out and (unit := self._open_one()) is not None:
             self._open.append(unit)
-            if len(unit.items) != self._tail.batch_size or (units and unit.index != units[-1].index + 1):
+            follows = not units or unit.index == units[-1].index + 1
+            fits = (len(units) + 1) * bytes_each <= self.budget.free  # its items are charged by now
+            if not (follows and fits and len(unit.items) == self._tail.batch_size):
                 self._undispatched.append(unit)
                 break
             units.append(unit)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import pickle
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ from torchdata_ext._transport import codec, delivery, items, parcels, rows
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import Piece, RowBuffer
 from torchdata_ext._transport.measure import size_of
+
+_LONGEST_BUNDLE_S = 0.05  # then the batches that are done are sent, and the rest handed back
 
 
 def _no_rows(row: int, sample: Any) -> None:
@@ -78,17 +81,20 @@ class Pooled:
         # Boxed items are left to their own batch, since opening one can fail.
         samples = self._samples(task.items, task.batch * size) if items.all_ints(task.items) else None
         results: list[Any] = []
-        largest = 0
+        largest, overdue_at = 0, time.monotonic() + _LONGEST_BUNDLE_S
         for number, buffer in enumerate(task.buffers):
             chunk, target = task.items[number * size : (number + 1) * size], RowBuffer(task.layout, buffer)
             load = m.Load(task.batch + number, size, 0, chunk, target, None, False, *limits)
             reply, files = self._attempt(load, samples)
             piece = reply.result
             if reply.halted or not isinstance(piece, Piece) or piece.loose or piece.parcel.spans:
-                results += [reply, *[m.Reply(None)] * (len(task.buffers) - number - 1)]
+                results.append(reply)
                 break
             results.append(piece.parcel.stream)
             largest = max(largest, reply.sample_bytes)
+            if time.monotonic() > overdue_at:
+                break
+        results += [m.Reply(None)] * (len(task.buffers) - len(results))
         return m.Reply(m.Several(results), largest), files
 
     def _load(self, task: m.Load, samples: Iterator[Any] | None) -> Answer:

@@ -21,7 +21,7 @@ _SETTLED_BATCHES = 4
 
 
 class Profile:
-    def __init__(self, tail: Tail, workers: int) -> None:
+    def __init__(self, tail: Tail, workers: int, timed: bool = False) -> None:
         self.seconds: float | None = None  # for one sample
         self.loose = Estimate()  # bytes of a whole sample
         self.plain = Estimate()  # bytes of what does not go into rows
@@ -29,7 +29,9 @@ class Profile:
         self.depth = 2  # tasks to keep queued for a worker
         self.indivisible = tail.in_turn  # samples cannot leave the worker that loads them
         self._tail, self._workers = tail, workers
-        self._can_bundle = tail.only_joins and not tail.sizes_vary and tail.batch_size % tail.grain == 0
+        # A timeout must come after every batch before the one that hangs, and a bundle would hold some back.
+        regular = not tail.sizes_vary and tail.batch_size % tail.grain == 0
+        self._can_bundle = tail.only_joins and regular and not timed
         self._slowest_s = 1e-7
         self._layout: bytes | None = None
         self._doubt = -1  # samples that must still agree before the layout is used; -1 before the first

@@ -40,6 +40,7 @@ from torchdata_ext._system import heap
 from torchdata_ext._transport.pool import Pool
 
 _LONGEST_NAP_S = 0.005
+_MOST_NAPS = 4  # in a row with no news: workers that are stuck are not polled
 
 
 class Pump:
@@ -58,7 +59,7 @@ class Pump:
         self._context = Context(
             self.crew.links, plan.workers, self.pool, self.window, notices.warn_once, plan.in_order
         )
-        self._profile = Profile(tail, plan.workers) if tail else None
+        self._profile = Profile(tail, plan.workers, settings.timeout is not None) if tail else None
         self._intermission = Intermission(self.crew, self.waker, plan, settings, notices, self.closing)
         self._serial = self._budget_bytes = 0
         self.thread = threading.Thread(target=self._main, name="torchdata_ext scheduler", daemon=True)
@@ -158,7 +159,7 @@ class Pump:
             self.crew, scheduler, run, self._serial, self._plan, self._settings, self._notices
         )
         self.window.begin_epoch()
-        self._context.head_began_with = None
+        self._context.head_began_with, naps = None, 0
         while not (run.stopped or self.runs or self.closing.is_set()):
             supervisor.enlist()
             if not run.started.is_set():
@@ -179,9 +180,10 @@ class Pump:
                 supervisor.time_out()
                 continue
             wake_at = min(filter(None, (deadline, scheduler.wake_at)), default=None)
-            if self._gather_news(scheduler.slack_s):
-                wake_at = now
+            if naps < _MOST_NAPS and self._gather_news(scheduler.slack_s):
+                wake_at, naps = now, naps + 1
             for link, dead in self.crew.wait(self.waker, wake_at and wake_at - now):
+                naps = 0
                 if link.alive:
                     supervisor.hear(link, dead)
 
