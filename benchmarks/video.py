@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from pathlib import Path
 
 import av
@@ -25,6 +26,7 @@ HEIGHT, WIDTH, FPS, KEYFRAME_INTERVAL = 240, 320, 30, 30
 BATCH, WORKERS = 32, 2
 EPOCH_TOLERANCE = 1.05
 LEVEL_TOLERANCE_MIB = 16
+FIXED_WORK = np.random.default_rng(0).integers(0, 16, 1 << 15, np.uint8).tobytes()
 LOADERS = {
     "ours": "VideoFrames, MemoryAwareReadingService",
     "torch": "VideoFrames, torch's DataLoader",
@@ -93,6 +95,13 @@ def memory_mib():
     return sum(getattr(reading, "pss", reading.uss) for reading in readings) / 2**20
 
 
+def pace_s():
+    """The CPU time of some fixed work, which shows how fast a shared machine is just now."""
+    start = time.thread_time()
+    zlib.compress(FIXED_WORK)
+    return time.thread_time() - start
+
+
 def run(name, directory, epochs):
     """One loader, in this process."""
     torch.manual_seed(0)
@@ -100,10 +109,13 @@ def run(name, directory, epochs):
     baseline, start = memory_mib(), time.perf_counter()
     dataset = OpenPerFrame(paths) if name == "reopen" else VideoFrames(paths)
     result = {"frames": len(dataset), "setup_s": time.perf_counter() - start, "epoch_s": [], "mib": []}
+    result["pace_s"] = []
     loader = make_loader(name, dataset)
     for _ in range(epochs):
         start = time.perf_counter()
-        seen = sum(len(batch) for batch in loader)
+        sizes, paces = zip(*((len(batch), pace_s()) for batch in loader), strict=True)
+        seen = sum(sizes)
+        result["pace_s"].append(statistics.mean(paces))
         result["epoch_s"].append(time.perf_counter() - start)
         result["mib"].append(memory_mib() - baseline)
         if seen != len(dataset):
@@ -146,6 +158,10 @@ def report(videos, results):
         return
     (first, *later), mib = results["ours"]["epoch_s"], results["ours"]["mib"]
     slowest, growth = max(later) / first, max(mib[1:]) - mib[0]
+    first_paced, *later_paced = results["ours"]["epoch_s"] / results["ours"]["pace_s"]
+    print(f"\nOurs, s: {' '.join(f'{seconds:.1f}' for seconds in (first, *later))}")
+    paced = [first * each / first_paced for each in (first_paced, *later_paced)]
+    print(f"At the machine's pace in epoch 1: {' '.join(f'{seconds:.1f}' for seconds in paced)}")
     checks = [
         (slowest <= EPOCH_TOLERANCE, f"the slowest later epoch takes {slowest:.2f} times epoch 1"),
         (growth <= LEVEL_TOLERANCE_MIB, f"memory changes by at most {growth:+.0f} MiB after epoch 1"),
