@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import deque
 
-WIDEST_WINDOW = 32  # batches for each worker, unless the user fixes it
 _SMALL_PREFETCH_BYTES = 2 << 20  # small batches are prefetched up to this, without being asked for
 _RECENT = 32
 _REVIEW_S = 0.25
@@ -72,7 +71,7 @@ class Window:
         self._was_full, self._least_ready = False, math.inf
 
     def note_batch(self, nbytes: int) -> None:
-        self._cheap = min(_CHEAP_WINDOW_BYTES // max(1, nbytes), WIDEST_WINDOW * self._workers)
+        self._cheap = min(_CHEAP_WINDOW_BYTES // max(1, nbytes), 32 * self._workers)
         self._for_small = min(_SMALL_PREFETCH_BYTES // max(1, nbytes), 16 * self._workers)
         self._resize()
 

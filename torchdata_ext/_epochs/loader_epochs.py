@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from torchdata_ext._engine.budget import WIDEST_WINDOW
 from torchdata_ext._engine.engine import Engine
 from torchdata_ext._engine.notices import Notices
 from torchdata_ext._engine.settings import Settings
@@ -19,6 +18,8 @@ from torchdata_ext._epochs.sampler_draws import SamplerDraws
 from torchdata_ext._epochs.sampling import Reach, Sampling
 from torchdata_ext._plan import seeding, torch_loader
 from torchdata_ext._plan.sharding import Rank
+
+_READ_AHEAD = 16  # batches for each worker. With 32, tiny samples load 10% faster, but peak above torch
 
 
 class Pass:
@@ -111,7 +112,7 @@ class LoaderEpochs:
         workers, draws, sampling = settings.num_workers, self._sampler_draws(loader), None
         if not isinstance(loader.dataset, IterableDataset):
             torchs = max(1, loader.prefetch_factor or 2) * workers
-            reach = Reach(max(torchs, settings.fixed_window() or WIDEST_WINDOW * workers), torchs)
+            reach = Reach(max(torchs, settings.fixed_window() or _READ_AHEAD * workers), torchs)
             sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
             whole = torch_loader.fetches_whole_batches(loader)
             sampling = Sampling(sampler, whole, bool(workers), reach, draws)
