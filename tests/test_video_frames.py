@@ -1,4 +1,5 @@
 import copy
+import ctypes
 import os
 import pickle
 import random
@@ -586,3 +587,25 @@ def test_a_tag_that_is_not_utf8_does_no_harm(tmp_path):
     assert b"Lavf" in path.read_bytes()  # the muxer's name, in the "encoder" tag
     path.write_bytes(path.read_bytes().replace(b"Lavf", b"\xff\xfe\xe9\xe8"))
     assert torch.equal(torch.stack(list(VideoFrames([path]))), torch.stack(expected))
+
+
+class HeapInfo(ctypes.Structure):
+    """glibc's mallinfo2."""
+
+    _fields_ = (("before", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
+
+
+def test_seeking_leaks_no_memory(tmp_path):
+    info = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if info is None:
+        pytest.skip("needs glibc 2.33")
+    info.restype = HeapInfo
+    dataset = VideoFrames(make(tmp_path, "h264-no-b", "mp4"))
+
+    def growth():
+        before = info().in_use
+        for _ in range(500):
+            dataset[0], dataset[18]  # going back is a seek
+        return info().in_use - before
+
+    assert min(growth() for _ in range(4)) < 500 * 32  # a dropped packet takes 144 bytes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -75,9 +76,11 @@ class Container:
         """The stream's packets from the current position, less empty ones, which would end the decoding."""
         av = import_av()
         try:
-            for packet in self._input.demux(self.stream):
-                if packet.size:
-                    yield packet
+            # PyAV 18 frees a generator's own packet when it is closed, but not when it is dropped.
+            with contextlib.closing(self._input.demux(self.stream)) as packets:
+                for packet in packets:
+                    if packet.size:
+                        yield packet
         except av.FFmpegError as error:
             raise ValueError(
                 f"{self.path} cannot be read to its end ({error.strerror}): it is truncated or damaged. "
