@@ -29,7 +29,6 @@ class Link:
         self.tasks: deque[Any] = deque()  # the scheduler's records of what awaits a reply
         self.growth = Growth()
         self._attached: set[int] = set()
-        self._recalled = False
         self._pidfd: io.FileIO | None = None
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             near, far = socket.socketpair()
@@ -48,6 +47,10 @@ class Link:
             with contextlib.suppress(AttributeError, OSError):
                 self._pidfd = forks.private(io.FileIO(os.pidfd_open(self.pid)))
             ours.pop_all()
+
+    @property
+    def _recalled(self) -> bool:
+        return bool(self.status.cells[status.RECALLED])
 
     @property
     def available(self) -> bool:
@@ -70,7 +73,7 @@ class Link:
 
     def send(self, message: object) -> None:
         if self._recalled and not self.tasks:
-            self._recalled, self.status.cells[status.RECALLED] = False, 0
+            self.status.cells[status.RECALLED] = 0
         self.channel.put(message)
 
     def recall(self, positions: range) -> bool:
@@ -81,7 +84,7 @@ class Link:
         """
         cells = self.status.cells
         if cells[status.POSITION] in positions:
-            self._recalled, cells[status.RECALLED] = True, 1
+            cells[status.RECALLED] = 1
             status.fence()
         return self._recalled and cells[status.POSITION] in positions
 

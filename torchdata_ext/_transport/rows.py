@@ -43,12 +43,12 @@ class Layout:
         self.root = root
         self.fields = [leaf for leaf in structure.leaves(root) if isinstance(leaf, structure.Array)]
         self.row_bytes = sum(field.nbytes for field in self.fields)
-        plain = [leaf.cls for leaf in structure.leaves(root) if isinstance(leaf, structure.Plain)]
+        columns = list(structure.columns(root))
+        plain = [cls for cls, _ in columns]
         # What a sample takes outside the rows, if that cannot vary.
         self.plain_bytes = size_of([0] * len(plain)) if set(plain) <= {int, float, bool} else None
         self._collators = [
-            (_collate_ints if cls is int else _compat.collate, gather)
-            for cls, gather in structure.columns(root)
+            (_collate_ints if cls is int else _compat.collate, gather) for cls, gather in columns
         ]
         self._spans: dict[int, list[tuple[int, int]]] = {}
 
