@@ -26,6 +26,7 @@ from torchdata_ext import DataLoader2, MemoryAwareReadingService, SharedList, fr
 MIB = 1 << 20
 RECORDS, SAMPLES, INDICES = 500_000, 120_000, 20_000_000
 PARTS, BATCH, READINGS = 60, 256, 10
+STRETCH, TURNS = 200, 6  # batches in one turn, and turns for each set of workers
 MOST_MIB, FIRST_BATCH_S, SLOWEST_RATIO, INDEX_BYTES = 100, 2.0, 0.95, 8
 RECORD_LOADERS = {  # the name, and the bytes for each record that must be free before it is run
     "ours": ("SharedList, MemoryAwareReadingService", 500),
@@ -122,22 +123,39 @@ def run_records(name, count):
     return {**result, "records_mib": (built - empty) / MIB, "more_mib": more / MIB}
 
 
+def stretch_rate(loader, count):
+    """Samples a second over the start of an epoch, after its first batch."""
+    batches = iter(loader)
+    indices, start = [next(batches)["index"].numpy().copy()], time.perf_counter()
+    indices += [batch["index"].numpy().copy() for batch in itertools.islice(batches, STRETCH)]
+    rate = sum(map(len, indices[1:])) / (time.perf_counter() - start)
+    check_once(np.unique(np.concatenate(indices), return_counts=True)[1])
+    if sum(map(len, indices)) != min(count, (STRETCH + 1) * BATCH):
+        raise SystemExit("the loader ended its epoch early")
+    return rate
+
+
 def run_parts(_, count):
-    """Both loaders in one process, in alternating epochs, so that the machine's drift meets both alike."""
-    size = max(1, count // PARTS)
+    """One dataset, many, and a copy of the one, which shows what noise alone does to a ratio.
+
+    The machine's speed drifts within seconds, so the loaders take short turns, and each turn gives a ratio.
+    Two sets of workers also differ by some percent for as long as they live, so several sets are used.
+    """
+    size = count // PARTS
     parts = torch.utils.data.ConcatDataset([Tokens(part * size, size) for part in range(PARTS)])
-    datasets = {"one": Tokens(0, len(parts)), "many": parts}
-    loaders = {name: ours(from_dataset(d).shuffle().sharding_filter(), 2) for name, d in datasets.items()}
-    rates = {name: [] for name in loaders}
-    for name in ["one", "many", "many", "one"] * 3:
-        seen, start = np.zeros(len(parts), np.uint8), time.perf_counter()
-        for batch in loaders[name]:
-            seen[batch["index"].numpy()] += 1
-        rates[name].append(len(parts) / (time.perf_counter() - start))
-        check_once(seen)
-    for loader in loaders.values():
-        loader.shutdown()
-    return {name: statistics.median(values[1:]) for name, values in rates.items()}
+    datasets = {"one": Tokens(0, len(parts)), "many": parts, "copy": Tokens(0, len(parts))}
+    orders, turns = itertools.cycle(itertools.permutations(datasets)), []
+    for order in itertools.permutations(datasets):
+        loaders = {name: ours(from_dataset(datasets[name]).shuffle().sharding_filter(), 2) for name in order}
+        rates = [
+            {name: stretch_rate(loaders[name], len(parts)) for name in names}
+            for names in (order, *itertools.islice(orders, TURNS))
+        ]
+        turns += rates[1:]  # the first starts the workers
+        for loader in loaders.values():
+            loader.shutdown()
+    ratios = {name: statistics.median(turn[name] / turn["one"] for turn in turns) for name in datasets}
+    return {**ratios, "rate": statistics.median(turn["one"] for turn in turns)}
 
 
 def run_indices(name, count):
@@ -214,11 +232,14 @@ def report_records(options):
 
 
 def report_parts(options):
-    count = max(PARTS, round(SAMPLES * options.scale))
+    count = max(PARTS * BATCH, round(SAMPLES * options.scale))
     print(f"\n## {count:,} samples of 1 KiB in one dataset and in {PARTS}, shuffled, 2 workers\n")
     result = measure("parts", {"ours": 0}, count, options.rounds)["ours"]
-    table(["Datasets", "Samples/s"], [["1", f"{result['one']:,.0f}"], [str(PARTS), f"{result['many']:,.0f}"]])
-    ratio = result["many"] / result["one"]
+    ratio = result["many"]
+    table(
+        ["One dataset, samples/s", f"{PARTS} datasets / one", "A copy of the one / one"],
+        [[f"{result['rate']:,.0f}", f"{ratio:.3f}", f"{result['copy']:.3f}"]],
+    )
     verdict(ratio >= SLOWEST_RATIO, f"{PARTS} datasets load at {ratio:.2f} times the speed of one")
 
 

@@ -2,6 +2,9 @@
 
 Targets: epochs 2 to 10 take at most 5% longer than epoch 1, memory is level, and the 8 videos load faster
 than with a dataset that opens the file for each frame under torch's DataLoader. A miss is only reported.
+
+A shared machine's speed drifts by more than 5%. So after each batch the calling process decodes one fixed
+frame with PyAV alone, and epochs are compared both by the clock and in units of that frame's CPU time.
 """
 
 import argparse
@@ -11,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import zlib
 from pathlib import Path
 
 import av
@@ -26,7 +28,6 @@ HEIGHT, WIDTH, FPS, KEYFRAME_INTERVAL = 240, 320, 30, 30
 BATCH, WORKERS = 32, 2
 EPOCH_TOLERANCE = 1.05
 LEVEL_TOLERANCE_MIB = 16
-FIXED_WORK = np.random.default_rng(0).integers(0, 16, 1 << 15, np.uint8).tobytes()
 LOADERS = {
     "ours": "VideoFrames, MemoryAwareReadingService",
     "torch": "VideoFrames, torch's DataLoader",
@@ -95,10 +96,9 @@ def memory_mib():
     return sum(getattr(reading, "pss", reading.uss) for reading in readings) / 2**20
 
 
-def pace_s():
-    """The CPU time of some fixed work, which shows how fast a shared machine is just now."""
+def pace_s(control):
     start = time.thread_time()
-    zlib.compress(FIXED_WORK)
+    control[min(len(control), KEYFRAME_INTERVAL) // 2]
     return time.thread_time() - start
 
 
@@ -106,23 +106,23 @@ def run(name, directory, epochs):
     """One loader, in this process."""
     torch.manual_seed(0)
     paths = sorted(map(str, directory.iterdir()))
+    control = OpenPerFrame(paths[:1])
     baseline, start = memory_mib(), time.perf_counter()
     dataset = OpenPerFrame(paths) if name == "reopen" else VideoFrames(paths)
     result = {"frames": len(dataset), "setup_s": time.perf_counter() - start, "epoch_s": [], "mib": []}
-    result["pace_s"] = []
-    loader = make_loader(name, dataset)
+    loader, pace = make_loader(name, dataset), []
     for _ in range(epochs):
         start = time.perf_counter()
-        sizes, paces = zip(*((len(batch), pace_s()) for batch in loader), strict=True)
+        sizes, paces = zip(*((len(batch), pace_s(control)) for batch in loader), strict=True)
         seen = sum(sizes)
-        result["pace_s"].append(statistics.mean(paces))
+        pace.append(statistics.mean(paces))
         result["epoch_s"].append(time.perf_counter() - start)
         result["mib"].append(memory_mib() - baseline)
         if seen != len(dataset):
             raise SystemExit(f"{name} gave {seen} frames of {len(dataset)}")
     if name == "ours":
         loader.shutdown()
-    return result
+    return {**result, "paced_s": (np.divide(result["epoch_s"], pace) * pace[0]).tolist()}
 
 
 def measure(names, directory, epochs, rounds):
@@ -156,16 +156,19 @@ def report(videos, results):
         )
     if "ours" not in results:
         return
-    (first, *later), mib = results["ours"]["epoch_s"], results["ours"]["mib"]
-    slowest, growth = max(later) / first, max(mib[1:]) - mib[0]
-    first_paced, *later_paced = results["ours"]["epoch_s"] / results["ours"]["pace_s"]
-    print(f"\nOurs, s: {' '.join(f'{seconds:.1f}' for seconds in (first, *later))}")
-    paced = [first * each / first_paced for each in (first_paced, *later_paced)]
-    print(f"At the machine's pace in epoch 1: {' '.join(f'{seconds:.1f}' for seconds in paced)}")
-    checks = [
-        (slowest <= EPOCH_TOLERANCE, f"the slowest later epoch takes {slowest:.2f} times epoch 1"),
-        (growth <= LEVEL_TOLERANCE_MIB, f"memory changes by at most {growth:+.0f} MiB after epoch 1"),
-    ]
+    mib = results["ours"]["mib"]
+    growth = max(mib[1:]) - mib[0]
+    checks = [(growth <= LEVEL_TOLERANCE_MIB, f"memory changes by at most {growth:+.0f} MiB after epoch 1")]
+    for key, basis in {"epoch_s": "by the clock", "paced_s": "at the machine's pace in epoch 1"}.items():
+        times = results["ours"][key]
+        print(f"\nOurs {basis}, s: {' '.join(f'{seconds:.1f}' for seconds in times)}")
+        slowest = max(times[1:]) / times[0]
+        checks.append(
+            (
+                slowest <= EPOCH_TOLERANCE,
+                f"{basis}, the slowest later epoch takes {slowest:.2f} times epoch 1",
+            )
+        )
     if videos == 8 and "reopen" in rates:
         speed = rates["ours"] / rates["reopen"]
         checks.append((speed > 1, f"{speed:.2f} times the speed of opening the file for each frame"))
