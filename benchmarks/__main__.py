@@ -19,7 +19,7 @@ from benchmarks import peer_settings, report
 from benchmarks.comparison import Comparison
 from benchmarks.loaders import LOADERS
 from benchmarks.measure import MEMINFO
-from benchmarks.photo import sample_photo, write_jpeg
+from benchmarks.photo import as_jpeg, sample_photo
 from benchmarks.results import Results, machine
 from benchmarks.workloads import SPEED_WORKLOADS, WORKLOADS, Workload
 
@@ -126,10 +126,9 @@ def _prepare(name: str, scale: float, options: argparse.Namespace, folder: Path)
         if source is None:
             sys.exit(f"{name} needs a photograph: run `make bench`, which installs one, or pass --photo")
         try:
-            write_jpeg(source, folder / "photo.jpg")
+            workload = workload.with_photo(as_jpeg(source))
         except OSError as error:
             sys.exit(f"cannot read the photograph ({error}): pass another with --photo")
-        workload = workload.with_photo(folder / "photo.jpg")
     arguments = workload.service_arguments | dict(options.service)
     return replace(workload, service_arguments=arguments, peer_settings=peer_settings.saved(name))
 

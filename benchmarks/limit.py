@@ -7,15 +7,13 @@ has no order, no seeds, no messages and no consumer. Its epochs alternate with o
 import argparse
 import multiprocessing
 import statistics
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 
 from benchmarks.consumer import read_epoch
 from benchmarks.loaders import builder
-from benchmarks.photo import sample_photo, write_jpeg
+from benchmarks.photo import as_jpeg, sample_photo
 from benchmarks.report import table
 from benchmarks.workloads import SPEED_WORKLOADS, WORKLOADS, Workload
 from torchdata_ext._system import heap
@@ -55,10 +53,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1 or (photo := sample_photo()) is None:
         parser.error("--rounds must be at least 1, and `make bench` must have installed its photograph")
-    with tempfile.TemporaryDirectory() as folder:
-        write_jpeg(photo, path := Path(folder, "photo.jpg"))
-        workloads = {name: WORKLOADS[name] for name in _NAMES}
-        workloads = {name: w.with_photo(path) if w.needs_photo else w for name, w in workloads.items()}
+    workloads = {name: WORKLOADS[name] for name in _NAMES}
+    workloads = {name: w.with_photo(as_jpeg(photo)) if w.needs_photo else w for name, w in workloads.items()}
     rows = [_row(name, workload, options.rounds) for name, workload in workloads.items()]
     print(table(["Workload", "Limit, samples/s", "Ours", "Share of the limit"], rows))
 

@@ -6,13 +6,12 @@ Every setting keeps the order of batches and the workload's number of workers. M
 import argparse
 import json
 import sys
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.comparison import Comparison
 from benchmarks.loaders import LOADERS, PEERS
-from benchmarks.photo import sample_photo, write_jpeg
+from benchmarks.photo import as_jpeg, sample_photo
 from benchmarks.report import table
 from benchmarks.workloads import SPEED_WORKLOADS, WORKLOADS, Workload
 
@@ -64,9 +63,7 @@ def main() -> None:
     for name in options.workloads:
         workload = WORKLOADS[name].scaled(_SCALES.get(name, 1))
         if workload.needs_photo:
-            with tempfile.TemporaryDirectory() as folder:
-                write_jpeg(photo, Path(folder, "photo.jpg"))
-                workload = workload.with_photo(Path(folder, "photo.jpg"))
+            workload = workload.with_photo(as_jpeg(photo))
         rates = _search(name, workload, options.rounds)
         chosen = {peer: setting for peer in rates if (setting := choose(rates[peer]))}
         SAVED.write_text(json.dumps(json.loads(SAVED.read_text()) | {name: chosen}, indent=1) + "\n")

@@ -1,5 +1,6 @@
 """The photograph that the jpeg workload decodes."""
 
+import io
 import sys
 from pathlib import Path
 
@@ -17,7 +18,8 @@ def sample_photo() -> Path | None:
     return next(filter(Path.exists, paths), None)
 
 
-def write_jpeg(source: Path, destination: Path) -> None:
-    """Store any picture at the size and quality that the workload is defined for."""
-    with Image.open(source) as picture:
-        ImageOps.fit(picture.convert("RGB"), _SIZE).save(destination, "JPEG", quality=_QUALITY)
+def as_jpeg(source: Path) -> bytes:
+    """Any picture, at the size and quality that the workload is defined for."""
+    with Image.open(source) as picture, io.BytesIO() as encoded:
+        ImageOps.fit(picture.convert("RGB"), _SIZE).save(encoded, "JPEG", quality=_QUALITY)
+        return encoded.getvalue()

@@ -124,8 +124,8 @@ class Workload:
         batches = max(1, round(self.items * scale / self.batch_size))
         return replace(self, items=batches * self.batch_size)
 
-    def with_photo(self, path: Path) -> "Workload":
-        return replace(self, load=partial(self.load, path.read_bytes()), needs_photo=False)
+    def with_photo(self, jpeg: bytes) -> "Workload":
+        return replace(self, load=partial(self.load, jpeg), needs_photo=False)
 
     def with_shards(self, folder: Path) -> "Workload":
         paths = tuple(str(folder / f"{number}.tar") for number in range(self.shards))

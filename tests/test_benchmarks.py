@@ -21,7 +21,7 @@ from benchmarks.__main__ import main  # noqa: E402
 from benchmarks.consumer import read_epoch  # noqa: E402
 from benchmarks.loaders import LOADERS, PEERS, obstacle  # noqa: E402
 from benchmarks.measure import RunFailed, ready  # noqa: E402
-from benchmarks.photo import write_jpeg  # noqa: E402
+from benchmarks.photo import as_jpeg  # noqa: E402
 from benchmarks.records import Epoch, Figures, Timeline, figures_of, median_of  # noqa: E402
 from benchmarks.targets import BEST_PEER, TARGETS, judge  # noqa: E402
 from benchmarks.workloads import WORKLOADS  # noqa: E402
@@ -50,8 +50,7 @@ def test_a_sample_has_its_index_and_its_stated_size(name, size, tmp_path):
     workload = WORKLOADS[name]
     if workload.needs_photo:
         Image.effect_noise((90, 200), 40).save(tmp_path / "any.png")
-        write_jpeg(tmp_path / "any.png", tmp_path / "photo.jpg")
-        workload = workload.with_photo(tmp_path / "photo.jpg")
+        workload = workload.with_photo(as_jpeg(tmp_path / "any.png"))
     sample = workload[5]
     assert sample.pop("index") == 5
     assert sum(np.asarray(value).nbytes for value in sample.values()) == size
