@@ -16,6 +16,7 @@ import pytest
 import torch
 from support import assert_same, keep_all, numbers
 from torch.utils.data import default_collate
+from torch.utils.data.datapipes.iter import IterableWrapper
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.budget import Budget, Window
@@ -210,6 +211,10 @@ def without_locals(samples):
     return [{"data": sample["data"], "index": sample["index"]} for sample in samples]
 
 
+def first_field(record):
+    return np.full(100, record[0])
+
+
 def wrap(batch):
     return {"batch": batch}
 
@@ -356,6 +361,21 @@ def test_what_is_in_flight_stays_within_the_limits(simulate, changes):
             assert_same(actual, wanted)  # and it is dropped, so that its buffer is used again
             LOADED.difference_update(items)
         assert simulation.budget.charged == 0
+
+
+def test_large_items_that_make_tiny_batches_stay_within_the_budget(simulate, monkeypatch):
+    item_bytes, count = 50_000, 120
+    records = [(index, bytes(item_bytes)) for index in range(count)]
+    pipe = IterableWrapper(records).sharding_filter().map(first_field).batch(2).collate()
+    monkeypatch.setattr(Case, "pipe", lambda _: pipe)
+    simulation = simulate(**TINY | {"budget": 6 * item_bytes})
+
+    def check():
+        # A batch's items are known only once it is opened, so one batch can go over.
+        assert simulation.budget.charged <= simulation.case.budget + 3 * item_bytes
+
+    found = [int(row[0]) for batch in simulation.epoch(check=check) for row in batch]
+    assert sorted(found) == list(range(count))
 
 
 @pytest.mark.parametrize(
