@@ -148,12 +148,19 @@ class PooledScheduler(Scheduler):
             if link.recall(range(start + first.span.start, start + first.span.stop)):
                 link.tasks.clear()
                 link.tasks.extend([first, *[_Recalled()] * len(queued)])
-                for task in queued:
-                    self._settle(task)
-                    if task.unit.outcome is None:
-                        self._hand_back(task)
-                for task in queued:
-                    self._review(task.unit)
+                self._take_back(queued, begun=False)
+
+    def _take_back(self, tasks: list[Task], begun: bool) -> None:
+        """Have tasks done again whose results will not come."""
+        for task in tasks:
+            self._settle(task)
+        for task in tasks:
+            if task.unit.outcome is None and begun and task.span is None:
+                self._reset(task.unit, task.unit.items)  # a batch map may have changed its input in place
+            elif task.unit.outcome is None:
+                self._hand_back(task)
+        for task in tasks:
+            self._review(task.unit)
 
     def _load(self, unit: Batch, link: Link) -> bool:
         profile, size = self._profile, len(unit.items)
@@ -325,15 +332,9 @@ class PooledScheduler(Scheduler):
             assert isinstance(self._feed, RemoteFeed)
             self._feed.on_lost(link)
             return
-        lost = [self._settle(task) for task in link.tasks if task.unit is not None]
+        lost = [task for task in link.tasks if task.unit is not None]
         link.tasks.clear()
-        for task in lost:
-            if task.unit.outcome is None and task.span is None:
-                self._reset(task.unit, task.unit.items)  # a batch map may have changed its input in place
-            elif task.unit.outcome is None:
-                self._hand_back(task)
-        for task in lost:
-            self._review(task.unit)
+        self._take_back(lost, begun=True)
 
     def _unit_at(self, position: int) -> Batch | None:
         index = position // self._tail.stride if position >= 0 else status.finishing(position)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import pickle
 from collections.abc import Callable
@@ -51,44 +52,48 @@ def extent(packed: Packed) -> int:
     return len(packed.stream) + sum(shm.whole_pages(len(array)) for array in packed.arrays)
 
 
+@dataclasses.dataclass(slots=True)
+class _Mapped:
+    mapping: shm.Mapping
+    warm: set[tuple[int, int]] = dataclasses.field(default_factory=set)
+    huge: set[int] = dataclasses.field(default_factory=set)  # the huge pages that have been asked for
+
+
 class Attached:
     """The buffers that a worker has mapped."""
 
     def __init__(self) -> None:
-        self._mappings: dict[int, shm.Mapping] = {}
-        self._warm: dict[int, set[tuple[int, int]]] = {}
+        self._mapped: dict[int, _Mapped] = {}
         self._views: dict[int, dict[Any, Any]] = {NO_BUFFER: {}}
-        self._huge: dict[int, set[int]] = {}  # the huge pages that have been asked for
         self._refusals = self._pause = 0  # in a row; huge pages not to ask for
 
     def attach(self, number: int, file: io.FileIO) -> None:
         with file:
-            self._mappings[number], self._warm[number] = shm.Mapping(file), set()
-            self._views[number], self._huge[number] = {}, set()
+            self._mapped[number], self._views[number] = _Mapped(shm.Mapping(file)), {}
 
     def forget(self, number: int) -> None:
-        del self._mappings[number], self._warm[number], self._views[number], self._huge[number]
+        del self._mapped[number], self._views[number]
 
     def views(self, buffer: int) -> dict[Any, Any]:
         """A place for views of a buffer that are worth keeping. They go when it is forgotten."""
         return self._views[buffer]
 
     def read(self, buffer: int, offset: int, size: int) -> np.ndarray:
-        return self._mappings[buffer].view(offset, size)
+        return self._mapped[buffer].mapping.view(offset, size)
 
     def prepare(self, buffer: int, offset: int, size: int) -> None:
         """Get a range ready to be written."""
-        warm = self._warm[buffer]
-        if size >= COPY_BELOW_BYTES and (offset, size) not in warm:
-            if len(warm) > 1024:
-                warm.clear()
-            warm.add((offset, size))
-            self._ask_for_huge_pages(buffer, offset, size)
-            self._mappings[buffer].populate(offset, size)
+        mapped = self._mapped[buffer]
+        if size >= COPY_BELOW_BYTES and (offset, size) not in mapped.warm:
+            if len(mapped.warm) > 1024:
+                mapped.warm.clear()
+            mapped.warm.add((offset, size))
+            self._ask_for_huge_pages(mapped, offset, size)
+            mapped.mapping.populate(offset, size)
 
-    def _ask_for_huge_pages(self, buffer: int, offset: int, size: int) -> None:
+    def _ask_for_huge_pages(self, mapped: _Mapped, offset: int, size: int) -> None:
         """They are several times quicker to make, map and free. A refusal can be slow, so back off."""
-        mapping, asked, huge = self._mappings[buffer], self._huge[buffer], shm.HUGE_PAGE
+        mapping, asked, huge = mapped.mapping, mapped.huge, shm.HUGE_PAGE
         if not huge:
             return
         for number in range(offset // huge, min(-(-(offset + size) // huge), mapping.size // huge)):
