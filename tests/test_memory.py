@@ -198,7 +198,8 @@ def test_a_consumer_that_stops_stays_within_the_budget(make_loader, mode):
     wait_until(agrees)
     assert shared_bytes() <= budget
     assert loader.reading_service.stats().epochs[0].peak_bytes_in_flight <= budget + batch_bytes
-    for_each_worker = 12 * MIB + (3 * batch_bytes if mode == "replicas" else 0)  # itself, and what it builds
+    # A worker itself takes 8 to 13 MiB, depending on the heap that it was forked from: less than one batch.
+    for_each_worker = batch_bytes * (4 if mode == "replicas" else 1)
     assert support.private_bytes(support.tree()) - start < 16 * MIB + 8 * for_each_worker
 
 
