@@ -338,3 +338,12 @@ def test_many_writers_and_readers_at_once():
         child.join()
     assert [child.exitcode for child in children] == [0] * 4
     assert pipe.cache_info().entries == 1000
+
+
+@pytest.mark.parametrize("size", [10, MIB])
+def test_a_read_only_result_can_be_changed_in_place(size):
+    pipe = IterableWrapper([size, size]).cached_map(lambda n: [np.frombuffer(bytes(n), np.uint8)], 4 * MIB)
+    for (array,) in pipe:
+        array += 1
+        assert array.sum() == size
+    assert pipe.cache_info().entries == 1

@@ -6,6 +6,7 @@ import io
 import multiprocessing
 import os
 import pickle
+import random
 import threading
 import tracemalloc
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from torch.utils.data.graph import traverse_dps
 from torchdata.datapipes.map import SequenceWrapper
 
 from torchdata_ext import SharedList, from_dataset
+from torchdata_ext._transport import codec
 
 FIXTURE = Path(__file__).parent / "fixtures" / "shared_list_v1.pickle"
 Point = collections.namedtuple("Point", "x y")
@@ -232,3 +234,35 @@ def test_a_checkpoint_holds_no_records_and_fits_another_copy_of_them(make_loader
     state = pickle.dumps(first.state_dict())
     second.load_state_dict(pickle.loads(state))
     assert len(state) < 20_000 and list(second) == list(batches)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_slice_counts_and_travels_as_its_own_records_alone(seed):
+    rng = random.Random(seed)
+    records = [rng.randbytes(rng.randrange(3000)) for _ in range(rng.choice([0, 5, 200]))]
+    whole = SharedList(records)
+    for _ in range(30):
+        ends = [rng.choice([None, rng.randint(-len(records) - 2, len(records) + 2)]) for _ in range(2)]
+        picked = slice(*ends, rng.choice([1, 1, 2, 7, -1, -3]))
+        sent = codec.dumps(whole[picked])
+        assert pickle.loads(sent) == records[picked]
+        assert whole[picked].nbytes == SharedList(records[picked]).nbytes > len(sent) - 1000
+
+
+def test_slices_can_be_a_graphs_items(make_loader):
+    whole = SharedList(bytes([n % 256]) * 1000 for n in range(4000))
+    slices = [whole[start : start + 100] for start in range(0, 4000, 100)]
+    loader = make_loader(IterableWrapper(slices).sharding_filter(), prefetch_batches=2)
+    assert list(loader) == slices
+    assert loader.reading_service.stats().epochs[0].peak_bytes_in_flight < whole.nbytes / 2
+
+
+class Picky(Exception):
+    def __init__(self, first, second):
+        super().__init__(first)
+
+
+def test_a_record_that_does_not_unpickle_is_named():
+    records = SharedList([1, Picky(1, 2)])
+    with pytest.raises(TypeError, match=r"Record 1 of a SharedList cannot be unpickled.*second"):
+        records[1]

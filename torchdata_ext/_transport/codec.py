@@ -98,11 +98,13 @@ def _subclass(tensor: torch.Tensor, cls: type[torch.Tensor], attributes: dict[st
     return result
 
 
-def _reduce_array(array: np.ndarray) -> Any:
+def _reduce_array(array: np.ndarray, writable: bool) -> Any:
     if array.dtype.hasobject or not array.nbytes:
         return NotImplemented
     order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     data = np.asarray(array).ravel(order).view(np.uint8)  # type: ignore[arg-type]
+    if writable and not data.flags.writeable:  # a pickle keeps the flag
+        data = data.copy()
     return _array, (pickle.PickleBuffer(data), array.dtype, array.shape, order)  # type: ignore[arg-type]
 
 
@@ -110,24 +112,40 @@ def _array(data: Any, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np
     return np.frombuffer(data, np.uint8).view(dtype).reshape(shape, order=order)
 
 
-def _reduce(obj: Any) -> Any:
+class View:
+    """Marks a class whose ordinary pickle holds more than an instance shows."""
+
+    __slots__ = ()
+
+    def _visible(self) -> Any:
+        """An equal object without the rest."""
+        raise NotImplementedError
+
+
+def _reduce(obj: Any, writable: bool) -> Any:
     if type(obj) in (np.ndarray, np.memmap):
-        return _reduce_array(obj)
+        return _reduce_array(obj, writable)
     if isinstance(obj, torch.Tensor):
         return _reduce_tensor(obj)
     if isinstance(obj, type) and obj in _tokens:
         return _shared_class, (_tokens[obj],)
+    if isinstance(obj, View):
+        return obj._visible().__reduce_ex__(5)
     return NotImplemented
 
 
 class _Pickler(pickle.Pickler):
+    writable = False
+
     def reducer_override(self, obj: Any) -> Any:
-        return _reduce(obj)
+        return _reduce(obj, self.writable)
 
 
 class _CloudPickler(cloudpickle.CloudPickler):
+    writable = False
+
     def reducer_override(self, obj: Any) -> Any:
-        reduced = _reduce(obj)
+        reduced = _reduce(obj, self.writable)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
@@ -149,15 +167,18 @@ class Packed(NamedTuple):
     arrays: list[memoryview]
 
 
-def pack(obj: object, apart_from: float = COPY_BELOW_BYTES) -> Packed:
-    """Pickle ``obj``, leaving arrays of ``apart_from`` bytes or more where they are."""
+def pack(obj: object, apart_from: float = COPY_BELOW_BYTES, writable: bool = False) -> Packed:
+    """Pickle ``obj``, leaving arrays of ``apart_from`` bytes or more where they are.
+
+    With ``writable``, read-only arrays open as writable ones, at the cost of a copy.
+    """
     try:
-        return _pack(_Pickler, obj, apart_from)
+        return _pack(_Pickler, obj, apart_from, writable)
     except (pickle.PicklingError, AttributeError):  # a lambda or a local class
-        return _pack(_CloudPickler, obj, apart_from)
+        return _pack(_CloudPickler, obj, apart_from, writable)
 
 
-def _pack(pickler: Callable[..., Any], obj: object, apart_from: float) -> Packed:
+def _pack(cls: Callable[..., Any], obj: object, apart_from: float, writable: bool = False) -> Packed:
     arrays = []
 
     def in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -168,7 +189,10 @@ def _pack(pickler: Callable[..., Any], obj: object, apart_from: float) -> Packed
         return False
 
     stream = io.BytesIO()
-    pickler(stream, 5, buffer_callback=in_band).dump(obj)
+    pickler = cls(stream, 5, buffer_callback=in_band)
+    if writable:
+        pickler.writable = True
+    pickler.dump(obj)
     return Packed(stream.getvalue(), arrays)
 
 

@@ -51,11 +51,36 @@ class Records(Opaque):
 
     def load(self, index: int, names: Names) -> Any:
         start, end = _SPAN.unpack_from(self.view, self._table + _OFFSET_BYTES * index)
-        if not names:
-            return pickle.loads(self.view[start:end])
-        unpickler = _Unpickler(io.BytesIO(self.view[start:end]))
-        unpickler.names = names
-        return unpickler.load()
+        try:
+            if not names:
+                return pickle.loads(self.view[start:end])
+            unpickler = _Unpickler(io.BytesIO(self.view[start:end]))
+            unpickler.names = names
+            return unpickler.load()
+        except Exception as error:
+            raise TypeError(
+                f"Record {index} of a SharedList cannot be unpickled ({type(error).__name__}: {error}). Make "
+                "its classes importable here, or store plain data."
+            ) from error
+
+    def _spans(self, indices: range) -> tuple[np.ndarray, np.ndarray]:
+        offsets = np.frombuffer(self.view, "<u8", self.count + 1, self._table)
+        rising = indices if indices.step > 0 else indices[::-1]
+        picked = slice(rising.start, rising.stop, rising.step) if rising else slice(0)
+        direction = slice(None, None, 1 if indices.step > 0 else -1)
+        return offsets[:-1][picked][direction], offsets[1:][picked][direction]
+
+    def size(self, indices: range) -> int:
+        """The bytes of a buffer of these records alone."""
+        starts, ends = self._spans(indices)
+        return int(ends.sum() - starts.sum()) + _OFFSET_BYTES * (len(indices) + 1)
+
+    def only(self, indices: range) -> Records:
+        """A private buffer of these records alone."""
+        starts, ends = self._spans(indices)
+        table = np.pad(ends - starts, (1, 0)).cumsum(dtype="<u8")
+        parts = [self.view[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        return Records(len(indices), b"".join([*parts, table.tobytes()]))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Records:
         return self

@@ -112,7 +112,7 @@ class _Cached:
     def _load(self, item: Any, digest: bytes) -> Any:
         result = self._isolation.call(self.fn, item, int.from_bytes(digest[:8], "little"))
         try:
-            packed = codec.pack(result)
+            packed = codec.pack(result, writable=True)
             # A miss gives what a hit will, down to the strides, and nothing that ``fn`` may still hold.
             copy = pickle.loads(packed.stream, buffers=[np.array(part) for part in packed.arrays])
         except Exception as error:

@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, TypeVar, overload
 
 from torchdata_ext._system.sizes import format_size
+from torchdata_ext._transport.codec import View
 from torchdata_ext.datapipes import _records
 
 _T_co = TypeVar("_T_co", covariant=True)
 _OWN_ATTRIBUTES = ("_records", "_names", "_indices")
 
 
-class SharedList(Sequence[_T_co]):
+class SharedList(Sequence[_T_co], View):
     """A read-only sequence of picklable records, of which one copy serves every worker.
 
     Reading a plain list changes reference counts, so each forked worker ends up with a copy of it. Here a
@@ -45,8 +46,18 @@ class SharedList(Sequence[_T_co]):
 
     @property
     def nbytes(self) -> int:
-        """The size of the buffer. For a slice, that of the whole list."""
-        return len(self._records.view)
+        """The size of the buffer. For a slice, that of its own part."""
+        return len(self._records.view) if self._is_whole() else self._records.size(self._indices)
+
+    def _is_whole(self) -> bool:
+        return len(self) == self._records.count
+
+    def _visible(self) -> SharedList[_T_co]:
+        if self._is_whole():
+            return self
+        part = copy.copy(self)
+        part._records, part._indices = self._records.only(self._indices), range(len(self))
+        return part
 
     def __len__(self) -> int:
         return len(self._indices)
