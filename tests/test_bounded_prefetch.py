@@ -1,4 +1,5 @@
 import copy
+import gc
 import itertools
 import os
 import pickle
@@ -143,6 +144,47 @@ def test_ctrl_c_does_not_wait_for_the_item_that_is_loading():
     proceed.set()
     assert list(pipe) == [0, 1, 2] and not threads()
     assert released == [True]
+
+
+def test_the_cycle_collector_does_not_wait_for_the_item_that_is_loading():
+    loading, proceed, released = threading.Event(), threading.Event(), []
+
+    def load(index):
+        if index == 1 and not proceed.is_set():
+            loading.set()
+            released.append(proceed.wait(30))
+        return index
+
+    pipe = numbers(3).map(load).bounded_prefetch(MIB)
+    cycle = [iter(pipe)]
+    cycle.append(cycle)
+    assert next(cycle[0]) == 0 and loading.wait(30)
+    reader = pipe._holder
+    del cycle
+    gc.collect()
+    assert reader.stopped
+    proceed.set()
+    assert list(pipe) == [0, 1, 2] and not threads()
+    assert released == [True]
+
+
+@pytest.mark.parametrize("split", ["fork", "demux", "unzip"])
+def test_a_branch_is_read_ahead_only_together_with_its_siblings(split):
+    def branches():
+        source = numbers(3000).map(lambda n: (n, n))
+        return {
+            "fork": lambda: [branch.map(max) for branch in source.fork(2)],
+            "demux": lambda: [b.map(lambda n: n // 2) for b in numbers(6000).demux(2, lambda n: n % 2)],
+            "unzip": lambda: source.unzip(2),
+        }[split]()
+
+    left, right = branches()
+    apart = left.bounded_prefetch(MIB).zip(right.bounded_prefetch(MIB))
+    assert [(*pair, threads()) for pair in apart] == [(n, n, []) for n in range(3000)]
+    left, right = branches()
+    together = iter(left.zip(right).bounded_prefetch(1000))
+    assert next(together) == (0, 0) and threads()
+    assert list(together) == [(n, n) for n in range(1, 3000)]
 
 
 def test_copies_and_forks_of_a_running_pipe_start_afresh():

@@ -123,6 +123,26 @@ def test_workers_divide_the_limit(make_loader):
         assert fitting * ITEM <= max(held) <= (fitting + 1) * ITEM
 
 
+def test_workers_divide_the_limit_of_a_pipe_that_is_added_at_each_epoch(make_loader):
+    load = Tracked()
+
+    def add_shuffle(pipe, *_):
+        return pipe.bounded_shuffle(12.5 * ITEM).map(load.report)
+
+    loader = make_loader(numbers(200).sharding_filter().map(load), num_workers=4, worker_reset_fn=add_shuffle)
+    assert 3 * ITEM <= max(held for _, held in loader) <= 4 * ITEM
+
+
+@pytest.mark.parametrize("mode", ["pooled", "replicas"])
+@pytest.mark.parametrize(
+    "shuffle", [lambda p: p.bounded_shuffle(MIB), lambda p: p.shuffle()], ids=["ours", "torch"]
+)
+def test_a_shuffle_that_is_read_twice_is_seeded_both_times(make_loader, mode, shuffle):
+    pipe = shuffle(numbers(100))
+    first, second = (list(make_loader(pipe.concat(pipe).sharding_filter(), mode=mode)) for _ in range(2))
+    assert first == second and sorted(first) == sorted(2 * list(range(100)))
+
+
 def test_it_works_under_the_stock_service():
     pipe = numbers(50).bounded_shuffle(500).sharding_filter()
     with StockLoader(pipe, reading_service=MultiProcessingReadingService(2, "fork")) as loader:

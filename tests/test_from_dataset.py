@@ -2,17 +2,19 @@
 
 import itertools
 import random
+import threading
 import tracemalloc
 import warnings
 
 import numpy as np
 import pytest
 import torch
-from support import Log, StockLoader, keep_all, same
+from support import MIB, Log, StockLoader, keep_all, same
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, get_worker_info
 from torchdata.dataloader2 import MultiProcessingReadingService
 from torchdata.dataloader2.adapter import Shuffle
 
+import torchdata_ext
 from torchdata_ext import from_dataset
 from torchdata_ext._plan.scrambled import Scrambled
 
@@ -185,10 +187,57 @@ def test_workers_see_each_epochs_number(make_loader, start_method):
     assert [list(loader) for _ in range(3)] == [[100 * e, 100 * e + 1, 100 * e] for e in range(3)]
 
 
-def test_a_map_cannot_change_a_lists_records(make_loader):
-    pipe = from_dataset([{"value": np.zeros(1)} for _ in range(4)]).map(lambda v: v + 1, input_col="value")
-    loader = make_loader(pipe, num_workers=1)
+@pytest.mark.parametrize("arguments", [{}, {"mode": "replicas"}, {"num_workers": 0}], ids=str)
+def test_a_length_that_changes_with_the_epoch_is_refused(make_loader, arguments):
+    class Grows(Numbers):
+        def set_epoch(self, epoch):
+            self.length = 4 + epoch
+
+    loader = make_loader(from_dataset(Grows(4)).sharding_filter(), **arguments)
+    assert list(loader) == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match=r"Grows had 4 items.*has 5 after set_epoch.*new pipe"):
+        list(loader)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [same, lambda r: Subset(r, [3, 0, 1, 2]), lambda r: ConcatDataset([r[:1], Subset(tuple(r), [1, 2, -1])])],
+    ids=["list", "subset", "concat"],
+)
+def test_a_map_cannot_change_a_lists_records(make_loader, wrap):
+    records = wrap([{"value": np.zeros(1)} for _ in range(4)])
+    loader = make_loader(from_dataset(records).map(lambda v: v + 1, input_col="value"), num_workers=1)
     assert [record["value"][0] for record in (*loader, *loader)] == [1] * 8
+
+
+def test_a_memory_map_in_a_lists_record_is_shared_and_cannot_be_changed(tmp_path):
+    rows = np.memmap(tmp_path / "rows", np.uint8, "w+", shape=(4, 100))
+    for record in from_dataset([{"at": (rows, number)} for number in range(4)]):
+        found = record["at"][0]
+        assert np.shares_memory(found, rows) and not found.flags.writeable
+    assert rows.flags.writeable
+
+
+def test_its_shuffle_and_filter_have_the_controls_of_torchs():
+    def pipe():
+        return from_dataset(range(50))
+
+    assert list(pipe().shuffle().set_shuffle(False).sharding_filter()) == list(range(50))
+    one, again, other = (list(pipe().shuffle().set_seed(seed)) for seed in (3, 3, 4))
+    assert one == again != other
+    sharded = pipe().sharding_filter()
+    sharded.apply_sharding(2, 1)
+    assert list(sharded) == list(range(1, 50, 2))
+    assert not hasattr(pipe(), "set_seed") and not hasattr(pipe().shuffle(), "apply_sharding")
+
+
+@pytest.mark.filterwarnings("ignore:`shuffle=True` was set")
+def test_a_loader_can_add_the_shuffle(make_loader):
+    pipe = from_dataset(range(50))
+    for loader in (make_loader(pipe, adapter=Shuffle(True)), torchdata_ext.DataLoader(pipe, None, True)):
+        order = list(loader)
+        assert sorted(order) == list(range(50)) != order
+    assert sorted(DataLoader(pipe, None, True)) == list(range(50))
 
 
 @pytest.mark.filterwarnings("error")
@@ -200,6 +249,57 @@ def test_an_iterable_dataset_that_divides_itself_gives_each_item_once(make_loade
     loader = make_loader(pipe.filter(keep_all) if ending == "replicas" else pipe, num_workers=workers)
     first, second = list(loader), list(loader)
     assert sorted(first) == sorted(second) == list(range(30)) and first != second
+
+
+@pytest.mark.parametrize("cls", [DataLoader, torchdata_ext.DataLoader], ids=["torch", "ours"])
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("filtered", [False, True])
+def test_an_iterable_dataset_gives_each_item_once_under_a_dataloader(cls, context, filtered):
+    pipe = from_dataset(Dividing()).map(same)
+    pipe = pipe.sharding_filter() if filtered else pipe
+    loader = cls(pipe, batch_size=None, num_workers=2, multiprocessing_context=context)
+    assert sorted(loader) == list(range(30))
+
+
+class Overlapping(IterableDataset):
+    """Its second item is made while the other thread is inside its own dataset, or outside any."""
+
+    def __init__(self, barrier):
+        self.barrier = barrier
+
+    def __iter__(self):
+        yield get_worker_info().id == 0
+        self.barrier.wait(30)
+        mine = get_worker_info().dataset is self
+        self.barrier.wait(30)
+        yield mine
+
+
+def test_datasets_in_two_threads_each_see_their_own_worker_info(make_loader):
+    barrier = threading.Barrier(2)
+    first, second = (from_dataset(Overlapping(barrier)) for _ in range(2))
+    loader = make_loader(first.zip(second.bounded_prefetch(MIB)), num_workers=0)
+    assert list(loader) == [(True, True)] * 2 and get_worker_info() is None
+
+
+def test_the_training_loop_sees_no_worker_info_while_a_dataset_is_read_ahead(make_loader):
+    barrier = threading.Barrier(2)
+    items = iter(
+        make_loader(from_dataset(Overlapping(barrier)).bounded_prefetch(MIB).filter(keep_all), num_workers=0)
+    )
+    assert next(items)
+    barrier.wait(30)
+    seen = get_worker_info()
+    barrier.wait(30)
+    assert seen is None and list(items) == [True]
+
+
+def test_a_dataset_may_start_workers_of_its_own(make_loader):
+    class Outer(IterableDataset):
+        def __iter__(self):
+            yield from DataLoader(Dividing(), None, num_workers=2, multiprocessing_context="fork")
+
+    assert sorted(make_loader(from_dataset(Outer()), num_workers=0)) == list(range(30))
 
 
 def test_an_iterable_dataset_that_ignores_its_worker_is_not_repeated(make_loader):

@@ -6,13 +6,16 @@ DataLoader2 until it is called, so the package also imports beside torchdata 0.1
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import importlib
 import importlib.util
 import inspect
+import os
 import random
 import sys
+import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -164,6 +167,7 @@ _KINDS = {
     "iter.callable.MapperIterDataPipe": "map",
     "iter.callable.CollatorIterDataPipe": "collate",
     "iter.combinatorics.ShufflerIterDataPipe": "shuffle",
+    "iter.combining._ChildDataPipe": "branch",
     "iter.combining.ConcaterIterDataPipe": "concat",
     "iter.combining.MultiplexerIterDataPipe": "mux",
     "iter.combining.ZipperIterDataPipe": "zip",
@@ -307,6 +311,32 @@ def worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> An
 def set_worker_info(info: Any) -> None:
     """Set what ``torch.utils.data.get_worker_info()`` returns in this process."""
     _worker._worker_info = info
+
+
+_thread = threading.local()
+os.register_at_fork(after_in_child=lambda: vars(_thread).clear())
+
+
+def _get_worker_info(*, _thread: Any = _thread) -> Any:
+    """Runs as the body of torch's function, and so with the globals of torch's module."""
+    return getattr(_thread, "info", None) or globals()["_worker_info"]
+
+
+@contextlib.contextmanager
+def thread_worker_info(info: Any) -> Iterator[None]:
+    """Have ``get_worker_info()`` return ``info`` in this thread alone.
+
+    Torch keeps one for the process. Its function is changed in place, since datasets import it by name.
+    """
+    function = _worker.get_worker_info
+    if function.__code__ is not _get_worker_info.__code__:
+        function.__kwdefaults__ = _get_worker_info.__kwdefaults__
+        function.__code__ = _get_worker_info.__code__
+    outer, _thread.info = getattr(_thread, "info", None), info
+    try:
+        yield
+    finally:
+        _thread.info = outer
 
 
 def collate_privately() -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import torch.utils.data
+from torch.utils.data.graph_settings import apply_shuffle_settings
 
 from torchdata_ext import _lightning
 from torchdata_ext._engine.settings import Settings
@@ -50,6 +51,9 @@ class DataLoader(torch.utils.data.DataLoader):
         mode: Literal["auto", "pooled", "replicas"] = "auto",
         max_restarts: int = 3,
     ) -> None:
+        if shuffle and isinstance(dataset, torch.utils.data.IterDataPipe):
+            # Torch says that it adds a shuffle to a pipe that has none, but keeps the pipe without it.
+            dataset = apply_shuffle_settings(dataset, True)
         super().__init__(
             dataset,
             batch_size,

@@ -135,11 +135,15 @@ class BranchRunner:
                 pipe.seed = shared_seed
             elif isinstance(pipe, Streamed):
                 pipe.seed = shared_seed >> 2
-            if graph.has_method(pipe, "_share"):
-                pipe._share(self._branch.copies or 1)
+        self._share_limits(self.root)
         epoch.seed_pipes(*graph.random_pipes(self.root), self._worker or None)
         self.meter.reset()
-        self.scope.call("set_epoch", epoch.number)
+        self.scope.set_epoch(epoch.number)
+
+    def _share_limits(self, root: Pipe) -> None:
+        for pipe in graph.pipes(root):
+            if graph.has_method(pipe, "_share"):
+                pipe._share(self._branch.copies or 1)
 
     def begin(self, epoch: seeding.Epoch, start: int = 0) -> Iterator[Any]:
         """Seed everything, and return the items from number ``start``."""
@@ -156,6 +160,8 @@ class BranchRunner:
             self._running = _pipe_from(
                 self._branch.reset_fn(self._running, self._info(), seeds), "worker_reset_fn"
             )
+        if self._branch.keeps_pipes:  # those functions may have added some
+            self._share_limits(self._running)
         if self._branch.copies is None:
             return items_from(self._running, start, epoch.offset)
         items, self._items = _lean(self._running)

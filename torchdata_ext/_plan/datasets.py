@@ -11,7 +11,11 @@ from typing import Any
 from torch.utils.data import ConcatDataset, IterDataPipe, Subset, get_worker_info
 
 from torchdata_ext import _compat
+from torchdata_ext._plan import graph
 from torchdata_ext._plan.pipes import copied
+from torchdata_ext._plan.scope import Verified
+
+_LISTS = (list, tuple)  # they hand out the records that they store, and a map may change those in place
 
 
 def _is_plain(dataset: Any, cls: type) -> bool:
@@ -30,7 +34,17 @@ def loads_many(dataset: Any, through_concat: bool) -> bool:
     return callable(getattr(dataset, "__getitems__", None))
 
 
+def _holds_a_list(dataset: Any) -> bool:
+    if _is_plain(dataset, Subset):
+        return _holds_a_list(dataset.dataset)
+    if _is_plain(dataset, ConcatDataset):
+        return any(map(_holds_a_list, dataset.datasets))
+    return type(dataset) in _LISTS
+
+
 def _load_many(dataset: Any, indices: list[Any]) -> list[Any]:
+    if type(dataset) in _LISTS:
+        return [copied(dataset[index], share_maps=True) for index in indices]
     if _is_plain(dataset, Subset):
         return _load_many(dataset.dataset, [dataset.indices[index] for index in indices])
     if _is_plain(dataset, ConcatDataset):
@@ -65,7 +79,24 @@ class Held:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
+
+class Indexed(Held, Verified):
+    """A map-style dataset."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        self.length = len(dataset)
+
+    def verify(self) -> None:
+        if (length := len(self.dataset)) != self.length:
+            raise ValueError(
+                f"{type(self.dataset).__name__} had {self.length:,} items when from_dataset() was called, "
+                f"and has {length:,} after set_epoch(). Keep its length, or make a new pipe for each length."
+            )
+
     def lookup(self) -> Callable[[int], Any]:
+        if _holds_a_list(self.dataset):
+            return self._stored if type(self.dataset) in _LISTS else self._wrapped
         return self._from_part if _is_plain(self.dataset, ConcatDataset) else self._one
 
     def _from_part(self, index: int) -> Any:
@@ -75,16 +106,20 @@ class Held:
         return self.dataset.datasets[part][index - ends[part - 1] if part else index]
 
     def _one(self, index: int) -> Any:
-        item = self.dataset[index]
-        # A list hands out the records that it stores, and a map may change them in place.
-        return copied(item) if type(self.dataset) in (list, tuple) else item
+        return self.dataset[index]
+
+    def _stored(self, index: int) -> Any:
+        return copied(self.dataset[index], share_maps=True)
+
+    def _wrapped(self, index: int) -> Any:
+        return _load_many(self.dataset, [index])[0]
 
     def many(self, indices: list[int]) -> list[Any]:
         return _load_many(self.dataset, indices)
 
 
 class Streamed(IterDataPipe):
-    """All items of an ``IterableDataset``: in a worker of ours it is told that it is the only one."""
+    """All items of an ``IterableDataset``. If a later pipe shards, it is told that it runs alone."""
 
     def __init__(self, dataset: Any) -> None:
         self.held = Held(dataset)
@@ -94,12 +129,19 @@ class Streamed(IterDataPipe):
         yield from self._alone()
 
     def _alone(self) -> Iterator[Any]:
-        dataset = self.held.dataset
+        dataset, seed = self.held.dataset, self.seed
+        if seed is None:
+            seed = self._seed_under_torch()
         return (
-            iter(dataset)
-            if self.seed is None
-            else _as_worker(dataset, _compat.worker_info(0, 1, self.seed, dataset))
+            iter(dataset) if seed is None else _as_worker(dataset, _compat.worker_info(0, 1, seed, dataset))
         )
+
+    def _seed_under_torch(self) -> int | None:
+        """In a worker of torch's DataLoader, if a later pipe shards: the seed that all workers share."""
+        info = get_worker_info()
+        if info is None or not graph.is_pipe(root := _compat.unwrap_pipe(info.dataset)):
+            return None
+        return info.seed - info.id if id(self) in graph.before_sharding(root) else None
 
     def __len__(self) -> int:
         return len(self.held.dataset)
@@ -170,14 +212,11 @@ class _WatchedInfo:
 
 def _as_worker(dataset: Any, info: Any) -> Iterator[Any]:
     """Iterate with ``info`` in force for the dataset alone."""
-    items, outer = None, get_worker_info()
+    items = None
     while True:
-        _compat.set_worker_info(info)
-        try:
+        with _compat.thread_worker_info(info):
             items = iter(dataset) if items is None else items
             item = next(items, info)
-        finally:
-            _compat.set_worker_info(outer)
         if item is info:
             return
         yield item

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -129,17 +129,34 @@ def is_sharding_point(pipe: Pipe) -> bool:
     return _compat.kind(pipe) == "dispatch" or has_method(pipe, "apply_sharding")
 
 
+def before_sharding(root: Pipe) -> dict[int, Pipe]:
+    """By id, the pipes that divide items among workers or ranks, and all that they read."""
+    points = [p for p in pipes(root) if is_sharding_point(p) or _compat.kind(p) == "sharding_filter"]
+    return {id(pipe): pipe for point in points for pipe in pipes(point)}
+
+
+def read_twice(root: Pipe) -> list[Pipe]:
+    """The pipes that are an input more than once, as ``p`` is in ``p.concat(p)``."""
+    reads = Counter(id(p) for pipe in pipes(root) for value in vars(pipe).values() for p in _pipes_in(value))
+    return [pipe for pipe in pipes(root) if reads[id(pipe)] > 1]
+
+
+def shares_a_source(root: Pipe) -> bool:
+    """Whether the graph holds only some of the branches of a ``fork``, ``demux`` or ``unzip``."""
+    trunks = [pipe.main_datapipe for pipe in pipes(root) if _compat.kind(pipe) == "branch"]
+    branches = Counter(map(id, trunks))
+    return any(branches[id(trunk)] < trunk.num_instances for trunk in trunks)
+
+
 def random_pipes(root: Pipe) -> tuple[list[Pipe], list[Pipe]]:
     """The pipes to seed: those up to a sharding point, which all workers seed alike, and the others.
 
     The order is torchdata's, so that a seed shuffles as it does under ``InProcessReadingService``.
     """
-    everything = pipes(root)
-    points = [p for p in everything if is_sharding_point(p) or _compat.kind(p) == "sharding_filter"]
-    shared = {id(pipe): pipe for point in points for pipe in pipes(point)}
+    shared = before_sharding(root)
     return (
         [pipe for pipe in shared.values() if has_method(pipe, "set_seed")],
-        [pipe for pipe in everything if id(pipe) not in shared and has_method(pipe, "set_seed")],
+        [pipe for pipe in pipes(root) if id(pipe) not in shared and has_method(pipe, "set_seed")],
     )
 
 

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import IterDataPipe, MapDataPipe
 
@@ -102,14 +103,19 @@ class Elements(IterDataPipe):
         return f"IterableWrapper({type(self.container).__name__} of {len(self):,})"
 
 
-def copied(item: Any) -> Any:
+def copied(item: Any, share_maps: bool = False) -> Any:
+    """A deep copy. With ``share_maps``, a memory map in its plain containers becomes a read-only view."""
     cls = type(item)
     if cls in ATOMS:
         return item
     if cls in (list, tuple):
-        return cls(map(copied, item))
+        return cls([copied(value, share_maps) for value in item])
     if cls is dict:
-        return {key: copied(value) for key, value in item.items()}
+        return {key: copied(value, share_maps) for key, value in item.items()}
+    if cls is np.memmap and share_maps and item.filename is not None:
+        view = item.view()
+        view.flags.writeable = False
+        return view
     if cls is torch.Tensor and not item.requires_grad:
         return item.clone()  # deepcopy would copy all of a view's storage
     try:

@@ -36,12 +36,20 @@ class Opaque:
     """Marks a class that holds nothing of the user's."""
 
 
+class Verified:
+    """Marks a class that relies on something which a ``set_epoch`` hook could change."""
+
+    def verify(self) -> None:
+        raise NotImplementedError
+
+
 class Scope:
     def __init__(self, roots: Iterable[object]) -> None:
         self.generators: list[Any] = []
         self.hooked: list[Any] = []
         self.classes: list[type] = []
         self.arrays: list[object] = []
+        self._verified: list[Verified] = []
         self._seen: dict[int, object] = {}
         pending = deque((root, 0) for root in roots)
         self._pending = pending
@@ -53,6 +61,12 @@ class Scope:
         for obj in self.hooked:
             if _has_hook(obj, hook):
                 getattr(obj, hook)(*args)
+
+    def set_epoch(self, number: int) -> None:
+        self.call("set_epoch", number)
+        if any(_has_hook(obj, "set_epoch") for obj in self.hooked):
+            for obj in self._verified:
+                obj.verify()
 
     def _visit(self, obj: Any, depth: int) -> bool:
         """Look at ``obj`` and what it holds; return whether any of it was more than data."""
@@ -77,6 +91,8 @@ class Scope:
         if any(base.__name__ in _LOADERS for base in cls.__mro__):
             return False
         self._note_hooks(obj)
+        if issubclass(cls, Verified):
+            self._verified.append(obj)
         found = callable(obj) or issubclass(cls, (Dataset, Sampler))
         for part in _parts(obj):
             if graph.is_pipe(part):  # later, and from the top: a graph can be deeper than any object

@@ -40,8 +40,7 @@ def found_rank(root: Pipe) -> Rank:
 
 def free_streams(root: Pipe, trusted: bool) -> Pipe:
     """Let each ``IterableDataset`` that no sharding point follows divide itself."""
-    points = [pipe for pipe in graph.pipes(root) if graph.is_sharding_point(pipe)]
-    covered = {id(pipe) for point in (*points, *filters(root)) for pipe in graph.pipes(point)}
+    covered = graph.before_sharding(root)
     for pipe in graph.pipes(root):
         if type(pipe) is Streamed and id(pipe) not in covered:
             root = graph.replace(root, pipe, SelfSharded(pipe.held.dataset, trusted))

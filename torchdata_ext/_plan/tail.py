@@ -161,7 +161,7 @@ class TailRunner:
         self.meter.reset()
         self._first = epoch.offset + self._rank
         self._seed(self._batch_seed, -1)
-        self.scope.call("set_epoch", epoch.number)
+        self.scope.set_epoch(epoch.number)
 
     def release(self) -> None:
         self._twisters = Twisters()

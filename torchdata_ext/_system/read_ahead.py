@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -33,6 +34,10 @@ class _Stopped(BaseException):
     """Unwinds a thread that waits for a turn which will not come."""
 
 
+def _note_collection(phase: str, _: object, thread: threading.local = _thread) -> None:
+    thread.collecting = phase == "start"
+
+
 class ReadAhead:
     """Starts in lockstep. ``allow`` lets it run ahead."""
 
@@ -50,6 +55,8 @@ class ReadAhead:
         self._worker = threading.Thread(
             target=self._run, args=(source, measure), name="torchdata_ext prefetch", daemon=True
         )
+        if _note_collection not in gc.callbacks:
+            gc.callbacks.append(_note_collection)
         _running.add(self)
         self._worker.start()
 
@@ -89,8 +96,16 @@ class ReadAhead:
             self._error = None  # its traceback holds this object
         return END
 
+    @property
+    def running(self) -> bool:
+        return self._worker.is_alive()
+
     def stop(self, wait_s: float | None = None) -> None:
-        """Empty the queue, and wait for the thread, which first finishes the item that it is reading."""
+        """Empty the queue, and wait for the thread, which first finishes the item that it is reading.
+
+        The cycle collector does not wait. It runs at any point of any thread, which may hold what is needed
+        to finish that item.
+        """
         if self._pid != os.getpid() or sys.is_finalizing():  # the thread is gone, perhaps with the lock
             self._queue.clear()
             return
@@ -98,7 +113,7 @@ class ReadAhead:
             self.stopped, self.held, self._error = True, 0, None
             self._queue.clear()
             self._changed.notify_all()
-        if self._worker is not threading.current_thread():  # a collection may run in any thread
+        if self._worker is not threading.current_thread() and not getattr(_thread, "collecting", False):
             self._worker.join(wait_s)
 
     # ---- the thread's side

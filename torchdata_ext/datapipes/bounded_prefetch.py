@@ -45,13 +45,17 @@ class BoundedPrefetch(Bounded):
     _passes_on = True
 
     def reset(self) -> None:
-        if self._holder is not None:
-            self._holder.stop()
-            self._holder = None
+        if (reader := self._holder) is not None:
+            reader.stop()
+            if not reader.running:  # or else the next iteration waits for it
+                self._holder = None
 
     def __iter__(self) -> Iterator[Any]:
-        if any(isinstance(pipe, Junction) for pipe in graph.pipes(self.source)):
-            yield from self.source  # the service reads ahead here, over channels that one thread may use
+        # Only one thread may use the service's channels, which read ahead anyway, or the trunk of a fork.
+        if graph.shares_a_source(self.source) or any(
+            isinstance(p, Junction) for p in graph.pipes(self.source)
+        ):
+            yield from self.source
             return
         watched = self._watched()
         before = None if watched is None else generator_states(watched)

@@ -7,9 +7,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, IterDataPipe
 
-from torchdata_ext._plan.datasets import Held, Streamed, loads_many
+from torchdata_ext._plan.datasets import Indexed, Streamed, loads_many
 from torchdata_ext._plan.indices import Indices, Permutation
 from torchdata_ext._plan.pipes import Lookup
+
+_CONTROLS = ("set_shuffle", "set_seed", "apply_sharding")
 
 
 def from_dataset(dataset: Any) -> IterDataPipe:
@@ -24,7 +26,8 @@ def from_dataset(dataset: Any) -> IterDataPipe:
     if isinstance(dataset, (str, bytes)) or (isinstance(dataset, Mapping) and dataset and 0 not in dataset):
         fix = "Give a sequence of samples, such as a list of paths or of the values."
     elif not isinstance(dataset, IterableDataset) and hasattr(cls, "__getitem__") and hasattr(cls, "__len__"):
-        return DatasetPipe(Indices(len(dataset)), Held(dataset))
+        indexed = Indexed(dataset)
+        return DatasetPipe(Indices(indexed.length), indexed)
     elif isinstance(dataset, Iterable) and (
         isinstance(dataset, IterableDataset) or not isinstance(dataset, Iterator)
     ):
@@ -37,7 +40,21 @@ def from_dataset(dataset: Any) -> IterDataPipe:
 
 
 class DatasetPipe(Lookup):
-    dataset: Held
+    dataset: Indexed
+
+    def __getattr__(self, name: str) -> Any:
+        """The controls of the shuffle or filter that this pipe stands for.
+
+        They are plain functions: loaders look for methods, and must find each shuffle or filter only once.
+        """
+        if name not in _CONTROLS or not hasattr(self.source, name):
+            return super().__getattr__(name)
+
+        def control(*args: Any, **kwargs: Any) -> Any:
+            result = getattr(self.source, name)(*args, **kwargs)
+            return self if result is self.source else result
+
+        return control
 
     def shuffle(self, *, buffer_size: int | None = None, unbatch_level: int = 0) -> IterDataPipe:
         """Permute all indices. ``buffer_size`` is accepted, as by torch's shuffle, but limits nothing."""
