@@ -6,6 +6,7 @@ import pickle
 import random
 import signal
 import sqlite3
+import sys
 import threading
 import time
 import weakref
@@ -146,7 +147,7 @@ def test_ctrl_c_does_not_wait_for_the_item_that_is_loading():
     assert released == [True]
 
 
-def test_the_cycle_collector_does_not_wait_for_the_item_that_is_loading():
+def test_the_cycle_collector_does_not_wait_long_for_the_item_that_is_loading():
     loading, proceed, released = threading.Event(), threading.Event(), []
 
     def load(index):
@@ -166,6 +167,17 @@ def test_the_cycle_collector_does_not_wait_for_the_item_that_is_loading():
     proceed.set()
     assert list(pipe) == [0, 1, 2] and not threads()
     assert released == [True]
+
+
+def test_no_python_code_is_left_to_run_in_each_collection():
+    """Python ignores what a collector's callback raises, and so would lose a Ctrl-C there."""
+    assert list(numbers(3).bounded_prefetch(MIB)) == [0, 1, 2]
+    called = []
+    gc.collect()
+    sys.setprofile(lambda frame, *_: called.append(frame.f_globals["__name__"]))
+    gc.collect()
+    sys.setprofile(None)
+    assert called and not [name for name in called if name.startswith("torchdata_ext")]
 
 
 @pytest.mark.parametrize("split", ["fork", "demux", "unzip"])

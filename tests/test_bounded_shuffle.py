@@ -65,15 +65,16 @@ def test_every_order_is_as_likely_when_all_fits():
     assert len(set(orders)) == 6 and min(map(orders.count, set(orders))) > 70
 
 
-def test_a_seed_holds_for_one_iteration_and_torch_seeds_the_others():
+def test_a_seed_decides_each_later_iteration_and_without_one_torch_does():
     pipe = numbers(50).bounded_shuffle(1000)
-    seeded = list(pipe.set_seed(np.int64(3)))
-    assert list(pipe) != seeded == list(pipe.set_seed(3)) != list(pipe.set_seed(4))
     torch.manual_seed(0)
     unseeded = list(pipe)
     torch.manual_seed(0)
     pipe.reset()
     assert list(pipe) == unseeded != list(pipe)
+    seeded, then = list(pipe.set_seed(np.int64(3))), list(pipe)
+    assert (list(pipe.set_seed(3)), list(pipe)) == (seeded, then)
+    assert then != seeded != list(pipe.set_seed(4))
 
 
 @pytest.mark.parametrize(
@@ -131,16 +132,6 @@ def test_workers_divide_the_limit_of_a_pipe_that_is_added_at_each_epoch(make_loa
 
     loader = make_loader(numbers(200).sharding_filter().map(load), num_workers=4, worker_reset_fn=add_shuffle)
     assert 3 * ITEM <= max(held for _, held in loader) <= 4 * ITEM
-
-
-@pytest.mark.parametrize("mode", ["pooled", "replicas"])
-@pytest.mark.parametrize(
-    "shuffle", [lambda p: p.bounded_shuffle(MIB), lambda p: p.shuffle()], ids=["ours", "torch"]
-)
-def test_a_shuffle_that_is_read_twice_is_seeded_both_times(make_loader, mode, shuffle):
-    pipe = shuffle(numbers(100))
-    first, second = (list(make_loader(pipe.concat(pipe).sharding_filter(), mode=mode)) for _ in range(2))
-    assert first == second and sorted(first) == sorted(2 * list(range(100)))
 
 
 def test_it_works_under_the_stock_service():

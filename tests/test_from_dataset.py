@@ -5,6 +5,7 @@ import random
 import threading
 import tracemalloc
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from torchdata.dataloader2.adapter import Shuffle
 
 import torchdata_ext
 from torchdata_ext import from_dataset
+from torchdata_ext._compat import SHARDING_PRIORITIES
 from torchdata_ext._plan.scrambled import Scrambled
 
 BOTH_MODES = pytest.mark.parametrize("mode", ["pooled", "replicas"])
@@ -195,7 +197,7 @@ def test_a_length_that_changes_with_the_epoch_is_refused(make_loader, arguments)
 
     loader = make_loader(from_dataset(Grows(4)).sharding_filter(), **arguments)
     assert list(loader) == [0, 1, 2, 3]
-    with pytest.raises(ValueError, match=r"Grows had 4 items.*has 5 after set_epoch.*new pipe"):
+    with pytest.raises(ValueError, match=r"Grows had 4 items.*has 5 now.*set_epoch.*new pipe"):
         list(loader)
 
 
@@ -259,6 +261,43 @@ def test_an_iterable_dataset_gives_each_item_once_under_a_dataloader(cls, contex
     pipe = pipe.sharding_filter() if filtered else pipe
     loader = cls(pipe, batch_size=None, num_workers=2, multiprocessing_context=context)
     assert sorted(loader) == list(range(30))
+
+
+class Threaded(IterableDataset):
+    def __iter__(self):
+        with ThreadPoolExecutor(1) as pool:
+            yield from pool.submit(iter, Dividing()).result()
+
+
+class Prefetching(IterableDataset):
+    def __iter__(self):
+        return iter(from_dataset(Dividing()).bounded_prefetch(MIB))
+
+
+@pytest.mark.parametrize("cls", [DataLoader, torchdata_ext.DataLoader], ids=["torch", "ours"])
+@pytest.mark.parametrize("dataset", [Threaded, Prefetching])
+def test_a_datasets_own_thread_gets_the_datasets_worker_info(cls, dataset):
+    for pipe in (from_dataset(dataset()), from_dataset(dataset()).sharding_filter()):
+        assert sorted(cls(pipe, None, num_workers=2, multiprocessing_context="fork")) == list(range(30))
+
+
+@pytest.mark.parametrize("cls", [DataLoader, torchdata_ext.DataLoader], ids=["torch", "ours"])
+@pytest.mark.parametrize("group", ["DISTRIBUTED", "MULTIPROCESSING", "dispatch"])
+def test_a_dataset_divides_itself_where_a_dataloader_does_not_use_the_sharding_pipe(cls, group):
+    pipe = from_dataset(Dividing())
+    if group == "dispatch":
+        pipe = pipe.sharding_round_robin_dispatch(SHARDING_PRIORITIES.MULTIPROCESSING)
+    else:
+        pipe = pipe.sharding_filter(SHARDING_PRIORITIES[group])
+    assert sorted(cls(pipe, None, num_workers=2, multiprocessing_context="fork")) == list(range(30))
+
+
+@pytest.mark.parametrize("join", ["zip", "mux", "cycle"])
+def test_a_dataset_that_ignores_its_worker_is_refused_where_one_reader_will_not_do(make_loader, join):
+    stream, other = from_dataset(Undivided()), from_dataset(range(30)).sharding_filter()
+    pipe = stream.cycle() if join == "cycle" else getattr(other, join)(stream)
+    with pytest.raises(RuntimeError, match=r"Undivided does not divide.*every worker. Add .sharding_filter"):
+        list(make_loader(pipe))
 
 
 class Overlapping(IterableDataset):

@@ -6,16 +6,14 @@ DataLoader2 until it is called, so the package also imports beside torchdata 0.1
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
+import functools
 import importlib
 import importlib.util
 import inspect
-import os
 import random
 import sys
-import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -200,6 +198,17 @@ def kind(pipe: object) -> str | None:
     return _KIND_BY_NAME.get(f"{cls.__module__}.{cls.__qualname__}")
 
 
+def _reset_and_chain(shuffle: Any, following: Callable[[int], int]) -> None:
+    seed = shuffle._seed
+    type(shuffle).reset(shuffle)
+    shuffle._seed = None if seed is None else following(seed)
+
+
+def chain_seeds(shuffle: Any, following: Callable[[int], int]) -> None:
+    """Have each pass of torch's shuffle seed the next, which would draw from the global generator."""
+    shuffle.reset = functools.partial(_reset_and_chain, shuffle, following)
+
+
 def map_function(mapper: Any) -> Callable[[Any], Any]:
     """What a ``map`` or ``collate`` pipe does to one item, without a reference to its source."""
     if mapper.input_col is None:
@@ -313,30 +322,17 @@ def set_worker_info(info: Any) -> None:
     _worker._worker_info = info
 
 
-_thread = threading.local()
-os.register_at_fork(after_in_child=lambda: vars(_thread).clear())
+def _routed_worker_info(*, answer: Callable[[Any], Any]) -> Any:
+    return answer(globals()["_worker_info"])  # as the body of torch's function, it has torch's globals
 
 
-def _get_worker_info(*, _thread: Any = _thread) -> Any:
-    """Runs as the body of torch's function, and so with the globals of torch's module."""
-    return getattr(_thread, "info", None) or globals()["_worker_info"]
+def route_worker_info(answer: Callable[[Any], Any]) -> None:
+    """Have ``get_worker_info()`` return ``answer(what it would have returned)``.
 
-
-@contextlib.contextmanager
-def thread_worker_info(info: Any) -> Iterator[None]:
-    """Have ``get_worker_info()`` return ``info`` in this thread alone.
-
-    Torch keeps one for the process. Its function is changed in place, since datasets import it by name.
+    The function is changed in place, since datasets import it by name.
     """
-    function = _worker.get_worker_info
-    if function.__code__ is not _get_worker_info.__code__:
-        function.__kwdefaults__ = _get_worker_info.__kwdefaults__
-        function.__code__ = _get_worker_info.__code__
-    outer, _thread.info = getattr(_thread, "info", None), info
-    try:
-        yield
-    finally:
-        _thread.info = outer
+    _worker.get_worker_info.__kwdefaults__ = {"answer": answer}
+    _worker.get_worker_info.__code__ = _routed_worker_info.__code__
 
 
 def collate_privately() -> None:

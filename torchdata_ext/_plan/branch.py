@@ -83,9 +83,13 @@ class BranchRunner:
                     rewrite.is_cheap(source) or sharding.dispatched(source)
                 ):
                     self.root = graph.replace(self.root, source, SharedDraws(source))
+        sharding.end_empty_cycles(self.root)
         self._running = self.root
         self.scope = Scope([self.root])
         shared, local = graph.random_pipes(self.root)
+        for pipe in (*shared, *local):
+            if _compat.kind(pipe) in ("shuffle", "index_shuffle"):
+                _compat.chain_seeds(pipe, seeding.following)
         seeded = {id(value) for pipe in (*shared, *local) for value in vars(pipe).values()}
         early = {id(generator) for generator in Scope(points).generators}
         self.generators = [g for g in self.scope.generators if id(g) not in seeded]

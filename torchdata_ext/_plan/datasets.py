@@ -14,6 +14,7 @@ from torchdata_ext import _compat
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.pipes import copied
 from torchdata_ext._plan.scope import Verified
+from torchdata_ext._system import worker_info
 
 _LISTS = (list, tuple)  # they hand out the records that they store, and a map may change those in place
 
@@ -91,7 +92,7 @@ class Indexed(Held, Verified):
         if (length := len(self.dataset)) != self.length:
             raise ValueError(
                 f"{type(self.dataset).__name__} had {self.length:,} items when from_dataset() was called, "
-                f"and has {length:,} after set_epoch(). Keep its length, or make a new pipe for each length."
+                f"and has {length:,} now. Keep its length, also in set_epoch(), or make a new pipe."
             )
 
     def lookup(self) -> Callable[[int], Any]:
@@ -132,16 +133,20 @@ class Streamed(IterDataPipe):
         dataset, seed = self.held.dataset, self.seed
         if seed is None:
             seed = self._seed_under_torch()
-        return (
-            iter(dataset) if seed is None else _as_worker(dataset, _compat.worker_info(0, 1, seed, dataset))
-        )
+        if seed is None:
+            return iter(dataset)
+        return worker_info.iterate(dataset, _compat.worker_info(0, 1, seed, dataset))
 
     def _seed_under_torch(self) -> int | None:
         """In a worker of torch's DataLoader, if a later pipe shards: the seed that all workers share."""
         info = get_worker_info()
         if info is None or not graph.is_pipe(root := _compat.unwrap_pipe(info.dataset)):
             return None
-        return info.seed - info.id if id(self) in graph.before_sharding(root) else None
+        # Torch shards in its default group alone, which a filter for another group ignores.
+        covered = graph.up_to(
+            root, lambda p: graph.shards_by_itself(p) and vars(p).get("num_of_instances") != 1
+        )
+        return info.seed - info.id if id(self) in covered else None
 
     def __len__(self) -> int:
         return len(self.held.dataset)
@@ -163,9 +168,10 @@ class SelfSharded(Divided):
     One that gives its first item without asking would repeat in every worker, so the first reads it alone.
     """
 
-    def __init__(self, dataset: Any, trusted: bool) -> None:
+    def __init__(self, dataset: Any, trusted: bool, needed_by: str | None) -> None:
         super().__init__(dataset)
         self.trusted = trusted  # a worker_init_fn may have divided it
+        self.needed_by = needed_by  # a later pipe that must get items from it in every worker
         self.groups: dict[int, tuple[int, int]] = {}
 
     def apply_sharding(self, count: int, index: int, sharding_group: int) -> None:
@@ -179,12 +185,16 @@ class SelfSharded(Divided):
             yield from self._alone()
             return
         info = _WatchedInfo(index, count, (self.seed or 0) + index, dataset)
-        items = _as_worker(dataset, info)
+        items = worker_info.iterate(dataset, info)
         first = list(itertools.islice(items, 1))
         if first and not (info.asked or self.trusted):
             problem = f"{type(dataset).__name__} does not divide its items by get_worker_info()"
             if ranks > 1:
                 raise RuntimeError(f"{problem}, so all ranks would repeat them. Add .sharding_filter().")
+            if self.needed_by:
+                raise RuntimeError(
+                    f"{problem}, and {self.needed_by} needs some in every worker. Add .sharding_filter()."
+                )
             if index:
                 return
             warnings.warn(f"{problem}, so one worker reads it. Add .sharding_filter().", stacklevel=2)
@@ -208,15 +218,3 @@ class _WatchedInfo:
     def id(self) -> int:
         self.asked = True
         return self._index
-
-
-def _as_worker(dataset: Any, info: Any) -> Iterator[Any]:
-    """Iterate with ``info`` in force for the dataset alone."""
-    items = None
-    while True:
-        with _compat.thread_worker_info(info):
-            items = iter(dataset) if items is None else items
-            item = next(items, info)
-        if item is info:
-            return
-        yield item

@@ -129,16 +129,19 @@ def is_sharding_point(pipe: Pipe) -> bool:
     return _compat.kind(pipe) == "dispatch" or has_method(pipe, "apply_sharding")
 
 
-def before_sharding(root: Pipe) -> dict[int, Pipe]:
-    """By id, the pipes that divide items among workers or ranks, and all that they read."""
-    points = [p for p in pipes(root) if is_sharding_point(p) or _compat.kind(p) == "sharding_filter"]
-    return {id(pipe): pipe for point in points for pipe in pipes(point)}
+def up_to(root: Pipe, picks: Callable[[Pipe], bool]) -> dict[int, Pipe]:
+    """By id, the pipes that are picked and all that they read."""
+    return {id(pipe): pipe for point in filter(picks, pipes(root)) for pipe in pipes(point)}
 
 
-def read_twice(root: Pipe) -> list[Pipe]:
-    """The pipes that are an input more than once, as ``p`` is in ``p.concat(p)``."""
-    reads = Counter(id(p) for pipe in pipes(root) for value in vars(pipe).values() for p in _pipes_in(value))
-    return [pipe for pipe in pipes(root) if reads[id(pipe)] > 1]
+def shards(pipe: Pipe) -> bool:
+    """Whether the pipe divides its items among workers or ranks."""
+    return is_sharding_point(pipe) or _compat.kind(pipe) == "sharding_filter"
+
+
+def shards_by_itself(pipe: Pipe) -> bool:
+    """Whether the pipe divides its items among workers that have no dispatcher, as a DataLoader's."""
+    return is_sharding_point(pipe) and _compat.kind(pipe) != "dispatch"
 
 
 def shares_a_source(root: Pipe) -> bool:
@@ -153,7 +156,7 @@ def random_pipes(root: Pipe) -> tuple[list[Pipe], list[Pipe]]:
 
     The order is torchdata's, so that a seed shuffles as it does under ``InProcessReadingService``.
     """
-    shared = before_sharding(root)
+    shared = up_to(root, shards)
     return (
         [pipe for pipe in shared.values() if has_method(pipe, "set_seed")],
         [pipe for pipe in pipes(root) if id(pipe) not in shared and has_method(pipe, "set_seed")],

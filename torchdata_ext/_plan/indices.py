@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import IterDataPipe
 
 from torchdata_ext import _compat
+from torchdata_ext._plan import seeding
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.pipes import Elements
 from torchdata_ext._plan.scrambled import Scrambled
@@ -61,9 +61,7 @@ class Permutation(IterDataPipe):
             order = np.fromiter(self.source if order is None else _walk(order), np.int64)
         if not self._enabled:
             return order
-        seed, self._seed = self._seed, None
-        if seed is None:
-            seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        seed, self._seed = seeding.for_pass(self._seed)
         # Checkpoints rely on this order, and NumPy freezes RandomState's algorithms but not Generator's.
         generator = np.random.RandomState([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF])
         if isinstance(order, range):

@@ -13,7 +13,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.scope import Opaque
-from torchdata_ext._plan.seeding import Draws
+from torchdata_ext._plan.seeding import Draws, following
 from torchdata_ext._system import read_ahead
 from torchdata_ext._transport.codec import ATOMS
 
@@ -136,7 +136,7 @@ class SharedDraws(IterDataPipe):
         self.seed = 0
 
     def __iter__(self) -> Iterator[Any]:
-        draws = Draws(self.seed)
+        draws, self.seed = Draws(self.seed), following(self.seed)
         with read_ahead.turn(), draws:
             items = iter(self.source)
         while True:

@@ -56,9 +56,6 @@ def _look_up_late(root: Pipe, lookup: Lookup) -> Pipe:
 
 def is_cheap(root: Pipe) -> bool:
     """Whether a graph only orders what it already holds: it runs no user code and never waits."""
-    again = (source for pipe in graph.read_twice(root) for source in graph.pipes(pipe))
-    if any(graph.has_method(pipe, "set_seed") for pipe in again):
-        return False  # a shuffle seeds its second pass from torch's global generator
     return all(
         _compat.kind(pipe) in _CHEAP or isinstance(pipe, (Elements, Keys)) or _says_cheap(pipe)
         for pipe in graph.pipes(root)

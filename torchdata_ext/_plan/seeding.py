@@ -32,6 +32,18 @@ def mix(seed: int, value: int) -> int:
     return x ^ x >> 31
 
 
+def following(seed: int) -> int:
+    """The seed of a shuffle's next pass, as under ``cycle``. Workers that share one seed share them all."""
+    return mix(seed, PIPES)
+
+
+def for_pass(seed: int | None) -> tuple[int, int | None]:
+    """The seed for a shuffle's pass, drawn from torch's generator if none is set, and that for the next."""
+    if seed is None:
+        return int(torch.empty((), dtype=torch.int64, device="cpu").random_()), None
+    return seed, following(seed)
+
+
 def mix_all(seed: int, values: np.ndarray) -> np.ndarray:
     """``mix`` for each of an array of uint64."""
     x = values * _GAMMA + np.uint64((seed + int(_GAMMA)) & _MASK)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import NamedTuple
 
 from torchdata_ext import _compat
-from torchdata_ext._plan import graph, tail
-from torchdata_ext._plan.datasets import SelfSharded, Streamed
+from torchdata_ext._plan import graph, rewrite, tail
+from torchdata_ext._plan.datasets import Divided, SelfSharded, Streamed
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.pipes import Junction
 
@@ -40,11 +41,41 @@ def found_rank(root: Pipe) -> Rank:
 
 def free_streams(root: Pipe, trusted: bool) -> Pipe:
     """Let each ``IterableDataset`` that no sharding point follows divide itself."""
-    covered = graph.before_sharding(root)
-    for pipe in graph.pipes(root):
-        if type(pipe) is Streamed and id(pipe) not in covered:
-            root = graph.replace(root, pipe, SelfSharded(pipe.held.dataset, trusted))
+    for stream in _streams_outside(root, graph.up_to(root, graph.shards)):
+        needy = [p for p in graph.pipes(root) if _needs_items(p) and any(s is stream for s in graph.pipes(p))]
+        needed_by = graph.name(needy[0]) if needy else None
+        root = graph.replace(root, stream, SelfSharded(stream.held.dataset, trusted, needed_by))
     return root
+
+
+def free_streams_as_torch(root: Pipe) -> Pipe:
+    """The same under a DataLoader, which gives a dataset the real worker and checks nothing."""
+    for stream in _streams_outside(root, graph.up_to(root, graph.shards_by_itself)):
+        root = graph.replace(root, stream, Divided(stream.held.dataset))
+    return root
+
+
+def _streams_outside(root: Pipe, covered: dict[int, Pipe]) -> list[Streamed]:
+    return [pipe for pipe in graph.pipes(root) if type(pipe) is Streamed and id(pipe) not in covered]
+
+
+def _needs_items(pipe: Pipe) -> bool:
+    """Whether an empty input would cut the pipe's other inputs short, or keep it spinning."""
+    kind = _compat.kind(pipe)
+    return kind == "cycle" or (kind != "concat" and len(graph.inputs(pipe)) > 1)
+
+
+def end_empty_cycles(root: Pipe) -> None:
+    """A worker whose share is empty would spin for ever in ``cycle()``, and the others would wait for it."""
+    for cycle in graph.pipes(root):
+        if _compat.kind(cycle) != "cycle":
+            continue
+        pipe = cycle
+        while _compat.kind(pipe) != "sharding_filter" and len(sources := graph.inputs(pipe)) == 1:
+            (pipe,) = sources
+        if _compat.kind(pipe) == "sharding_filter" and pipe.num_of_instances > 1 and rewrite.is_cheap(pipe):
+            with contextlib.suppress(TypeError, NotImplementedError):  # it has no length
+                cycle.count = cycle.count if len(pipe) else 0
 
 
 def by_rank(root: Pipe, rank: Rank) -> Pipe:

@@ -95,7 +95,7 @@ def make_plan(loader: DataLoader, mode: str, base_seed: int, rank: sharding.Rank
         dataset = sharding.by_rank(dataset, rank)
     else:
         rank = sharding.Rank()
-    dataset = sharding.free_streams(dataset, trusted=loader.worker_init_fn is not None)
+    dataset = sharding.free_streams_as_torch(dataset)
     root = _Collate(dataset, loader.batch_size, loader.drop_last, collate)
     replica = branch.Branch(root, max(1, workers), rank=rank, setup=setup)
     return Plan("each worker iterates the dataset", workers, replica=replica, rank=rank)

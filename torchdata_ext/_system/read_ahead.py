@@ -18,24 +18,27 @@ import sys
 import threading
 import types
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
+from torchdata_ext._system import worker_info
+
 END: Any = object()
-_EXIT_GRACE_S = 1.0
+_GRACE_S = 1.0
 _SIGNAL_CHECK_S = 0.25  # Python misses a signal that comes just before it blocks, until it next wakes
 
 _thread = threading.local()
 _running: weakref.WeakSet[ReadAhead] = weakref.WeakSet()
+# The cycle collector's latest phase comes last. A callback written in Python would swallow Ctrl-C.
+_phases: OrderedDict[Any, None] = OrderedDict.fromkeys(("start", "stop"))
+_note_phase: Any = _phases.move_to_end
 
 
 class _Stopped(BaseException):
     """Unwinds a thread that waits for a turn which will not come."""
-
-
-def _note_collection(phase: str, _: object, thread: threading.local = _thread) -> None:
-    thread.collecting = phase == "start"
 
 
 class ReadAhead:
@@ -53,10 +56,13 @@ class ReadAhead:
         self._outer: ReadAhead | None = getattr(_thread, "reader", None)  # if the consumer is such a thread
         self._pid = os.getpid()
         self._worker = threading.Thread(
-            target=self._run, args=(source, measure), name="torchdata_ext prefetch", daemon=True
+            target=self._run,
+            args=(source, measure, get_worker_info()),
+            name="torchdata_ext prefetch",
+            daemon=True,
         )
-        if _note_collection not in gc.callbacks:
-            gc.callbacks.append(_note_collection)
+        if _note_phase not in gc.callbacks:
+            gc.callbacks.append(_note_phase)
         _running.add(self)
         self._worker.start()
 
@@ -103,8 +109,8 @@ class ReadAhead:
     def stop(self, wait_s: float | None = None) -> None:
         """Empty the queue, and wait for the thread, which first finishes the item that it is reading.
 
-        The cycle collector does not wait. It runs at any point of any thread, which may hold what is needed
-        to finish that item.
+        The cycle collector waits only briefly. It runs at any point of any thread, which may hold what is
+        needed to finish that item.
         """
         if self._pid != os.getpid() or sys.is_finalizing():  # the thread is gone, perhaps with the lock
             self._queue.clear()
@@ -113,13 +119,16 @@ class ReadAhead:
             self.stopped, self.held, self._error = True, 0, None
             self._queue.clear()
             self._changed.notify_all()
-        if self._worker is not threading.current_thread() and not getattr(_thread, "collecting", False):
+        if wait_s is None and list(_phases)[-1] == "start":
+            wait_s = _GRACE_S
+        if self._worker is not threading.current_thread():
             self._worker.join(wait_s)
 
     # ---- the thread's side
 
-    def _run(self, source: Iterable[Any], measure: Callable[[Any], int]) -> None:
+    def _run(self, source: Iterable[Any], measure: Callable[[Any], int], info: Any) -> None:
         _thread.reader = self
+        worker_info.set_for_this_thread(info)
         items, error = None, None
         try:
             try:
@@ -185,7 +194,7 @@ def turn() -> contextlib.AbstractContextManager[None]:
 def _stop_all() -> None:
     """A daemon thread that is inside torch when the interpreter ends aborts the process."""
     for reader in list(_running):
-        reader.stop(_EXIT_GRACE_S)
+        reader.stop(_GRACE_S)
 
 
 os.register_at_fork(after_in_child=lambda: vars(_thread).clear())

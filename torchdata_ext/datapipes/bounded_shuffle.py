@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import IterDataPipe
 
 from torchdata_ext import _compat
+from torchdata_ext._plan import seeding
 from torchdata_ext._plan.scope import Opaque
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport.measure import size_of
@@ -70,7 +70,7 @@ class BoundedShuffle(Bounded):
         return self
 
     def set_seed(self, seed: int) -> BoundedShuffle:
-        """Seed the next iteration. One that has no seed takes it from torch's global generator."""
+        """Seed the next iteration, and so the later ones. Without this, torch's global generator does."""
         self._seed = operator.index(seed)
         return self
 
@@ -83,9 +83,7 @@ class BoundedShuffle(Bounded):
         if not self._enabled:
             yield from self.source
             return
-        seed, self._seed = self._seed, None
-        if seed is None:
-            seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        seed, self._seed = seeding.for_pass(self._seed)
         self._holder = buffer = _Buffer(seed)
         try:
             for item in self._shuffled(buffer, self._limit()):

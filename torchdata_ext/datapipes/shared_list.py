@@ -50,13 +50,13 @@ class SharedList(Sequence[_T_co], View):
         return len(self._records.view) if self._is_whole() else self._records.size(self._indices)
 
     def _is_whole(self) -> bool:
-        return len(self) == self._records.count
+        return len(self._indices) == self._records.count
 
     def _visible(self) -> SharedList[_T_co]:
         if self._is_whole():
             return self
         part = copy.copy(self)
-        part._records, part._indices = self._records.only(self._indices), range(len(self))
+        part._records, part._indices = self._records.only(self._indices), range(len(self._indices))
         return part
 
     def __len__(self) -> int:
