@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _KEYBOARD = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 _SI_KERNEL = 0x80  # Linux's si_code for a signal that no process sent
@@ -30,8 +30,17 @@ def in_foreground() -> bool | None:
 class Inbox:
     """Made by `catching`. Whichever thread takes a signal, Python writes its number to ``pipe``."""
 
-    def __init__(self, numbers: Collection[int], pipe: int) -> None:
-        self._numbers, self._pipe = numbers, pipe
+    def __init__(self, pipe: int, undo: ExitStack) -> None:
+        self._numbers: list[int] = []
+        self._pipe, self._undo = pipe, undo
+
+    def catch(self, number: int) -> None:
+        self.set_handler(number, lambda *_: None)
+        self._numbers.append(number)
+
+    def set_handler(self, number: int, handler: Any) -> None:
+        """Until the catching ends."""
+        self._undo.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
 
     def wait(self, timeout_s: float, descriptor: int | None = None) -> list[Received]:
         """Wait for signals, until the time is up or ``descriptor`` is readable."""
@@ -65,16 +74,17 @@ class Inbox:
 @contextmanager
 def catching(numbers: Collection[int]) -> Iterator[Inbox]:
     """Catch signals in the main thread. Ignored ones, as under `nohup`, stay ignored for children too."""
-    numbers = [n for n in numbers if n == signal.SIGCHLD or signal.getsignal(n) != signal.SIG_IGN]
     with ExitStack() as stack:
         reader, writer = os.pipe()
         for end in (reader, writer):
             stack.callback(os.close, end)
             os.set_blocking(end, False)
         stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer, warn_on_full_buffer=False))
+        inbox = Inbox(reader, stack)
         for number in numbers:
-            stack.callback(signal.signal, number, signal.signal(number, lambda *_: None) or signal.SIG_DFL)
-        yield Inbox(numbers, reader)
+            if signal.getsignal(number) != signal.SIG_IGN:
+                inbox.catch(number)
+        yield inbox
 
 
 def suspend() -> None:

@@ -36,8 +36,12 @@ _EXIT_SIGNAL_BASE = 128
 
 
 def watch_command(command: list[str], outputs: Outputs) -> int:
-    with signals.catching((*_PASSED_ON, signal.SIGCHLD, signal.SIGWINCH)) as inbox:
+    with signals.catching((*_PASSED_ON, signal.SIGWINCH)) as inbox:
+        inbox.set_handler(signal.SIGCHLD, signal.SIG_DFL)  # ignoring it would lose the exit status
         child = _start(command)
+        # Not before: a failed start's signal can reach another thread as the handler is being removed, which
+        # Python reports as an error.
+        inbox.catch(signal.SIGCHLD)
 
         def pass_on(received: signals.Received) -> None:
             with suppress(ProcessLookupError, PermissionError):
