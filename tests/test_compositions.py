@@ -85,7 +85,7 @@ def random_graph(rng):
     pipe, items = source(rng)
     for _ in range(rng.randrange(4)):
         pipe, items = extended(rng, pipe, items, sharded=False)
-    pipe = pipe.sharding_filter()
+    pipe = (pipe.shuffle() if rng.random() < 0.6 else pipe).sharding_filter()
     for _ in range(rng.randrange(4)):
         pipe, items = extended(rng, pipe, items, sharded=True)
     return pipe, sorted(items)
