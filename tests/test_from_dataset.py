@@ -173,6 +173,31 @@ def test_getitems_is_used_through_subset_and_concat(make_loader, tmp_path, mode)
     assert sum(map(int, log.lines())) == 89 and len(log.lines()) <= 16
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_parts_of_any_sizes_give_what_concat_gives(seed):
+    rng = random.Random(seed)
+    sizes = rng.choices([0, 1, 2, 7, 64, 1000], k=rng.choice([1, 3, 60]))
+    dataset = ConcatDataset([Numbers(size, 10_000 * part) for part, size in enumerate(sizes)])
+    assert list(from_dataset(dataset)) == [dataset[index] for index in range(len(dataset))]
+
+
+@BOTH_MODES
+def test_parts_may_be_exchanged_between_epochs(make_loader, mode):
+    class Mixture(ConcatDataset):
+        def set_epoch(self, epoch):
+            self.__init__([Numbers(epoch + 1, 100 * epoch), Numbers(2 - epoch, 50)])
+
+    loader = make_loader(from_dataset(Mixture([Numbers(3)])).sharding_filter(), mode=mode)
+    assert [list(loader) for _ in range(3)] == [[0, 50, 51], [100, 101, 50], [200, 201, 202]]
+
+    plain = ConcatDataset([Numbers(1), Numbers(1, 10)])
+    pipe = from_dataset(plain)
+    readers = pipe, make_loader(pipe.sharding_filter(), mode=mode, num_workers=0)
+    assert [list(reader) for reader in readers] == [[0, 10]] * 2
+    plain.datasets[1] = Numbers(1, 20)
+    assert [list(reader) for reader in readers[::-1]] == [[0, 20]] * 2
+
+
 def test_getitems_that_makes_whole_batches_is_refused(make_loader):
     class Stacks(Numbers):
         def __getitems__(self, indices):

@@ -13,9 +13,10 @@ from torch.utils.data import ConcatDataset, IterDataPipe, Subset, get_worker_inf
 from torchdata_ext import _compat
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.pipes import copied
-from torchdata_ext._plan.scope import Verified
+from torchdata_ext._plan.scope import Derived
 from torchdata_ext._system import worker_info
 
+_SPAN_BITS = 11
 _LISTS = (list, tuple)  # they hand out the records that they store, and a map may change those in place
 
 
@@ -81,30 +82,45 @@ class Held:
         self.dataset = dataset
 
 
-class Indexed(Held, Verified):
+class Indexed(Held, Derived):
     """A map-style dataset."""
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
         self.length = len(dataset)
+        self._shift = max(0, self.length.bit_length() - _SPAN_BITS)
+        # For a ConcatDataset, by an index's leading bits: the start and end of the first part there, and it.
+        self._spans: list[tuple[int, int, Any]] = []
 
-    def verify(self) -> None:
-        if (length := len(self.dataset)) != self.length:
+    def refresh(self, after_hooks: bool) -> None:
+        # Only then, since torch never asks a worker's dataset for its length.
+        if after_hooks and (length := len(self.dataset)) != self.length:
             raise ValueError(
                 f"{type(self.dataset).__name__} had {self.length:,} items when from_dataset() was called, "
                 f"and has {length:,} now. Keep its length, also in set_epoch(), or make a new pipe."
             )
+        if self._spans:
+            self._find_spans()
+
+    def _find_spans(self) -> None:
+        ends, parts = self.dataset.cumulative_sizes, self.dataset.datasets
+        firsts = range(0, self.length, 1 << self._shift)
+        numbers = [min(bisect.bisect_right(ends, first), len(ends) - 1) for first in firsts]
+        spans = {n: (ends[n - 1] if n else 0, ends[n], parts[n]) for n in set(numbers)}
+        self._spans = [spans[n] for n in numbers]
 
     def lookup(self) -> Callable[[int], Any]:
         if _holds_a_list(self.dataset):
             return self._stored if type(self.dataset) in _LISTS else self._wrapped
-        return self._from_part if _is_plain(self.dataset, ConcatDataset) else self._one
+        if not _is_plain(self.dataset, ConcatDataset):
+            return self._one
+        self._find_spans()
+        return self._from_part
 
     def _from_part(self, index: int) -> Any:
-        """Spares a call for each item. The indices are the pipe's own, so none is out of range."""
-        ends = self.dataset.cumulative_sizes
-        part = bisect.bisect_right(ends, index)
-        return self.dataset.datasets[part][index - ends[part - 1] if part else index]
+        """ConcatDataset's own search takes a tenth as long as a tiny sample does, so it is rarely used."""
+        start, end, part = self._spans[index >> self._shift]
+        return part[index - start] if index < end else self.dataset[index]
 
     def _one(self, index: int) -> Any:
         return self.dataset[index]

@@ -36,10 +36,10 @@ class Opaque:
     """Marks a class that holds nothing of the user's."""
 
 
-class Verified:
-    """Marks a class that relies on something which a ``set_epoch`` hook could change."""
+class Derived:
+    """Marks a class that remembers something of a user's object, which may change between epochs."""
 
-    def verify(self) -> None:
+    def refresh(self, after_hooks: bool) -> None:
         raise NotImplementedError
 
 
@@ -49,7 +49,7 @@ class Scope:
         self.hooked: list[Any] = []
         self.classes: list[type] = []
         self.arrays: list[object] = []
-        self._verified: list[Verified] = []
+        self._derived: list[Derived] = []
         self._seen: dict[int, object] = {}
         pending = deque((root, 0) for root in roots)
         self._pending = pending
@@ -64,9 +64,9 @@ class Scope:
 
     def set_epoch(self, number: int) -> None:
         self.call("set_epoch", number)
-        if any(_has_hook(obj, "set_epoch") for obj in self.hooked):
-            for obj in self._verified:
-                obj.verify()
+        after_hooks = any(_has_hook(obj, "set_epoch") for obj in self.hooked)
+        for derived in self._derived:
+            derived.refresh(after_hooks)
 
     def _visit(self, obj: Any, depth: int) -> bool:
         """Look at ``obj`` and what it holds; return whether any of it was more than data."""
@@ -91,8 +91,8 @@ class Scope:
         if any(base.__name__ in _LOADERS for base in cls.__mro__):
             return False
         self._note_hooks(obj)
-        if issubclass(cls, Verified):
-            self._verified.append(obj)
+        if issubclass(cls, Derived):
+            self._derived.append(obj)
         found = callable(obj) or issubclass(cls, (Dataset, Sampler))
         for part in _parts(obj):
             if graph.is_pipe(part):  # later, and from the top: a graph can be deeper than any object
