@@ -26,7 +26,7 @@ from torchdata_ext import DataLoader2, MemoryAwareReadingService, SharedList, fr
 MIB = 1 << 20
 RECORDS, SAMPLES, INDICES = 500_000, 120_000, 20_000_000
 PARTS, BATCH, READINGS = 60, 256, 10
-STRETCH, TURNS = 200, 6  # batches in one turn, and turns for each set of workers
+STRETCH = 200  # batches in one turn
 MOST_MIB, FIRST_BATCH_S, SLOWEST_RATIO, INDEX_BYTES = 100, 2.0, 0.95, 8
 RECORD_LOADERS = {  # the name, and the bytes for each record that must be free before it is run
     "ours": ("SharedList, MemoryAwareReadingService", 500),
@@ -144,12 +144,11 @@ def run_parts(_, count):
     size = count // PARTS
     parts = torch.utils.data.ConcatDataset([Tokens(part * size, size) for part in range(PARTS)])
     datasets = {"one": Tokens(0, len(parts)), "many": parts, "copy": Tokens(0, len(parts))}
-    orders, turns = itertools.cycle(itertools.permutations(datasets)), []
-    for order in itertools.permutations(datasets):
+    orders, turns = list(itertools.permutations(datasets)), []
+    for order in orders:
         loaders = {name: ours(from_dataset(datasets[name]).shuffle().sharding_filter(), 2) for name in order}
         rates = [
-            {name: stretch_rate(loaders[name], len(parts)) for name in names}
-            for names in (order, *itertools.islice(orders, TURNS))
+            {name: stretch_rate(loaders[name], len(parts)) for name in names} for names in (order, *orders)
         ]
         turns += rates[1:]  # the first starts the workers
         for loader in loaders.values():

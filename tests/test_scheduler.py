@@ -14,9 +14,8 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
-from support import assert_same, keep_all, numbers
+from support import IterableWrapper, assert_same, keep_all, numbers
 from torch.utils.data import default_collate
-from torch.utils.data.datapipes.iter import IterableWrapper
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.budget import Budget, Window

@@ -13,6 +13,7 @@ from torchdata_ext import _lightning
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._epochs.loader_epochs import LoaderEpochs, Pass
+from torchdata_ext._plan import graph
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 
@@ -51,7 +52,7 @@ class DataLoader(torch.utils.data.DataLoader):
         mode: Literal["auto", "pooled", "replicas"] = "auto",
         max_restarts: int = 3,
     ) -> None:
-        if shuffle and isinstance(dataset, torch.utils.data.IterDataPipe):
+        if shuffle and isinstance(dataset, torch.utils.data.IterDataPipe) and not graph.shuffles(dataset):
             # Torch says that it adds a shuffle to a pipe that has none, but keeps the pipe without it.
             dataset = apply_shuffle_settings(dataset, True)
         super().__init__(

@@ -71,9 +71,7 @@ class BranchRunner:
         if branch.init_fn is not None:
             self.root = _pipe_from(branch.init_fn(self.root, self._info()), "worker_init_fn")
             self.root = self.root if branch.keeps_pipes else rewrite.simplify(self.root)
-        points = [pipe for pipe in graph.pipes(self.root) if graph.is_sharding_point(pipe)]
         for point in sharding.filters(self.root):
-            points.append(point)
             divides = point.num_of_instances > 1 and branch.copies is not None
             if divides and not (rewrite.is_cheap(point) or sharding.dispatched(point)):
                 self.root = graph.replace(self.root, point, SharedDraws(point))
@@ -91,6 +89,7 @@ class BranchRunner:
             if _compat.kind(pipe) in ("shuffle", "index_shuffle"):
                 _compat.chain_seeds(pipe, seeding.following)
         seeded = {id(value) for pipe in (*shared, *local) for value in vars(pipe).values()}
+        points = filter(graph.shards, graph.pipes(self.root))
         early = {id(generator) for generator in Scope(points).generators}
         self.generators = [g for g in self.scope.generators if id(g) not in seeded]
         # A dataset that divides itself may count on a generator being alike in all workers and ranks, or on
@@ -101,7 +100,7 @@ class BranchRunner:
         self._owned_early = seeding.Owned([g for g in rest if id(g) in early])
         self._owned_late = seeding.Owned([g for g in rest if id(g) not in early])
         self.meter = Meter()
-        self._attach_meter({id(pipe) for point in points for pipe in graph.pipes(point)})
+        self._attach_meter(set(graph.up_to(self.root, graph.shards)))
 
     def _attach_meter(self, unsharded: set[int]) -> None:
         self._shuffles = []

@@ -151,6 +151,11 @@ def shares_a_source(root: Pipe) -> bool:
     return any(branches[id(trunk)] < trunk.num_instances for trunk in trunks)
 
 
+def shuffles(root: Pipe) -> bool:
+    """Whether the graph has a pipe that torch takes for a shuffle."""
+    return any(has_method(pipe, "set_shuffle") and has_method(pipe, "set_seed") for pipe in pipes(root))
+
+
 def random_pipes(root: Pipe) -> tuple[list[Pipe], list[Pipe]]:
     """The pipes to seed: those up to a sharding point, which all workers seed alike, and the others.
 
