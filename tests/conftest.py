@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_OFFLINE="1")  # before any library reads them
+
 import torchdata_ext
 
 multiprocessing.set_forkserver_preload(["torchdata_ext", "pytest"])  # or each worker imports torch
