@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchdata_ext import _compat
 from torchdata_ext._engine.errors import WorkerError
+from torchdata_ext._plan.seeding import rng
 from torchdata_ext.dataloader import DataLoader
 from torchdata_ext.datapipes import bounded_prefetch, bounded_shuffle, cached_map, probe  # noqa: F401  (they register)
 from torchdata_ext.datapipes.from_dataset import from_dataset
@@ -24,6 +25,7 @@ __all__ = [
     "VideoFrames",
     "WorkerError",
     "from_dataset",
+    "rng",
 ]
 _NEED_DATALOADER2 = ("DataLoader2", "MemoryAwareReadingService")
 

@@ -6,6 +6,7 @@ DataLoader2 until it is called, so the package also imports beside torchdata 0.1
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -22,7 +23,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe, default_collate
+from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, default_collate, graph_settings
+from torch.utils.data import dataloader as _loader
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import pin_memory as _pin
 from torch.utils.data._utils import worker as _worker
@@ -297,7 +299,8 @@ def _needs_copy(array: np.ndarray) -> bool:
 def _stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
     if batch[0].is_nested or batch[0].layout is not torch.strided:
         return _collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
-    return torch.stack(batch)
+    stacked = torch.stack(batch)
+    return stacked if _worker._worker_info is None else stacked.contiguous()  # as in torch's workers
 
 
 def collate(samples: Any) -> Any:
@@ -320,6 +323,73 @@ def worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> An
 def set_worker_info(info: Any) -> None:
     """Set what ``torch.utils.data.get_worker_info()`` returns in this process."""
     _worker._worker_info = info
+
+
+def seed_as_torch(base_seed: int, worker_id: int) -> None:
+    """Seed the global generators as torch does in a worker that starts."""
+    random.seed(base_seed + worker_id)
+    torch.manual_seed(base_seed + worker_id)
+    np.random.seed(_worker._generate_state(base_seed, worker_id))
+
+
+def seed_pipes_as_torch(dataset: Any, shared_seed: int) -> None:
+    if isinstance(dataset, IterDataPipe):
+        graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(shared_seed))
+
+
+def with_pipe_sharding(dataset: Any, init_fn: Any, world_size: int, rank: int) -> Any:
+    """The function that torch calls in a worker that starts. For a pipe, it applies the sharding first."""
+    if isinstance(dataset, (IterDataPipe, MapDataPipe)):
+        return functools.partial(_loader._sharding_worker_init_fn, init_fn, world_size, rank)
+    return init_fn
+
+
+def fetcher(dataset: Any, batches: bool, collate_fn: Any, drop_last: bool) -> Any:
+    kinds = _loader._DatasetKind
+    kind = kinds.Iterable if isinstance(dataset, IterableDataset) else kinds.Map
+    return kinds.create_fetcher(kind, dataset, batches, collate_fn, drop_last)
+
+
+class TorchIterator:
+    """Torch's own iterator without its workers, so that seeds and samplers are drawn exactly as there.
+
+    For a loader with no workers it can also load.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        cls = _loader._BaseDataLoaderIter if loader.num_workers else _loader._SingleProcessDataLoaderIter
+        self._inner: Any = cls(loader)
+
+    @property
+    def base_seed(self) -> int:
+        return self._inner._base_seed
+
+    @property
+    def shared_seed(self) -> int:
+        return self._inner._shared_seed or 0
+
+    @property
+    def entries(self) -> Iterator[Any]:
+        return self._inner._sampler_iter
+
+    def reset(self, loader: Any) -> None:
+        self._inner._reset(loader)
+
+    def load(self, entry: Any) -> Any:
+        inner = self._inner
+        entries, inner._sampler_iter = inner._sampler_iter, iter([entry])
+        try:
+            return inner._next_data()
+        finally:
+            inner._sampler_iter = entries
+
+
+def profiled(workers: bool) -> contextlib.AbstractContextManager[Any]:
+    """A span under the name that torch gives each ``next``, if a profiler is running."""
+    if not torch._C._autograd._profiler_enabled():
+        return contextlib.nullcontext()
+    name = "_MultiProcessingDataLoaderIter" if workers else "_SingleProcessDataLoaderIter"
+    return torch.autograd.profiler.record_function(f"enumerate(DataLoader)#{name}.__next__")
 
 
 def _routed_worker_info(*, answer: Callable[[Any], Any]) -> Any:

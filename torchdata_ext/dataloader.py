@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch.utils.data
 from torch.utils.data.graph_settings import apply_shuffle_settings
 
 from torchdata_ext import _lightning
-from torchdata_ext._engine.settings import Settings
+from torchdata_ext._engine.engine import Engine
+from torchdata_ext._engine.settings import MODES, Settings
 from torchdata_ext._engine.stats import Stats
-from torchdata_ext._epochs.loader_epochs import LoaderEpochs, Pass
+from torchdata_ext._epochs.loader_epochs import LoaderEpochs
+from torchdata_ext._epochs.loader_iterator import LoaderIterator
 from torchdata_ext._plan import graph
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
+_T_co = TypeVar("_T_co", covariant=True)
 
-class DataLoader(torch.utils.data.DataLoader):
+
+class DataLoader(torch.utils.data.DataLoader[_T_co]):
     """``torch.utils.data.DataLoader``, with workers that cooperate on each batch under one memory limit.
 
     Torch's arguments mean what they do there. The others are those of ``MemoryAwareReadingService``, except
     that ``between_epochs`` follows ``persistent_workers`` unless it is given: ``"release"`` with it, and
     without it ``"restart"``, where each epoch's workers see the dataset as it then is.
+
+    ``mode="torch"`` gives torch's batches bit for bit, epoch after epoch.
     """
 
     def __init__(
@@ -49,8 +54,9 @@ class DataLoader(torch.utils.data.DataLoader):
         prefetch_batches: int | Literal["auto"] = "auto",
         between_epochs: Literal["release", "restart", "keep"] | None = None,
         worker_memory_limit: float | str | None = "auto",
-        mode: Literal["auto", "pooled", "replicas"] = "auto",
+        mode: Literal["auto", "pooled", "replicas", "torch"] = "auto",
         max_restarts: int = 3,
+        hooks: bool | None = None,
     ) -> None:
         if shuffle and isinstance(dataset, torch.utils.data.IterDataPipe) and not graph.shuffles(dataset):
             # Torch says that it adds a shuffle to a pipe that has none, but keeps the pipe without it.
@@ -75,103 +81,117 @@ class DataLoader(torch.utils.data.DataLoader):
         )
         self.prefetch_factor = prefetch_factor  # None stays None, also when a trainer rebuilds the loader
         self.in_order = in_order
-        self.memory_budget = memory_budget
-        self.prefetch_batches = prefetch_batches
-        self.between_epochs = between_epochs
-        self.worker_memory_limit = worker_memory_limit
-        self.mode = mode
-        self.max_restarts = max_restarts
-        self._epochs, self._resumption = LoaderEpochs(), _lightning.Resumption()
-        self._epochs.new_engine(self, self._settings())  # wrong arguments fail here
+        self.__given: dict[str, Any] = {
+            "memory_budget": memory_budget,
+            "prefetch_batches": prefetch_batches,
+            "between_epochs": between_epochs,
+            "worker_memory_limit": worker_memory_limit,
+            "mode": mode,
+            "max_restarts": max_restarts,
+            "hooks": hooks,
+        }
+        # A subclass that was written for torch's loader may use these names for something of its own.
+        self.__attributes = [
+            name for name in self.__given if name not in vars(self) and not hasattr(type(self), name)
+        ]
+        vars(self).update({name: self.__given[name] for name in self.__attributes})
+        self.__epochs, self.__resumption = LoaderEpochs(), _lightning.Resumption()
+        self.__engine()  # wrong arguments fail here
 
-    def _settings(self) -> Settings:
+    def __options(self) -> dict[str, Any]:
+        """The arguments that torch's loader lacks, with the changes made to their attributes since."""
+        given = self.__given
+        options = {**given, **{name: vars(self).get(name, given[name]) for name in self.__attributes}}
+        mode, hooks, is_subclass = options["mode"], options["hooks"], type(self) is not DataLoader
+        if not (isinstance(mode, str) and mode in MODES) or (is_subclass and mode == "torch"):
+            options["mode"] = given["mode"]
+        if is_subclass or not (hooks is None or isinstance(hooks, bool)):
+            options["hooks"] = given["hooks"]
+        return options
+
+    def __settings(self) -> Settings:
+        options = self.__options()
         default = "release" if self.persistent_workers or not self.num_workers else "restart"
+        if options["between_epochs"] is None:
+            options["between_epochs"] = default
         settings = Settings(
             num_workers=self.num_workers,
             multiprocessing_context=self.multiprocessing_context,
-            memory_budget=self.memory_budget,
-            prefetch_batches=self.prefetch_batches,
-            between_epochs=default if self.between_epochs is None else self.between_epochs,
-            worker_memory_limit=self.worker_memory_limit,
-            mode=self.mode,
             pin_memory=bool(self.pin_memory),
             timeout=self.timeout or None,
-            max_restarts=self.max_restarts,
+            **options,
         )
+        if settings.mode == "torch" and settings.hooks:
+            raise ValueError(
+                "hooks=True conflicts with mode='torch', which calls no hooks. Give one of them."
+            )
+        if (
+            settings.mode == "torch"
+            and self.num_workers
+            and settings.keeps_workers != bool(self.persistent_workers)
+        ):
+            raise ValueError(
+                f"between_epochs={settings.between_epochs!r} conflicts with persistent_workers="
+                f"{self.persistent_workers!r}, which decides the batches under mode='torch'. Make them agree."
+            )
         if self.prefetch_factor is not None:
             if settings.fixed_window() is not None:
                 raise ValueError(
-                    f"prefetch_batches={self.prefetch_batches!r} conflicts with prefetch_factor="
+                    f"prefetch_batches={settings.prefetch_batches!r} conflicts with prefetch_factor="
                     f"{self.prefetch_factor!r}, which sets the same limit for each worker. Give one of them."
                 )
             settings.prefetch_batches = max(1, self.prefetch_factor * self.num_workers)
         return settings
 
+    def __engine(self) -> Engine:
+        return self.__epochs.engine or self.__epochs.new_engine(self, self.__settings())
+
     def check_worker_number_rationality(self) -> None:
         """More workers than CPUs cost little here, and hide slow storage."""
 
+    def _get_iterator(self) -> Any:
+        return LoaderIterator(self, self.__epochs, DataLoader.__settings)
+
     def __iter__(self) -> Any:
-        self._resumption.before_epoch(self)
-        return _Iterator(self)
+        self.__resumption.before_epoch(self)
+        if not self.__settings().keeps_workers:
+            self._iterator = None  # its workers were persistent until an attribute changed
+            return self._get_iterator()
+        iterator: Any = self._iterator
+        if iterator is None:
+            iterator = self._iterator = self._get_iterator()
+        else:
+            iterator._reset(self)
+        return iterator.handle(self) if isinstance(iterator, LoaderIterator) else iterator
 
     def explain(self) -> str:
         """Say which stage runs where, and why."""
-        return (self._epochs.engine or self._epochs.new_engine(self, self._settings())).explain()
+        return self.__engine().explain()
 
     def stats(self) -> Stats:
         """Return a frozen record of the workers, what is in flight, and each epoch so far."""
-        return (self._epochs.engine or self._epochs.new_engine(self, self._settings())).stats()
+        return self.__engine().stats()
 
     def diagnose(self) -> Diagnosis:
         """Return what slows the loader or takes its memory, each with its evidence and the change to make."""
-        return diagnose(self._epochs.tallies, self._settings().fixed_window())
+        return diagnose(self.__epochs.tallies, self.__settings().fixed_window())
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as plain data."""
-        return self._epochs.save(self, _lightning.has_ended_epoch(), _lightning.unused_batches())
+        return self.__epochs.save(
+            self, self.__settings(), _lightning.has_ended_epoch(), _lightning.unused_batches()
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next ``iter()`` go on from a state."""
-        self._epochs.load(self, state_dict)
+        self.__epochs.load(self, self.__settings(), state_dict)
 
     def shutdown(self) -> None:
         """Stop the workers now, instead of when the loader is collected. A later epoch starts new ones."""
-        if self._epochs.engine is not None:
-            self._epochs.engine.close()
+        if self.__epochs.engine is not None:
+            self.__epochs.engine.close()
 
     def __getstate__(self) -> dict[str, Any]:
         fresh = LoaderEpochs()
-        fresh.pending = self._epochs.pending
-        return {**vars(self), "_epochs": fresh}
-
-
-class _Iterator:
-    def __init__(self, loader: DataLoader) -> None:
-        self._loader = loader
-        self._pass: Pass | None = None
-        # A trainer that resumes makes its iterator before it sets the sampler's epoch, and may never use it.
-        if loader._epochs.pending is None:
-            self._start()
-
-    def _start(self) -> Pass:
-        settings = self._loader._settings()
-        keep_workers = bool(settings.num_workers) and settings.between_epochs != "restart"
-        self._pass = self._loader._epochs.start(self._loader, settings, keep_workers)
-        self._stop = weakref.finalize(self, self._pass.stop, keep_workers)
-        self._stop.atexit = False  # type: ignore[misc]
-        return self._pass
-
-    def __iter__(self) -> _Iterator:
-        return self
-
-    def __next__(self) -> Any:
-        current = self._pass or self._start()
-        try:
-            return current.next()
-        except Exception as error:
-            current.ended = isinstance(error, StopIteration)
-            self._stop()
-            raise
-
-    def __len__(self) -> int:
-        return len(self._loader)
+        fresh.pending = self.__epochs.pending
+        return {**vars(self), "_DataLoader__epochs": fresh, "_iterator": None}

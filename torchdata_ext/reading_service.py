@@ -54,10 +54,13 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         max_restarts: Worker deaths to survive in one epoch.
         distributed: Share one seed among the ranks of ``torch.distributed``, and give each its shard.
         even_ranks: With ``distributed``, drop batches so that all ranks end an epoch on the same step.
+        hooks: Whether to call ``set_epoch`` and ``release`` on pipes, datasets and transforms. By default
+            the caller's own ``set_epoch`` wins, and whatever the service calls is named in one warning.
     """
 
     _engine: GraphEngine | None = None
     _seeds: SeedChain | None = None
+    hooks: bool | None = None  # for a pickled service that lacks it
 
     def __init__(
         self,
@@ -78,6 +81,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         max_restarts: int = 3,
         distributed: bool = False,
         even_ranks: bool = True,
+        hooks: bool | None = None,
     ) -> None:
         self.num_workers = num_workers
         self.multiprocessing_context = multiprocessing_context
@@ -95,11 +99,17 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         self.max_restarts = max_restarts
         self.distributed = distributed
         self.even_ranks = even_ranks
+        self.hooks = hooks
         checked = self._settings()
         self.num_workers, self.multiprocessing_context = checked.num_workers, checked.multiprocessing_context
 
     def _settings(self) -> settings.Settings:
         checked = settings.Settings(**{name: getattr(self, name) for name in settings.NAMES})
+        if checked.mode == "torch":
+            raise ValueError(
+                "mode='torch' is for torchdata_ext.DataLoader, which also takes a pipe. "
+                "For the stock service's order of batches, use mode='replicas'."
+            )
         counts = {name: getattr(self, name) for name in ("worker_prefetch_cnt", "main_prefetch_cnt")}
         if any(value is not None for value in counts.values()):
             if checked.fixed_window() is not None:

@@ -84,6 +84,8 @@ class BundlingScheduler(PooledScheduler):
             unit.running = 0
             if unit.outcome is None:
                 piece = Piece(0, size, parcels.Parcel(stream, parcels.NO_BUFFER, []), _NONE_LOOSE)
-                unit.outcome = Delivery([piece], unit.rows, unit.claims, row_bytes + len(stream), unit.index)
+                unit.outcome = Delivery(
+                    [piece], unit.rows, unit.claims, row_bytes + len(stream), unit.index, unit.digest
+                )
         for reply in results[loaded:]:
             super().on_message(link, reply._replace(busy_s=message.busy_s / (loaded + 1)), files)

@@ -6,16 +6,15 @@ import contextlib
 import select
 import time
 
-from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import WorkerError
 from torchdata_ext._engine.job import Job
-from torchdata_ext._engine.launcher import launcher
+from torchdata_ext._engine.launcher import Forker, launcher
 from torchdata_ext._engine.link import Link
 from torchdata_ext._engine.template import TemplateLost
 from torchdata_ext._engine.waker import Waker
 from torchdata_ext._plan.plan import Plan
 
-_EXIT_GRACE_S = 1.0
+STOP_GRACE_S = 5.0  # for a worker to finish its sample and run its finalizers, as under torch
 _TEMPLATE_TRIES = 5
 _LONGEST_WAIT_S = 86_400.0  # poll takes a 32-bit count of milliseconds
 
@@ -24,7 +23,7 @@ class Crew:
     """``links`` is indexed by slot: the workers, then the head process if there is one."""
 
     def __init__(self, plan: Plan, method: str | None) -> None:
-        part = plan.tail or plan.replica
+        part = plan.tail or plan.replica or plan.fetching
         assert part is not None
         jobs = [Job(part, plan.workers)]
         if plan.head is not None and not plan.head_is_cheap:
@@ -32,29 +31,51 @@ class Crew:
             jobs.append(Job(plan.head, plan.workers, groups))
         self.links: list[Link] = []
         self._workers, self._slots = plan.workers, plan.workers + len(jobs) - 1
+        self._interchangeable = plan.interchangeable
+        self.may_have_lost_a_lock = False  # a worker has died or been killed
         self._launcher = launcher(jobs, method)
 
     @property
     def living(self) -> list[Link]:
         return [link for link in self.links if link.alive]
 
-    def fill(self) -> None:
+    def fill(self, mid_epoch: bool) -> None:
         """Start a process for each slot that has none. They start up side by side."""
-        for slot in range(self._slots):
-            if slot == len(self.links):
-                self.links.append(self._start(slot))
-            elif not self.links[slot].alive:
-                self.links[slot] = self._start(slot)
+        failures = 0
+        while (slot := self._empty_slot()) is not None:
+            if isinstance(self._launcher, Forker) and self._launcher.lost:
+                if mid_epoch and self._can_do_without_more():
+                    return
+                self._renew(self._launcher, mid_epoch, failures := failures + 1)
+                continue
+            with contextlib.suppress(TemplateLost):
+                link = Link(slot, int(slot == self._workers), self._launcher)
+                link.lacks_state = any(old.stateful or old.lacks_state for old in self.links[slot : slot + 1])
+                self.links[slot : slot + 1] = [link]
 
-    def _start(self, slot: int) -> Link:
-        job = int(slot == self._workers)
-        for _ in range(_TEMPLATE_TRIES):
-            with contextlib.suppress(TemplateLost):  # the launcher then makes another
-                return Link(slot, job, self._launcher)
-        raise WorkerError(
-            f"The process that forks the workers died {_TEMPLATE_TRIES} times in a row. The system has "
-            "probably run out of memory: lower num_workers or memory_budget."
+    def _empty_slot(self) -> int | None:
+        slots = range(self._slots)
+        return next((slot for slot in slots if slot == len(self.links) or not self.links[slot].alive), None)
+
+    def _can_do_without_more(self) -> bool:
+        workers, head = self.links[: self._workers], self.links[self._workers :]
+        return (
+            self._interchangeable and any(link.alive for link in workers) and all(link.alive for link in head)
         )
+
+    def _renew(self, forker: Forker, mid_epoch: bool, failures: int) -> None:
+        """Replace a dead template. All workers of one epoch must have the same dataset."""
+        advice = "The system has probably run out of memory: lower num_workers or memory_budget."
+        if failures >= _TEMPLATE_TRIES:
+            raise WorkerError(f"The process that forks the workers died {failures} times in a row. {advice}")
+        if forker.outdated():
+            if mid_epoch:
+                raise WorkerError(
+                    "A worker died, and so did the process that forks the workers. The dataset has changed "
+                    f"since they started, so a new worker cannot finish this epoch. {advice}"
+                )
+            self.dismiss(self.living)
+        forker.renew()
 
     def forget(self, buffer: int) -> None:
         for link in self.links:
@@ -85,16 +106,19 @@ class Crew:
         return list(news.items())
 
     def dismiss(self, links: list[Link]) -> None:
-        """Let idle workers exit by themselves, which flushes their output; kill the rest."""
-        idle = [link for link in links if link.idle]
-        for link in idle:
-            link.status.cells[status.CANCELLED] = 1 << 62
-            link.ask_to_exit()
-        deadline = time.monotonic() + _EXIT_GRACE_S
-        for link in idle:
+        """Let workers finish their sample and exit by themselves, and kill those that take too long."""
+        waited_for = [link for link in links if link.ask_to_exit()]
+        deadline = time.monotonic() + STOP_GRACE_S
+        for link in waited_for:
             link.await_exit(deadline - time.monotonic())
         for link in links:
-            link.stop()
+            self.stop(link)
+
+    def stop(self, link: Link) -> int | None:
+        """End a worker at once, and return its exit code."""
+        code = link.stop()
+        self.may_have_lost_a_lock |= code != 0
+        return code
 
     def close(self) -> None:
         try:

@@ -27,6 +27,9 @@ class Dispatcher:
     def begin_head(self) -> int | None:
         return None if self._feed.ended else self._feed.received
 
+    def replay_head(self) -> m.Replay:
+        return self._feed.replay()
+
     def is_waiting(self, slot: int) -> bool:
         return slot in self._waiting
 

@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchdata_ext._compat import Accelerator
-from torchdata_ext._engine.errors import CannotPool
+from torchdata_ext._engine.errors import CannotPool, Failed
 from torchdata_ext._engine.feeds import Supply
 from torchdata_ext._engine.inline import Inline
+from torchdata_ext._engine.link import Link
 from torchdata_ext._engine.notices import Notices
 from torchdata_ext._engine.parallel import STOPPED, Parallel
+from torchdata_ext._engine.replay import Delivered
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Stats, Tally
+from torchdata_ext._plan.hooks import HookPolicy
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._plan.scope import Opaque
 from torchdata_ext._plan.seeding import Epoch
@@ -23,12 +26,33 @@ from torchdata_ext._system.sizes import format_size
 
 class Engine(Opaque):
     def __init__(self, plan: Plan, settings: Settings, notices: Notices | None = None) -> None:
-        self.plan, self._settings, self._notices = plan, settings, notices or Notices()
+        self.plan, self.settings, self._notices = plan, settings, notices or Notices()
         self.tallies: list[Tally] = []
+        self.delivered = Delivered()  # in the latest epoch
         self._pid = os.getpid()
         self._runner: Parallel | Inline | None = None
         self._current: _Batches | None = None
         self._interrupted = False
+        self._watch_hooks()
+
+    def _roots(self) -> list[Any]:
+        return self.plan.roots()
+
+    def _watch_hooks(self) -> None:
+        """Call this again for a new plan. The caller's own calls of ``set_epoch`` are seen from here on."""
+        policy = False if self.plan.fetching else self.settings.hooks
+        self._hook_policy = HookPolicy(self._roots(), policy)
+
+    def with_hooks(self, epoch: Epoch) -> Epoch:
+        """Decide which hooks the epoch calls."""
+        orders = self._hook_policy.orders(epoch.number, self.settings.between_epochs != "keep")
+        if epoch.number:
+            self._warn_of_hooks()
+        return epoch._replace(hooks=orders)
+
+    def _warn_of_hooks(self) -> None:
+        if (text := self._hook_policy.warning()) is not None:
+            self._notices.warn_once("hooks", text)
 
     @property
     def _detached(self) -> bool:
@@ -54,11 +78,17 @@ class Engine(Opaque):
         self._interrupted = False
         self.end()
 
-    def begin(self, epoch: Epoch, skip: int = 0, supply: Supply | None = None) -> None:
-        """Start an epoch, without its first ``skip`` batches. A plan with no head needs a ``supply``."""
+    def begin(
+        self, epoch: Epoch, skip: int = 0, supply: Supply | None = None, digest: int | None = None
+    ) -> None:
+        """Start an epoch, without its first ``skip`` batches, whose ``digest`` a replay is checked against.
+
+        A plan with no head needs a ``supply``.
+        """
         self.finish_last()
         self.tallies.append(Tally(epoch.number, self.plan.workers))
         self._current = _Batches(self, epoch, skip, supply, self.tallies[-1])
+        self.delivered = Delivered(skip, digest)
         try:
             self._start(self._current)
         except BaseException as error:
@@ -76,15 +106,15 @@ class Engine(Opaque):
                 self._notices.warn_once(warning, warning)
             device = self._device()
             if self.plan.workers:
-                self._runner = Parallel(self.plan, self._settings, self._notices, device)
+                self._runner = Parallel(self.plan, self.settings, self._notices, device)
             else:
-                self._runner = Inline(self.plan, self._settings, device)
-        self._runner.begin(batches.epoch, batches.skip, batches.supply, batches.tally)
+                self._runner = Inline(self.plan, self.settings, self._notices, device)
+        self._runner.begin(batches.epoch, batches.skip, batches.supply, batches.tally, self.delivered)
         self._notices.flush()
 
     def _device(self) -> Accelerator | None:
-        device = Accelerator.current() if self._settings.pin_memory else None
-        if self._settings.pin_memory and device is None:
+        device = Accelerator.current() if self.settings.pin_memory else None
+        if self.settings.pin_memory and device is None and self.plan.fetching is None:  # torch says it there
             self._notices.warn_once(
                 "pin", "pin_memory=True, but no accelerator was found, so nothing is pinned."
             )
@@ -107,7 +137,7 @@ class Engine(Opaque):
                 return runner.next()
             except CannotPool:
                 untouched = not batches.skip and not any(tally.batches for tally in self.tallies)
-                if not (self._settings.mode == "auto" and untouched and self._stop_pooling()):
+                if not (self.settings.mode == "auto" and untouched and self._stop_pooling()):
                     raise
             self._start(batches)
             return self._next(batches)
@@ -137,6 +167,8 @@ class Engine(Opaque):
         if not batches.released:
             batches.released = True
             self._release_caller()
+            if not tally.only_a_look:  # the caller may yet set the epoch
+                self._warn_of_hooks()
         if error is not None and not tally.complete:
             self._notices.warn(f"Releasing an epoch failed: {error}")
         self._notices.flush()
@@ -159,12 +191,19 @@ class Engine(Opaque):
 
     # ---- reports
 
+    @property
+    def running(self) -> bool:
+        return self._runner is not None
+
+    def worker_links(self) -> list[Link]:
+        return self._runner.worker_links() if self._runner else []
+
     def stats(self) -> Stats:
         gauges = self._runner.gauges() if self._runner else {}
         return Stats(self.plan.mode, epochs=tuple(tally.freeze() for tally in self.tallies), **gauges)
 
     def explain(self) -> str:
-        text, settings = self._describe(), self._settings
+        text, settings = self._describe(), self.settings
         if not self.plan.workers:
             return text
         stats, window = self.stats(), settings.fixed_window()
@@ -194,5 +233,5 @@ class _Batches:
         except StopIteration:
             self.tally.complete = True
             raise
-        self.tally.batches += 1
+        self.tally.batches += type(batch) is not Failed
         return batch

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import traceback
 from typing import NamedTuple
 
 from torchdata_ext._plan.tail import StageError
 from torchdata_ext._transport import codec
+
+CANNOT_REBUILD = (
+    "Under mode='torch' each worker's random generators and copy of the dataset run on from batch to batch, "
+    "and that state cannot be rebuilt. Iterate the loader again for new workers, or use mode='auto', which "
+    "replaces a worker at any time."
+)
 
 
 class WorkerError(RuntimeError):
@@ -28,13 +35,22 @@ class CannotPool(WorkerError):
     """The head's items do not pickle. In auto mode, replicas take over."""
 
 
+class Failed(NamedTuple):
+    """An exception in the place of a batch, after which the epoch goes on."""
+
+    error: Exception
+    number: int  # the batch's, in its epoch
+    digest: int = 0
+
+
 class Failure(NamedTuple):
     pickled: bytes | None
+    pickled_class: bytes | None
     name: str
     report: str
 
     @staticmethod
-    def capture(error: BaseException, where: str) -> Failure:
+    def capture(error: BaseException, where: str, as_torch: bool = False) -> Failure:
         if isinstance(error, StageError) and error.__cause__ is not None:
             where, error = f"{where}, {error}", error.__cause__
         report = f"Raised in {where}:\n" + "".join(traceback.format_exception(error)).rstrip()
@@ -43,13 +59,11 @@ class Failure(NamedTuple):
                 "\nA forked worker cannot use the accelerator. Keep loading on the CPU, "
                 "or pass multiprocessing_context='spawn' to the service."
             )
-        try:
-            # StopIteration would end the epoch in silence, and SystemExit the program.
-            ordinary = isinstance(error, Exception) and not isinstance(error, (StopIteration, Unsendable))
-            pickled = codec.dumps(error) if ordinary else None
-        except Exception:
-            pickled = None
-        return Failure(pickled, type(error).__name__, report)
+        # StopIteration would end the epoch in silence, as it does under torch, and SystemExit the program.
+        ordinary = isinstance(error, Exception) and not isinstance(error, Unsendable)
+        if not ordinary or (isinstance(error, StopIteration) and not as_torch):
+            return Failure(None, None, type(error).__name__, report)
+        return Failure(_pickled(error), _pickled(type(error)), type(error).__name__, report)
 
     def rebuild(self) -> Exception:
         try:
@@ -57,6 +71,10 @@ class Failure(NamedTuple):
         except Exception:
             error = None
         if not isinstance(error, Exception):
+            with contextlib.suppress(
+                Exception
+            ):  # as torch does, so that ``except ItsClass`` still catches it
+                return pickle.loads(self.pickled_class or b"")(self.report)
             return WorkerError(f"Loading failed with {self.name}. {self.report}")
         text = error.args[0] if len(error.args) == 1 else None if error.args else ""
         if isinstance(text, str) and not isinstance(error, KeyError):
@@ -70,5 +88,26 @@ class Failure(NamedTuple):
         return error
 
 
+def _pickled(value: object) -> bytes | None:
+    try:
+        return codec.dumps(value)
+    except Exception:
+        return None
+
+
 def unsendable(value: object, stage: str, error: Exception, fix: str) -> str:
     return f"The {type(value).__name__} from {stage} cannot be sent to another process ({error}). {fix}"
+
+
+def raised_here(error: BaseException) -> BaseException:
+    """The user's own exception, with a note of its stage, for code that has run in the calling process."""
+    if not isinstance(error, StageError) or error.__cause__ is None:
+        return error
+    cause = error.__cause__
+    if isinstance(cause, StopIteration):  # it would end the epoch in silence
+        wrapped = RuntimeError(f"StopIteration was raised {error}")
+        wrapped.__cause__ = cause
+        return wrapped
+    if hasattr(cause, "add_note"):
+        cause.add_note(f"Raised {error}")
+    return cause

@@ -53,8 +53,8 @@ class _Request(NamedTuple):
 class RemoteFeed:
     """A head in a process of its own. Its groups count against the budget from when they are asked for."""
 
-    def __init__(self, context: Context, budget: Budget, skip: int = 0) -> None:
-        self.received = skip
+    def __init__(self, context: Context, budget: Budget, skip: int = 0, digest: int | None = None) -> None:
+        self.received, self._digest = skip, digest
         self._context, self._budget = context, budget
         self._size = Estimate()
         self._waiting: deque[m.Group] = deque()
@@ -63,6 +63,9 @@ class RemoteFeed:
     @property
     def ended(self) -> bool:
         return self._end is not None
+
+    def replay(self) -> m.Replay:
+        return m.Replay(self._digest, self._context.head_began_with)
 
     def take(self) -> Taken:
         if not self._waiting:
@@ -96,7 +99,8 @@ class RemoteFeed:
             self._size.observe(reply.sample_bytes)
             if isinstance(reply.result, m.Group):
                 if not self.received and self._context.head_began_with is None:
-                    self._context.head_began_with = reply.result.fingerprint()
+                    self._context.head_began_with = reply.result.first
+                self._digest = reply.result.digest
                 self._waiting.append(reply.result)
                 self._budget.charged += reply.result.nbytes
                 self.received += 1

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torchdata_ext._compat import Accelerator
 from torchdata_ext._engine import messages as m
+from torchdata_ext._engine.errors import Failed, raised_here
 from torchdata_ext._engine.feeds import Supply
+from torchdata_ext._engine.notices import Notices
+from torchdata_ext._engine.replay import Delivered
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Tally, Usage
 from torchdata_ext._plan import branch, pipes
+from torchdata_ext._plan.digest import Digested
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._plan.seeding import Draws, Epoch
 from torchdata_ext._plan.tail import StageError, TailRunner
@@ -20,66 +24,115 @@ from torchdata_ext._system import heap
 from torchdata_ext._system.usage import Counters
 
 _ACCOUNT_EVERY = 16  # batches
+_END: Any = object()
 
 
 class Inline:
-    def __init__(self, plan: Plan, settings: Settings, device: Accelerator | None) -> None:
+    """Runs a plan on the consumer's thread. The engine owns it."""
+
+    def __init__(self, plan: Plan, settings: Settings, notices: Notices, device: Accelerator | None) -> None:
         source = plan.head or plan.replica or branch.Branch(pipes.Elements((), False))
-        self._plan, self._settings, self._device = plan, settings, device
+        self._plan, self._settings, self._notices, self._device = plan, settings, notices, device
         with Draws(0):
             self._source = branch.BranchRunner(source)
         self._tail = TailRunner(plan.tail) if plan.tail else None
-        self._source_draws = Draws(0, self._source.generators)
-        self._tail_draws = Draws(0, self._tail.owned.generators if self._tail else ())
-        self._source_is_quiet = plan.replica is None and (plan.head is None or plan.head_is_cheap)
-        self._results: Iterator[Any] | None = None
-        self._index, self._cpu_s = 0, 0.0
-        self._tally = Tally(0)
+        self._source_draws, self._tail_draws = Draws(0, self._source.generators), Draws(0)
+        self._runs_user_code = plan.replica is not None or (plan.head is not None and not plan.head_is_cheap)
+        self._group_size = plan.tail.batch_size if plan.tail else 1
+        self._results: Any = None
+        self._supply: Supply | None = None
+        self._index, self._to_replay, self._cpu_s = 0, 0, 0.0
+        self._tally, self._delivered = Tally(0), Delivered()
 
-    def begin(self, epoch: Epoch, skip: int, supply: Supply | None, tally: Tally) -> None:
-        tail = self._plan.tail
+    def begin(
+        self, epoch: Epoch, skip: int, supply: Supply | None, tally: Tally, delivered: Delivered
+    ) -> None:
+        start = skip * self._group_size
+        self._to_replay = start if self._runs_user_code else 0
         with self._source_draws:
-            results = self._source.begin(epoch, skip * (tail.batch_size if tail else 1))
-        if self._tail is not None and tail is not None:
+            results = self._source.begin(epoch, start - self._to_replay)
+        if self._tail is not None:
             with self._tail_draws:
                 self._tail.begin(epoch)
-            results = (
-                self._supplied(supply) if supply else branch.groups(results, tail.batch_size, tail.drop_last)
-            )
-        self._results, self._index, self._tally, self._cpu_s = results, skip, tally, 0.0
-
-    def _supplied(self, supply: Supply) -> Iterator[list[Any]]:
-        while not isinstance(group := supply.take(), m.Exhausted):
-            if isinstance(group, Exception):
-                raise group
-            assert group is not None
-            if group.items:
-                yield group.items
-            else:
-                self._index += 1
+        self._results, self._supply = Digested(results) if self._runs_user_code else results, supply
+        self._index, self._tally, self._delivered, self._cpu_s = skip, tally, delivered, 0.0
 
     def next(self) -> Any:
-        assert self._results is not None
         started, cpu_before = time.perf_counter(), time.thread_time()
         try:
-            with contextlib.nullcontext() if self._source_is_quiet else self._source_draws:
-                result = next(self._results)
-            if self._tail is not None:
-                result = self._finish(self._tail, result)
-        except StageError as failure:
-            error, where = failure.__cause__, str(failure)
-        else:
-            self._tally.note_wait(time.perf_counter() - started)
-            self._cpu_s += time.thread_time() - cpu_before
-            if self._tally.batches % _ACCOUNT_EVERY == 0:
-                self._account()
-            return self._device.pin(result) if self._device else result
-        assert error is not None
-        if isinstance(error, StopIteration):
-            raise RuntimeError(f"StopIteration was raised {where}") from error
-        if hasattr(error, "add_note"):
-            error.add_note(f"Raised {where}")
+            if self._to_replay:
+                self._replay()
+            result = self._next_of_stream() if self._tail is None else self._next_batch(self._tail)
+        except StageError as error:
+            result = branch.Raised(error)
+        if type(result) is branch.Raised:
+            return self._failed(raised_here(result.error))
+        self._tally.note_wait(time.perf_counter() - started)
+        self._cpu_s += time.thread_time() - cpu_before
+        if self._tally.batches % _ACCOUNT_EVERY == 0:
+            self._account()
+        return self._device.pin(result) if self._device else result
+
+    def _failed(self, error: BaseException) -> Failed:
+        if self._plan.survives_errors and isinstance(error, Exception):
+            return Failed(error, self._tally.latest)
         raise error
+
+    def _replay(self) -> None:
+        count, self._to_replay = self._to_replay, 0
+        self._delivered.start_replay()
+        with self._source_draws:
+            for _ in branch.groups(itertools.islice(self._results, count), self._group_size, False):
+                self._note_digest()
+        self._delivered.check_replay(self._notices)
+
+    def _note_digest(self) -> None:
+        (self._delivered.note_head if self._tail else self._delivered.note_shard)(self._results.value)
+
+    def _next_of_stream(self) -> Any:
+        with self._source_draws:
+            result = next(self._results)
+        self._note_digest()
+        return result
+
+    def _head_items(self, count: int) -> Iterator[Any]:
+        """Each is made only when the last has gone through the maps, since a source may reuse its memory."""
+        for _ in range(count):
+            with self._source_draws:
+                item = next(self._results, _END)
+            if item is _END:
+                return
+            yield item
+
+    def _next_batch(self, runner: TailRunner) -> Any:
+        tail, count = runner.tail, runner.tail.batch_size
+        items: Iterable[Any]
+        if self._supply is not None:
+            while isinstance(group := self._supply.take(), m.Group) and not group.items:
+                self._index += 1
+            if not isinstance(group, (m.Group, Exception)):
+                raise StopIteration
+            if isinstance(group, Exception):
+                self._tally.latest, self._index = self._index, self._index + 1
+                return branch.Raised(group)
+            items, count = group.items, len(group.items)
+        elif self._runs_user_code:
+            items = self._head_items(count)
+        else:  # a worker would get copies
+            items = list(map(pipes.copied, itertools.islice(self._results, count)))
+            if len(items) < (count if tail.drop_last else 1):
+                raise StopIteration
+        self._tally.latest, self._index = self._index, self._index + 1
+        with self._tail_draws:
+            try:
+                samples = list(runner.samples(items, tail.start_of(self._tally.latest, count), count))
+                if len(samples) < (count if tail.drop_last else 1):
+                    raise StopIteration
+                if self._runs_user_code:
+                    self._note_digest()
+                return runner.join(samples, self._tally.latest)
+            finally:
+                runner.owned.restore()
 
     def _account(self) -> None:
         self._source.look_at_buffers()
@@ -87,14 +140,6 @@ class Inline:
         parts["source"] = Usage(self._source.meter.read(), self._tally.wait_seconds, counters=counters)
         if self._tail is not None:
             parts["tail"] = Usage(self._tail.meter.read())
-
-    def _finish(self, runner: TailRunner, items: list[Any]) -> Any:
-        index, self._index = self._index, self._index + 1
-        self._tally.latest = index
-        if self._plan.head_is_cheap:  # a worker would get copies
-            items = list(map(pipes.copied, items))
-        with self._tail_draws:
-            return runner.join(list(runner.samples(items, index * runner.tail.stride)), index)
 
     def end(self, wait: bool) -> Exception | None:
         results, self._results = self._results, None
@@ -116,6 +161,9 @@ class Inline:
 
     def close(self) -> None:
         self.end(wait=True)
+
+    def worker_links(self) -> list[Any]:
+        return []
 
     def gauges(self) -> dict[str, Any]:
         return {}

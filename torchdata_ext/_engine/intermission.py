@@ -7,18 +7,17 @@ import time
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import obituary, status
-from torchdata_ext._engine.crew import Crew
+from torchdata_ext._engine.crew import STOP_GRACE_S, Crew
 from torchdata_ext._engine.link import Link
 from torchdata_ext._engine.notices import Notices
 from torchdata_ext._engine.run import Run
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._engine.supervisor import retire_if_over
+from torchdata_ext._engine.supervisor import retire, retire_if_over
 from torchdata_ext._engine.waker import Waker
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport.channel import close_all
 
-_ABANDONED_WORK_S = 2.0  # a worker still loading for an ended epoch after this long is replaced
 _RELEASE_S = 120.0  # for ``release()`` hooks, when there is no ``timeout``
 
 
@@ -46,10 +45,12 @@ class Intermission:
             close_all(files)
             if isinstance(message, m.Ready):
                 link.started(message.memory)
+            elif isinstance(message, m.Notice):
+                self._notices.warn_once(*message)
             elif isinstance(message, m.Ended):
                 ended, link.begun = message, False
         if dead:
-            code = link.stop()
+            code = self._crew.stop(link)
             if link.ready and not self._closing.is_set():
                 self._notices.warn(f"{self._who(link)} {obituary.how(code)} between epochs. It is replaced.")
         return ended
@@ -57,17 +58,20 @@ class Intermission:
     def wind_down(self, run: Run, serial: int) -> None:
         """Have every worker stop and release. Afterwards none writes to a buffer."""
         crew, between = self._crew, self._settings.between_epochs
+        if self._plan.fetching is not None:  # every batch moves its worker's generators
+            for link in crew.links:
+                link.stateful, link.lacks_state = True, link.lacks_state or not link.begun
         for link in crew.living:
             link.status.cells[status.CANCELLED] = serial
             if link.begun:
                 link.send(m.End(between != "keep"))
         started = time.monotonic()
-        check_at = started + _ABANDONED_WORK_S
+        check_at = started + STOP_GRACE_S
         while True:
             now = time.monotonic()
-            if self._closing.is_set() or now >= check_at:
+            if now >= check_at:
                 self._hurry(now - started)
-                check_at = now + _ABANDONED_WORK_S
+                check_at = now + STOP_GRACE_S
             if not any(link.begun for link in crew.links):
                 break
             for link, dead in crew.wait(self._waker, check_at - now):
@@ -75,14 +79,16 @@ class Intermission:
                     self._judge(link, ended, run)
         run.tally.restarts += sum(link.retiring for link in crew.living)
         crew.dismiss([link for link in crew.living if link.retiring or between == "restart"])
+        for link in crew.links if between == "restart" else ():
+            link.stateful = False  # the user has asked for new workers
 
     def _hurry(self, waited_s: float) -> None:
-        limit_s = _ABANDONED_WORK_S if self._closing.is_set() else self._settings.timeout or _RELEASE_S
+        limit_s = STOP_GRACE_S if self._closing.is_set() else self._settings.timeout or _RELEASE_S
         for link in self._crew.links:
             if link.begun and link.status.cells[status.PHASE] == status.WORKING:
-                link.stop()
+                self._crew.stop(link)
             elif link.begun and waited_s >= limit_s:
-                link.stop()
+                self._crew.stop(link)
                 self._notices.warn(
                     f"{self._who(link)} did not end its epoch within {limit_s:g} s. It is replaced."
                 )
@@ -92,15 +98,17 @@ class Intermission:
         if ended.failure is not None and run.release_error is None:
             run.release_error = ended.failure.rebuild()
         growth, between = link.growth.end_epoch(ended.memory), self._settings.between_epochs
+        link.stateful |= ended.stateful
         if between != "restart":
             retire_if_over(link, run, self._plan.workers, self._notices)
         if not self._plan.caches:
             run.tally.grown = max(run.tally.grown, growth)
         if growth and between == "release" and not (link.retiring or self._plan.caches):
-            link.retiring = True
-            self._notices.warn_once(
-                "growth",
-                f"{self._who(link)} keeps growing ({format_size(growth)} more), so such workers are "
-                "replaced between epochs. If that is a cache, use .cached_map(fn, max_bytes=...), which "
-                "keeps one copy for all workers, or pass between_epochs='keep'.",
-            )
+            event = f"{self._who(link)} keeps growing ({format_size(growth)} more)"
+            if retire(link, event, self._notices):
+                self._notices.warn_once(
+                    "growth",
+                    f"{event}, so such workers are replaced between epochs. If that is a cache, use "
+                    ".cached_map(fn, max_bytes=...), which keeps one copy for all workers, or pass "
+                    "between_epochs='keep'.",
+                )

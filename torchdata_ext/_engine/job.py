@@ -14,9 +14,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
 
+from torchdata_ext._plan import epoch_calls
 from torchdata_ext._plan.branch import Branch
-from torchdata_ext._plan.scope import Scope
 from torchdata_ext._plan.tail import Tail
+from torchdata_ext._plan.torch_fetching import Fetching
 from torchdata_ext._system import segments, shm
 from torchdata_ext._transport import codec
 from torchdata_ext._transport.memory_maps import MemoryMaps
@@ -24,24 +25,23 @@ from torchdata_ext._transport.memory_maps import MemoryMaps
 
 @dataclasses.dataclass
 class Job:
-    part: Tail | Branch
+    part: Tail | Branch | Fetching
     workers: int
     groups: tuple[int, bool] | None = None  # for a head: the size of its groups, and drop_last
-
-    def scope(self) -> Scope:
-        part = self.part
-        return part.scope() if isinstance(part, Tail) else Scope([part.root, part.init_fn, part.reset_fn])
 
 
 class _JobPickler(cloudpickle.CloudPickler):
     def __init__(self, file: Any) -> None:
         super().__init__(file, protocol=5)
         self.classes: list[type] = []
+        self._watched: list[tuple[object, int, int]] = []
         self._maps = MemoryMaps()
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type):
             self.classes.append(obj)
+        elif (watched := epoch_calls.describe(obj)) is not None:
+            self._watched.append(watched)
         reduced = self._maps.reduce(obj)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
@@ -50,6 +50,7 @@ class _JobPickler(cloudpickle.CloudPickler):
         shared = [(id(cls), cls) for cls in self.classes]
         self.dump(shared)
         codec.share_classes(shared)
+        self.dump(self._watched.copy())
 
 
 class _SpawningPickler(_JobPickler):
@@ -99,4 +100,6 @@ def load(source: io.FileIO | bytes) -> Job:
     unpickler = pickle.Unpickler(io.BytesIO(source))
     job = unpickler.load()
     codec.share_classes(unpickler.load())
+    for watched in unpickler.load():
+        epoch_calls.adopt(*watched)
     return job

@@ -10,13 +10,15 @@ import multiprocessing.resource_tracker
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torchdata_ext._engine import job as jobs
-from torchdata_ext._engine import worker
+from torchdata_ext._engine import worker, worker_signals
 from torchdata_ext._engine.template import Template, TemplateLost
-from torchdata_ext._system import forks
+from torchdata_ext._plan import user_state
+from torchdata_ext._plan.scope import Scope
+from torchdata_ext._system import children, forks
 from torchdata_ext._transport import codec
 
 
@@ -26,36 +28,35 @@ class Child(NamedTuple):
     reap: Callable[[], int | None]  # kills it unless it is dead; returns its exit code if that is known
 
 
-@contextlib.contextmanager
-def _interrupts_blocked() -> Iterator[None]:
-    """A child inherits the block, so Ctrl-C cannot hit it before it has set its own handlers."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 class Forker:
+    """Forks workers from a template process. The crew owns it."""
+
     def __init__(self, work: list[jobs.Job]) -> None:
         self._jobs = work
-        scopes = [job.scope() for job in work]
-        codec.share_classes((id(cls), cls) for scope in scopes for cls in scope.classes)
-        # Workers may read these, and some may be another loader's batches: their leases must not end.
-        self._inherited = [scope.arrays for scope in scopes]
-        self._template = self._new_template()
+        self.renew()
 
-    def _new_template(self) -> Template:
-        with _interrupts_blocked():
-            return Template(self._jobs)
+    def _scope(self) -> Scope:
+        return Scope(root for job in self._jobs for root in job.part.roots())
+
+    def renew(self) -> None:
+        """Make a template of the user's objects as they are now."""
+        scope = self._scope()
+        codec.share_classes((id(cls), cls) for cls in scope.classes)
+        self._fingerprint = user_state.fingerprint(scope)
+        with worker_signals.blocked():
+            self._template = Template(self._jobs)
+
+    @property
+    def lost(self) -> bool:
+        return self._template.lost
+
+    def outdated(self) -> bool:
+        """Whether a new template would have other data than the last."""
+        return user_state.fingerprint(self._scope()) != self._fingerprint
 
     def start(self, job: int, sock: socket.socket) -> Child:
-        try:
-            pid = self._template.fork(job, sock)
-        except TemplateLost:
-            self._template = self._new_template()
-            raise
         template = self._template
+        pid = template.fork(job, sock)
 
         def reap() -> int | None:
             try:
@@ -88,20 +89,19 @@ class Spawner:
         saved = self._saved[job]
         context: Any = multiprocessing.get_context(self._method)
         arguments = (sock, None, saved.segments) if saved else (sock, jobs.Inherited(self._jobs[job]), [])
-        process = context.Process(target=_spawned, args=arguments, name="torchdata_ext worker", daemon=True)
+        survived = worker_signals.meant_for_the_caller()
+        process = context.Process(
+            target=_spawned, args=(survived, *arguments), name="torchdata_ext worker", daemon=True
+        )
         # A fork server would pass the block on to the user's own processes.
-        with _interrupts_blocked() if self._method == "spawn" else contextlib.nullcontext():
-            process.start()
+        with worker_signals.blocked() if self._method == "spawn" else contextlib.nullcontext():
+            children.start(process)
 
         def reap() -> int | None:
             if process.is_alive():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(process.pid, signal.SIGKILL)
-            process.join()
-            code = process.exitcode
-            with contextlib.suppress(ValueError):  # another thread's multiprocessing call has collected it
-                process.close()
-            return code
+            return children.collect(process)
 
         return Child(process.pid, [saved.file] if saved else [], reap)
 
@@ -111,8 +111,9 @@ class Spawner:
                 saved.file.close()
 
 
-def _spawned(sock: socket.socket, job: bytes | None, shared_memory: object) -> None:
+def _spawned(survived: set[int], sock: socket.socket, job: bytes | None, shared_memory: object) -> None:
     """The job finds ``shared_memory`` by name: being among the arguments has brought it here."""
+    worker_signals.outlive(survived)
     worker.main(sock, job)
 
 

@@ -23,9 +23,12 @@ class Link:
     def __init__(self, slot: int, job: int, launcher: Forker | Spawner) -> None:
         self.slot = slot
         self.alive = True
+        self.exit_code: int | None = None
         self.ready = False  # it has started up
         self.begun = False  # it is in the current epoch
         self.retiring = False  # it gets no more tasks, and is replaced once it is idle
+        self.stateful = False  # the user's objects in it hold state from earlier epochs
+        self.lacks_state = False  # it replaces such a worker
         self.tasks: deque[Any] = deque()  # the scheduler's records of what awaits a reply
         self.growth = Growth()
         self._attached: set[int] = set()
@@ -57,10 +60,9 @@ class Link:
         return self.begun and not self.retiring and not (self._recalled and self.tasks)
 
     @property
-    def idle(self) -> bool:
-        """Whether it would exit at once if asked. A retiring one may have just sent its last reply."""
-        resting = self.status.cells[status.PHASE] == status.IDLE
-        return self.ready and (resting or (self.retiring and not self.tasks))
+    def busy(self) -> bool:
+        """Whether it is in the user's code."""
+        return self.status.cells[status.PHASE] in (status.WORKING, status.RELEASING)
 
     @property
     def sentinel(self) -> int | None:
@@ -98,14 +100,18 @@ class Link:
             self._attached.remove(number)
             self.send(m.Forget(number))
 
-    def ask_to_exit(self) -> None:
+    def ask_to_exit(self) -> bool:
+        """Have it exit after its current sample. Say whether it has run any of the user's code."""
+        self.status.cells[status.CANCELLED] = status.DISMISSED
+        status.fence()
         with contextlib.suppress(OSError):
-            self.channel.socket.shutdown(socket.SHUT_WR)
+            self.channel.socket.shutdown(socket.SHUT_RDWR)
+        return self.status.cells[status.PHASE] != status.STARTING
 
-    def dump_stack(self) -> None:
-        """Have the worker write its stack into the status page, and die."""
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self.pid, status.DUMP_SIGNAL)
+    def send_signal(self, number: int) -> None:
+        if self.alive:  # so it has not been collected, and the pid is still its own
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
     def await_exit(self, seconds: float) -> None:
         poller = select.poll()
@@ -115,7 +121,7 @@ class Link:
     def stop(self) -> int | None:
         """End the process and return its exit code. Afterwards it writes to no buffer."""
         self.alive = self.begun = False
-        code = self._reap()
+        code = self.exit_code = self._reap()
         if code is None:  # its parent is gone
             with contextlib.suppress(OSError):
                 self._lifeline.shutdown(socket.SHUT_WR)

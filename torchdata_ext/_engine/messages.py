@@ -5,10 +5,11 @@
                                     <--  Ready | Broken
     Begin                           -->                        once an epoch
     Attach, Forget                  -->                        before and after a buffer's use
-    Load(Several) | Finish | Emit   -->
+    Load(Several), Finish, Emit     -->
                                     <--  Reply                 exactly one for each task, in order
                                     <--  Need                  a replica wants dispatched items
     Deal                            -->
+                                    <--  Notice                a warning for the caller, at any time
     End                             -->                        tasks before it may go unanswered
                                     <--  Ended
 
@@ -21,7 +22,7 @@ hands back every task while its status page says that they are recalled.
 
 from __future__ import annotations
 
-import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torchdata_ext._engine.errors import Failure
@@ -43,11 +44,19 @@ class Forget(NamedTuple):
     buffer: int
 
 
+class Replay(NamedTuple):
+    """What the results that a worker makes again must agree with."""
+
+    digest: int | None = None  # of them all
+    first: int | None = None  # for a head: the digest of its first item
+    entries: Sequence[Any] = ()  # under mode="torch": the sampler's boxed entry for each
+
+
 class Begin(NamedTuple):
     serial: int
     epoch: Epoch
     skip: int  # results of a stream to make and drop, when replaying
-    first: int | None = None  # for a head that replays: the fingerprint of its first group
+    replay: Replay = Replay()
 
 
 class End(NamedTuple):
@@ -97,6 +106,7 @@ class Emit(NamedTuple):
     number: int
     room: Room | None
     allowance: int | None
+    entry: Any = None  # under mode="torch": the sampler's boxed entry to make it of
 
 
 class Deal(NamedTuple):
@@ -108,7 +118,15 @@ class Exhausted(NamedTuple):
 
 
 class Indivisible(NamedTuple):
-    """The samples do not pickle, so one worker must make each batch alone."""
+    """The samples cannot leave their worker unnoticed, so one worker must make each batch alone."""
+
+    reason: str
+
+
+class Skipped(NamedTuple):
+    """A stream raised in the place of this result, and can go on."""
+
+    failure: Failure
 
 
 class Group(NamedTuple):
@@ -116,9 +134,8 @@ class Group(NamedTuple):
 
     items: list[Any]
     nbytes: int
-
-    def fingerprint(self) -> int:
-        return zlib.crc32(repr(self.items).encode())
+    digest: int = 0  # of a head's items up to here
+    first: int | None = None  # the digest of that head's first item
 
 
 class Several(NamedTuple):
@@ -128,7 +145,9 @@ class Several(NamedTuple):
 
 
 class Reply(NamedTuple):
-    result: Piece | Several | Parcel | Group | Exhausted | Indivisible | Failure | None  # None: not done
+    result: (
+        Piece | Several | Parcel | Group | Exhausted | Indivisible | Skipped | Failure | None
+    )  # None: not done
     sample_bytes: int = 0  # held for each sample outside the rows, or the size of a result handed back
     halted: bool = False
     layout: bytes | None = None  # of a loose sample
@@ -136,6 +155,7 @@ class Reply(NamedTuple):
     idle_s: float = 0.0
     memory: int = 0
     usage: Usage | None = None  # now and then
+    digest: int = 0  # of a stream's results up to here
 
 
 class Ready(NamedTuple):
@@ -144,6 +164,13 @@ class Ready(NamedTuple):
 
 class Need(NamedTuple):
     pass
+
+
+class Notice(NamedTuple):
+    """A warning. The caller gets one for each topic."""
+
+    topic: str
+    text: str
 
 
 class Broken(NamedTuple):
@@ -156,6 +183,7 @@ class Ended(NamedTuple):
     memory: int
     failure: Failure | None
     usage: Usage
+    stateful: bool  # the user's objects now hold state that a new worker would lack
 
 
 Task = Load | LoadSeveral | Finish | Emit

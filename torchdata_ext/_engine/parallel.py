@@ -9,11 +9,15 @@ from collections import deque
 from typing import Any
 
 from torchdata_ext._compat import Accelerator
+from torchdata_ext._engine.crew import STOP_GRACE_S
+from torchdata_ext._engine.errors import Failed
 from torchdata_ext._engine.feeds import Supply
+from torchdata_ext._engine.link import Link
 from torchdata_ext._engine.notices import Notices
 from torchdata_ext._engine.pinning import Pinned, Pinner
 from torchdata_ext._engine.pump import Pump
-from torchdata_ext._engine.run import Run
+from torchdata_ext._engine.replay import Delivered
+from torchdata_ext._engine.run import LOOK_AT_NOTICES, Run
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Tally
 from torchdata_ext._plan.plan import Plan
@@ -34,13 +38,17 @@ class Parallel:
         # Unlike atexit's, this runs before multiprocessing ends its children, and also in a child.
         self.close = multiprocessing.util.Finalize(self, _close, (self._pump, self._pinners), exitpriority=10)
         self._run: Run | None = None
-        self._discard = 0
+        self._discard, self._delivered = 0, Delivered()
 
-    def begin(self, epoch: Epoch, skip: int, supply: Supply | None, tally: Tally) -> None:
+    def begin(
+        self, epoch: Epoch, skip: int, supply: Supply | None, tally: Tally, delivered: Delivered
+    ) -> None:
         settings, pump, pooled = self._settings, self._pump, self._plan.tail is not None
         limit = settings.growth_limit_bytes(self._plan.caches)
-        run = Run(epoch, skip if pooled else 0, supply, tally, settings.budget_bytes(), limit)
-        self._discard = 0 if pooled else skip
+        run = Run(
+            epoch, skip if pooled else 0, supply, tally, settings.budget_bytes(), limit, delivered.expected
+        )
+        self._discard, self._delivered = 0 if pooled else skip, delivered
         if supply is not None:
             supply.wake = pump.waker.wake
         tally.budget_bytes = run.budget_bytes
@@ -54,9 +62,17 @@ class Parallel:
         run.started.wait()
 
     def next(self) -> Any:
-        while self._discard:
-            self._discard -= 1
-            self._take(opened=False)
+        if self._discard:
+            self._delivered.start_replay()
+            try:
+                while self._discard:
+                    self._discard -= 1
+                    self._take(opened=False)
+            except StopIteration:
+                self._discard = 0
+                self._delivered.check_replay(self._notices)
+                raise
+            self._delivered.check_replay(self._notices)
         return self._take(opened=True)
 
     def _take(self, opened: bool) -> Any:
@@ -68,7 +84,8 @@ class Parallel:
         if self._settings.timeout is not None and ready.empty():
             run.waiting_since = started
             pump.waker.wake()
-        entry = ready.get()
+        while (entry := ready.get()) is LOOK_AT_NOTICES:
+            self._notices.flush()
         run.waiting_since = None
         waited_s = time.monotonic() - started
         run.tally.note_wait(waited_s)
@@ -77,14 +94,17 @@ class Parallel:
             ready.put(None)  # for the thread that it was meant for
             raise RuntimeError(STOPPED)
         if isinstance(entry, Exception):
-            raise entry
-        if not isinstance(entry, (Delivery, Pinned)):
+            try:
+                raise entry
+            finally:
+                del entry  # or the error's traceback would hold the error, and with it the loader
+        if not isinstance(entry, (Delivery, Pinned, Failed)):
             raise StopIteration
-        batch = None
-        if opened:
+        (self._delivered.note_head if self._plan.tail else self._delivered.note_shard)(entry.digest)
+        batch, run.tally.latest = entry, entry.number
+        if opened and not isinstance(entry, Failed):
             batch = entry.open(pump.pool.returns) if isinstance(entry, Delivery) else entry.batch
             run.tally.bytes += entry.nbytes
-            run.tally.latest = entry.number
         run.taken.append(waited_s)
         pump.waker.wake()
         return batch
@@ -99,8 +119,10 @@ class Parallel:
         # The cycle collector can end an epoch from any thread.
         if not wait or threading.current_thread() in (self._pump.thread, pinner and pinner.thread):
             return None
-        if self._pump.thread.is_alive():
-            run.released.wait()
+        # Torch's workers may take long over the batches that they were given. The next epoch waits for that.
+        limit_s = STOP_GRACE_S if self._plan.fetching else None
+        if self._pump.thread.is_alive() and not run.released.wait(limit_s):
+            return None
         if pinner is not None and self._device is not None:
             pinner.thread.join()
             if self._settings.between_epochs != "keep":
@@ -108,11 +130,14 @@ class Parallel:
         error, run.release_error = run.release_error, None
         return error
 
+    def worker_links(self) -> list[Link]:
+        return self._pump.crew.links[: self._plan.workers]
+
     def gauges(self) -> dict[str, Any]:
         pump = self._pump
         nbytes, batches = pump.in_flight
         return {
-            "worker_pids": tuple(link.pid for link in pump.crew.links[: self._plan.workers] if link.alive),
+            "worker_pids": tuple(link.pid for link in self.worker_links() if link.alive),
             "memory_budget": self._run.budget_bytes if self._run else 0,
             "prefetch_batches": pump.window.size,
             "bytes_in_flight": nbytes,

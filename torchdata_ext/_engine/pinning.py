@@ -21,6 +21,7 @@ class Pinned(NamedTuple):
     batch: Any
     nbytes: int
     number: int
+    digest: int
 
 
 class Pinner:
@@ -39,7 +40,7 @@ class Pinner:
             try:
                 if isinstance(entry, Delivery):
                     device.enter_thread()
-                    entry = Pinned(device.pin(entry.open(returns)), entry.nbytes, entry.number)
+                    entry = Pinned(device.pin(entry.open(returns)), entry.nbytes, entry.number, entry.digest)
             except Exception as error:
                 entry = error
             self.ready.put(entry)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.budget import Budget
-from torchdata_ext._engine.errors import Failure
+from torchdata_ext._engine.errors import Failed, Failure
 from torchdata_ext._engine.feeds import LocalFeed, RemoteFeed, Supply
 from torchdata_ext._engine.profile import Profile
 from torchdata_ext._engine.scheduler import DEEPEST_QUEUE, Context, Link, Scheduler, Unit, buffer_sizes
@@ -81,6 +81,10 @@ class PooledScheduler(Scheduler):
         assert isinstance(self._feed, RemoteFeed)
         return None if self._feed.ended else self._feed.received
 
+    def replay(self, link: Link) -> m.Replay:
+        is_head = link.slot == self.context.workers
+        return self._feed.replay() if is_head and isinstance(self._feed, RemoteFeed) else m.Replay()
+
     @property
     def slack_s(self) -> float:
         queued = min(map(_queued, self.context.links[: self.context.workers]))
@@ -100,10 +104,19 @@ class PooledScheduler(Scheduler):
         unit = Batch(self._index)
         self._index += 1
         if isinstance(group, Exception):
-            self.fail(unit, group)
+            self._fail_batch(unit, group)
         else:
             self._reset(unit, group.items)
+            unit.digest = group.digest
         return unit
+
+    def _fail_batch(self, unit: Batch, error: Exception) -> None:
+        if not self.context.survives_errors:
+            self.fail(unit, error)
+            return
+        # Tasks that still run for its later rows are charged until they are back, and not with the batch.
+        unit.charge -= sum(t.reserved for link in self.context.links for t in link.tasks if t.unit is unit)
+        unit.outcome = Failed(error, unit.index)
 
     def _reset(self, unit: Batch, group: list[Any]) -> None:
         unit.items, unit.todo, unit.pieces, unit.claims = group, [range(len(group))], [], {}
@@ -144,7 +157,7 @@ class PooledScheduler(Scheduler):
             first, *queued = link.tasks
             if first.span is None or any(task.bundled for task in link.tasks):
                 continue
-            start = first.unit.index * self._tail.stride
+            start = self._tail.start_of(first.unit.index, len(first.unit.items))
             if link.recall(range(start + first.span.start, start + first.span.stop)):
                 link.tasks.clear()
                 link.tasks.extend([first, *[_Recalled()] * len(queued)])
@@ -168,7 +181,8 @@ class PooledScheduler(Scheduler):
             return False  # sizes are unknown: one sample for each worker, of one batch
         description = unit.rows.layout if unit.rows else profile.layout
         span = unit.todo[0][: profile.chunk(size, self.context.window.size, loose=description is None)]
-        assembled = self._tail.only_joins and (description is not None or not self._tail.stacks)
+        in_rows = description is not None and self._tail.whole_because is None
+        assembled = self._tail.only_joins and (in_rows or not self._tail.stacks)
         finish = len(span) == size and not assembled
         description = None if finish else description
         per_sample = (profile.plain if description else profile.loose).value or 0
@@ -263,6 +277,7 @@ class PooledScheduler(Scheduler):
             self._hand_back(task)
         elif isinstance(result, m.Indivisible):
             self._profile.indivisible = unit.redo = True
+            self._tail.whole_because = self._tail.whole_because or result.reason
         elif isinstance(result, Failure):
             row = span.start if span else 0
             if unit.failure is None or row < unit.failure[0]:
@@ -283,7 +298,9 @@ class PooledScheduler(Scheduler):
 
     def _settle(self, task: Task) -> Task:
         task.unit.running -= 1
-        self._charge(task.unit, -task.reserved)
+        self.budget.charged -= task.reserved
+        if not isinstance(task.unit.outcome, Failed):
+            task.unit.charge -= task.reserved
         return task
 
     def _hand_back(self, task: Task) -> None:
@@ -311,7 +328,7 @@ class PooledScheduler(Scheduler):
                 self._undispatched.remove(unit)
             earlier = (t for link in self.context.links for t in link.tasks if t.unit is unit)
             if not unit.todo and not any(t.span and t.span.start < unit.failure[0] for t in earlier):
-                self.fail(unit, unit.failure[1].rebuild())
+                self._fail_batch(unit, unit.failure[1].rebuild())
                 return
         if unit.todo:
             self._requeue(unit)
@@ -337,7 +354,7 @@ class PooledScheduler(Scheduler):
         self._take_back(lost, begun=True)
 
     def _unit_at(self, position: int) -> Batch | None:
-        index = position // self._tail.stride if position >= 0 else status.finishing(position)
+        index = self._tail.locate(position)[0] if position >= 0 else status.finishing(position)
         return next((unit for unit in self._open if unit.index == index), None)
 
     def doing(self, link: Link, position: int) -> str:
@@ -345,10 +362,9 @@ class PooledScheduler(Scheduler):
             return f"making the items of batch {position}"
         if position < 0:
             return f"finishing batch {status.finishing(position)}"
-        unit, (index, row) = self._unit_at(position), divmod(position, self._tail.stride)
-        where = (
-            f"row {row} of batch {index}" if self._tail.sizes_vary else f"position {position} of the epoch"
-        )
+        unit, (index, row) = self._unit_at(position), self._tail.locate(position)
+        regular = not self._tail.sizes_vary and position == index * self._tail.stride + row
+        where = f"position {position} of the epoch" if regular else f"row {row} of batch {index}"
         if unit is None:
             return f"loading {where}"
         item = items.unbox(unit.items[row])

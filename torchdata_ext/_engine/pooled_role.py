@@ -13,14 +13,19 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import Failure, Unsendable
 from torchdata_ext._engine.job import Job
-from torchdata_ext._engine.role import Answer, Cancelled, Host, pack
+from torchdata_ext._engine.role import Answer, Cancelled, Host, pack, rows_in
+from torchdata_ext._plan import splitting
 from torchdata_ext._plan.tail import Tail, TailRunner
 from torchdata_ext._transport import codec, delivery, items, parcels, rows
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import Piece, RowBuffer
-from torchdata_ext._transport.measure import size_of
+from torchdata_ext._transport.measure import added_size
 
 _LONGEST_BUNDLE_S = 0.05  # then the batches that are done are sent, and the rest handed back
+_LATE_GENERATOR = (
+    "Loading has made a random generator and kept it, so its draws depend on which worker gets which sample, "
+    "not on the seed. Make it in __init__, use torchdata_ext.rng(), or pass mode='replicas'."
+)
 
 
 def _no_rows(row: int, sample: Any) -> None:
@@ -34,8 +39,14 @@ class Pooled:
         self._runner = TailRunner(job.part, slot)
         self.meter = self._runner.meter
         self._halted = -1
+        # Generators that loading has made, once they have been looked for. One worker's draws are in order.
+        self._made: list[Any] | None = None if job.workers > 1 and not job.part.in_turn else []
+        self._has_loaded = False
         self._last_stage = ["the source", *job.part.flow()][-1]
         self._last_item_stage = job.part.item_stages[-1].name if job.part.item_stages else "the source"
+
+    def roots(self) -> list[Any]:
+        return self._tail.roots()
 
     def begin(self, begin: m.Begin) -> None:
         self._halted = -1
@@ -43,8 +54,14 @@ class Pooled:
 
     def look_ahead(self) -> None:
         """A pooled worker holds nothing between tasks."""
+        if self._made is None and self._has_loaded:
+            self._made = self._runner.new_generators()
 
     def end(self, release: bool) -> None:
+        if self._made:  # one that is still there was not made for a single sample
+            made, self._made = self._made, []
+            if set(map(id, made)) & set(map(id, self._runner.new_generators())):
+                self._host.warn("generator", _LATE_GENERATOR)
         if release:
             self._runner.release()
 
@@ -64,17 +81,8 @@ class Pooled:
             self._halted = task.revision
         return reply, files
 
-    def _rows(self, target: RowBuffer, size: int) -> rows.Rows:
-        buffers = self._host.buffers
-        views = buffers.views(target.buffer)
-        if (target.layout, size) not in views:
-            read = functools.partial(buffers.read, target.buffer)
-            views.clear()
-            views[target.layout, size] = rows.Rows(rows.layout(target.layout), size, read)
-        return views[target.layout, size]
-
     def _samples(self, boxed: list[Any], position: int) -> Iterator[Any]:
-        return self._runner.samples(items.unbox_all(boxed), position)
+        return self._runner.samples(items.unbox_all(boxed), position, len(boxed))
 
     def _load_several(self, task: m.LoadSeveral) -> Answer:
         size, limits = self._tail.batch_size, (task.allowance, task.revision, False)
@@ -99,14 +107,18 @@ class Pooled:
 
     def _load(self, task: m.Load, samples: Iterator[Any] | None) -> Answer:
         host, tail = self._host, self._tail
-        target = None if task.rows is None else self._rows(task.rows, task.size)
+        target = None if task.rows is None else rows_in(self._host.buffers, task.rows, task.size)
         plain_bytes = target and target.layout.plain_bytes
         if task.rows is not None and target is not None:
             for offset, row_bytes in target.large_fields:
                 host.buffers.prepare(
                     task.rows.buffer, offset + task.start * row_bytes, len(task.items) * row_bytes
                 )
-        base, grain = task.batch * tail.stride, tail.grain
+        base, grain, self._has_loaded = tail.start_of(task.batch, task.size), tail.grain, True
+        of_dataset = self._runner.scope.objects
+        # What stays in this worker until it is collated is never copied, and may be anything.
+        stays = task.finish and (task.whole or task.allowance is None)
+        not_counted, screens = of_dataset if task.finish else (), not (tail.splits_anything or stays)
         entries: list[Any] = []
         loose, held, largest, halted = [], 0, 0, False
         check, write = host.check, _no_rows if target is None else target.write
@@ -120,9 +132,11 @@ class Pooled:
             if entry is None:
                 entry, size = sample, None
                 loose.append(row)
+                if screens and (odd := splitting.not_plain(sample, () if tail.only_joins else of_dataset)):
+                    return m.Reply(m.Indivisible(f"its samples hold {odd}")), []
             del sample  # before the next one is made
             entries.append(entry)
-            size = size or size_of(entry)
+            size = size or added_size(entry, not_counted)
             held += size
             if size > largest:
                 largest = size
@@ -148,7 +162,7 @@ class Pooled:
             except Unsendable:
                 if tail.only_joins:
                     raise
-                return m.Reply(m.Indivisible()), []
+                return m.Reply(m.Indivisible("its samples cannot be pickled")), []
             parcel, files = host.buffers.place(packed, task.room)
             result = Piece(task.start, len(entries), parcel, frozenset(loose))
             per_sample = max(per_sample, -(-parcel.extent // len(entries)))
@@ -160,12 +174,14 @@ class Pooled:
     def _finish(self, task: m.Finish) -> Answer:
         buffers = self._host.buffers
         self._host.check(status.finishing(task.batch))
-        entries = delivery.entries(task.pieces, buffers.read)
+        # The user's functions may keep what they are given, and these buffers will be used again.
+        read: parcels.Read = buffers.read if self._tail.only_joins else lambda *at: buffers.read(*at).copy()
+        entries = delivery.entries(task.pieces, read)
         loose = {row for piece in task.pieces for row in piece.loose}
         if task.rows is None:
             batch = self._runner.join(entries, task.batch)
         else:
-            target = self._rows(task.rows, len(entries))
+            target = rows_in(self._host.buffers, task.rows, len(entries))
             for row in sorted(loose):  # loaded before the layout was known
                 if (plain := target.write(row, entries[row])) is not None:
                     entries[row] = plain
@@ -174,8 +190,8 @@ class Pooled:
                 samples = [e if row in loose else target.sample(row, e) for row, e in enumerate(entries)]
                 batch = self._runner.join(samples, task.batch)
             elif self._tail.batch_stages:
-                read = functools.partial(buffers.read, task.rows.buffer)
-                batch = self._runner.transform(rows.layout(task.rows.layout).batch(read, entries), task.batch)
+                collated = target.layout.batch(functools.partial(read, task.rows.buffer), entries)
+                batch = self._runner.transform(collated, task.batch)
             else:
                 parcel, files = self._send(entries, None)
                 return m.Reply(Piece(0, len(entries), parcel, frozenset())), files

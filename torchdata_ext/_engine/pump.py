@@ -31,6 +31,7 @@ from torchdata_ext._engine.scheduler import Context, Scheduler
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Tally, Usage
 from torchdata_ext._engine.supervisor import Supervisor
+from torchdata_ext._engine.torch_turns import TorchScheduler
 from torchdata_ext._engine.waker import Waker
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.branch import BranchRunner
@@ -52,12 +53,19 @@ class Pump:
         self.pool = Pool(self.waker.wake, self.crew.forget)
         tail = plan.tail
         tasks = math.ceil(tail.batch_size / tail.grain) if tail else plan.workers
+        tasks = 1 if plan.fetching or (tail and tail.whole_because) else tasks
         self.window = Window(settings.fixed_window(), plan.workers, math.ceil(plan.workers / tasks))
         self.in_flight = 0, 0  # bytes, batches
         self.runs: deque[Run] = deque()
         self.closing = threading.Event()
         self._context = Context(
-            self.crew.links, plan.workers, self.pool, self.window, notices.warn_once, plan.in_order
+            self.crew.links,
+            plan.workers,
+            self.pool,
+            self.window,
+            notices.warn_once,
+            plan.in_order,
+            plan.survives_errors,
         )
         self._profile = Profile(tail, plan.workers, settings.timeout is not None) if tail else None
         self._intermission = Intermission(self.crew, self.waker, plan, settings, notices, self.closing)
@@ -132,6 +140,9 @@ class Pump:
 
     def _scheduler(self, run: Run) -> Scheduler:
         plan, context, budget = self._plan, self._context, Budget(run.budget_bytes, self._copies)
+        if plan.fetching is not None:
+            assert run.supply is not None
+            return TorchScheduler(context, budget, run.ready.put, run.supply, first=self._serial == 1)
         if plan.tail is None:
             dispatcher = Dispatcher(context, budget, self._stop_head) if plan.head else None
             return ReplicaScheduler(context, budget, run.ready.put, dispatcher)
@@ -139,7 +150,7 @@ class Pump:
         if run.supply is not None:
             feed = run.supply
         elif self._head is None:
-            feed = RemoteFeed(context, budget, run.skip)
+            feed = RemoteFeed(context, budget, run.skip, run.skipped_digest)
         else:
             self._head.prepare(run.epoch)
             items = items_from(self._head.root, run.skip * plan.tail.batch_size, run.epoch.offset)
@@ -150,7 +161,7 @@ class Pump:
 
     def _stop_head(self) -> None:
         if self.crew.links[-1].alive:
-            self.crew.links[-1].stop()
+            self.crew.dismiss(self.crew.links[-1:])
 
     def _serve(self, run: Run, held: list[Scheduler]) -> None:
         scheduler, tally = self._scheduler(run), run.tally
@@ -160,12 +171,12 @@ class Pump:
         )
         self.window.begin_epoch()
         self._context.head_began_with, naps = None, 0
-        while not (run.stopped or self.runs or self.closing.is_set()):
+        while self._goes_on(run, scheduler):
             supervisor.enlist()
             if not run.started.is_set():
                 run.started.set()
             now = time.monotonic()
-            while run.taken:
+            while run.taken and not run.stopped:
                 scheduler.on_taken(now, run.taken.popleft())
             scheduler.advance(now)
             if scheduler.done and self._settings.between_epochs != "keep":
@@ -179,13 +190,32 @@ class Pump:
             if deadline is not None and deadline <= now:
                 supervisor.time_out()
                 continue
-            wake_at = min(filter(None, (deadline, scheduler.wake_at)), default=None)
+            if run.stopped and scheduler.done:
+                continue
+            wakes = deadline, scheduler.wake_at, supervisor.watch_for_lost_locks(now)
+            wake_at = min(filter(None, wakes), default=None)
             if naps < _MOST_NAPS and self._gather_news(scheduler.slack_s):
                 wake_at, naps = now, naps + 1
             for link, dead in self.crew.wait(self.waker, wake_at and wake_at - now):
                 naps = 0
                 if link.alive:
                     supervisor.hear(link, dead)
+
+    def _goes_on(self, run: Run, scheduler: Scheduler) -> bool:
+        """Torch's persistent workers load all that they were given, also after the consumer has left."""
+        if not (run.stopped or self.runs or self.closing.is_set()):
+            return True
+        if not isinstance(scheduler, TorchScheduler) or self._settings.between_epochs == "restart":
+            return False
+        for link in self.crew.links if scheduler.failed else ():
+            link.lacks_state = True
+        if not scheduler.draining:
+            run.stopped = True
+            scheduler.drain()
+            abandon(run.ready)
+        if self.runs and run.waiting_since is None:  # the consumer waits for the next epoch
+            run.waiting_since = time.monotonic()
+        return not (scheduler.done or self.closing.is_set())
 
     def _gather_news(self, slack_s: float) -> bool:
         """Waking for each reply costs more than a tiny task does, so let a few come in first."""

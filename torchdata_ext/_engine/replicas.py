@@ -10,20 +10,24 @@ from typing import Any, NamedTuple
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.budget import Budget
 from torchdata_ext._engine.dispatcher import Dispatcher
-from torchdata_ext._engine.errors import Failure
+from torchdata_ext._engine.errors import Failed, Failure
 from torchdata_ext._engine.scheduler import DEEPEST_QUEUE, Context, Link, Scheduler, Unit, buffer_sizes
 from torchdata_ext._transport.channel import Files
+from torchdata_ext._transport.delivery import Piece
 from torchdata_ext._transport.parcels import Parcel
 
 
 @dataclasses.dataclass(eq=False)
-class _Turn(Unit):
+class Turn(Unit):
+    """One batch that one worker owes."""
+
     slot: int = 0
     number: int = 0  # in that worker's stream
+    entry: Any = None  # of the sampler, under mode="torch"
 
 
 class _Task(NamedTuple):
-    unit: _Turn
+    unit: Turn
 
 
 class ReplicaScheduler(Scheduler):
@@ -35,6 +39,7 @@ class ReplicaScheduler(Scheduler):
         self._rotation = deque(range(context.workers))  # the workers that have more, the next one first
         self._asked = [0] * context.workers
         self._received = [0] * context.workers
+        self._digests = [0] * context.workers  # of what has been received
         self._index = 0
         self._lost_for_good: dict[int, Exception] = {}
 
@@ -45,6 +50,11 @@ class ReplicaScheduler(Scheduler):
         needed = link.slot in self._rotation and link.slot not in self._lost_for_good
         return self._received[link.slot] if needed else None
 
+    def replay(self, link: Link) -> m.Replay:
+        if self._dispatcher is not None and link.slot == self.context.workers:
+            return self._dispatcher.replay_head()
+        return m.Replay(self._digests[link.slot])
+
     @property
     def replayed(self) -> int:
         return self._dispatcher.passed_over if self._dispatcher else 0
@@ -52,15 +62,15 @@ class ReplicaScheduler(Scheduler):
     def _exhausted(self) -> bool:
         return not self._rotation
 
-    def _open_one(self) -> _Turn:
+    def _open_one(self) -> Turn | None:
         slot = self._rotation[0]
         self._rotation.rotate(-1)
         self._index += 1
         self._asked[slot] += 1
-        return _Turn(self._index - 1, slot=slot, number=self._asked[slot] - 1)
+        return Turn(self._index - 1, slot=slot, number=self._asked[slot] - 1)
 
     def _dispatch(self) -> None:
-        while (unit := self._next_unit(self._open_one)) is not None:
+        while (unit := self._next_unit(self._open_one)) is not None and unit.outcome is None:
             if unit.slot in self._lost_for_good:
                 self.fail(unit, self._lost_for_good[unit.slot])
                 break
@@ -68,7 +78,7 @@ class ReplicaScheduler(Scheduler):
             if (
                 not link.available
                 or len(link.tasks) >= DEEPEST_QUEUE
-                or (size is None and not self._urgent(unit))
+                or (size is None and not self._may_start_unsized(unit, link))
             ):
                 break
             sizes = buffer_sizes(size or 0)
@@ -77,11 +87,15 @@ class ReplicaScheduler(Scheduler):
                 break
             room = self._room(unit, size or 0)
             self._charge(unit, inline)
-            task = m.Emit(unit.number, room, self._allowance(unit, unit.charge))
+            task = m.Emit(unit.number, room, self._allowance(unit, unit.charge), unit.entry)
             self._send(link, unit, task, _Task(unit), [room.buffer] if room else [])
             self._undispatched.remove(unit)
         if self._dispatcher is not None and (error := self._dispatcher.deal()) is not None:
             self._head_failed(error)
+
+    def _may_start_unsized(self, unit: Turn, link: Link) -> bool:
+        """Each worker makes its first batch unasked, so asking for one tells the size of all."""
+        return self._urgent(unit)
 
     def _head_failed(self, error: Exception) -> None:
         """Deliver what can be made of the items before the error: all until a worker that has run dry."""
@@ -99,16 +113,25 @@ class ReplicaScheduler(Scheduler):
             return
         unit, result = link.tasks.popleft().unit, message.result
         self.context.window.note_idle(message.idle_s)
-        if isinstance(result, Parcel):
+        if isinstance(result, (Parcel, Piece, m.Skipped)):
             self._received[link.slot] += 1
-            self._complete(unit, self._receive(unit, result, files))
+            unit.digest = self._digests[link.slot] = message.digest
+            self._accept(unit, message, files)
         elif isinstance(result, Failure):
             self.fail(unit, result.rebuild())
         elif isinstance(result, m.Exhausted):
             self._drop(link.slot)
         else:
-            self.context.output.observe(message.sample_bytes)
+            if message.sample_bytes:
+                self.context.output.observe(message.sample_bytes)
             self._hand_back(unit)
+
+    def _accept(self, unit: Turn, reply: m.Reply, files: Files) -> None:
+        if isinstance(reply.result, m.Skipped):
+            unit.outcome = Failed(reply.result.failure.rebuild(), unit.index, unit.digest)
+        else:
+            assert isinstance(reply.result, Parcel)
+            self._complete(unit, self._receive(unit, reply.result, files))
 
     def _drop(self, slot: int) -> None:
         if slot in self._rotation:
@@ -117,7 +140,7 @@ class ReplicaScheduler(Scheduler):
             if unit.slot == slot and unit.outcome is None:
                 unit.outcome = m.Exhausted()
 
-    def _hand_back(self, unit: _Turn) -> None:
+    def _hand_back(self, unit: Turn) -> None:
         if unit.outcome is None:
             unit.claims = {}
             self._charge(unit, -unit.charge)

@@ -16,6 +16,8 @@ from torchdata_ext._engine.feeds import Supply
 from torchdata_ext._engine.stats import Tally
 from torchdata_ext._plan.seeding import Epoch
 
+LOOK_AT_NOTICES: Any = object()  # among the batches: a warning that cannot wait for the next one
+
 
 @dataclasses.dataclass
 class Run:
@@ -25,6 +27,7 @@ class Run:
     tally: Tally
     budget_bytes: int
     growth_limit: int | None
+    skipped_digest: int | None = None  # of a head's items for those batches
 
     # Written by the consumer.
     taken: deque[float] = dataclasses.field(default_factory=deque)  # how long it waited for each batch

@@ -18,6 +18,7 @@ from typing import Any, Protocol
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.budget import Budget, Estimate, Window
+from torchdata_ext._engine.errors import Failed
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport import parcels
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES, Buffer, Claim
@@ -53,6 +54,7 @@ class Context:
     window: Window
     warn_once: Callable[[str, str], None]
     in_order: bool = True
+    survives_errors: bool = False
     head_began_with: int | None = None  # in this epoch
     output: Estimate = dataclasses.field(default_factory=Estimate)  # a finished batch's extent
 
@@ -60,16 +62,18 @@ class Context:
 @dataclasses.dataclass(eq=False)
 class Unit:
     index: int
-    outcome: Delivery | Exception | m.Exhausted | None = None
+    outcome: Delivery | Failed | Exception | m.Exhausted | None = None
     claims: dict[int, Claim] = dataclasses.field(default_factory=dict)
     charge: int = 0
     running: int = 0
+    digest: int = 0
 
 
 class Scheduler:
     def __init__(self, context: Context, budget: Budget, publish: Callable[[Any], None]) -> None:
         self.context, self.budget = context, budget
         self.done = False  # the end of the epoch, or an error, has been published
+        self.failed = False  # it was an error
         self.wake_at = 0.0  # when ``advance`` wants to be called without an event, if ever
         self._publish = publish
         self._open: deque[Any] = deque()
@@ -86,6 +90,14 @@ class Scheduler:
     def begin(self, link: Link) -> int | None:
         """A worker joins the epoch. Return how many results it must skip, or None if it is not needed."""
         raise NotImplementedError
+
+    def replay(self, link: Link) -> m.Replay:
+        """What the results that a worker skips must agree with."""
+        raise NotImplementedError
+
+    def cannot_replace(self, link: Link) -> str | None:
+        """Why a new worker could not take this one's place, if so."""
+        return None
 
     def on_message(self, link: Link, message: m.Reply | m.Need, files: Files) -> None:
         raise NotImplementedError
@@ -167,7 +179,7 @@ class Scheduler:
     def fail(self, unit: Unit | None, error: Exception) -> None:
         """End the epoch with ``error`` where ``unit`` would come; without a unit, after what is published."""
         if unit is None and not self.done:
-            self.done = True
+            self.done = self.failed = True
             self._publish(error)
         elif unit is not None:
             unit.outcome = error
@@ -184,7 +196,7 @@ class Scheduler:
                 break
             self._close(unit)
         if not (self.context.in_order or self.done):
-            for unit in [unit for unit in self._open if isinstance(unit.outcome, Delivery)]:
+            for unit in [unit for unit in self._open if isinstance(unit.outcome, (Delivery, Failed))]:
                 self._close(unit)
         if not self.done and not self._open and self._exhausted():
             self.done = True
@@ -193,12 +205,13 @@ class Scheduler:
 
     def _close(self, unit: Unit) -> None:
         self._open.remove(unit)
-        if isinstance(unit.outcome, Delivery):
+        if isinstance(unit.outcome, (Delivery, Failed)):
             self._published.append(unit.charge)
             self._publish(unit.outcome)
         else:
             self.budget.charged -= unit.charge
-        unit.outcome, unit.claims = m.Exhausted(), {}
+        # A batch that failed keeps its buffers for as long as a task that may write to them refers to it.
+        unit.outcome, unit.claims = m.Exhausted(), unit.claims if unit.running else {}
 
     def _next_unit(self, open_one: Callable[[], Any]) -> Any:
         """The first unit that needs a task, opening one if the window has room."""
@@ -282,7 +295,7 @@ class Scheduler:
         held = sum(claim.buffer.size for claim in unit.claims.values()) + sum(len(p.stream) for p in found)
         self._charge(unit, held - unit.charge)
         nbytes = row_bytes + sum(parcel.nbytes for parcel in found)
-        unit.outcome = Delivery(content, rows, unit.claims, nbytes, unit.index)
+        unit.outcome = Delivery(content, rows, unit.claims, nbytes, unit.index, unit.digest)
         self.context.window.note_batch(held)
         if isinstance(content, Parcel):
             self.context.output.observe(content.extent)

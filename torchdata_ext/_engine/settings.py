@@ -11,6 +11,7 @@ from typing import Any
 from torchdata_ext._system import resources
 from torchdata_ext._system.sizes import parse_size
 
+MODES = ["auto", "pooled", "replicas", "torch"]
 _AUTO_BUDGET_SHARE = 0.25
 _AUTO_GROWTH_SHARE = 0.5
 _LEAST_AUTO_GROWTH_BYTES = 512 << 20
@@ -47,6 +48,7 @@ class Settings:
     max_restarts: int = 3
     distributed: bool = False
     even_ranks: bool = True
+    hooks: bool | None = None
 
     def __post_init__(self) -> None:
         if self.num_workers is None:
@@ -66,7 +68,8 @@ class Settings:
         self.growth_limit_bytes(caches=False)
         self.fixed_window()
         choice(self.between_epochs, "between_epochs", ["release", "restart", "keep"])
-        choice(self.mode, "mode", ["auto", "pooled", "replicas"])
+        choice(self.mode, "mode", MODES)
+        choice(self.hooks, "hooks", [None, False, True])
         for name in ("pin_memory", "distributed", "even_ranks"):
             choice(getattr(self, name), name, [False, True])
         seconds: Any = self.timeout
@@ -78,6 +81,10 @@ class Settings:
             )
         self.timeout = None if seconds is None else float(seconds)
         count(self.max_restarts, "max_restarts", 0)
+
+    @property
+    def keeps_workers(self) -> bool:
+        return bool(self.num_workers) and self.between_epochs != "restart"
 
     def fixed_window(self) -> int | None:
         return (

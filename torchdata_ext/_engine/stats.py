@@ -37,7 +37,7 @@ class EpochStats:
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    mode: str | None = None  # "pooled" or "replicas"; None before there is a plan
+    mode: str | None = None  # "pooled", "replicas" or "torch"; None before there is a plan
     worker_pids: tuple[int, ...] = ()
     memory_budget: int = 0  # bytes, for the latest epoch
     prefetch_batches: int = 0  # the limit now in force
@@ -123,6 +123,11 @@ class Tally:
     @property
     def seconds(self) -> float:
         return (self.ended or time.perf_counter()) - self.started
+
+    @property
+    def only_a_look(self) -> bool:
+        """Whether the caller took at most the first batch, as in ``next(iter(loader))``."""
+        return not self.complete and self.batches <= 1
 
     @property
     def swapped_in_bytes(self) -> int:

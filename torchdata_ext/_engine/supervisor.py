@@ -7,10 +7,10 @@ import time
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import obituary, status
 from torchdata_ext._engine.crew import Crew
-from torchdata_ext._engine.errors import WorkerError
+from torchdata_ext._engine.errors import CANNOT_REBUILD, WorkerError
 from torchdata_ext._engine.link import Link
 from torchdata_ext._engine.notices import Notices
-from torchdata_ext._engine.run import Run
+from torchdata_ext._engine.run import LOOK_AT_NOTICES, Run
 from torchdata_ext._engine.scheduler import Scheduler
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._plan.plan import Plan
@@ -19,18 +19,35 @@ from torchdata_ext._transport.channel import close_all
 
 _START_UP_S = 120.0  # added to ``timeout`` while a worker starts
 _STACK_DUMP_S = 2.0
+_STALL_S = 4.0  # without any progress, after a worker has died
+
+
+def retire(link: Link, event: str, notices: Notices) -> bool:
+    """Have a worker that has grown replaced, unless that would lose state. Say whether it will be."""
+    link.retiring = not link.stateful
+    if link.stateful:
+        notices.warn_once(
+            "kept",
+            f"{event}, but it is not replaced, because it holds state from earlier epochs that a new worker "
+            "would lack. Look for a leak. With between_epochs='restart', each epoch has new workers.",
+        )
+    return link.retiring
 
 
 def retire_if_over(link: Link, run: Run, workers: int, notices: Notices) -> None:
     growth, limit = link.growth.latest - link.growth.at_start, run.growth_limit
     if limit is not None and growth > limit:
-        link.retiring, run.tally.grown = True, max(run.tally.grown, growth)
-        notices.warn_once(
-            "limit",
+        run.tally.grown = max(run.tally.grown, growth)
+        event = (
             f"{obituary.who(link, workers)} grew by {format_size(growth)}, past the worker_memory_limit of "
-            f"{format_size(limit)}. Such workers are replaced, and no batch changes. "
-            "Look for a leak in the graph, or raise worker_memory_limit.",
+            f"{format_size(limit)}"
         )
+        if retire(link, event, notices):
+            notices.warn_once(
+                "limit",
+                f"{event}. Such workers are replaced, and no batch changes. "
+                "Look for a leak in the graph, or raise worker_memory_limit.",
+            )
 
 
 class Supervisor:
@@ -50,6 +67,7 @@ class Supervisor:
         self._under_way = False
         self._last_ready = 0.0
         self._replayed = 0
+        self._progress: tuple[object, float] = None, 0.0  # a mark of it, and when to look again
 
     def enlist(self) -> None:
         """Bring workers into the epoch: all together at its start, so that a broken one always shows."""
@@ -60,16 +78,30 @@ class Supervisor:
             if link.retiring and link.alive and not link.tasks:
                 self._crew.dismiss([link])
                 self._run.tally.restarts += 1
-        self._crew.fill()
+        self._crew.fill(self._under_way)
         self._under_way = self._under_way or all(link.ready for link in links)
         for link in links if self._under_way else ():
-            if link.ready and not link.begun:
-                link.begun, skip = True, self._scheduler.begin(link)
-                if skip is not None:
-                    first = (
-                        self._scheduler.context.head_began_with if link.slot == self._plan.workers else None
-                    )
-                    link.send(m.Begin(self._serial, self._run.epoch, skip, first))
+            if link.ready and link.alive and not link.begun:
+                self._begin(link)
+
+    def _begin(self, link: Link) -> None:
+        scheduler = self._scheduler
+        link.begun, skip = True, scheduler.begin(link)
+        if skip is None:
+            return
+        if link.lacks_state and self._plan.fetching is not None:
+            event = f"Worker {link.slot} died or was stopped since the last epoch began."
+            scheduler.fail(None, WorkerError(f"{event} {CANNOT_REBUILD}"))
+            return
+        if link.lacks_state and not skip:  # otherwise the replay shows whether that state mattered
+            self._notices.warn_once(
+                "replay",
+                f"{obituary.who(link, self._plan.workers)} replaces one that held state from earlier epochs, "
+                "such as a counter or a shuffled list, so items may be lost or repeated. Derive that state "
+                "from the epoch given to set_epoch(), or save it with a state_dict() of its own.",
+            )
+        link.lacks_state = False
+        link.send(m.Begin(self._serial, self._run.epoch, skip, scheduler.replay(link)))
 
     def hear(self, link: Link, dead: bool) -> None:
         inbox = link.channel.inbox
@@ -78,6 +110,8 @@ class Supervisor:
             if isinstance(message, m.Ready):
                 link.started(message.memory)
                 self._last_ready = time.monotonic()
+            elif isinstance(message, m.Notice):
+                self._notices.warn_once(*message)
             elif isinstance(message, m.Broken):
                 self._scheduler.fail(None, message.failure.rebuild())
             else:
@@ -93,7 +127,7 @@ class Supervisor:
         link.growth.note(reply.memory)
         if reply.usage is not None:
             self._run.tally.parts[link.pid] = reply.usage
-        if self._plan.tail is not None and link.slot < self._plan.workers:
+        if self._plan.interchangeable and link.slot < self._plan.workers:
             retire_if_over(link, self._run, self._plan.workers, self._notices)
 
     def _doing(self, link: Link) -> str:
@@ -103,7 +137,7 @@ class Supervisor:
         return "waiting for work" if link.ready else "starting"
 
     def _bury(self, link: Link) -> None:
-        scheduler, code = self._scheduler, link.stop()
+        scheduler, code = self._scheduler, self._crew.stop(link)
         if scheduler.done:
             return
         position = link.status.cells[status.POSITION]
@@ -112,6 +146,8 @@ class Supervisor:
         scheduler.on_lost(link)
         if not link.ready and code is not None and code > 0:
             verdict = "It cannot start."
+        elif obstacle := scheduler.cannot_replace(link):
+            verdict = obstacle
         elif position != status.NOWHERE and scheduler.killed_before(link, position):
             verdict = "The same item has now killed two workers."
         elif self._deaths > self._settings.max_restarts:
@@ -135,7 +171,7 @@ class Supervisor:
         since, timeout = self._run.waiting_since, self._settings.timeout
         if since is None or timeout is None or not self._scheduler.starved:
             return None
-        starting = not all(link.ready for link in self._crew.links)
+        starting = not all(link.ready for link in self._crew.living)
         return max(since, self._last_ready) + timeout + _START_UP_S * starting
 
     def time_out(self) -> None:
@@ -144,17 +180,50 @@ class Supervisor:
         if replayed != self._replayed:  # a replay may take long, as long as it moves
             self._replayed, self._last_ready = replayed, time.monotonic()
             return
-        busy = [link for link in living if not link.ready or link.status.cells[status.PHASE] != status.IDLE]
+        busy = [link for link in living if not link.ready or link.busy]
         stuck = [link for link in living if link in awaited] or busy
         lines = [
-            f"No batch came within timeout={self._settings.timeout:g} s. Mend the item, or raise timeout."
+            f"No batch came within timeout={self._settings.timeout:g} s. Fix the item, or raise timeout.",
+            *self._stacks(stuck, "was"),
         ]
-        doing = [self._doing(link) for link in stuck]
         for link in stuck:
-            link.dump_stack()
-        deadline = time.monotonic() + _STACK_DUMP_S
-        for link, task in zip(stuck, doing, strict=True):
-            link.await_exit(deadline - time.monotonic())
-            link.stop()
-            lines.append(f"{obituary.who(link, self._plan.workers)} was {task}. {obituary.stack(link)}")
+            self._crew.stop(link)
         self._scheduler.fail(None, WorkerError("\n".join(lines)))
+
+    def _stacks(self, links: list[Link], verb: str) -> list[str]:
+        doing = [self._doing(link) for link in links]
+        asked = [link for link in links if link.status.cells[status.PHASE] != status.STARTING]
+        for link in asked:
+            link.send_signal(status.DUMP_SIGNAL)
+        deadline = time.monotonic() + _STACK_DUMP_S
+        for link in asked:
+            link.status.await_stack(deadline)
+        return [
+            f"{obituary.who(link, self._plan.workers)} {verb} {task}. {obituary.stack(link)}"
+            for link, task in zip(links, doing, strict=True)
+        ]
+
+    def watch_for_lost_locks(self, now: float) -> float | None:
+        """Warn if nothing moves after a worker's death. Return when to call this again at the latest."""
+        if not self._crew.may_have_lost_a_lock or self._scheduler.done:
+            return None
+        before, due = self._progress
+        if now < due:
+            return due
+        busy = [link for link in self._crew.living if link.busy]
+        places = [
+            (link.pid, link.status.cells[status.POSITION], link.status.cells[status.REPLAYED])
+            for link in busy
+        ]
+        mark = self._run.tally.messages, places
+        if mark == before and busy and self._scheduler.starved:
+            self._crew.may_have_lost_a_lock = False
+            event = (
+                f"No worker has moved for {_STALL_S:g} s, after one died or was killed. If that one held a "
+                "lock or wrote to a queue that the workers share, they may wait for ever. Pass timeout to "
+                "make that an error, or max_restarts=0 to end the epoch at a worker's death."
+            )
+            self._notices.warn("\n".join([event, *self._stacks(busy[:2], "is")]))
+            self._run.ready.put(LOOK_AT_NOTICES)
+        self._progress = mark, now + _STALL_S
+        return self._progress[1]

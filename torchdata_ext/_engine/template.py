@@ -12,7 +12,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import multiprocessing
-import multiprocessing.util
 import os
 import signal
 import socket
@@ -21,10 +20,11 @@ from typing import Any
 
 from torchdata_ext._engine import worker
 from torchdata_ext._engine.job import Job
-from torchdata_ext._system import forks, inherited_pages
+from torchdata_ext._system import children, inherited_pages
 from torchdata_ext._transport.channel import Channel, HasFileno, close_all
 
 _ANSWER_TIMEOUT_S = 60.0
+_NUDGE_S = 0.25  # after which a template that may have been stopped is continued
 
 
 class TemplateLost(Exception):
@@ -35,17 +35,18 @@ class Template:
     def __init__(self, jobs: list[Job]) -> None:
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours, blocking=True)
-        ours.settimeout(_ANSWER_TIMEOUT_S)
+        ours.settimeout(_NUDGE_S)
         self._process = multiprocessing.get_context("fork").Process(
             target=_serve, args=(theirs, jobs), name="torchdata_ext template", daemon=True
         )
         inherited_pages.forget_lookups()
         try:
-            with theirs, forks.uncounted():
-                self._process.start()
+            with theirs:
+                children.start(self._process)
         except BaseException:
             self._channel.close()
             raise
+        self._pid: Any = self._process.pid
 
     def fork(self, job: int, sock: socket.socket) -> int:
         answer = self._ask(("fork", job), [sock])
@@ -57,23 +58,28 @@ class Template:
         """Kill a worker unless it is dead, and return its exit code."""
         return self._ask(("reap", pid), [])
 
+    @property
+    def lost(self) -> bool:
+        return self._channel.socket.fileno() < 0
+
     def _ask(self, request: tuple[str, int], files: list[HasFileno]) -> Any:
-        if self._channel.socket.fileno() < 0:
+        if self.lost:
             raise TemplateLost
-        try:
+        with contextlib.suppress(EOFError, OSError):
             self._channel.send(request, files)
-            return self._channel.receive()[0]
-        except (EOFError, OSError):
-            self.close()
-            raise TemplateLost from None
+            for _ in range(int(_ANSWER_TIMEOUT_S / _NUDGE_S)):
+                try:
+                    return self._channel.receive()[0]
+                except TimeoutError:
+                    os.kill(self._pid, signal.SIGCONT)
+        self.close()
+        raise TemplateLost
 
     def close(self) -> None:
-        if self._channel.socket.fileno() >= 0:
+        if not self.lost:
             self._channel.close()
             self._process.kill()
-            self._process.join()
-            with contextlib.suppress(ValueError):  # another thread's multiprocessing call has collected it
-                self._process.close()
+            children.collect(self._process)
 
 
 def _serve(sock: socket.socket, jobs: list[Job]) -> None:
@@ -104,7 +110,6 @@ def _serve(sock: socket.socket, jobs: list[Job]) -> None:
 
 def _run_worker(sock: socket.socket, job: Job) -> None:
     try:
-        vars(multiprocessing.util)["_run_after_forkers"]()  # as multiprocessing does for its own children
         worker.main(sock, job)
     except BaseException:
         traceback.print_exc()

@@ -6,7 +6,6 @@ import contextlib
 import gc
 import io
 import os
-import signal
 import socket
 import sys
 import time
@@ -15,30 +14,26 @@ from typing import Any
 
 from torchdata_ext._engine import job as jobs
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine import status
+from torchdata_ext._engine import status, worker_signals
 from torchdata_ext._engine.errors import Failure
 from torchdata_ext._engine.logbook import Logbook
 from torchdata_ext._engine.mailbox import Mailbox
 from torchdata_ext._engine.pooled_role import Pooled
 from torchdata_ext._engine.role import Cancelled
 from torchdata_ext._engine.stream_role import Stream
+from torchdata_ext._engine.torch_role import TorchWorker
+from torchdata_ext._plan.branch import Branch
+from torchdata_ext._plan.scope import Scope
 from torchdata_ext._plan.tail import Tail
-from torchdata_ext._system import forks, heap, lifeline, threads
+from torchdata_ext._plan.user_state import StateWatch
+from torchdata_ext._system import children, forks, heap, lifeline, threads
 from torchdata_ext._transport.channel import Channel, close_all
 from torchdata_ext._transport.parcels import Attached
 
 
 def prepare_process() -> None:
     """Shed what a child inherits and should not act on."""
-    signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
-            # A cluster sends these to the whole group, for the caller to save a checkpoint.
-            signal.signal(
-                number, signal.SIG_IGN if number in (signal.SIGUSR1, signal.SIGHUP) else signal.SIG_DFL
-            )
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the caller's
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    worker_signals.outlive(worker_signals.meant_for_the_caller())
     threads.limit_native_pools()
     threads.never_preempt()
     heap.reuse_freed_blocks()
@@ -56,6 +51,8 @@ def main(sock: socket.socket, job: jobs.Job | bytes | None) -> None:
         lifeline.die_with(line)
         page = status.Status(status_file)
         page.record_stacks(status_file)
+        if isinstance(job, jobs.Job):
+            children.after_own_fork(f"torchdata_ext worker {setup.slot}", setup.slot + 1)
         try:
             worker = Worker(channel, page, setup.slot, job or job_file[0])
         except BaseException as error:
@@ -63,6 +60,8 @@ def main(sock: socket.socket, job: jobs.Job | bytes | None) -> None:
         else:
             with contextlib.suppress(EOFError):
                 worker.serve()
+        _flush_output()  # also first, in case a finalizer takes too long
+        children.run_finalizers()
         _flush_output()
         os._exit(0)  # before the lifeline is collected, and without waiting for the user's threads
 
@@ -91,15 +90,30 @@ class Worker:
         self._serial = 0
         self._running = False
         self._idle_s = 0.0
-        self._role = Pooled(self, job, slot) if isinstance(job.part, Tail) else Stream(self, job, slot)
+        self.cells[status.PHASE] = status.WORKING  # the user's code runs from here on
+        if self.cells[status.CANCELLED] == status.DISMISSED:
+            raise Cancelled
+        self._role: Pooled | Stream | TorchWorker
+        self._state: StateWatch | None = None
+        if isinstance(job.part, (Tail, Branch)):
+            self._role = role = (
+                Pooled(self, job, slot) if isinstance(job.part, Tail) else Stream(self, job, slot)
+            )
+            if isinstance(job.part, Branch) or job.part.in_turn:
+                self._state = StateWatch(lambda: Scope(role.roots()))
+        else:
+            self._role = TorchWorker(self, job, slot)
         self._logbook = Logbook(bool(job.groups), forked)
         gc.freeze()  # collections then neither scan nor dirty what was inherited
 
-    def check(self, position: int) -> None:
+    def check(self, position: int, cancellable: bool = True) -> None:
         """Note what is being loaded, and give up if the epoch has been abandoned."""
         self.cells[status.POSITION] = position
-        if self.cells[status.CANCELLED] >= self._serial:
+        if self.cells[status.CANCELLED] >= self._serial and cancellable:
             raise Cancelled
+
+    def warn(self, topic: str, text: str) -> None:
+        self._channel.send(m.Notice(topic, text))
 
     @property
     def recalled(self) -> bool:
@@ -112,6 +126,7 @@ class Worker:
         return self._channel.dealt()
 
     def serve(self) -> None:
+        self.cells[status.PHASE] = status.IDLE
         self._channel.send(m.Ready(self._logbook.memory()))
         while True:
             started = time.perf_counter()
@@ -151,7 +166,7 @@ class Worker:
         now = time.perf_counter()
         memory = self._logbook.recent_memory(now)
         usage = self._logbook.report_if_due(now, self._role.meter)
-        timed = m.Reply(*reply[:4], now - started, self._idle_s, memory, usage)
+        timed = m.Reply(*reply[:4], now - started, self._idle_s, memory, usage, reply.digest)
         self._idle_s = 0.0
         self.cells[status.POSITION] = status.NOWHERE
         self._channel.send(timed, files)
@@ -169,5 +184,6 @@ class Worker:
             heap.trim()
         after = self._logbook.memory()
         report = self._logbook.report(self._role.meter, before - after)
-        self.cells[status.PHASE] = status.IDLE  # first: a loader that finds it otherwise kills the worker
-        self._channel.send(m.Ended(after, failure, report))
+        stateful = self._state is not None and self._state.changed()
+        self.cells[status.PHASE] = status.IDLE
+        self._channel.send(m.Ended(after, failure, report, stateful))

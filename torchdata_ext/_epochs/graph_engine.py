@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext import _compat, _lightning
+from torchdata_ext._engine import replay
 from torchdata_ext._engine.engine import Engine
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Usage
@@ -30,6 +30,9 @@ class _Position:
     ranks: int
     offset: int = 0  # items that another number of ranks has used
     batches: int = 0  # handed over since then
+    digest: int | None = None  # of what a replay of those must give
+    rank: int = 0  # whose digest that is
+    unchecked: bool = True  # the epoch began in a run that saved no digest
 
 
 class GraphEngine(Engine):
@@ -63,19 +66,27 @@ class GraphEngine(Engine):
             )
         self._ranks: ranks.Ranks | None = None
         self._number = 0  # of the unfinished epoch, or else of the next
+        self._looks = 0  # the earlier ones among them that took at most the first batch
         self._position: _Position | None = None
         self._resuming = False
         self._handover: _Handover | None = None
+        self._made_here: replay.Checked | None = (
+            None  # if the caller's pipes make other batches of the workers'
+        )
 
     def _replan(self, **changes: Any) -> None:
         request = dataclasses.replace(self._request, **changes)
         if request != self._request:
             self.plan, self._request = planner.make_plan(self._graph, request), request
             self._close_runner()
+            self._watch_hooks()
+
+    def _roots(self) -> list[Any]:
+        return [*super()._roots(), self._caller.root]
 
     def update(self, settings: Settings) -> None:
         """Take arguments that were changed before the first epoch."""
-        if not self.tallies and settings != self._settings:
+        if not self.tallies and settings != self.settings:
             workers = settings.num_workers if self._divisible else 0
             self._replan(
                 workers=workers,
@@ -83,7 +94,8 @@ class GraphEngine(Engine):
                 init_fn=settings.worker_init_fn,
                 reset_fn=settings.worker_reset_fn,
             )
-            self._settings = settings
+            self.settings = settings
+            self._watch_hooks()
 
     def _stop_pooling(self) -> bool:
         self._replan(obstacle="the items before the sharding point cannot be pickled")
@@ -98,7 +110,7 @@ class GraphEngine(Engine):
 
     def start(self, generator: Any, reset_fn: bytes | None) -> None:
         self.finish_last()
-        if self._settings.distributed and ranks.current() is None:
+        if self.settings.distributed and ranks.current() is None:
             raise RuntimeError(
                 "distributed=True needs a process group. Call torch.distributed.init_process_group() before "
                 "iterating, or pass distributed=False."
@@ -109,15 +121,28 @@ class GraphEngine(Engine):
         position = self._next_position(generator)
         one_to_one = all(map(passes_on, self._caller_pipes))
         lengths = self._agree(position, one_to_one, generator)
-        epoch = Epoch(self._number, tuple(position.shared), tuple(position.local), reset_fn, position.offset)
+        counted = self._number - self._looks
+        epoch = Epoch(
+            self._number if self.settings.hooks else counted,
+            tuple(position.shared),
+            tuple(position.local),
+            reset_fn,
+            position.offset,
+            stream_number=counted,
+            unchecked=position.unchecked,
+        )
+        epoch = self.with_hooks(epoch)
         if self.plan.rank.total > 1:  # so that any rank's state serves all
             epoch = epoch.on_rank(self.plan.rank.number)
         self._caller.prepare(epoch)
         self._handover = None
-        self.begin(epoch, position.batches if one_to_one else 0)
+        expected = position.digest if position.rank == self.plan.rank.number else None
+        self.begin(epoch, position.batches if one_to_one else 0, None, expected if one_to_one else None)
         batches = iter(self._caller.root) if self._caller_pipes else self.batches()
-        if not one_to_one:
-            batches = itertools.islice(batches, position.batches, None)
+        self._made_here = (
+            None if one_to_one else replay.Checked(batches, position.batches, expected, self._notices)
+        )
+        batches = self._made_here or batches
         if lengths is not None and self._ranks is not None:
             tally, own = self.tallies[-1], lengths[self._request.rank.number]
             if None in lengths:
@@ -132,8 +157,9 @@ class GraphEngine(Engine):
         position, count = self._position, self.plan.rank.total
         if position is None or not self._resuming:
             self._number += position is not None
+            self._looks += position is not None and position.batches <= 1 and not position.offset
             shared, local = self._seeds.draw(generator, *self._seed_counts)
-            position = _Position(local if self._undivided else shared, local, count)
+            position = _Position(local if self._undivided else shared, local, count, unchecked=False)
         else:
             if position.ranks != count:
                 position = self._for_other_ranks(position)
@@ -153,14 +179,14 @@ class GraphEngine(Engine):
                     "one sharding_filter() resumes with another in mid-epoch."
                 )
             used = position.offset + position.batches * plan.tail.batch_size * position.ranks
-        return _Position(position.shared, position.local, count, used)
+        return _Position(position.shared, position.local, count, used, unchecked=position.unchecked)
 
     def _agree(self, position: _Position, one_to_one: bool, generator: Any) -> list[Any] | None:
         """Take the first rank's seeds. Return each rank's number of batches, if they are to end together."""
-        if self.plan.rank.total == 1 or not (self._settings.distributed or self._synced):
+        if self.plan.rank.total == 1 or not (self.settings.distributed or self._synced):
             return None
         self._ranks = self._ranks or ranks.Ranks()
-        even = self._settings.distributed and self._settings.even_ranks and not self._synced
+        even = self.settings.distributed and self.settings.even_ranks and not self._synced
         try:
             length = self.plan.length(position.offset) if even and one_to_one else None
         except (TypeError, NotImplementedError):
@@ -193,7 +219,7 @@ class GraphEngine(Engine):
     def _length(self) -> int:
         self._shard()
         length, rank = len(self._caller.root), self._request.rank
-        if rank.total > 1 and self._settings.even_ranks and all(map(passes_on, self._caller_pipes)):
+        if rank.total > 1 and self.settings.even_ranks and all(map(passes_on, self._caller_pipes)):
             # A filter deals from the first rank on, so the last has the fewest.
             for number in range(0 if self._own_shares else rank.total - 1, rank.total):
                 other = dataclasses.replace(self._request, rank=rank._replace(number=number))
@@ -203,8 +229,10 @@ class GraphEngine(Engine):
     def _release_caller(self) -> None:
         self.tallies[-1].local_parts["caller"] = Usage(self._caller.meter.read())
         if self._handover is not None:
+            if self._made_here is not None:
+                self._made_here.close()
             self._handover.batches = self.batches()  # lets the caller's pipes go, and raises if it is used
-        self._caller.stop() if self._settings.between_epochs == "keep" else self._caller.release()
+        self._caller.stop() if self.settings.between_epochs == "keep" else self._caller.release()
 
     def close(self) -> None:
         try:
@@ -226,20 +254,28 @@ class GraphEngine(Engine):
         position = None if over or self._position is None else dataclasses.asdict(self._position)
         if position and not self._resuming:
             position["batches"] = max(0, position["batches"] - _lightning.unused_batches())
+            position["digest"], position["rank"] = self._digest(position["batches"]), self.plan.rank.number
         return {
             "graph": self._signature,
             "mode": self.plan.mode,
             "workers": self.plan.workers,
             "epoch": self._number + over,
+            "looks": self._looks,
             "position": position,
         }
+
+    def _digest(self, batches: int) -> int | None:
+        """That of the epoch's first batches. Pipes in this process may have read a few more."""
+        if self.plan.head_is_cheap and self._made_here is None:
+            return None
+        return (self._made_here.delivered if self._made_here else self.delivered).digest_after(batches)
 
     def load(self, state: dict[str, Any]) -> None:
         if state["graph"] is None:  # saved before the loader had shown the service its graph
             return
         checkpoint.require_same("graph", state["graph"], self._signature)
         position = state["position"] and _Position(**state["position"])
-        if state["mode"] == "replicas" and self._settings.mode == "auto" and self.plan.tail is not None:
+        if state["mode"] == "replicas" and self.settings.mode == "auto" and self.plan.tail is not None:
             self._replan(obstacle="the run that is resumed used replicas")
         problem = None
         if state["mode"] != self.plan.mode:
@@ -251,6 +287,7 @@ class GraphEngine(Engine):
         if problem:
             self._notices.warn(f"{problem} Later epochs will differ from those of the saved run.")
         self._number, self._position, self._resuming = state["epoch"], position, position is not None
+        self._looks = state.get("looks", 0)
 
     # ---- reports
 

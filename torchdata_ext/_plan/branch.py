@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import pickle
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterDataPipe
 
@@ -14,6 +14,7 @@ from torchdata_ext import _compat
 from torchdata_ext._plan import graph, rewrite, seeding, sharding
 from torchdata_ext._plan.datasets import Divided, Streamed
 from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.hooks import Hooks
 from torchdata_ext._plan.indices import items_from
 from torchdata_ext._plan.meter import Count, Meter
 from torchdata_ext._plan.pipes import PerItem, SharedDraws
@@ -32,6 +33,11 @@ class Branch:
     setup: Callable[[int], list[Any]] | None = (
         None  # as a tail's; returns the global generators that it chose
     )
+    survives_errors: bool = False  # an exception takes the place of one result, and later ones follow
+
+    def roots(self) -> list[Any]:
+        """All of the user's that this runs."""
+        return [self.root, self.init_fn, self.reset_fn]
 
 
 def groups(items: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
@@ -45,6 +51,30 @@ def groups(items: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[An
         return group if group and not (ended and drop_last) else None
 
     return iter(take, None)
+
+
+class Raised(NamedTuple):
+    """An exception in the place of a result."""
+
+    error: Exception
+
+
+class _Caught:
+    """Gives an iterator's exceptions as results, so that a replay counts them too."""
+
+    def __init__(self, results: Iterator[Any]) -> None:
+        self._results = results
+
+    def __iter__(self) -> _Caught:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return next(self._results)
+        except StopIteration:
+            raise
+        except Exception as error:
+            return Raised(error)
 
 
 def _lean(root: Pipe) -> tuple[Iterator[Any], Iterator[Any]]:
@@ -84,6 +114,7 @@ class BranchRunner:
         sharding.end_empty_cycles(self.root)
         self._running = self.root
         self.scope = Scope([self.root])
+        self._hooks = Hooks(self.scope)
         shared, local = graph.random_pipes(self.root)
         for pipe in (*shared, *local):
             if _compat.kind(pipe) in ("shuffle", "index_shuffle"):
@@ -141,7 +172,7 @@ class BranchRunner:
         self._share_limits(self.root)
         epoch.seed_pipes(*graph.random_pipes(self.root), self._worker or None)
         self.meter.reset()
-        self.scope.set_epoch(epoch.number)
+        self._hooks.set_epoch(epoch.number, epoch.hooks, all_of_them=epoch.unchecked)
 
     def _share_limits(self, root: Pipe) -> None:
         for pipe in graph.pipes(root):
@@ -149,11 +180,14 @@ class BranchRunner:
                 pipe._share(self._branch.copies or 1)
 
     def begin(self, epoch: seeding.Epoch, start: int = 0) -> Iterator[Any]:
-        """Seed everything, and return the items from number ``start``."""
+        """Seed everything, and return the items; for a head, those from number ``start``."""
         seeding.seed_globals(self.global_seed(epoch))
-        self._owned_early.seed(seeding.mix(epoch.shared[0], seeding.SHARED))
-        self._owned_late.seed(self.global_seed(epoch))
-        self._owned_apart.seed(epoch.number)
+        kept = self._hooks.own_generators(epoch.hooks)
+        if epoch.unchecked:
+            kept = set(map(id, self.scope.indirect_generators))
+        self._owned_early.seed(seeding.mix(epoch.shared[0], seeding.SHARED), kept)
+        self._owned_late.seed(self.global_seed(epoch), kept)
+        self._owned_apart.seed(epoch.stream_number, kept)
         self.prepare(epoch)
         self._running = self.root
         if epoch.reset_fn is not None and self._branch.copies is not None:
@@ -168,7 +202,7 @@ class BranchRunner:
         if self._branch.copies is None:
             return items_from(self._running, start, epoch.offset)
         items, self._items = _lean(self._running)
-        return itertools.islice(items, start, None)
+        return _Caught(items) if self._branch.survives_errors else items
 
     def stop(self) -> None:
         items, self._items = self._items, None
@@ -179,7 +213,7 @@ class BranchRunner:
         self.stop()
         for pipe in graph.pipes(self._running):
             _compat.empty_pipe(pipe)
-        self.scope.call("release")
+        self._hooks.release()
 
 
 def _pipe_from(value: Any, argument: str) -> Pipe:

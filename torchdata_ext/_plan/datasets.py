@@ -17,14 +17,20 @@ from torchdata_ext._plan.scope import Derived
 from torchdata_ext._system import worker_info
 
 _SPAN_BITS = 11
+_LOOK_UPS = "__getitem__", "__getitems__"
 _LISTS = (list, tuple)  # they hand out the records that they store, and a map may change those in place
 
 
+def _plain_kind(own: type) -> type | None:
+    """Subset or ConcatDataset, if this class looks items up as that class of torch's does."""
+    for cls in (Subset, ConcatDataset):
+        if issubclass(own, cls) and all(getattr(own, n, None) is getattr(cls, n, None) for n in _LOOK_UPS):
+            return cls
+    return None
+
+
 def _is_plain(dataset: Any, cls: type) -> bool:
-    """Whether ``dataset`` looks items up as torch's ``cls`` does."""
-    names = "__getitem__", "__getitems__"
-    own = type(dataset)
-    return isinstance(dataset, cls) and all(getattr(own, n, None) is getattr(cls, n, None) for n in names)
+    return _plain_kind(type(dataset)) is cls
 
 
 def loads_many(dataset: Any, through_concat: bool) -> bool:
@@ -34,6 +40,34 @@ def loads_many(dataset: Any, through_concat: bool) -> bool:
     if through_concat and _is_plain(dataset, ConcatDataset):
         return any(loads_many(part, True) for part in dataset.datasets)
     return callable(getattr(dataset, "__getitems__", None))
+
+
+def with_parts(look_up: Any) -> Any:
+    """The dataset that a bound ``look_up`` indexes, if it is a concatenation or a subset of one."""
+    dataset: Any = getattr(look_up, "__self__", None)
+    inner = dataset = dataset.dataset if isinstance(dataset, Indexed) else dataset
+    while _is_plain(inner, Subset):
+        inner = inner.dataset
+    return dataset if _is_plain(inner, ConcatDataset) else None
+
+
+def part_of(dataset: Any, index: Any) -> Any:
+    """The innermost dataset that has the item, through subsets and concatenations."""
+    while (kind := _plain_kind(type(dataset))) is not None:
+        if kind is Subset:
+            dataset, index = dataset.dataset, dataset.indices[index]
+        else:
+            number, index = _locate(dataset, index)
+            dataset = dataset.datasets[number]
+    return dataset
+
+
+def _locate(dataset: ConcatDataset, index: Any) -> tuple[int, int]:
+    """The number of the part that has an item, and its index there."""
+    ends = dataset.cumulative_sizes
+    index = int(index) + (ends[-1] if index < 0 else 0)
+    part = bisect.bisect_right(ends, index)
+    return part, index - (ends[part - 1] if part else 0)
 
 
 def _holds_a_list(dataset: Any) -> bool:
@@ -63,12 +97,10 @@ def _load_many(dataset: Any, indices: list[Any]) -> list[Any]:
 
 
 def _load_from_parts(dataset: ConcatDataset, indices: list[Any]) -> list[Any]:
-    ends = dataset.cumulative_sizes
     wanted: dict[int, dict[int, int]] = {}
     for row, index in enumerate(indices):
-        index = int(index) + (ends[-1] if index < 0 else 0)
-        part = bisect.bisect_right(ends, index)
-        wanted.setdefault(part, {})[row] = index - (ends[part - 1] if part else 0)
+        part, inner = _locate(dataset, index)
+        wanted.setdefault(part, {})[row] = inner
     found: dict[int, Any] = {}
     for part, rows in wanted.items():
         found.update(zip(rows, _load_many(dataset.datasets[part], list(rows.values())), strict=True))
@@ -175,7 +207,8 @@ class Divided(Streamed):
     """An ``IterableDataset`` that takes its own share, and sees the worker's real ``get_worker_info()``."""
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self.held.dataset
+        # Not a generator, which an item's exception would end although the dataset's iterator can go on.
+        return itertools.chain.from_iterable([self.held.dataset])
 
 
 class SelfSharded(Divided):

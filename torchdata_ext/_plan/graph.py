@@ -16,6 +16,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
 
 from torchdata_ext import _compat
+from torchdata_ext._plan import epoch_calls
 from torchdata_ext._plan.meter import Timer
 
 Pipe = Any
@@ -113,6 +114,7 @@ def clone(root: Pipe) -> Pipe:
                 attributes, slots = state if isinstance(state, tuple) else (state, {})
                 for key, value in {**(attributes or {}), **slots}.items():
                     object.__setattr__(new, key, value)
+            epoch_calls.copied(pipe, new)
         return copies[id(pipe)][1]
 
     return copy(root)

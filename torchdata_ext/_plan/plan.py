@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from torchdata_ext._plan import graph, pipes, sharding
 from torchdata_ext._plan.branch import Branch
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.tail import Tail
+from torchdata_ext._plan.torch_fetching import Fetching
 
 
 @dataclasses.dataclass
@@ -27,10 +29,26 @@ class Plan:
     rank: sharding.Rank = dataclasses.field(default_factory=sharding.Rank)  # whose share it gives
     in_order: bool = True
     source: str = ""  # what supplies the items of a pooled plan that has no head
+    fetching: Fetching | None = None  # for mode="torch", which has no other part
+    survives_errors: bool = False  # a batch's exception does not end the epoch
 
     @property
     def mode(self) -> str:
-        return "replicas" if self.tail is None or self.tail.in_turn else "pooled"
+        if self.fetching is not None:
+            return "torch"
+        return (
+            "replicas" if self.tail is None or (self.tail.in_turn and self.tail.splits_anything) else "pooled"
+        )
+
+    @property
+    def interchangeable(self) -> bool:
+        """Whether any worker can do any other's work."""
+        return self.tail is not None and not self.tail.in_turn
+
+    def roots(self) -> list[Any]:
+        """All of the user's that the plan runs."""
+        parts = self.head, self.tail, self.replica, self.fetching
+        return [root for part in parts if part is not None for root in part.roots()]
 
     def length(self, offset: int = 0) -> int:
         """How many batches an epoch has. Raises TypeError if the graph does not know."""
@@ -72,11 +90,19 @@ class Plan:
         if self.replica is not None:
             where = f"each of {self.workers} workers, on its own shard" if self.workers else here
             places.append((f"In {where}", pipes.flow(self.replica.root)))
+        if self.fetching is not None:
+            where = f"{self.workers} workers, in turn" if self.workers else here
+            places.append((f"In {where}", self.fetching.flow()))
         places.append((f"Then in {here}", afterwards))
         lines = [f"Plan: {self.mode}, because {self.reason}."]
         for place, names in places:
             lines += [f"{place}:", *(f"    {name}" for name in names)] if names else []
-        if self.tail is not None and self.tail.stacks and self.workers:
+        if self.tail is not None and self.tail.whole_because and self.workers:
+            lines.append(
+                f"One worker loads and collates each batch, because {self.tail.whole_because}. "
+                "mode='pooled' lets workers share a batch all the same."
+            )
+        elif self.tail is not None and self.tail.stacks and self.workers:
             lines.append("Samples of one shape are written straight into the rows of shared batches.")
         if self.replica is not None and self.workers:
             lines.append(

@@ -70,6 +70,8 @@ def make_plan(original: Pipe, request: Request) -> Plan:
     obstacle = _obstacle(head, ending, points, request)
     if obstacle is None:
         ending.rank = rank if sharding.filters(head) else None
+        if request.mode == "auto":
+            ending.split_only_unseen()
         plan = _pooled(head, ending, bool(points), request.workers)
     elif request.mode == "pooled":
         raise ValueError(

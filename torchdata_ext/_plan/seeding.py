@@ -2,26 +2,54 @@
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import random
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from torchdata_ext._plan.epoch_calls import HookOrders
+from torchdata_ext._plan.generators import GLOBALS, get_state, plain, set_state
+from torchdata_ext._system import twister
 from torchdata_ext._system.twister import Twisters, seed_legacy
 
 _MASK = (1 << 64) - 1
+_INT64 = _MASK >> 1  # torch draws from a seed's low 32 bits, and a sample may return ``initial_seed()``
 _GAMMA, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
 _ROUNDS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
-GLOBALS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
 
 # Streams that one epoch's seed is split into.
 SAMPLES, BATCHES, SHARED, LOCAL, PIPES = range(5)
+
+# What ``rng()`` gives: None outside the user's loading code, else a seed, or the generator once it is made.
+_running: list[Any] = [None]
+
+
+def rng() -> np.random.Generator:
+    """Return the running sample's own NumPy generator.
+
+    Its draws depend on the loader's seed, the epoch and the sample's position alone, and no two samples of
+    an epoch share them. A stream has one such generator for each worker and epoch.
+    """
+    found = _running[0]
+    if found is None:
+        raise RuntimeError(
+            "torchdata_ext.rng() was called outside a sample. Call it in a dataset's __getitem__ or "
+            "__iter__, a map or a collate function, while a torchdata_ext loader runs that code."
+        )
+    if type(found) is int:
+        found = _running[0] = np.random.default_rng(found)
+    return found
+
+
+def seed_rng(seed: Any) -> Any:
+    """Set what ``rng()`` draws from, and return what it drew from before."""
+    before, _running[0] = _running[0], seed
+    return before
 
 
 def mix(seed: int, value: int) -> int:
@@ -62,6 +90,9 @@ class Epoch(NamedTuple):
     local: tuple[int, ...]  # likewise, for the pipes after it
     reset_fn: bytes | None = None  # from an earlier service in a SequentialReadingService, pickled
     offset: int = 0  # items before the sharding point that a run with another number of ranks has used
+    hooks: HookOrders = HookOrders()
+    stream_number: int = 0  # with its first state, it decides the draws of a generator that a stream owns
+    unchecked: bool = False  # it resumes a state without a digest, whose run set and reseeded every stream
 
     def on_rank(self, rank: int) -> Epoch:
         """Derive the local seeds from the shared ones."""
@@ -84,7 +115,8 @@ def seed_globals(seed: int) -> None:
     # NumPy and torch run the same algorithm on 32 bits, so each gets its own half.
     random.seed(seed)
     seed_legacy(GLOBALS[1], seed)
-    torch.default_generator.manual_seed(seed)
+    torch.default_generator.manual_seed(seed & _INT64)
+    _running[0] = seed
 
 
 def seeded_in_turn(twisters: Twisters, stream: int, positions: range) -> Iterator[int]:
@@ -92,7 +124,8 @@ def seeded_in_turn(twisters: Twisters, stream: int, positions: range) -> Iterato
     seed_torch = torch.default_generator.manual_seed
     seeds = mix_all(stream, np.arange(positions.start, positions.stop, positions.step, dtype=np.uint64))
     for seed in twisters.in_turn(seeds):
-        seed_torch(seed)
+        seed_torch(seed & _INT64)
+        _running[0] = seed
         yield seed
 
 
@@ -105,101 +138,87 @@ def _mark(generator: torch.Generator) -> int:
     return zlib.crc32(generator.get_state().numpy().data)
 
 
+def is_freshly_seeded(generator: torch.Generator) -> bool:
+    fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
+    return _mark(generator) == _mark(fresh)
+
+
 class ReseedWatch:
-    """Tells whether torch's global generator was seeded between two calls that have a draw between them."""
+    """Tells whether the caller has seeded a torch generator, or put it back, since the last epoch began."""
 
     def __init__(self) -> None:
-        self._seed: int | None = None
+        self.seed: int | None = None  # as last seen
+        self._left_at: int | None = None
         self._marks: deque[int] = deque(maxlen=64)
 
-    def reseeded(self) -> bool:
-        seed, mark, before = torch.initial_seed(), global_mark(), self._seed
-        repeats = mark in self._marks or mark == _mark(torch.Generator().manual_seed(seed))
-        self._seed = seed
+    def reseeded(self, generator: torch.Generator = torch.default_generator) -> bool:
+        seed, mark, before = generator.initial_seed(), _mark(generator), self.seed
+        repeats = mark != self._left_at and (mark in self._marks or is_freshly_seeded(generator))
+        self.seed = seed
         self._marks.append(mark)
         return before is not None and (seed != before or repeats)
 
-
-def can_reseed(generator: object) -> bool:
-    return not isinstance(generator, random.SystemRandom) and not any(generator is g for g in GLOBALS)
-
-
-def get_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+    def leave(self, generator: torch.Generator) -> None:
+        """Call this after an epoch's start, unless every start draws from the generator."""
+        self._left_at = _mark(generator)
 
 
-def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
-
-
-def _reseed(generator: Any, seed: int) -> None:
+def reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
         set_state(generator, type(generator.bit_generator)(seed).state)
     elif isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
+        generator.manual_seed(seed & _INT64)
     elif isinstance(generator, random.Random):
         generator.seed(seed)
     else:
         seed_legacy(generator, seed)
 
 
-def _plain(state: Any) -> Any:
-    if isinstance(state, dict):
-        return [_plain(value) for value in state.values()]
-    return state.tolist() if isinstance(state, (np.ndarray, torch.Tensor)) else state
-
-
-def _digest(generator: Any) -> int:
-    state = repr(_plain(get_state(generator))).encode()
+def state_digest(generator: Any) -> int:
+    state = repr(plain(get_state(generator))).encode()
     return int.from_bytes(hashlib.blake2b(state, digest_size=8).digest(), "little")
 
 
 class Owned:
-    """Generators that user code owns. Each is reseeded together with a hash of its initial state."""
+    """Generators that a stream's code owns. Each is reseeded together with a hash of its initial state."""
 
     def __init__(self, generators: Sequence[Any]) -> None:
         self.generators = list(generators)
-        self.salts = list(map(_digest, generators))
+        self.salts = list(map(state_digest, generators))
 
-    def seed(self, seed: int) -> None:
-        for generator, salt in zip(self.generators, self.salts):  # noqa: B905
-            _reseed(generator, mix(seed, salt))
+    def seed(self, seed: int, but: Container[int] = ()) -> None:
+        """``but`` has the ids of generators to leave as they are."""
+        for generator, salt in zip(self.generators, self.salts, strict=True):
+            if id(generator) not in but:
+                reseed(generator, mix(seed, salt))
 
 
-class _NumpyGlobal:
-    """NumPy's global state. Reading it takes 30 µs, so it is read again only when its bytes have changed."""
+class Saved:
+    """The states of the global generators, of ``rng()`` and of ``owned``, to put back in this process."""
 
-    _MT19937_BYTES = 625 * 4
+    __slots__ = "_owned", "_running", "_torch", "_twisters"
 
-    def __init__(self) -> None:
-        self._last: tuple[bytes, Any] = b"", None
+    def __init__(self, owned: Sequence[Any] = ()) -> None:
+        self._twisters, self._torch = twister.snapshot(), torch.default_generator.get_state()
+        self._running = _running[0]
+        self._owned = [(generator, get_state(generator)) for generator in owned]
 
-    def _raw(self) -> bytes:
-        bits = vars(np.random.mtrand)["_rand"]._bit_generator
-        known = type(bits) is np.random.MT19937
-        return ctypes.string_at(bits.ctypes.state_address, self._MT19937_BYTES) if known else b""
+    def restore(self) -> None:
+        twister.restore(self._twisters)
+        torch.default_generator.set_state(self._torch)
+        _running[0] = self._running
+        for generator, state in self._owned:
+            set_state(generator, state)
 
-    def get(self) -> Any:
-        raw, (last_raw, state) = self._raw(), self._last
-        if not raw or raw != last_raw or state["has_gauss"]:  # the spare normal lies outside those bytes
-            state = np.random.get_state(legacy=False)
-            if raw:
-                state["state"]["key"] = state["state"]["key"].tolist()  # quicker to set
-            self._last = raw, state
-        return state
+    def marks(self) -> tuple[Any, ...]:
+        """For each of ``GLOBALS``, a value that is equal for equal states."""
+        return *self._twisters, self._torch.numpy().tobytes()
 
-    def set(self, state: Any) -> None:
-        np.random.set_state(state)
-        self._last = self._raw(), state
+
+def all_marks(owned: Sequence[Any]) -> list[Any]:
+    """A value that changes with every draw from the global generators, ``rng()`` or ``owned``."""
+    made = [_running[0]] if isinstance(_running[0], np.random.Generator) else []
+    return [*Saved().marks(), *(plain(get_state(generator)) for generator in (*owned, *made))]
 
 
 class Draws:
@@ -207,25 +226,12 @@ class Draws:
 
     def __init__(self, seed: int, owned: Sequence[Any] = ()) -> None:
         self._owned = owned
-        self._numpy = _NumpyGlobal()
-        self._other = self._read()
+        self._other = Saved(owned)
         seed_globals(seed)
         self._swap()
 
-    def _read(self) -> tuple[Any, ...]:
-        return (
-            random.getstate(),
-            self._numpy.get(),
-            torch.default_generator.get_state(),
-            *map(get_state, self._owned),
-        )
-
     def _swap(self, *_: object) -> None:
-        (python, numpy, tensors, *owned), self._other = self._other, self._read()
-        random.setstate(python)
-        self._numpy.set(numpy)
-        torch.default_generator.set_state(tensors)
-        for generator, state in zip(self._owned, owned, strict=True):
-            set_state(generator, state)
+        other, self._other = self._other, Saved(self._owned)
+        other.restore()
 
     __enter__ = __exit__ = _swap

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import reprlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from torchdata_ext import _compat
-from torchdata_ext._plan import graph, seeding
+from torchdata_ext._plan import graph, seeding, splitting
 from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.hooks import Hooks
 from torchdata_ext._plan.meter import Meter, Timer
+from torchdata_ext._plan.owned_generators import OwnedGenerators
 from torchdata_ext._plan.pipes import GETITEMS_CHUNK, PerItem
 from torchdata_ext._plan.scope import Scope
 from torchdata_ext._system.twister import Twisters
 
 _WIDEST_BATCH = 1 << 28
+_OVERSIZE = 1 << 62  # the positions of batches that are longer than the stride start here
 
 
 class Stage(NamedTuple):
@@ -45,11 +49,23 @@ class Tail:
     sizes_vary: bool = False  # then batch_size is only typical
     in_turn: bool = False  # batch n is made whole, by worker n modulo their count
     setup: Callable[[int], object] | None = None  # called with its number in each worker that starts
+    splits_anything: bool = True  # or else workers share a batch only if its samples are plain data
+    whole_because: str | None = None  # why one worker makes each batch, although the plan is pooled
 
     @property
     def stride(self) -> int:
         """Positions from one batch's first item to the next's."""
         return _WIDEST_BATCH if self.sizes_vary else self.batch_size
+
+    def start_of(self, batch: int, size: int) -> int:
+        """The position of a batch's first item. A sampler's batches can outgrow their first size."""
+        return batch * self.stride if size <= self.stride else _OVERSIZE + batch * _WIDEST_BATCH
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The batch and the row of a position."""
+        if position >= _OVERSIZE:
+            return divmod(position - _OVERSIZE, _WIDEST_BATCH)
+        return divmod(position, self.stride)
 
     @property
     def grain(self) -> int:
@@ -66,10 +82,23 @@ class Tail:
         middle += ["collate(default_collate)"] if self.stacks else []
         return [s.name for s in self.item_stages] + middle + [s.name for s in self.batch_stages]
 
-    def scope(self) -> Scope:
-        return Scope(
-            [stage[1:] for stage in (*self.item_stages, *self.batch_stages)] + [self.wrapper, self.setup]
-        )
+    def loading(self) -> list[Any]:
+        return [stage.fn for stage in self.item_stages]
+
+    def collating(self) -> list[Any]:
+        return [*(stage.fn for stage in self.batch_stages), self.wrapper]
+
+    def roots(self) -> list[Any]:
+        """All of the user's that this runs."""
+        return [*self.loading(), *self.collating(), self.setup]
+
+    def split_only_unseen(self) -> None:
+        """Let several workers load one batch only where the user's code cannot tell."""
+        self.splits_anything = self.batcher is None or (self.only_joins and not self.stacks)
+        if self.batcher is None or self.only_joins:
+            return
+        if shared := splitting.shared_state(self.loading(), self.collating()):
+            self.in_turn, self.whole_because = True, f"collating it can reach {shared}, and so can loading"
 
 
 def split(root: Pipe) -> tuple[Pipe, Tail]:
@@ -118,15 +147,12 @@ class TailRunner:
     """Runs a tail. Random numbers depend on the epoch and the position alone, so any worker gets the same."""
 
     def __init__(self, tail: Tail, worker: int | None = None) -> None:
-        self.tail = tail
-        before = tail.scope().generators if tail.setup else []
-        states = seeding.Owned(before).salts
+        """``worker`` is None in the calling process, whose generators ``owned.restore()`` puts back."""
+        self.tail, self._in_caller = tail, worker is None
         if tail.setup is not None and worker is not None:
             tail.setup(worker)
-        self.scope = tail.scope()
-        self.owned = seeding.Owned(self.scope.generators)
-        if tail.setup is not None and self.owned.salts != states:  # they may now differ between workers
-            self.owned.salts = list(range(len(self.owned.salts)))
+        self._scan()
+        self._hooks = Hooks(self.scope)
         self.meter, self._twisters = Meter(), Twisters()
         self._many = None
         item_stages = tail.item_stages
@@ -151,6 +177,16 @@ class TailRunner:
         self._rank, self._ranks = tail.rank or (0, 1)
         self._sample_seed = self._batch_seed = self._first = 0
 
+    def _scan(self) -> None:
+        tail, self.scope = self.tail, Scope(self.tail.roots())
+        self.owned = OwnedGenerators(self.scope, tail.loading(), tail.collating(), self._in_caller)
+
+    def new_generators(self) -> list[Any]:
+        """Those that the user's code has made while it loaded, and that nothing reseeds."""
+        return [
+            generator for generator in Scope(self.tail.roots()).generators if not self.owned.knows(generator)
+        ]
+
     def _timed(self, stages: list[Stage]) -> list[Stage]:
         return [Stage(stage.name, self.meter.timed(stage.name, stage.fn)) for stage in stages]
 
@@ -160,31 +196,39 @@ class TailRunner:
         self._batch_seed = seeding.mix(seed, seeding.BATCHES)
         self.meter.reset()
         self._first = epoch.offset + self._rank
-        self._seed(self._batch_seed, -1)
-        self.scope.set_epoch(epoch.number)
+        seed = self._seed_globals(self._batch_seed, -1)
+        self.owned.seed_all(seed)
+        try:
+            called = self._hooks.set_epoch(epoch.number, epoch.hooks)
+        finally:
+            self.owned.restore()
+        if called:
+            self._scan()  # a hook may have made generators, or exchanged a dataset's parts
 
     def release(self) -> None:
         self._twisters = Twisters()
-        self.scope.call("release")
+        self._hooks.release()
 
-    def _seed(self, stream: int, position: int) -> None:
+    def _seed_globals(self, stream: int, position: int) -> int:
         seed = seeding.mix(stream, self._first + position * self._ranks)
         seeding.seed_globals(seed)
-        if self.owned.generators:
-            self.owned.seed(seed)
+        return seed
 
-    def samples(self, items: list[Any], position: int) -> Iterator[Any]:
-        """Load ``items``, the first of which stands at ``position`` in the epoch."""
-        values = items if self._many is None else self._fetched(self._many, items, position)
+    def samples(self, items: Iterable[Any], position: int, count: int) -> Iterator[Any]:
+        """Load up to ``count`` items, each as it is reached. The first has this position in the epoch."""
+        if self._many is None:
+            items, values = itertools.tee(items) if isinstance(items, Iterator) else (items, items)
+        else:
+            values = self._fetched(self._many, items := list(items), position)
         stages, owned, first = self._item_stages, self.owned, self._first + position * self._ranks
         if not stages:
             yield from values
             return
-        positions = range(first, first + len(items) * self._ranks, self._ranks)
+        positions = range(first, first + count * self._ranks, self._ranks)
         seeds = seeding.seeded_in_turn(self._twisters, self._sample_seed, positions)
         for item, value, seed in zip(items, values, seeds):  # noqa: B905
-            if owned.generators:
-                owned.seed(seed)
+            if owned.any:
+                owned.seed_sample(item, seed)
             for name, timer in stages:
                 started = perf_counter()
                 try:
@@ -198,7 +242,9 @@ class TailRunner:
         grain = self.tail.grain
         for start in range(0, len(items), grain):
             chunk = items[start : start + grain]
-            self._seed(~self._sample_seed, position + start)
+            seed = self._seed_globals(~self._sample_seed, position + start)
+            for item in chunk if self.owned.any else ():
+                self.owned.seed_sample(item, seed)
             yield from _apply(many, chunk, "items", chunk)
 
     def join(self, samples: list[Any], index: int) -> Any:
@@ -206,12 +252,12 @@ class TailRunner:
         tail = self.tail
         if tail.batcher is None:
             return samples[0]
-        self._seed(self._batch_seed, index)
+        self.owned.seed_batch(self._seed_globals(self._batch_seed, index))
         return _apply(self._batch_stages, samples, "batch", index)
 
     def transform(self, collated: Any, index: int) -> Any:
         """As ``join``, for a batch that is collated already."""
-        self._seed(self._batch_seed, index)
+        self.owned.seed_batch(self._seed_globals(self._batch_seed, index))
         return _apply(self._batch_stages[1:], collated, "batch", index)
 
 

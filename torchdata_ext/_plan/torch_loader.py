@@ -12,9 +12,11 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from torchdata_ext import _compat
 from torchdata_ext._plan import branch, graph, seeding, sharding
 from torchdata_ext._plan.datasets import Divided, loads_many
+from torchdata_ext._plan.generators import GLOBALS
 from torchdata_ext._plan.pipes import PerItem
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._plan.tail import Stage, Tail
+from torchdata_ext._plan.torch_fetching import Fetching
 
 _TYPICAL_BATCH = 32
 
@@ -37,10 +39,10 @@ class WorkerSetup:
         _compat.collate_privately()
         if self.init_fn is None:
             return []
-        before = seeding.Owned(seeding.GLOBALS).salts
+        before = seeding.Owned(GLOBALS).salts
         self.init_fn(worker)
-        after = seeding.Owned(seeding.GLOBALS).salts
-        return [g for g, old, new in zip(seeding.GLOBALS, before, after, strict=True) if old != new]
+        after = seeding.Owned(GLOBALS).salts
+        return [g for g, old, new in zip(GLOBALS, before, after, strict=True) if old != new]
 
 
 class _Collate(PerItem):
@@ -68,10 +70,23 @@ def dataset_of(loader: DataLoader) -> Any:
 
 def fetches_whole_batches(loader: DataLoader) -> bool:
     """Whether each entry of the sampler goes to the dataset in one piece."""
-    return loader.batch_sampler is None or loads_many(dataset_of(loader), through_concat=False)
+    return not loader._auto_collation or loads_many(dataset_of(loader), through_concat=False)
 
 
 def make_plan(loader: DataLoader, mode: str, base_seed: int, rank: sharding.Rank) -> Plan:
+    if mode == "torch":
+        fetching = Fetching.of(loader, rank.total, rank.number)
+        plan = Plan("mode='torch' asks for torch's own batches", loader.num_workers, fetching=fetching)
+    else:
+        plan = _own_plan(loader, mode, base_seed, rank)
+    if not isinstance(loader.dataset, IterableDataset):
+        sampler = loader.sampler if loader.batch_size or not loader._auto_collation else loader.batch_sampler
+        plan.source, plan.in_order = type(sampler).__name__, getattr(loader, "in_order", True)
+    plan.survives_errors = True
+    return plan
+
+
+def _own_plan(loader: DataLoader, mode: str, base_seed: int, rank: sharding.Rank) -> Plan:
     dataset, workers, fn = dataset_of(loader), loader.num_workers, loader.collate_fn
     dataset = graph.clone(dataset) if isinstance(dataset, IterDataPipe) else dataset
     setup = WorkerSetup(dataset, workers, base_seed, loader.worker_init_fn) if workers else None
@@ -79,12 +94,9 @@ def make_plan(loader: DataLoader, mode: str, base_seed: int, rank: sharding.Rank
     if not isinstance(dataset, IterableDataset):
         tail = dataclasses.replace(_tail(loader, dataset, collate), setup=setup, in_turn=mode == "replicas")
         reason = "mode='replicas' asks for it" if tail.in_turn else "any worker can load any index"
-        sampler = type(
-            loader.sampler if loader.batch_size or loader.batch_sampler is None else loader.batch_sampler
-        )
-        return Plan(
-            reason, workers, tail=tail, source=sampler.__name__, in_order=getattr(loader, "in_order", True)
-        )
+        if mode == "auto" and workers:
+            tail.split_only_unseen()
+        return Plan(reason, workers, tail=tail)
     if mode == "pooled":
         raise ValueError(
             "mode='pooled' cannot run an IterableDataset, which has no indices. Use mode='auto'."
@@ -97,13 +109,13 @@ def make_plan(loader: DataLoader, mode: str, base_seed: int, rank: sharding.Rank
         rank = sharding.Rank()
     dataset = sharding.free_streams_as_torch(dataset)
     root = _Collate(dataset, loader.batch_size, loader.drop_last, collate)
-    replica = branch.Branch(root, max(1, workers), rank=rank, setup=setup)
+    replica = branch.Branch(root, max(1, workers), rank=rank, setup=setup, survives_errors=True)
     return Plan("each worker iterates the dataset", workers, replica=replica, rank=rank)
 
 
 def _tail(loader: DataLoader, dataset: Any, collate: Stage) -> Tail:
     name = type(dataset).__name__
-    if loader.batch_sampler is None:
+    if not loader._auto_collation:
         return Tail([Stage(f"{name}[index]", dataset.__getitem__), collate])
     if fetches_whole_batches(loader):
         return Tail([Stage(f"{name}.__getitems__", dataset.__getitems__), collate])

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import threading
 import weakref
-from collections.abc import Iterator
 from typing import Protocol, TypeVar
 
 
@@ -16,7 +13,6 @@ class Closable(Protocol):
 
 _C = TypeVar("_C", bound=Closable)
 _private: weakref.WeakSet[Closable] = weakref.WeakSet()
-_thread = threading.local()
 _count = 0
 
 
@@ -27,28 +23,16 @@ def private(resource: _C) -> _C:
 
 
 def count() -> int:
-    """How often code outside this package has forked this process."""
+    """How often this process has forked."""
     return _count
-
-
-@contextlib.contextmanager
-def uncounted() -> Iterator[None]:
-    """Mark a fork whose child reads no shared memory but what this process keeps alive for it."""
-    _thread.uncounted = True
-    try:
-        yield
-    finally:
-        _thread.uncounted = False
 
 
 def _before() -> None:
     global _count
-    if not getattr(_thread, "uncounted", False):
-        _count += 1
+    _count += 1
 
 
 def _in_child() -> None:
-    _thread.uncounted = False
     for resource in list(_private):
         resource.close()
     _private.clear()

@@ -10,11 +10,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
+import pickle
 import random
 import struct
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,6 +64,38 @@ def _numpy_state(bits: Any) -> memoryview | None:
 
 PYTHON_STATE = _python_state() if sys.implementation.name == "cpython" else None
 HAS_GAUSS = _numpy_has_gauss() if sys.implementation.name == "cpython" else None
+
+
+class Snapshot(NamedTuple):
+    """Both generators' states, for ``restore`` in this process. Equal states give equal fields."""
+
+    python: Any
+    numpy: Any
+
+
+def snapshot() -> Snapshot:
+    """Copy the states as bytes where their layout is known, which is many times quicker than asking."""
+    python = _PYTHON.getstate() if PYTHON_STATE is None else (bytes(PYTHON_STATE), _PYTHON.gauss_next)
+    bits = _NUMPY._bit_generator
+    memory = _numpy_state(bits)
+    if memory is None or HAS_GAUSS is None or HAS_GAUSS[0]:  # a spare normal lies outside those bytes
+        return Snapshot(python, pickle.dumps(np.random.get_state(legacy=False)))
+    return Snapshot(python, (bits, bytes(memory)))
+
+
+def restore(saved: Snapshot) -> None:
+    if PYTHON_STATE is None:
+        _PYTHON.setstate(saved.python)
+    else:
+        PYTHON_STATE[_ALL], _PYTHON.gauss_next = saved.python
+    if isinstance(saved.numpy, bytes):
+        np.random.set_state(pickle.loads(saved.numpy))
+        return
+    bits, words = saved.numpy
+    memory = _numpy_state(bits)
+    assert memory is not None and HAS_GAUSS is not None
+    with bits.lock:
+        memory[_ALL], HAS_GAUSS[0] = words, 0
 
 
 class Twisters:

@@ -8,8 +8,8 @@ Ownership is reference counting, so no order of events can reuse a buffer that s
 When its Claim dies, a buffer goes back to the pool. A buffer that the consumer keeps is *disowned*: the
 pool closes its descriptor and forgets it, and each field's pages are freed when its lease ends.
 
-A process that the user forks inherits the views that are alive. Such a buffer is never reused or
-emptied; the kernel frees it when the last process unmaps it.
+A forked process, such as another loader's worker, inherits the views that are alive. Such a buffer is never
+reused or emptied; the kernel frees it when the last process unmaps it.
 
 Finalizers run on any thread at any moment. They take no lock and only append to ``Returns.events``.
 """

@@ -42,6 +42,7 @@ class Delivery(NamedTuple):
     claims: dict[int, Claim]
     nbytes: int
     number: int  # the batch's, in its epoch
+    digest: int = 0  # of its stream, up to and with this batch
 
     def open(self, returns: Returns) -> Any:
         try:

@@ -14,6 +14,7 @@ import sys
 import types
 import weakref
 from collections import ChainMap, deque
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -37,13 +38,21 @@ _layouts: weakref.WeakKeyDictionary[type, tuple[list[str], set[str]]] = weakref.
 
 def size_of(item: Any) -> int:
     """Count the visible bytes of arrays, tensors, pictures and strings, through containers and attributes."""
-    return _size(item, 0, {})
+    return _size(item, 0, {}, None)
 
 
-def _size(item: Any, depth: int, seen: dict[int, object]) -> int:
+def added_size(item: Any, held: Container[int] = ()) -> int:
+    """As ``size_of``, without the repeats of an expanded tensor, or the objects whose ids are in ``held``."""
+    return _size(item, 0, {}, held)
+
+
+def _size(item: Any, depth: int, seen: dict[int, object], held: Container[int] | None) -> int:
     cls = type(item)
-    if cls in _SMALL:
+    if cls in _SMALL or (held and id(item) in held):
         return _SMALL_BYTES
+    if held is not None and cls is torch.Tensor and item.layout is torch.strided and not item.is_nested:
+        size = item.numel() * item.element_size()
+        return _TENSOR_BYTES + (size if item.is_contiguous() else min(size, item.untyped_storage().nbytes()))
     if cls is np.ndarray and not item.dtype.hasobject:
         return _ARRAY_BYTES + item.nbytes
     children: Any
@@ -62,7 +71,7 @@ def _size(item: Any, depth: int, seen: dict[int, object]) -> int:
     seen[id(item)] = item
     total = _OBJECT_BYTES + each * len(children)
     for child in children:
-        total += _SMALL_BYTES if type(child) in _SMALL else _size(child, depth + 1, seen)
+        total += _SMALL_BYTES if type(child) in _SMALL else _size(child, depth + 1, seen, held)
     return total
 
 

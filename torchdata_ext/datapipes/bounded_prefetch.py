@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext import _compat
-from torchdata_ext._plan import graph
+from torchdata_ext._plan import graph, seeding
 from torchdata_ext._plan.pipes import Junction
 from torchdata_ext._plan.scope import Opaque, Scope
 from torchdata_ext._system import read_ahead
 from torchdata_ext._transport.measure import size_of
 from torchdata_ext.datapipes._bounded import Bounded
-from torchdata_ext.datapipes._isolation import generator_states
 
 _SLOT_BYTES = 64
 
@@ -58,12 +57,12 @@ class BoundedPrefetch(Bounded):
             yield from self.source
             return
         watched = self._watched()
-        before = None if watched is None else generator_states(watched)
+        before = None if watched is None else seeding.all_marks(watched)
         self._holder = reader = _Reader(self.source, _queued_size)
         wait_s = None
         try:
             item = reader.take()
-            if watched is None or generator_states(watched) == before:
+            if watched is None or seeding.all_marks(watched) == before:
                 reader.allow(self._limit())
             while item is not read_ahead.END:
                 yield item

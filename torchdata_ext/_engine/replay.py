@@ -1,0 +1,71 @@
+"""The digest of what an epoch has delivered, which a resumed epoch is checked against."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from torchdata_ext._engine.notices import Notices
+from torchdata_ext._plan.digest import REPLAY_DIFFERS, Digested
+
+_MASK = (1 << 64) - 1
+_RECENT = 64  # a trainer or a prefetching pipe may be some batches ahead of the place that is saved
+
+
+class Delivered:
+    """One epoch's latest digests. The thread that takes its batches writes them."""
+
+    def __init__(self, skipped: int = 0, expected: int | None = None) -> None:
+        """``expected`` is the digest of the batches that a resumed epoch skips."""
+        self.skipped, self.expected = skipped, expected
+        self._recent: deque[tuple[int, int | None]] = deque([(skipped, expected)], _RECENT)
+
+    def digest_after(self, batches: int) -> int | None:
+        return dict([(self.skipped, self.expected), *self._recent.copy()]).get(batches)
+
+    def note_head(self, digest: int) -> None:
+        """A pooled plan has one stream, whose own digest covers all before."""
+        self._recent.append((self._recent[-1][0] + 1, digest))
+
+    def note_shard(self, digest: int) -> None:
+        """The digests of several streams add up."""
+        count, total = self._recent[-1]
+        self._recent.append((count + 1, ((total or 0) + digest) & _MASK))
+
+    def start_replay(self) -> None:
+        self._recent = deque([(0, 0)], _RECENT)
+
+    def replay_differs(self) -> bool:
+        return self.expected not in (None, self._recent[-1][1])
+
+    def check_replay(self, notices: Notices) -> None:
+        if self.replay_differs():
+            notices.warn_once("replay", REPLAY_DIFFERS.format("The stream"))
+            notices.flush()
+
+
+class Checked:
+    """Digests the batches that the calling process makes, and passes over those before a saved place."""
+
+    def __init__(self, batches: Iterator[Any], skip: int, expected: int | None, notices: Notices) -> None:
+        self.delivered = Delivered(skip, expected)
+        self._batches, self._skip, self._notices = Digested(batches), skip, notices
+
+    def __iter__(self) -> Checked:
+        return self
+
+    def __next__(self) -> Any:
+        if self._skip:
+            skip, self._skip = self._skip, 0
+            self.delivered.start_replay()
+            for _ in itertools.islice(self._batches, skip):
+                self.delivered.note_head(self._batches.value)
+            self.delivered.check_replay(self._notices)
+        batch = next(self._batches)
+        self.delivered.note_head(self._batches.value)
+        return batch
+
+    def close(self) -> None:
+        self._batches = Digested(iter(()))

@@ -1,0 +1,53 @@
+"""Which signals a worker survives.
+
+A terminal or a cluster's scheduler signals the whole process group, and means the training process. If that
+process dies of it, the workers go with it anyway.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Collection, Iterator
+
+_WARNINGS = {signal.SIGUSR1, signal.SIGUSR2}  # a handler for these may come after the workers have started
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT, signal.SIGCHLD}
+_TIMERS = {
+    signal.SIGALRM,
+    signal.SIGVTALRM,
+    signal.SIGPROF,
+}  # a dataset may set one, for an inherited handler
+
+
+def _handled() -> set[int]:
+    return {number for number in signal.valid_signals() if callable(signal.getsignal(number))}
+
+
+def meant_for_the_caller() -> set[int]:
+    return (_handled() - _FAULTS - _TIMERS) | _WARNINGS | {signal.SIGINT}
+
+
+@contextlib.contextmanager
+def blocked() -> Iterator[None]:
+    """A child inherits the block, so none of them can hit it before it has set its own handlers."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, meant_for_the_caller())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def outlive(numbers: Collection[int]) -> None:
+    """In a new process, take no notice of these signals."""
+    signal.set_wakeup_fd(-1)
+    for number in _handled() & _FAULTS:
+        signal.signal(number, signal.SIG_DFL)
+    for number in numbers:
+        # A program that this process starts would inherit SIG_IGN, and could not be terminated.
+        signal.signal(number, signal.SIG_IGN if number == signal.SIGINT else _do_nothing)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def _do_nothing(*_: object) -> None:
+    pass

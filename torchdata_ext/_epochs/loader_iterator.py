@@ -1,0 +1,201 @@
+"""The iterators of a DataLoader, with the parts of torch's protocol that libraries rely on.
+
+As under torch, the workers belong to the object that ``_get_iterator`` returns, and end with it. A loader
+with persistent workers keeps that object in ``_iterator``. The caller then gets a handle on it, because
+dropping the handle is the only sign of a ``break``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import psutil
+from torch.utils.data import DataLoader
+
+from torchdata_ext import _compat
+from torchdata_ext._engine.errors import Failed
+from torchdata_ext._engine.link import Link
+from torchdata_ext._engine.settings import Settings
+from torchdata_ext._epochs.loader_epochs import LoaderEpochs
+from torchdata_ext._epochs.passes import Pass
+
+
+class _Slot:
+    """Holds an epoch once it has started. Finalizers hold this, and not the iterator."""
+
+    def __init__(self, current: Pass | None = None) -> None:
+        self.current = current
+
+    def stop(self, keep_workers: bool) -> None:
+        if self.current is not None:
+            self.current.stop(keep_workers)
+
+
+def _on_drop(owner: object, slot: _Slot, keep_workers: bool) -> None:
+    weakref.finalize(owner, slot.stop, keep_workers).atexit = False  # type: ignore[misc]
+
+
+class LoaderIterator:
+    """Runs one epoch of a loader or, with persistent workers, one after each ``_reset``."""
+
+    def __init__(
+        self, loader: DataLoader, epochs: LoaderEpochs, settings_of: Callable[[Any], Settings]
+    ) -> None:
+        self._epochs, self._settings_of = epochs, settings_of
+        self._latest, self._slot = (
+            _Slot(),
+            _Slot(),
+        )  # the epoch that has the workers, and the one to go on with
+        self._handle: Callable[[], EpochHandle | None] = lambda: None
+        self._links: list[Link] = []
+        _on_drop(self, self._latest, keep_workers=False)
+        self._reset(loader)
+
+    def _reset(self, loader: DataLoader, first_iter: bool = False) -> None:
+        self._settings = settings = self._settings_of(loader)
+        self._dataset, self._num_workers, self._num_yielded = loader.dataset, loader.num_workers, 0
+        self._index_sampler, self._promised = loader._index_sampler, loader._IterableDataset_len_called
+        # A loader holds its persistent iterator, and must not need the cycle collector to be freed.
+        self._loader = weakref.ref(loader) if settings.keeps_workers else lambda: loader
+        if settings.mode == "torch":  # there, an earlier ``iter()`` goes on with the new epoch
+            self._slot.current = None
+        else:
+            self._slot, self._handle = _Slot(), lambda: None
+        self._unstarted: DataLoader | None = loader
+        # A trainer that resumes makes its iterator before it sets the sampler's epoch, and may never use it.
+        if self._epochs.pending is None:
+            self._start(self._slot)
+
+    def _start(self, slot: _Slot) -> Pass:
+        if self._unstarted is None or slot is not self._slot:
+            raise RuntimeError("A later iter(loader) has taken this iterator's place.")
+        loader, self._unstarted = self._unstarted, None
+        try:
+            slot.current = self._latest.current = self._epochs.start(
+                loader, self._settings, self._latest.current
+            )
+        except BaseException:
+            self._unstarted = loader if self._epochs.pending is not None else None
+            raise
+        self._links = slot.current.engine.worker_links()
+        return slot.current
+
+    def handle(self, loader: DataLoader) -> EpochHandle:
+        if (handle := self._handle()) is None:
+            handle = EpochHandle(self, self._slot, loader)
+            self._handle = weakref.ref(handle)
+        return handle
+
+    def __iter__(self) -> LoaderIterator:
+        return self
+
+    def __next__(self) -> Any:
+        return self._next(self._slot)
+
+    def _next(self, slot: _Slot) -> Any:
+        current, settings = slot.current or self._start(slot), self._settings
+        try:
+            with _compat.profiled(bool(self._num_workers)):
+                batch = current.next()
+        except Exception as error:
+            current.ended = isinstance(error, StopIteration)
+            # After such an error, workers under mode="torch" are in a state that torch's never have.
+            current.stop(settings.keeps_workers and (current.ended or settings.mode != "torch"))
+            raise
+        if type(batch) is Failed:
+            try:
+                raise batch.error
+            finally:
+                del batch  # or the error's traceback would hold the error, and with it the loader
+        self._num_yielded += 1
+        if self._promised is not None and self._num_yielded > self._promised:
+            self._warn_of_length()
+        return batch
+
+    def _warn_of_length(self) -> None:
+        # It begins as torch's does, so that programs' filters for that one still apply.
+        text = (
+            f"Length of IterableDataset {self._dataset} was reported to be {self._promised}"
+            f"(when accessing len(dataloader)), but {self._num_yielded} samples have been fetched."
+        )
+        hint = " Each worker iterates the whole dataset, unless it takes its share by get_worker_info()."
+        warnings.warn(text + hint * bool(self._num_workers), stacklevel=4)
+
+    def __len__(self) -> int:
+        loader = self._loader()
+        return len(self._index_sampler if loader is None else loader)
+
+    def __getstate__(self) -> NoReturn:
+        raise NotImplementedError(
+            "A DataLoader's iterator cannot be pickled. Save loader.state_dict() instead."
+        )
+
+    @property
+    def _workers(self) -> list[WorkerProcess]:
+        current = self._latest.current
+        self._links = (current and current.engine.worker_links()) or self._links
+        return list(map(WorkerProcess, self._links))
+
+    def _shutdown_workers(self) -> None:
+        self._latest.stop(keep_workers=False)
+
+
+class EpochHandle:
+    """What ``iter(loader)`` gives with persistent workers. Dropping it ends the epoch."""
+
+    def __init__(self, iterator: LoaderIterator, slot: _Slot, loader: DataLoader) -> None:
+        self._iterator, self._slot, self._loader = iterator, slot, loader
+        _on_drop(self, slot, keep_workers=True)
+
+    def __iter__(self) -> EpochHandle:
+        return self
+
+    def __next__(self) -> Any:
+        return self._iterator._next(self._slot)
+
+    def __len__(self) -> int:
+        return len(self._iterator)
+
+    def __getstate__(self) -> NoReturn:
+        self._iterator.__getstate__()
+
+    def _reset(self, loader: DataLoader, first_iter: bool = False) -> None:
+        self._iterator._reset(loader)
+        if self._slot is not self._iterator._slot:
+            self._slot = self._iterator._slot
+            _on_drop(self, self._slot, keep_workers=True)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
+
+
+class WorkerProcess:
+    """One worker, with the methods of a ``multiprocessing.Process`` that programs use on torch's."""
+
+    def __init__(self, link: Link) -> None:
+        self._link, self.pid = link, link.pid
+
+    @property
+    def exitcode(self) -> int | None:
+        return self._link.exit_code
+
+    def is_alive(self) -> bool:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return self._link.alive and psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
+    def join(self, timeout: float | None = None) -> None:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while self.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def kill(self) -> None:
+        self._link.send_signal(signal.SIGKILL)
+
+    terminate = kill  # a worker outlives SIGTERM where the program handles that

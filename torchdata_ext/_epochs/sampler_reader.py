@@ -1,0 +1,76 @@
+"""One pass over a torch sampler, read so that a resumed run can repeat it and check that it has."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from torchdata_ext._engine.notices import Notices
+from torchdata_ext._epochs import torch_samplers
+from torchdata_ext._epochs.sampler_draws import SamplerDraws
+from torchdata_ext._plan.digest import REPLAY_DIFFERS, digest
+from torchdata_ext._plan.seeding import mix
+
+END: Any = object()
+
+
+class SamplerReader:
+    """Gives the sampler's entries, on the consumer's thread. A pass owns it."""
+
+    def __init__(self, sampler: Any, entries: Iterator[Any], draws: SamplerDraws, notices: Notices) -> None:
+        self._notices = notices
+        self.count = 0  # of the entries read, exceptions included
+        self.first: int | None = None  # a fingerprint of the first
+        self._next, self._draws = functools.partial(next, entries, END), draws
+        self._is_known = torch_samplers.draws_only_at_first(sampler)
+        self._digest = 0
+        self._expected: list[int] | None = None
+
+    def read(self) -> Any:
+        """The next entry, or ``END``."""
+        number, self.count = self.count, self.count + 1
+        entry = self._draws.read(self._next, number, may_draw=not (self._is_known and number))
+        if entry is END:
+            self.count = number
+            if self._expected is not None and number < self._expected[0]:
+                self._warn()
+            return END
+        if not number:
+            self.first = _fingerprint(entry)
+        if not self._is_known:
+            self._digest = mix(self._digest, digest(entry))
+            if self._expected and self._expected[0] == self.count and self._expected[1] != self._digest:
+                self._warn()
+        return entry
+
+    def pass_over(self, count: int) -> None:
+        """Read up to this entry. An exception has taken its entry's place in the run that is resumed, too."""
+        while self.count < count:
+            try:
+                if self.read() is END:
+                    return
+            except Exception:
+                continue
+
+    def saved(self) -> list[int] | None:
+        """For ``expect`` in a resumed run."""
+        return None if self._is_known else [self.count, self._digest]
+
+    def expect(self, saved: list[int] | None) -> None:
+        self._expected = saved
+
+    def _warn(self) -> None:
+        self._expected = None
+        self._notices.warn_once("replay", REPLAY_DIFFERS.format("The sampler"))
+
+
+def _fingerprint(entry: Any) -> int:
+    def plain(key: Any) -> Any:
+        key = key.tolist() if hasattr(key, "tolist") else key
+        if isinstance(key, (list, tuple)):
+            return list(map(plain, key))
+        return key if isinstance(key, (int, str)) else None
+
+    return zlib.crc32(repr(plain(entry)).encode())

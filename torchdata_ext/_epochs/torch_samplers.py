@@ -1,0 +1,109 @@
+"""Torch's own samplers, read without the list of Python integers that they make of a whole epoch.
+
+That list takes 41 bytes for each index. Here the same draws stay in their tensor.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import data
+
+_LEAST_LEAN = 1 << 16  # indices, below which torch's own iterator is used
+_BLOCK = 1024  # indices that are Python objects at one time
+
+
+def draws_only_at_first(sampler: Any) -> bool:
+    """Whether the sampler is known to leave the global generators alone after its first index."""
+    cls = type(sampler)
+    if cls is data.BatchSampler:
+        return draws_only_at_first(sampler.sampler)
+    if cls is data.RandomSampler:
+        return sampler.generator is not torch.default_generator
+    return (
+        cls in (list, tuple, range, data.SequentialSampler, *_LEAN)
+        or cls.__name__ == "_InfiniteConstantSampler"
+    )
+
+
+def iterate(sampler: Any) -> Iterator[Any]:
+    """The same as ``iter(sampler)``."""
+    if not is_large(sampler):
+        return iter(sampler)
+    if type(sampler) is data.BatchSampler:
+        return data.BatchSampler.__iter__(_WithLeanSampler(sampler))  # type: ignore[arg-type]
+    return _LEAN[type(sampler)](sampler)
+
+
+def is_large(sampler: Any) -> bool:
+    if type(sampler) is data.BatchSampler:
+        return is_large(sampler.sampler)
+    if type(sampler) is data.DistributedSampler:
+        return sampler.shuffle and len(sampler.dataset) >= _LEAST_LEAN  # type: ignore[arg-type]
+    if type(sampler) is data.RandomSampler:
+        return not sampler.replacement and len(sampler.data_source) >= _LEAST_LEAN
+    return type(sampler) in _LEAN and len(sampler) >= _LEAST_LEAN
+
+
+class _WithLeanSampler:
+    """Shows a batch sampler's attributes as they are at each moment, except for the sampler that it reads."""
+
+    def __init__(self, batch_sampler: data.BatchSampler) -> None:
+        self._batch_sampler = batch_sampler
+
+    @property
+    def sampler(self) -> Iterator[int]:
+        return iterate(self._batch_sampler.sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batch_sampler, name)
+
+
+def _walk(order: torch.Tensor) -> Iterator[int]:
+    blocks = (order[start : start + _BLOCK].tolist() for start in range(0, len(order), _BLOCK))
+    return itertools.chain.from_iterable(blocks)
+
+
+def _permutation(count: int, generator: torch.Generator | None) -> torch.Tensor:
+    return torch.randperm(count, generator=generator, dtype=torch.int32 if count < 2**31 else torch.int64)
+
+
+def _random(sampler: data.RandomSampler) -> Iterator[int]:
+    count, generator = len(sampler.data_source), sampler.generator
+    if generator is None:
+        generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+    passes, rest = divmod(sampler.num_samples, count)
+    for _ in range(passes):
+        yield from _walk(_permutation(count, generator))
+    if rest or sampler.generator is not None:  # torch moves the generator even for a rest of nothing
+        yield from _walk(_permutation(count, generator)[:rest])
+
+
+def _subset(sampler: data.SubsetRandomSampler) -> Iterator[int]:
+    yield from map(sampler.indices.__getitem__, _walk(_permutation(len(sampler.indices), sampler.generator)))
+
+
+def _weighted(sampler: data.WeightedRandomSampler) -> Iterator[int]:
+    drawn = torch.multinomial(
+        sampler.weights, sampler.num_samples, sampler.replacement, generator=sampler.generator
+    )
+    yield from _walk(drawn)
+
+
+def _distributed(sampler: Any) -> Iterator[int]:
+    order = _permutation(len(sampler.dataset), torch.Generator().manual_seed(sampler.seed + sampler.epoch))
+    places = range(sampler.rank, sampler.total_size, sampler.num_replicas)
+    share = order[places.start : places.stop : places.step].clone()
+    padding = [int(order[place % len(order)]) for place in places[len(share) :]]
+    return itertools.chain(_walk(share), padding)
+
+
+_LEAN: dict[type, Any] = {
+    data.RandomSampler: _random,
+    data.SubsetRandomSampler: _subset,
+    data.WeightedRandomSampler: _weighted,
+    data.DistributedSampler: _distributed,
+}

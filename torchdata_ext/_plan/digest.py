@@ -1,0 +1,137 @@
+"""Digests of what a stream gives, by which a replay is compared with what was delivered.
+
+Checkpoints store them, so a digest depends on values alone, and how it is made must never change. Large
+values are sampled, which keeps its cost far below that of loading them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from torchdata_ext._plan.scope import attributes
+from torchdata_ext._plan.seeding import mix
+from torchdata_ext._transport.codec import ATOMS, is_dense
+
+_WHOLE_BYTES = 32 << 10
+_SAMPLED = 1024  # elements of a larger array or container
+_MOST_CONTAINERS = 4096
+_DEEPEST = 8
+_NUMBERS = frozenset({int, float, bool, type(None)})
+
+REPLAY_DIFFERS = (
+    "{} gave other items when it was replayed, so items of this epoch may be lost or repeated. To resume it "
+    "exactly, it needs a state_dict() and load_state_dict() of its own, saved with your checkpoint, or an "
+    "order that depends only on a seed and on the epoch given to set_epoch()."
+)
+
+
+def digest(value: Any, objects: bool = True, most: int = _SAMPLED) -> int:
+    """Without ``objects``, only plain data counts. ``most`` is how many elements of a container do."""
+    return _Digester(objects, most).add(value, 0, 0)
+
+
+class _Digester:
+    """One walk over a value."""
+
+    def __init__(self, objects: bool, most: int) -> None:
+        self._objects, self._most, self._containers = objects, most, 0
+
+    def add(self, value: Any, crc: int, depth: int) -> int:
+        cls = type(value)
+        if cls is str or cls is bytes:
+            part = value[:: 1 + len(value) // _WHOLE_BYTES]
+            return zlib.crc32(part if cls is bytes else part.encode(errors="replace"), crc + len(value))
+        if cls in ATOMS:
+            return zlib.crc32(hex(value).encode() if cls is int else repr(value).encode(), crc)
+        if issubclass(cls, torch.Tensor):
+            value = _as_array(value)
+        if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
+            return _add_array(np.asarray(value), crc, self._most)
+        self._containers += 1
+        if depth >= _DEEPEST or self._containers > _MOST_CONTAINERS:
+            return crc
+        if issubclass(cls, (set, frozenset)):  # their order differs between processes
+            return crc ^ sum(self.add(one, 0, depth + 1) for one in value if len(value) <= self._most) % 2**32
+        children = self._children(value)
+        if set(map(type, children)) <= _NUMBERS:
+            return zlib.crc32(repr(children).encode(), crc)
+        for child in children:
+            crc = self.add(child, crc, depth + 1)
+        return crc
+
+    def _children(self, value: Any) -> list[Any]:
+        cls, most = type(value), self._most
+        if issubclass(cls, np.ndarray):
+            return [value.size, *value.flat[:: 1 + value.size // most]]
+        if issubclass(cls, (list, tuple)):
+            return [len(value), *value[:: 1 + len(value) // most]]
+        if issubclass(cls, deque):
+            return [len(value), *itertools.islice(value, most)]
+        if issubclass(cls, dict) or (self._objects and issubclass(cls, Mapping)):
+            return [len(value), *itertools.chain.from_iterable(itertools.islice(value.items(), most))]
+        if not self._objects or callable(value) or issubclass(cls, (Dataset, BaseException)):
+            return []
+        if issubclass(cls, (bytearray, memoryview)):
+            return [bytes(value)]
+        if issubclass(cls, os.PathLike):
+            return [os.fspath(value)]
+        if hasattr(cls, "getbands") and hasattr(cls, "tobytes"):  # a Pillow image
+            with contextlib.suppress(OSError, ValueError):
+                return [value.tobytes()]
+        return list(attributes(value).values())
+
+
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    if not is_dense(tensor):
+        return np.empty(0)
+    try:
+        return tensor.numpy(force=True)
+    except (TypeError, RuntimeError):  # a type that NumPy lacks
+        return tensor.float().numpy(force=True) if tensor.dtype is torch.bfloat16 else np.empty(0)
+
+
+def _add_array(array: np.ndarray, crc: int, most: int) -> int:
+    if array.nbytes <= _WHOLE_BYTES:
+        return zlib.crc32(array.tobytes(), crc + array.size)
+    # The start of each row is where a sample that is mostly padding differs from the next.
+    row = array.size // max(1, array.shape[0] if array.ndim else 1)
+    for step in (row * (1 + array.size // row // most), array.size // most | 1):
+        crc = zlib.crc32(array.flat[::step].tobytes(), crc + array.size)
+    return crc
+
+
+class Digested:
+    """Passes a stream's items on, and keeps a digest of all that it has passed on."""
+
+    def __init__(self, items: Iterator[Any], sought: int | None = None) -> None:
+        self.value = 0
+        self.first: int | None = None  # the digest of the first item
+        self.sought = sought  # the digest of an item to look out for; None once it has come
+        self._items = items
+
+    def __iter__(self) -> Digested:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            item = next(self._items)
+        except StopIteration:
+            self._items = iter(())  # some sources would start again
+            raise
+        own = item if type(item) is int else digest(item)
+        self.value = mix(self.value, own)
+        if self.first is None:
+            self.first = own
+        if own == self.sought:
+            self.sought = None
+        return item

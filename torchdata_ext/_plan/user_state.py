@@ -1,0 +1,78 @@
+"""Whether the user's objects have changed, which tells if a new worker can stand in for an old one."""
+
+from __future__ import annotations
+
+import types
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, IterDataPipe
+
+from torchdata_ext._plan import epoch_attributes, epoch_calls
+from torchdata_ext._plan.digest import digest
+from torchdata_ext._plan.generators import GENERATORS
+from torchdata_ext._plan.hooks import keeps_own_epochs
+from torchdata_ext._plan.scope import Scope, attributes, in_library
+
+_DATA = (list, tuple, dict, set, deque, np.ndarray, torch.Tensor)
+_CODE = (type, types.ModuleType, types.FunctionType, *GENERATORS)
+_LOADING = ("torch", "torchdata", "torchdata_ext")  # their pipes start afresh in each epoch
+_FEW = 32
+
+
+def _instances(scope: Scope) -> list[Any]:
+    return [
+        obj
+        for obj in scope.objects.values()
+        if not issubclass(type(obj), _DATA + _CODE) and type(obj).__module__.partition(".")[0] != "builtins"
+    ]
+
+
+def fingerprint(scope: Scope) -> int:
+    """A digest of a sample of all the data in a scope."""
+    held = [value for obj in _instances(scope) for value in attributes(obj).values()]
+    return sum(digest(value, False, _FEW) for value in (*held, *scope.variables.values()))
+
+
+class StateWatch:
+    """Notices state that a worker carries from one epoch into the next. That worker owns it.
+
+    All the data of a stream counts. Elsewhere only numbers do, since a container that grows in a map is a
+    cache or a leak.
+    """
+
+    def __init__(self, scan: Callable[[], Scope]) -> None:
+        self._scan = scan
+        self._first = self._read()
+
+    def changed(self) -> bool:
+        now = self._read()
+        return any(now.get(place, first) != first for place, first in self._first.items())
+
+    def _read(self) -> dict[tuple[int, str], int]:
+        scope = self._scan()
+        objects = [obj for obj in _instances(scope) if type(obj).__module__.partition(".")[0] not in _LOADING]
+        streams = [obj for obj in objects if _is_stream(obj, scope)]
+        # A library's stream with set_epoch and state_dict gives what its epoch decides.
+        decided = Scope(one for one in streams if keeps_own_epochs(one) and in_library(type(one).__module__))
+        of_streams = Scope(streams).objects
+        found = {place: value for place, value in scope.variables.items() if type(value) is int}
+        for obj in objects:
+            whole = id(obj) in of_streams
+            if id(obj) in decided.objects or (not whole and in_library(type(obj).__module__)):
+                continue
+            given = epoch_attributes.overwritten_names(obj) if epoch_calls.has_set_epoch(obj) else ()
+            for name, value in attributes(obj).items():
+                counts = value is not None if whole else type(value) in (int, float)
+                if counts and name not in given and name not in vars(IterDataPipe):
+                    found[id(obj), name] = digest(value, objects=False)
+        return found
+
+
+def _is_stream(obj: object, scope: Scope) -> bool:
+    return issubclass(type(obj), IterableDataset) or (
+        id(obj) in scope.parts and hasattr(type(obj), "__iter__")
+    )
