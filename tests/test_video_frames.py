@@ -570,9 +570,11 @@ def test_bad_arguments(options, error, message):
 
 
 def test_a_pyav_that_is_too_old_is_refused(monkeypatch):
-    monkeypatch.setattr(av, "__version__", "13.1.0")
-    with pytest.raises(ImportError, match=r"15 or later, but 13\.1\.0"):
+    monkeypatch.setattr(av, "__version__", "16.1.0")
+    with pytest.raises(ImportError, match=r"17 or later, but 16\.1\.0.*pip install --upgrade"):
         VideoFrames("v.mp4")
+    monkeypatch.setattr(av, "__version__", "17.0.0")
+    assert len(VideoFrames(os.path.join(os.path.dirname(__file__), "fixtures", "clip.mp4"))) == 12
 
 
 def test_without_pyav_the_error_names_the_extra(monkeypatch):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-_OLDEST_AV = 15  # the FFmpeg of some before it gives wrong frames around open groups of pictures in H.264
+_OLDEST_AV = 17  # earlier releases give wrong colours when they convert some videos to RGB
 _ATTACHED_PICTURE = 0x400  # AV_DISPOSITION_ATTACHED_PIC: the cover of a song
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}  # FFmpeg would render these as a scrolling terminal
 _TS_PACKET_BYTES = (188, 192, 204)
@@ -22,8 +22,8 @@ def import_av() -> Any:
         ) from error
     if av_major_version(av) < _OLDEST_AV:
         raise ImportError(
-            f"VideoFrames needs PyAV {_OLDEST_AV} or later, but {av.__version__} is installed: "
-            "pip install --upgrade 'torchdata-ext[video]'"
+            f"VideoFrames needs PyAV {_OLDEST_AV} or later, but {av.__version__} is installed, which gives "
+            "wrong colours. Run: pip install --upgrade 'torchdata-ext[video]'"
         )
     return av
 

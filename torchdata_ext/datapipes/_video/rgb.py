@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchdata_ext.datapipes._video.container import av_major_version, import_av
-
-_THREADED_SINCE = 17  # the PyAV that gives each scaler a pool of threads unless told otherwise
+from torchdata_ext.datapipes._video.container import import_av
 
 
 class RgbConverter:
@@ -18,7 +16,6 @@ class RgbConverter:
 
     def __init__(self) -> None:
         self._scaler: Any = None
-        self._options: dict[str, int] = {}
         self._owner: tuple[Any, ...] = ()
 
     def convert(self, frame: Any, size: tuple[int, int] | None) -> NDArray[np.uint8]:
@@ -26,10 +23,9 @@ class RgbConverter:
         # A scaler is not shared with a forked child, nor between kinds of frame, whose settings could stick.
         owner = (os.getpid(), frame.format.name, frame.colorspace, frame.color_range)
         if owner != self._owner:
-            av = import_av()
-            self._scaler = av.video.reformatter.VideoReformatter()
-            self._options = {"threads": 1} if av_major_version(av) >= _THREADED_SINCE else {}
+            self._scaler = import_av().video.reformatter.VideoReformatter()
             self._owner = owner
         height, width = size or (frame.height, frame.width)
-        rgb = self._scaler.reformat(frame, width, height, "rgb24", **self._options)
+        # Unless told otherwise, PyAV gives each scaler a pool of threads.
+        rgb = self._scaler.reformat(frame, width, height, "rgb24", threads=1)
         return rgb.to_ndarray().transpose(2, 0, 1)
