@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
+import torch
 from support import MIB, Filled, StockLoader, keep_all, numbers, same, twice, wait_until
 from torch.utils.data import IterDataPipe, TensorDataset
 from torchdata.dataloader2 import MultiProcessingReadingService
@@ -233,8 +234,9 @@ def system(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=48 * GIB))
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(32)), raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 32)
-    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
-        monkeypatch.delenv(name, raising=False)
+    for name in list(os.environ):
+        if name.startswith(("LOCAL_WORLD_SIZE", "OMPI_", "SLURM_")):
+            monkeypatch.delenv(name)
     return System(tmp_path)
 
 
@@ -304,6 +306,78 @@ def test_the_ranks_of_a_machine_split_its_cpus_and_memory(system, make_loader, m
     assert "at most 3.0 GiB" in make_loader(numbers(6).map(same)).reading_service.explain()
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))  # each rank is bound to its own
     assert MemoryAwareReadingService().num_workers == 8
+
+
+@pytest.fixture
+def launch(system, monkeypatch):
+    """`launch(cpus, **variables)` binds this rank to so many CPUs, and returns its default `num_workers`."""
+
+    def default_workers(cpus, **variables):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(cpus)))
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        return MemoryAwareReadingService().num_workers
+
+    return default_workers
+
+
+def test_ranks_that_are_bound_to_one_socket_split_it(launch):
+    assert launch(16, OMPI_COMM_WORLD_LOCAL_SIZE=4) == 8
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_ranks_split_a_cpuset_once(system, launch, version):
+    if version == 2:
+        system.version_2("/job")
+        (system.root / "cg/job").mkdir(parents=True)
+        (system.root / "cg/job/cpuset.cpus.effective").write_text("0-5,9,11\n")
+    else:
+        mount = f"41 30 0:37 / {system.root}/cpuset rw,relatime - cgroup cgroup rw,cpuset"
+        system.write("proc/self", cgroup="3:cpuset:/job", mountinfo=mount)
+        system.write("cpuset/job", cpuset_effective_cpus="0-5,9,11")
+    assert [launch(bound, LOCAL_WORLD_SIZE=4) for bound in (8, 2)] == [2, 2]
+
+
+def test_ranks_split_a_slurm_allocation_once(launch):
+    variables = {"SLURM_CPUS_ON_NODE": 8, "SLURM_STEP_TASKS_PER_NODE": 4}
+    assert [launch(bound, **variables) for bound in (32, 8, 2)] == [2, 2, 2]
+
+
+def test_ranks_with_cpus_of_their_own_still_split_a_quota(system, launch):
+    system.version_2("/")
+    system.write("cg", cpu_max="800000 100000")
+    assert launch(8, LOCAL_WORLD_SIZE=4) == 2
+
+
+@pytest.mark.parametrize(("allowed", "share"), [("0-7", 2), ("0-31", 8)], ids=["taskset", "bound ranks"])
+def test_ranks_split_the_cpus_of_torchrun(system, launch, allowed, share):
+    in_rank = "LOCAL_WORLD_SIZE=4\0HOME=/"
+    system.write("proc/self", environ=in_rank, status="PPid:\t20\nCpus_allowed_list:\t0-7")
+    system.write("proc/20", environ=in_rank, status="PPid:\t10\nCpus_allowed_list:\t0-7")  # a shell script
+    system.write("proc/10", environ="HOME=/", status=f"PPid:\t1\nCpus_allowed_list:\t{allowed}")
+    assert launch(8, LOCAL_WORLD_SIZE=4) == share
+
+
+@pytest.mark.parametrize("name", ["STEP_TASKS", "TASKS", "NTASKS"])
+@pytest.mark.parametrize(
+    ("counts", "shares"),
+    [("4(x2),3", [8, 8, 10]), ("1,2(x2)", [32, 16, 16]), ("4", [8, 8, 8]), ("4(x", [32, 32, 32])],
+)
+def test_slurms_task_counts_are_read_for_this_node(launch, name, counts, shares):
+    variables = {f"SLURM_{name}_PER_NODE": counts}
+    assert [launch(32, SLURM_NODEID=node, **variables) for node in range(3)] == shares
+
+
+def test_only_the_tasks_that_srun_started_count(launch):
+    assert launch(32, SLURM_JOB_ID=7, SLURM_TASKS_PER_NODE=8, SLURM_NTASKS_PER_NODE=8) == 32
+    assert launch(32, SLURM_STEP_ID=0, SLURM_STEP_TASKS_PER_NODE=2) == 16
+
+
+def test_the_ranks_that_a_slurm_task_starts_count(launch, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 8)
+    assert launch(32, SLURM_STEP_TASKS_PER_NODE="1(x2)", SLURM_STEP_NUM_TASKS=2) == 8
+    assert launch(32, SLURM_STEP_TASKS_PER_NODE="1(x8)", SLURM_STEP_NUM_TASKS=8) == 32
 
 
 # ---- reports

@@ -1,12 +1,10 @@
 """Ranks under a real torchrun, on gloo over loopback. The programs are in rank_programs.py."""
 
-import os
 import socket
 import subprocess
 import sys
 from importlib import metadata
 
-import psutil
 import pytest
 import rank_programs as programs
 import torch
@@ -116,8 +114,7 @@ def test_explain_says_when_nothing_shards_by_rank(two):
 
 def test_ranks_on_one_machine_split_its_cpus_and_memory(two):
     for (workers, budget), (all_workers, whole_budget) in two["resources"]:
-        bound = len(psutil.Process().cpu_affinity()) * 2 <= os.cpu_count()  # as if by the launcher
-        assert workers == (all_workers if bound else max(1, all_workers // 2))
+        assert workers == max(1, all_workers // 2)
         assert 0.35 < budget / whole_budget < 0.7
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import psutil
+
+from torchdata_ext._system import slurm
 
 PROC = Path("/proc")
 
@@ -42,40 +45,72 @@ def cgroup_memory(pid: int) -> tuple[int, int] | None:
 
 
 def cpus() -> int:
+    """How many CPUs this process may keep busy."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for folder in _cgroups("cpu"):
-        words = read(folder / "cpu.max").split() or [
-            read(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-        ]
-        if len(words) == 2 and all(word.isdigit() for word in words):
-            count = min(count, math.ceil(int(words[0]) / int(words[1])))
-    return max(1, count)
+    return max(1, min([count, *_cpu_quotas()]))
 
 
 def local_ranks() -> int:
     """How many training processes share this machine, as their launcher tells it."""
-    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
+    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
         if os.environ.get(name, "").isdigit():
             return max(1, int(os.environ[name]))
-    # Lightning's own launcher and torch.multiprocessing.spawn do not tell. Assume a rank for each GPU.
     torch = sys.modules.get("torch")
     if torch is None or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return 1
+        return slurm.ranks_on_node(world_size=1) or 1
     ranks = torch.distributed.get_world_size()
-    return min(ranks, torch.cuda.device_count() or ranks)
+    # Lightning's own launcher and torch.multiprocessing.spawn do not tell. Assume a rank for each GPU.
+    return slurm.ranks_on_node(ranks) or min(ranks, torch.cuda.device_count() or ranks)
 
 
 def cpu_share() -> int:
-    """This rank's CPUs. A launcher that binds each rank to CPUs of its own has divided them already."""
-    usable, ranks = cpus(), local_ranks()
-    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) * ranks <= (os.cpu_count() or 1):
-        return usable
-    return max(1, usable // ranks)
+    """This rank's part of the CPUs that the machine's ranks have together.
+
+    A launcher may have bound each rank to its part already, so the affinity caps the result and is not
+    divided. A cgroup's quota is divided, because all the ranks draw on it however they are bound.
+    """
+    cpusets = (
+        _count_cpus(read(folder / name))
+        for folder in _cgroups("cpuset")
+        for name in ("cpuset.cpus.effective", "cpuset.effective_cpus")
+    )
+    limits = [os.cpu_count(), slurm.cpus_on_node(), _launcher_cpus(), *cpusets, *_cpu_quotas()]
+    together = min(filter(None, limits), default=cpus())
+    return max(1, min(cpus(), together // local_ranks()))
 
 
 def descriptor_limit() -> int:
     limit = os.sysconf("SC_OPEN_MAX")
     return limit if limit > 0 else 1024
+
+
+def _cpu_quotas() -> Iterator[int]:
+    """Yield the quota of each enclosing cgroup that has one, rounded up to whole CPUs."""
+    for folder in _cgroups("cpu"):
+        words = read(folder / "cpu.max").split() or [
+            read(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        ]
+        if len(words) == 2 and all(word.isdigit() for word in words):
+            yield math.ceil(int(words[0]) / int(words[1]))
+
+
+def _launcher_cpus() -> int:
+    """Count the CPUs of torchrun, which ``taskset`` may have narrowed for all its ranks. 0 means unknown.
+
+    It is the nearest process, from this one upwards, that was not started with ``LOCAL_WORLD_SIZE`` set.
+    """
+    process = "self" if "LOCAL_WORLD_SIZE" in os.environ else ""
+    while process:
+        status = dict(re.findall(r"^(\w+):\s*(.*)", read(PROC / process / "status"), re.MULTILINE))
+        if "\0LOCAL_WORLD_SIZE=" not in "\0" + read(PROC / process / "environ"):
+            return _count_cpus(status.get("Cpus_allowed_list", ""))
+        process = status.get("PPid", "")
+    return 0
+
+
+def _count_cpus(ranges: str) -> int:
+    """Count the CPUs in a list such as ``0-3,8``."""
+    return sum(int(last or first) - int(first) + 1 for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges))
 
 
 def _memory_limits(process: str) -> Iterator[tuple[int, int]]:
