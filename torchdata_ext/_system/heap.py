@@ -41,17 +41,43 @@ def reuse_freed_blocks() -> None:
 
 
 class Gauge:
-    """Reads the anonymous memory of the process that made it, cheaply enough for every task."""
+    """Reads the anonymous memory of the process that made it, cheaply enough for every task.
+
+    That is RSS less its shared pages. gVisor and macOS report no shared pages, so every buffer or file that
+    a worker touched would look like a leak. There the mappings are counted one by one. That takes
+    milliseconds, so it is done again only when RSS has moved.
+    """
+
+    _RECOUNT_AFTER_BYTES = 8 << 20
 
     def __init__(self) -> None:
         try:
             self._statm: int | None = os.open(f"{resources.PROC}/self/statm", os.O_RDONLY)
         except OSError:
             self._statm = None
+        self._counted = self._resident_when_counted = 0
 
     def read(self) -> int:
+        resident, shared = self._resident_and_shared()
+        if shared:  # never 0 where it is reported, since the interpreter's own code is among it
+            return resident - shared
+        if not self._counted or abs(resident - self._resident_when_counted) >= self._RECOUNT_AFTER_BYTES:
+            self._counted, self._resident_when_counted = self._count_mappings() or resident, resident
+        return self._counted
+
+    def _resident_and_shared(self) -> tuple[int, int]:
         if self._statm is None:
             info = psutil.Process().memory_info()
-            return info.rss - getattr(info, "shared", 0)
+            return info.rss, getattr(info, "shared", 0)
         pages = os.pread(self._statm, 128, 0).split()
-        return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE
+        return int(pages[1]) * mmap.PAGESIZE, int(pages[2]) * mmap.PAGESIZE
+
+    @staticmethod
+    def _count_mappings() -> int:
+        """Return the anonymous bytes, or without ``/proc`` the private ones, or 0 if neither is known."""
+        if smaps := resources.read(f"{resources.PROC}/self/smaps"):
+            return 1024 * sum(int(rest.split(None, 1)[0]) for rest in smaps.split("\nAnonymous:")[1:])
+        try:
+            return psutil.Process().memory_full_info().uss
+        except (psutil.Error, OSError):
+            return 0
