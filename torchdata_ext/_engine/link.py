@@ -43,10 +43,12 @@ class Link:
             # Made after the start, so that no child inherits the far end.
             near, far = socket.socketpair()
             self._lifeline = forks.private(ours.enter_context(near))
+            # macOS may shut down a socket in flight that no process has open, so it stays until `started`.
+            self._far_lifeline = forks.private(ours.enter_context(far))
             page = theirs.enter_context(shm.create(status.BYTES))
             self.status = status.Status(page)
             self.status.cells[status.POSITION] = status.NOWHERE
-            self.channel.send(m.Setup(slot), [page, theirs.enter_context(far), *child.files])
+            self.channel.send(m.Setup(slot), [page, far, *child.files])
             with contextlib.suppress(AttributeError, OSError):
                 self._pidfd = forks.private(io.FileIO(os.pidfd_open(self.pid)))
             ours.pop_all()
@@ -71,6 +73,7 @@ class Link:
 
     def started(self, memory: int) -> None:
         self.ready = True
+        self._far_lifeline.close()
         self.growth.started(memory)
 
     def send(self, message: object) -> None:
@@ -114,6 +117,7 @@ class Link:
                 os.kill(self.pid, number)
 
     def await_exit(self, seconds: float) -> None:
+        self._far_lifeline.close()
         poller = select.poll()
         poller.register(self._lifeline if self.sentinel is None else self.sentinel, select.POLLIN)
         poller.poll(max(0.0, seconds) * 1000)
@@ -121,6 +125,7 @@ class Link:
     def stop(self) -> int | None:
         """End the process and return its exit code. Afterwards it writes to no buffer."""
         self.alive = self.begun = False
+        self._far_lifeline.close()
         code = self.exit_code = self._reap()
         if code is None:  # its parent is gone
             with contextlib.suppress(OSError):

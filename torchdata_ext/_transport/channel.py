@@ -7,9 +7,11 @@ with the socket. The loader's end never blocks; a worker's end does.
 from __future__ import annotations
 
 import array
+import errno
 import io
 import os
 import pickle
+import select
 import socket
 import struct
 from collections import deque
@@ -50,7 +52,10 @@ class Channel:
         return bool(self._unsent)
 
     def put(self, message: object, files: Sequence[HasFileno] = ()) -> None:
-        """Queue a message for ``flush``. The caller may close its files at once."""
+        """Queue a message for ``flush``. The caller may close its files at once, but not a socket.
+
+        macOS may shut down a socket that no process has open, so keep it until the receiver has answered.
+        """
         body = pickle.dumps(message, 5)
         frame = bytearray(_HEADER.pack(len(body), len(files))) + body
         if not files and self._unsent and len(self._unsent[-1][0]) < _READ_BYTES:
@@ -69,7 +74,10 @@ class Channel:
             try:
                 sent = self._write(data, files)
             except BlockingIOError:
-                return
+                if not self._blocking:
+                    return
+                self._await_room()
+                continue
             except ConnectionError:
                 sent = len(data)
             close_all(files)
@@ -78,12 +86,33 @@ class Channel:
                 self._unsent.popleft()
 
     def _write(self, data: bytearray, files: Files) -> int:
+        """Send the files and the start of the data, and return how many bytes went.
+
+        Where Linux sends a part or waits, macOS may refuse the whole call with ``EMSGSIZE``. If it refuses
+        even one byte, the socket has no room for the files until the other end has read.
+        """
+        size = min(len(data), _WRITE_BYTES)
+        while size:
+            try:
+                return self._write_once(bytes(data[:size]), files)
+            except OSError as error:
+                if error.errno != errno.EMSGSIZE:
+                    raise
+            size //= 2
+        raise BlockingIOError
+
+    def _write_once(self, data: bytes, files: Files) -> int:
         if not (files or self._blocking):
-            return sockets.send(self.socket, bytes(data[:_WRITE_BYTES]))
+            return sockets.send(self.socket, data)
         rights = array.array("i", [file.fileno() for file in files])
         return self.socket.sendmsg(
             [data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] * bool(files), sockets.SEND_FLAGS
         )
+
+    def _await_room(self) -> None:
+        poller = select.poll()
+        poller.register(self.socket, select.POLLOUT)
+        poller.poll()
 
     def send(self, message: object, files: Sequence[HasFileno] = ()) -> None:
         self.put(message, files)
