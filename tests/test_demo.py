@@ -2,6 +2,7 @@
 
 import multiprocessing
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,8 +15,8 @@ import torch
 from PIL import Image
 from support import wait_until
 
-from torchdata_ext._demo import folder, memory, samples
-from torchdata_ext._demo.records import Example
+from torchdata_ext._demo import folder, memory, samples, watcher
+from torchdata_ext._demo.records import DemoError, Example, Job, StockFailed
 from torchdata_ext._system.process_tree import ProcessTree
 from torchdata_ext.cli import main
 
@@ -45,6 +46,57 @@ def test_the_demo_prints_both_services_for_each_epoch(tmp_path):
     assert re.search(r"ours: 100%.* 4/4", result.stderr)
     assert "Warning" not in result.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_with_a_small_dev_shm_stock_fails_in_words_and_ours_is_shown(tmp_path):
+    script = 'mount -t tmpfs -o size=8m tmpfs /dev/shm && exec "$@"'  # less than one batch
+    confined = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*confined, "true"], capture_output=True).returncode:
+        pytest.skip("needs a private mount namespace")
+    arguments = ["demo", "--epochs", "1", "--samples", "16", "--workers", "2"]
+    command = [*confined, sys.executable, "-m", "torchdata_ext", *arguments]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert re.search(
+        r"Stock failed.*shared memory.*/dev/shm.*8\.0\sMiB.*--shm-size", result.stdout, re.DOTALL
+    )
+    assert re.search(r"^ +1( +- +[\d.,]+){3}$", result.stdout, re.MULTILINE)
+    assert "Traceback" not in result.stdout + result.stderr
+
+
+@pytest.fixture
+def train_with(tmp_path, monkeypatch):
+    """`train_with(service, source)` watches this program in place of a training run."""
+    popen = subprocess.Popen
+
+    def run(service, source):
+        program = [sys.executable, "-c", f"import os, signal, sys, threading\n{source}"]
+        monkeypatch.setattr(subprocess, "Popen", lambda _, **options: popen(program, **options))
+        return watcher.run_and_watch(Job(service, [], 1, 1), tmp_path)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("threading.Thread(target=lambda: 1 / 0).start(); signal.pause()", "raised ZeroDivisionError"),
+        ("os.fork() or os._exit(1); signal.pause()", "workers died"),
+        ("raise OSError(28, 'No space left on device')", "ran out of shared memory"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "status -9"),
+    ],
+    ids=["a batch is not sent", "a worker dies silently", "it raises", "it is killed"],
+)
+def test_each_failure_of_stock_ends_its_run_with_a_reason(train_with, capfd, source, reason):
+    with pytest.raises(StockFailed, match=reason):
+        train_with("stock", source)
+    assert not capfd.readouterr().err.strip()
+
+
+def test_a_failure_of_ours_is_an_error_and_keeps_its_traceback(train_with, capfd):
+    with pytest.raises(DemoError, match="status 1"):
+        train_with("ours", "1 / 0")
+    assert "ZeroDivisionError" in capfd.readouterr().err
 
 
 def test_a_terminated_demo_leaves_no_process_and_no_file(tmp_path, monkeypatch):

@@ -2,12 +2,13 @@
 
 import math
 import tempfile
+import textwrap
 from itertools import cycle, islice
 from pathlib import Path
 
 import torchdata_ext
 from torchdata_ext._demo import folder, memory, shapes, table
-from torchdata_ext._demo.records import BATCH_SIZE, CROP_PX, DemoError, Job, Settings
+from torchdata_ext._demo.records import BATCH_SIZE, CROP_PX, DemoError, Job, Settings, StockFailed
 from torchdata_ext._demo.watcher import run_and_watch
 
 
@@ -31,10 +32,12 @@ def compare(settings: Settings) -> None:
         print(*notes, sep="\n", flush=True)
 
         examples = list(islice(cycle(examples), samples))
-        stock, ours = (
-            run_and_watch(Job(service, examples, settings.epochs, settings.workers), scratch)
-            for service in ("stock", "ours")
-        )
+        try:
+            stock = run_and_watch(Job("stock", examples, settings.epochs, settings.workers), scratch)
+        except StockFailed as failure:
+            stock = None
+            print(textwrap.fill(f"Stock failed. {failure}", table.WIDTH, break_on_hyphens=False), flush=True)
+        ours = run_and_watch(Job("ours", examples, settings.epochs, settings.workers), scratch)
     print(table.render(stock, ours, memory.describe()))
 
 

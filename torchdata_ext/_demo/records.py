@@ -11,6 +11,10 @@ class DemoError(Exception):
     """A problem that the user can mend. The message is one line and gives the fix."""
 
 
+class StockFailed(Exception):
+    """The stock service could not finish. The message says why, in whole sentences."""
+
+
 @dataclass(frozen=True)
 class Settings:
     images: Path | None = None

@@ -6,36 +6,39 @@ from torchdata_ext._demo.records import Row
 
 _MIB = 2**20
 _CELL = 8
-_WIDTH = 80
+WIDTH = 80
 
 
-def render(stock: list[Row], ours: list[Row], memory_note: str) -> str:
+def render(stock: list[Row] | None, ours: list[Row], memory_note: str) -> str:
+    """`stock` is None if that run failed."""
     lines = [
         "",
         " " * 5
         + "".join(f"{title:>{2 * _CELL + 3}}" for title in ("peak memory, MiB", "time, s", "mean loss")),
         _line("epoch", [("stock", "ours")] * 3),
     ]
-    for number, pair in enumerate(zip(stock, ours, strict=True), start=1):
-        memory = tuple(f"{row.peak_bytes / _MIB:,.0f}" for row in pair)
-        seconds = tuple(f"{row.seconds:.1f}" for row in pair)
-        loss = tuple(f"{row.loss:.3f}" for row in pair)
-        lines.append(_line(str(number), [memory, seconds, loss]))
+    for number, row in enumerate(ours):
+        theirs = _cells(stock[number]) if stock else ("-", "-", "-")
+        lines.append(_line(str(number + 1), list(zip(theirs, _cells(row), strict=True))))
 
-    stock_peak, our_peak = (max(row.peak_bytes for row in rows) for rows in (stock, ours))
-    stock_s, our_s = (sum(row.seconds for row in rows) for rows in (stock, ours))
     notes = (
         "Stock is torchdata's MultiProcessingReadingService and ours is MemoryAwareReadingService, each "
-        f"with its defaults and in a fresh process. {memory_note} It includes the model and Python's heap. "
-        "The losses differ a little because each service draws its own order and crops."
+        f"with its defaults and in a fresh process. {memory_note} It includes the model and Python's heap."
     )
-    lines += [
-        "",
-        f"Ours took {our_peak / stock_peak:.0%} of stock's memory and {our_s / stock_s:.0%} of its time.",
-        "",
-        textwrap.fill(notes, _WIDTH),
-    ]
-    return "\n".join(lines)
+    if stock:
+        notes += " The losses differ a little because each service draws its own order and crops."
+    verdict = _verdict(stock, ours) if stock else "Ours finished. Stock failed, for the reason given above."
+    return "\n".join([*lines, "", verdict, "", textwrap.fill(notes, WIDTH)])
+
+
+def _cells(row: Row) -> tuple[str, str, str]:
+    return f"{row.peak_bytes / _MIB:,.0f}", f"{row.seconds:.1f}", f"{row.loss:.3f}"
+
+
+def _verdict(stock: list[Row], ours: list[Row]) -> str:
+    stock_peak, our_peak = (max(row.peak_bytes for row in rows) for rows in (stock, ours))
+    stock_s, our_s = (sum(row.seconds for row in rows) for rows in (stock, ours))
+    return f"Ours took {our_peak / stock_peak:.0%} of stock's memory and {our_s / stock_s:.0%} of its time."
 
 
 def _line(label: str, groups: list[tuple[str, ...]]) -> str:

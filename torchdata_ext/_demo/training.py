@@ -39,7 +39,7 @@ def _model() -> nn.Module:
     )
 
 
-def train(job: Job) -> list[Epoch]:
+def train(job: Job, reply: Path) -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)  # the model stands in for one on a GPU, which leaves the cores to the workers
     model = _model()
@@ -47,7 +47,8 @@ def train(job: Job) -> list[Epoch]:
     loader = _loader(job)
     steps = job.epochs * len(job.examples) // BATCH_SIZE
     epochs = []
-    with tqdm(total=steps, desc=f"{job.service:>5}", unit="batch", mininterval=_redraw_s()) as progress:
+    label = f"{job.service:>5}"
+    with tqdm(total=steps, desc=label, unit="batch", file=sys.stdout, mininterval=_redraw_s()) as progress:
         for number in range(1, job.epochs + 1):
             start = time.monotonic()
             losses = []
@@ -60,14 +61,14 @@ def train(job: Job) -> list[Epoch]:
                 progress.set_postfix(epoch=number, loss=f"{losses[-1]:.3f}", refresh=False)
                 progress.update()
             epochs.append(Epoch(start, time.monotonic(), sum(losses) / len(losses)))
+    reply.write_bytes(pickle.dumps(epochs))  # first, so that the workers' exit is not taken for a failure
     loader.shutdown()
-    return epochs
 
 
 def _redraw_s() -> float:
-    return 0.1 if sys.stderr.isatty() else 5.0  # a log keeps every redraw
+    return 0.1 if sys.stdout.isatty() else 5.0  # a log keeps every redraw
 
 
 if __name__ == "__main__":
     request, reply = map(Path, sys.argv[1:])
-    reply.write_bytes(pickle.dumps(train(pickle.loads(request.read_bytes()))))
+    train(pickle.loads(request.read_bytes()), reply)

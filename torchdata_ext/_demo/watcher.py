@@ -6,46 +6,60 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from torchdata_ext._demo import memory
-from torchdata_ext._demo.records import DemoError, Epoch, Job, Row
+from torchdata_ext._demo import memory, stock_failure
+from torchdata_ext._demo.records import DemoError, Epoch, Job, Row, StockFailed
 from torchdata_ext._system import signals
 from torchdata_ext._system.process_tree import ProcessTree
 
+_STDERR = 2
+
 
 def run_and_watch(job: Job, scratch: Path) -> list[Row]:
-    request, reply = scratch / f"{job.service}.request", scratch / f"{job.service}.reply"
+    """Return a row for each epoch. A failure raises `StockFailed` for stock, and `DemoError` for ours."""
+    request, reply, log = (scratch / f"{job.service}.{name}" for name in ("request", "reply", "log"))
     request.write_bytes(pickle.dumps(job))
     command = [sys.executable, "-m", "torchdata_ext._demo.training", str(request), str(reply)]
     # The stock service hangs on Ctrl-C and leaves workers behind. A process group lets us end them all.
-    with signals.catching((signal.SIGTERM, signal.SIGHUP)) as inbox:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+    with signals.catching((signal.SIGTERM, signal.SIGHUP)) as inbox, log.open("wb") as errors:
+        # Its output is the progress bar. Its errors are held back, since every worker would repeat them.
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=_STDERR, stderr=errors, start_new_session=True
+        )
+        detector = stock_failure.Detector(process.pid, log) if job.service == "stock" else None
+        readings = []
         try:
-            readings = _watch(process, inbox)
+            for reading in _watch(process, inbox):
+                readings.append(reading)
+                reason = detector and detector.reason(process.returncode)
+                if reason and not reply.exists():  # after the reply, workers are meant to end
+                    print(file=sys.stderr)  # ends the line of the progress bar
+                    raise StockFailed(reason)
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+    sys.stderr.write(log.read_text(errors="replace"))
     if process.returncode:
         raise DemoError(
             f"the '{job.service}' run ended with status {process.returncode}; "
-            "if it ran out of memory or shared memory, try fewer --workers"
+            "if it ran out of memory, try fewer --workers"
         )
     return [_row(epoch, readings) for epoch in pickle.loads(reply.read_bytes())]
 
 
-def _watch(process: subprocess.Popen[bytes], inbox: signals.Inbox) -> list[tuple[float, int]]:
+def _watch(process: subprocess.Popen[bytes], inbox: signals.Inbox) -> Iterator[tuple[float, int]]:
+    """Yield the time and the memory at each interval. The last reading is yielded after the process ends."""
     tree = ProcessTree(process.pid)
-    readings = []
-    while True:
-        now = time.monotonic()
-        readings.append((now, memory.tree_bytes(tree)))
+    while process.returncode is None:
+        now, used = time.monotonic(), memory.tree_bytes(tree)
         if received := inbox.wait(max(0.0, now + memory.INTERVAL_S - time.monotonic())):
             sys.exit(128 + received[0].number)  # as a shell reports it, but after cleaning up
-        if process.poll() is not None:
-            return readings
+        process.poll()
+        yield now, used
 
 
 def _row(epoch: Epoch, readings: list[tuple[float, int]]) -> Row:
