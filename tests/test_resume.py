@@ -193,3 +193,12 @@ def test_a_version_1_state_resumes_as_it_did(make_loader, name):
     loader = make_loader(GRAPHS[name](), seed=None)
     loader.load_state_dict(case["state"])
     assert [[[b["index"].tolist(), b["python"].tolist()] for b in loader] for _ in range(2)] == case["future"]
+
+
+@pytest.mark.parametrize("place", [0, 1], ids=["between epochs", "in an epoch"])
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_version_1_checkpoint_of_the_service_resumes_as_it_did(make_loader, name, place):
+    case = json.loads((FIXTURES / "service_states_v1.json").read_text())[name][place]
+    loader = make_loader(GRAPHS[name](), seed=None, cls=StockLoader)
+    loader.reading_service_state = case["checkpoint"].encode()  # which torchdata hands to `restore`
+    assert [[[b["index"].tolist(), b["python"].tolist()] for b in loader] for _ in range(2)] == case["future"]
