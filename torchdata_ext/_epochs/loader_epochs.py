@@ -179,7 +179,7 @@ class LoaderEpochs:
             return torch_samplers.iterate(loader._index_sampler) if samples and workers else entries
 
     def _begin_as_torch(
-        self, loader: DataLoader, settings: Settings, position: Position, last: Pass | None, _: bool
+        self, loader: DataLoader, settings: Settings, position: Position, last: Pass | None, unchecked: bool
     ) -> Pass:
         draws, lost_seed = self._sampler_draws(loader), None
         with draws:
