@@ -185,22 +185,6 @@ def test_two_iterators_run_side_by_side(workers):
     ]
 
 
-def test_an_epoch_number_that_the_caller_sets_is_kept():
-    class Dated(Samples):
-        epoch = 0
-
-        def set_epoch(self, epoch):
-            self.epoch = epoch
-
-        def __getitem__(self, index):
-            return self.epoch
-
-    loader = DataLoader(Dated(), num_workers=1, persistent_workers=True)
-    seen = [int(next(iter(loader))) for _ in range(2)]
-    loader.dataset.set_epoch(40)
-    assert seen + [int(next(iter(loader))) for _ in range(2)] == [0, 1, 40, 41]
-
-
 def test_replicas_give_each_worker_its_turn():
     loader = DataLoader(Samples(lambda _: data.get_worker_info().id, 10), 2, num_workers=3, mode="replicas")
     assert [batch.tolist() for batch in loader] == [[worker] * 2 for worker in (0, 1, 2, 0, 1)]

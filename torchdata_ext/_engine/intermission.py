@@ -58,9 +58,6 @@ class Intermission:
     def wind_down(self, run: Run, serial: int) -> None:
         """Have every worker stop and release. Afterwards none writes to a buffer."""
         crew, between = self._crew, self._settings.between_epochs
-        if self._plan.fetching is not None:  # every batch moves its worker's generators
-            for link in crew.links:
-                link.stateful, link.lacks_state = True, link.lacks_state or not link.begun
         for link in crew.living:
             link.status.cells[status.CANCELLED] = serial
             if link.begun:

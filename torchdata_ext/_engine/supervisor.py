@@ -7,7 +7,7 @@ import time
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import obituary, status
 from torchdata_ext._engine.crew import Crew
-from torchdata_ext._engine.errors import CANNOT_REBUILD, WorkerError
+from torchdata_ext._engine.errors import WorkerError
 from torchdata_ext._engine.link import Link
 from torchdata_ext._engine.notices import Notices
 from torchdata_ext._engine.run import LOOK_AT_NOTICES, Run
@@ -89,11 +89,13 @@ class Supervisor:
         link.begun, skip = True, scheduler.begin(link)
         if skip is None:
             return
-        if link.lacks_state and self._plan.fetching is not None:
+        if link.lacks_state and (obstacle := scheduler.cannot_replace(link)):
             event = f"Worker {link.slot} died or was stopped since the last epoch began."
-            scheduler.fail(None, WorkerError(f"{event} {CANNOT_REBUILD}"))
+            scheduler.fail(None, WorkerError(f"{event} {obstacle}"))
             return
-        if link.lacks_state and not skip:  # otherwise the replay shows whether that state mattered
+        if self._plan.fetching is not None:
+            link.stateful = True  # every batch moves its generators
+        elif link.lacks_state and not skip:  # otherwise the replay shows whether that state mattered
             self._notices.warn_once(
                 "replay",
                 f"{obituary.who(link, self._plan.workers)} replaces one that held state from earlier epochs, "

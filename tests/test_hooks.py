@@ -1,0 +1,435 @@
+"""The caller's own ``set_epoch`` wins, and the loader calls only the hooks that released programs rely on."""
+
+import copy
+import multiprocessing
+import pickle
+import random
+
+import cloudpickle
+import pytest
+import torch
+from mishaps import kill, notices
+from support import Log, keep_all
+from torch.utils import data
+
+from torchdata_ext import DataLoader, DataLoader2, MemoryAwareReadingService, from_dataset
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*It is replaced")
+
+FRONTS = {
+    "no workers": {},
+    "new workers": {"num_workers": 2},
+    "persistent": {"num_workers": 2, "persistent_workers": True},
+    "service": {"service": 2},
+    "service, replicas": {"service": 2, "mode": "replicas"},
+    "service, no workers": {"service": 0},
+}
+EVERY_FRONT = pytest.mark.parametrize("front", FRONTS)
+
+
+def make(dataset, front, **more):
+    arguments = {**FRONTS[front], **more}
+    if "service" not in arguments:
+        return DataLoader(dataset, None, **arguments)
+    service = MemoryAwareReadingService(arguments.pop("service"), **arguments)
+    return DataLoader2(from_dataset(dataset).sharding_filter(), reading_service=service)
+
+
+def seen(loader):
+    (value,) = set(loader)
+    return value
+
+
+def pids(loader):
+    return getattr(loader, "reading_service", loader).stats().worker_pids
+
+
+class Staged(data.Dataset):
+    def __init__(self):
+        self._stage = 0
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self._stage
+
+    def set_epoch(self, epoch):
+        self._stage = epoch
+
+
+class InADict(Staged):
+    def __init__(self):
+        self.settings = {"round": None}
+
+    def __getitem__(self, index):
+        return self.settings["round"]
+
+    def set_epoch(self, epoch):
+        self.settings["round"] = epoch
+
+
+class Derived(Staged):
+    def __getitem__(self, index):
+        return self._stage // 100
+
+    def set_epoch(self, epoch):
+        self._move(100 * epoch)
+
+    def _move(self, offset):
+        self._stage = offset
+
+
+class Slotted:
+    __slots__ = ("now",)
+    __len__ = Staged.__len__
+
+    def __init__(self):
+        self.now = -1
+
+    def __getitem__(self, index):
+        return self.now
+
+    def set_epoch(self, epoch):
+        self.now = epoch
+
+
+class InATensor(Staged):
+    def __init__(self):
+        self.cell = torch.zeros((), dtype=torch.int64).share_memory_()
+
+    def __getitem__(self, index):
+        return int(self.cell)
+
+    def set_epoch(self, epoch):
+        self.cell.fill_(epoch)
+
+
+class InAValue(Staged):
+    def __init__(self):
+        self.shared = multiprocessing.Value("i", 0)
+
+    def __getitem__(self, index):
+        return self.shared.value
+
+    def set_epoch(self, epoch):
+        self.shared.value = epoch
+
+
+class StartsAtOne(Staged):
+    def __init__(self):
+        self._stage = 1
+
+
+class Forwards(data.Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+    def set_epoch(self, epoch):
+        self.inner.set_epoch(epoch)
+
+
+KINDS = [Staged, InADict, Derived, Slotted, InATensor, InAValue, StartsAtOne]
+
+
+def with_the_callers_epochs(owner, dataset, front, epochs, early, **more):
+    if early:
+        owner.set_epoch(epochs[0])
+    with notices() as said:
+        loader, found = make(dataset, front, **more), []
+        for number, epoch in enumerate(epochs):
+            if number or not early:
+                owner.set_epoch(epoch)
+            found.append(seen(loader))
+        loader.shutdown()
+    return found, said
+
+
+@EVERY_FRONT
+@pytest.mark.parametrize(
+    ("epochs", "early"), [([7, 3, 3, 3], True), ([0, 0, 5], False)], ids=["early", "late"]
+)
+def test_the_callers_epochs_win(front, epochs, early):
+    dataset = Staged()
+    assert with_the_callers_epochs(dataset, dataset, front, epochs, early) == (epochs, [])
+
+
+@pytest.mark.parametrize("front", ["no workers", "persistent"])
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_wherever_the_epoch_is_kept(front, kind):
+    dataset = kind()
+    assert with_the_callers_epochs(dataset, dataset, front, [7, 3, 3], True) == ([7, 3, 3], [])
+
+
+@pytest.mark.parametrize("front", ["no workers", "persistent", "service"])
+@pytest.mark.parametrize("sets", ["subset's dataset", "wrapper", "wrapper's dataset"])
+def test_also_inside_a_wrapper(front, sets):
+    inner = Staged()
+    outer = data.Subset(inner, [0, 1, 2]) if sets == "subset's dataset" else Forwards(inner)
+    owner = outer if sets == "wrapper" else inner
+    assert with_the_callers_epochs(owner, outer, front, [7, 3, 3], False) == ([7, 3, 3], [])
+
+
+def test_under_each_start_method(start_method):
+    dataset, context = Staged(), {"multiprocessing_context": start_method}
+    assert with_the_callers_epochs(dataset, dataset, "persistent", [7, 3, 3], True, **context) == (
+        [7, 3, 3],
+        [],
+    )
+
+
+@pytest.mark.parametrize("front", ["no workers", "new workers", "service"])
+def test_a_new_loader_for_each_epoch(front):
+    dataset = Staged()
+    runs = [with_the_callers_epochs(dataset, dataset, front, [epoch], True) for epoch in range(3)]
+    assert runs == [([0], []), ([1], []), ([2], [])]
+
+
+class StagedPipe(data.IterDataPipe):
+    stage = None
+
+    def __iter__(self):
+        yield from [self.stage] * 4
+
+    def set_epoch(self, epoch):
+        self.stage = epoch
+
+
+@pytest.mark.parametrize("front", ["service", "service, replicas", "service, no workers"])
+def test_a_pipe_is_set_although_the_loader_runs_a_copy_of_it(front):
+    pipe = StagedPipe()
+    assert with_the_callers_epochs(pipe, pipe, front, [7, 3, 3], True) == ([7, 3, 3], [])
+
+
+def test_an_attribute_that_is_assigned_directly_counts_as_set():
+    dataset = Staged()
+    loader = make(dataset, "persistent")
+    dataset._stage = 4
+    assert seen(loader) == 4
+    dataset._stage = 9
+    assert [seen(loader), seen(loader)] == [9, 9]
+
+
+class ShufflesInPlace(data.IterableDataset):
+    def __init__(self):
+        self.order = list(range(24))
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.order)
+
+    def __iter__(self):
+        info = data.get_worker_info()
+        return iter(self.order[info.id :: info.num_workers])
+
+
+def test_workers_and_replacements_repeat_every_call_with_its_random_draws():
+    dataset = ShufflesInPlace()
+    loader = make(dataset, "persistent")
+    for epoch in range(4):
+        dataset.set_epoch(epoch)
+        with notices():
+            assert list(loader) == dataset.order
+        if epoch == 1:
+            kill(pids(loader)[0])
+    loader.shutdown()
+
+
+@EVERY_FRONT
+def test_an_object_that_is_never_set_is_counted_with_one_warning_and_a_look_is_no_epoch(front):
+    with notices() as said:
+        loader = make(StartsAtOne(), front)
+        assert next(iter(loader)) == 0
+        assert [seen(loader) for _ in range(3)] == [0, 1, 2]
+        loader.shutdown()
+    assert len(said) == 1 and "StartsAtOne.set_epoch()" in said[0] and "hooks=True" in said[0]
+
+
+@pytest.mark.parametrize("front", ["no workers", "service, no workers"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_is_counted(front, kind):
+    with pytest.warns(UserWarning, match="hooks"):
+        loader = make(kind(), front)
+        assert [seen(loader) for _ in range(3)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("front", ["persistent", "service"])
+def test_the_count_survives_a_checkpoint(front):
+    first, second = (make(Staged(), front) for _ in range(2))
+    with pytest.warns(UserWarning, match="hooks"):
+        next(iter(first)), list(first)
+        second.load_state_dict(first.state_dict())
+        assert seen(second) == seen(first) == 1
+    first.shutdown(), second.shutdown()
+
+
+class Logs(Staged):
+    def __init__(self, log):
+        self._stage, self.log = 0, log
+
+    def release(self):
+        self.log("release")
+
+
+@pytest.mark.parametrize("front", ["no workers", "persistent", "service"])
+@pytest.mark.parametrize(("hooks", "epochs"), [(True, [0, 1]), (False, [0, 0])])
+def test_the_argument_settles_it(tmp_path, front, hooks, epochs):
+    log = Log(tmp_path / "log")
+    with notices() as said:
+        loader = make(Logs(log), front, hooks=hooks)
+        assert [seen(loader), seen(loader)] == epochs
+        loader.shutdown()
+    assert bool(log.lines()) == hooks and not said
+
+
+def test_with_hooks_the_loader_counts_on_from_an_epoch_attribute():
+    class Dated(Staged):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = self._stage = epoch
+
+    loader = DataLoader(Dated(), None, num_workers=1, persistent_workers=True, hooks=True)
+    found = [next(iter(loader)) for _ in range(2)]
+    loader.dataset.set_epoch(40)
+    assert found + [next(iter(loader)) for _ in range(2)] == [0, 1, 40, 41]
+
+
+class Reader:
+    is_open = True
+
+    def __getitem__(self, index):
+        assert self.is_open
+        return 0
+
+    def release(self):
+        self.is_open = False
+
+
+class HoldsAReader(Staged):
+    def __init__(self):
+        self.reader = Reader()
+        self.read = self.reader.__getitem__
+
+    def __getitem__(self, index):
+        return self.read(index)
+
+    def set_epoch(self, epoch, step):
+        raise AssertionError("called")
+
+    def release(self, handle):
+        raise AssertionError("called")
+
+
+@pytest.mark.parametrize("front", ["no workers", "persistent", "service, no workers"])
+def test_a_held_reader_and_methods_of_another_signature_are_left_alone(front):
+    with notices() as said:
+        loader = make(HoldsAReader(), front)
+        assert [seen(loader), seen(loader)] == [0, 0]
+        loader.shutdown()
+    assert not said
+
+
+def test_parts_and_transforms_are_released_with_one_warning():
+    class Part(Reader):
+        __len__ = Staged.__len__
+
+    class Transform:
+        released = 0
+
+        def __call__(self, item):
+            return item
+
+        def release(self):
+            self.released += 1
+
+    part, transform = Part(), Transform()
+    with notices() as said:
+        list(DataLoader(data.ConcatDataset([part]), None, collate_fn=transform))
+    assert not part.is_open and transform.released == 1
+    assert len(said) == 1 and "Part.release()" in said[0] and "hooks=False" in said[0]
+
+
+class RanksHalf(data.IterableDataset):
+    def __init__(self, rank, by_epoch):
+        self.rank, self.epoch, self.rng = rank, 0, None if by_epoch else random.Random(0)
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        info = data.get_worker_info()
+        order = (self.rng or random.Random(self.epoch)).sample(range(96), 96)
+        return iter(order[self.rank :: 2][info.id :: info.num_workers])
+
+
+@pytest.mark.parametrize("by_epoch", [True, False], ids=["by its epoch", "by its generator"])
+@pytest.mark.parametrize("front", ["new workers", "persistent"])
+def test_a_look_on_one_rank_does_not_part_the_ranks(front, by_epoch):
+    loaders = [make(RanksHalf(rank, by_epoch), front) for rank in range(2)]
+    next(iter(loaders[0]))
+    for epoch in range(2):
+        for loader in loaders:
+            loader.dataset.set_epoch(epoch)
+        assert sorted([*loaders[0], *loaders[1]]) == list(range(96))
+
+
+class SeededByItsEpoch(data.IterableDataset):
+    def __init__(self):
+        self.rng = random.Random()
+
+    def set_epoch(self, epoch):
+        self.rng.seed(epoch)
+
+    def __iter__(self):
+        return iter(self.rng.sample(range(20), 20))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_generator_that_the_callers_set_epoch_seeds_is_not_reseeded(persistent):
+    dataset = SeededByItsEpoch()
+    loader = DataLoader(dataset, None, num_workers=1, persistent_workers=persistent)
+    for epoch in (7, 3, 3):
+        dataset.set_epoch(epoch)
+        assert list(loader) == random.Random(epoch).sample(range(20), 20)
+
+
+def test_a_watched_object_pickles_and_copies_as_before():
+    class Local(Staged):
+        def set_epoch(self, epoch):
+            self._stage = epoch
+
+    dataset, local, method = Staged(), Local(), Staged.set_epoch
+    before = pickle.dumps(dataset)
+    loaders = [make(one, "no workers") for one in (dataset, local)]
+    assert pickle.dumps(dataset) == before and vars(dataset) == {"_stage": 0} and Staged.set_epoch is method
+    assert b"torchdata_ext" not in cloudpickle.dumps(local)
+    for twin in (copy.copy(dataset), copy.deepcopy(dataset), pickle.loads(before)):
+        twin.set_epoch(5)
+        assert (twin[0], dataset[0]) == (5, 0)
+    pickle.loads(pickle.dumps(dataset.set_epoch))(6)
+    assert next(iter(loaders[0])) == 0
+
+
+def test_a_stream_with_a_state_dict_keeps_its_epoch_and_generators():
+    class Resumable(SeededByItsEpoch):
+        def state_dict(self):
+            return {}
+
+        def set_epoch(self, epoch):
+            raise AssertionError("called")
+
+    dataset = Resumable()
+    dataset.rng.seed(1)
+    expected = random.Random(1).sample(range(20), 20)
+    pipe = from_dataset(dataset).sharding_filter().filter(keep_all)
+    service = MemoryAwareReadingService(2, between_epochs="restart")
+    with notices() as said, DataLoader2(pipe, reading_service=service) as graph:
+        loader = DataLoader(dataset, None, num_workers=1)
+        assert [list(loader), list(loader), list(graph), list(graph)] == [expected] * 4
+    assert not said
