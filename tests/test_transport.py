@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import io
 import os
+import pickle
 import random
 import time
 
@@ -13,8 +14,9 @@ import torch
 from support import Filled, assert_same, numbers
 from torch.utils.data import default_collate
 
+from torchdata_ext import DataLoader
 from torchdata_ext._system import shm
-from torchdata_ext._transport import rows
+from torchdata_ext._transport import codec, rows
 from torchdata_ext._transport.parcels import Attached
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -210,6 +212,45 @@ def test_only_the_visible_bytes_of_a_view_are_sent_and_counted(make_loader, mode
     (epoch,) = loader.reading_service.stats().epochs
     assert 1_000_000 <= epoch.bytes < 1_010_000
     assert epoch.peak_bytes_in_flight < 1_000_000
+
+
+OVERLAPPING = {  # a view of a 300 by 300 grid, and how many different elements it shows
+    "expand": (lambda grid: grid.expand(20, -1, -1), 90_000),
+    "expand of one element": (lambda grid: grid[7, 7].expand(500, 500), 1),
+    "expand of a slice": (lambda grid: grid[5:9, None, 10:20:2].expand(-1, 1000, -1), 20),
+    "unfold": (lambda grid: grid[3].unfold(0, 100, 2), 300),
+    "unfold of a column": (lambda grid: grid[:, 3].unfold(0, 100, 1), 300),
+    "patches of a crop": (lambda grid: grid[9:49, 9:49].unfold(0, 8, 1).unfold(1, 8, 1), 1600),
+    "subclass": (lambda grid: grid[1].expand(300, -1).as_subclass(Tagged), 300),
+}
+
+
+@pytest.mark.parametrize("name", OVERLAPPING)
+def test_a_view_that_repeats_its_elements_is_sent_at_its_real_size(name):
+    view, count = OVERLAPPING[name]
+    samples = [view(torch.arange(90_000.0).view(300, 300) + index) for index in range(4)]
+    received = list(DataLoader(samples, batch_size=None, num_workers=2))
+    assert_same(received, samples)
+    assert {sample.untyped_storage().nbytes() for sample in received} == {4 * count}
+
+
+def test_an_expanded_tensor_keeps_its_gradient_flag_and_its_conjugation():
+    tensor = torch.tensor([1j, 2j], requires_grad=True).expand(100_000, 2).conj()
+    data = codec.dumps(tensor)
+    copy = pickle.loads(data)
+    assert len(data) < 1000 and copy.requires_grad and copy.is_leaf
+    assert_same(copy, tensor)
+
+
+def test_a_view_with_any_strides_keeps_its_values():
+    rng, memory = random.Random(0), torch.arange(1000)
+    for _ in range(2000):
+        axes = range(rng.randrange(5))
+        shape, strides = [rng.randrange(6) for _ in axes], [rng.choice([0, 1, 2, 3, 4, 6, 30]) for _ in axes]
+        view = memory.as_strided(shape, strides, rng.randrange(9))
+        copy = pickle.loads(codec.dumps(view))
+        assert_same(copy, view)
+        assert copy.untyped_storage().nbytes() <= 8 * view.numel()
 
 
 @pytest.mark.parametrize("mode", ["pooled", "replicas"])

@@ -14,6 +14,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from torchdata_ext._transport import overlaps
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
 
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
@@ -71,6 +72,9 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
             for name in ("__reduce_ex__", "__reduce__", "__getstate__", "__torch_dispatch__")
         )
         return NotImplemented if own else (_subclass, (tensor.as_subclass(torch.Tensor), cls, vars(tensor)))
+    if not tensor.is_contiguous() and (found := overlaps.without_repeats(tensor.detach())) is not None:
+        elements, strides = found
+        return _repeating, (elements.contiguous(), tuple(tensor.shape), strides, tensor.requires_grad)
     plain, order = tensor.detach().resolve_conj().resolve_neg(), None
     if not plain.is_contiguous():  # channels-last and the like need no copy, and keep their layout
         by_stride = sorted(range(plain.dim()), key=plain.stride().__getitem__, reverse=True)
@@ -90,6 +94,12 @@ def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...], order: Any, g
     if order is not None:
         tensor = tensor.permute(order).detach()
     return tensor.requires_grad_() if grad else tensor
+
+
+def _repeating(
+    elements: torch.Tensor, shape: tuple[int, ...], strides: list[int], grad: bool
+) -> torch.Tensor:
+    return elements.as_strided(shape, strides).detach().requires_grad_(grad)
 
 
 def _subclass(tensor: torch.Tensor, cls: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
