@@ -313,6 +313,32 @@ def without_dev_shm(fn: Any) -> Any:
     return collate if is_default_collate(fn) else fn
 
 
+# ---- storages
+
+
+def is_shared_storage(storage: Any) -> bool:
+    """Whether ``share_memory_()`` has moved it. ``is_shared()`` also holds on a GPU and for a file."""
+    shared = storage.device.type == "cpu" and storage.nbytes() > 0 and storage.is_shared()
+    return shared and storage_descriptor(storage) != -1
+
+
+def storage_descriptor(storage: Any) -> int | None:
+    """None for a storage that is shared by name, and -1 for a mapped file, which torch has closed."""
+    try:
+        return storage._get_shared_fd()
+    except RuntimeError:
+        return None
+
+
+def storage_name(storage: Any) -> tuple[bytes, bytes, int]:
+    """The manager, the name and the size of a storage that is shared by name."""
+    return storage._share_filename_cpu_()
+
+
+def count_storage_user(storage: Any) -> None:
+    storage._shared_incref()
+
+
 # ---- workers and devices
 
 

@@ -23,7 +23,7 @@ _MOST_INHERITED = 128  # a fork server passes on fewer than 256 descriptors, the
 
 _open: weakref.WeakValueDictionary[bytes, Segment] = weakref.WeakValueDictionary()
 _received: list[Segment] = []
-_sent: weakref.WeakKeyDictionary[Any, dict[bytes, Any]] = weakref.WeakKeyDictionary()
+_sent: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 _thread = threading.local()
 
 
@@ -44,11 +44,7 @@ class Segment:
         if listed is not None:
             listed[self.token] = self
         elif child is not None:
-            handles = _sent.setdefault(child, {})  # a descriptor may be named to a child only once
-            if self.token not in handles:
-                crowded = len(handles) >= _MOST_INHERITED and getattr(child, "method", "") == "forkserver"
-                handles[self.token] = _handle(self.file.fileno(), crowded)
-            return _receive, (self.token, handles[self.token])
+            return _receive, (self.token, handle_for_child(self.file.fileno()))
         return _known, (self.token,)
 
 
@@ -64,6 +60,16 @@ class _Link(NamedTuple):
             os.close(fd)
             raise OSError("Shared memory was freed before this process could open it.")
         return fd
+
+
+def handle_for_child(fd: int) -> Any:
+    """What to pickle for the process that this thread is starting. There, ``detach()`` gives a descriptor."""
+    child = multiprocessing.context.get_spawning_popen()
+    handles = _sent.setdefault(child, {})  # a descriptor may be named to a child only once
+    if fd not in handles:
+        crowded = len(handles) >= _MOST_INHERITED and getattr(child, "method", "") == "forkserver"
+        handles[fd] = _handle(fd, crowded)
+    return handles[fd]
 
 
 def _handle(fd: int, crowded: bool) -> Any:
