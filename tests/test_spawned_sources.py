@@ -91,10 +91,14 @@ def test_the_service_copies_neither_a_memory_map_nor_shared_memory(
 
 
 class Counted:
-    """Holds a lock of multiprocessing's, so it can be pickled only while a process starts."""
+    """Can be pickled only while a process starts."""
 
     def __init__(self, dataset):
         self.dataset, self.calls = dataset, multiprocessing.get_context("spawn").Value("i")
+
+    def __getstate__(self):
+        multiprocessing.context.assert_spawning(self)
+        return vars(self)
 
     def __call__(self, index):
         self.calls.value += 1

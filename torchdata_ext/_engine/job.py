@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import io
+import operator
 import pickle
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar, NamedTuple
@@ -21,6 +22,7 @@ from torchdata_ext._plan.torch_fetching import Fetching
 from torchdata_ext._system import segments, shm
 from torchdata_ext._transport import codec
 from torchdata_ext._transport.memory_maps import MemoryMaps
+from torchdata_ext._transport.shared_objects import SharedObjects
 
 
 @dataclasses.dataclass
@@ -35,15 +37,18 @@ class _JobPickler(cloudpickle.CloudPickler):
         super().__init__(file, protocol=5)
         self.classes: list[type] = []
         self._watched: list[tuple[object, int, int]] = []
-        self._maps = MemoryMaps()
+        self.shared_objects = SharedObjects()
+        self._reducers = MemoryMaps().reduce, self.shared_objects.reduce
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type):
             self.classes.append(obj)
         elif (watched := epoch_calls.describe(obj)) is not None:
             self._watched.append(watched)
-        reduced = self._maps.reduce(obj)
-        return super().reducer_override(obj) if reduced is NotImplemented else reduced
+        for reduce in self._reducers:
+            if (reduced := reduce(obj)) is not NotImplemented:
+                return reduced
+        return super().reducer_override(obj)
 
     def dump_job(self, job: Job) -> None:
         self.dump(job)
@@ -61,15 +66,16 @@ class _SpawningPickler(_JobPickler):
 
 class Saved(NamedTuple):
     file: io.FileIO
-    segments: list[segments.Segment]  # a process must have received these before it loads the file
+    segments: list[segments.Segment | SharedObjects]  # a process must receive these before it loads the file
 
 
 def save(job: Job) -> Saved | None:
-    """Pickle ``job`` once for all workers. Return None if it holds multiprocessing's locks or queues."""
+    """Pickle ``job`` once for all workers. Return None if that is allowed only while a process starts."""
     file = shm.create(0)
     try:
         with open(file.fileno(), "wb", closefd=False) as stream, segments.listing() as listed:
-            _JobPickler(stream).dump_job(job)
+            pickler = _JobPickler(stream)
+            pickler.dump_job(job)
     except Exception as error:
         file.close()
         if "through inheritance" in str(error):
@@ -78,7 +84,7 @@ def save(job: Job) -> Saved | None:
             f"The graph cannot be pickled for its workers ({error}). Open files and connections on first "
             "use instead of in __init__, or pass multiprocessing_context='fork'."
         ) from error
-    return Saved(file, list(listed.values()))
+    return Saved(file, [*listed.values(), pickler.shared_objects])
 
 
 class Inherited:
@@ -89,8 +95,9 @@ class Inherited:
 
     def __reduce__(self) -> Any:
         stream = io.BytesIO()
-        _SpawningPickler(stream).dump_job(self._job)
-        return bytes, (stream.getvalue(),)
+        pickler = _SpawningPickler(stream)
+        pickler.dump_job(self._job)
+        return operator.getitem, ((stream.getvalue(), pickler.shared_objects), 0)  # both arrive; one is used
 
 
 def load(source: io.FileIO | bytes) -> Job:

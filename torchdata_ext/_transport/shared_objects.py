@@ -1,0 +1,102 @@
+"""Objects through which processes share memory, on their way to a spawned worker.
+
+These are tensors after ``share_memory_()``, and multiprocessing's values, arrays, locks, queues and pipes.
+They can be pickled only while a process starts, and a job is pickled once for all workers. So the job's
+pickle refers to them by number, and they travel apart, among the arguments of each process.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+from multiprocessing import connection, heap, queues, sharedctypes, synchronize
+from typing import Any
+
+import torch
+from torch.multiprocessing import reductions
+
+from torchdata_ext import _compat
+from torchdata_ext._system import segments
+
+_ALWAYS_SHARED = (
+    connection.Connection,
+    heap.Arena,
+    queues.Queue,
+    queues.SimpleQueue,
+    sharedctypes.SynchronizedBase,
+    synchronize.Condition,
+    synchronize.SemLock,
+)
+_C_DATA: Any = ctypes.Array.__base__  # the base of every ctypes type, which has no public name
+_CANDIDATES = (*_ALWAYS_SHARED, _C_DATA, torch.TypedStorage, torch.UntypedStorage)
+
+_received: dict[int, Any] = {}  # in a worker, for its whole life
+
+
+class SharedObjects:
+    """The shared objects of one pickle. It keeps them alive for the workers that start later."""
+
+    def __init__(self) -> None:
+        self._objects: dict[int, Any] = {}
+
+    def reduce(self, obj: Any) -> Any:
+        """A value for ``reducer_override``. It is NotImplemented for what has to be copied."""
+        if not issubclass(type(obj), _CANDIDATES):
+            return NotImplemented
+        if isinstance(obj, torch.TypedStorage):
+            return self._reduce_storage(*reductions.reduce_typed_storage(obj)[1])
+        if isinstance(obj, torch.UntypedStorage):  # torch's pickles expect a typed one in its place
+            return self._reduce_storage(obj, torch.uint8)
+        if isinstance(obj, _C_DATA) and "_wrapper" not in getattr(obj, "__dict__", ()):
+            return NotImplemented  # it was not made by RawValue or RawArray
+        self._objects[id(obj)] = obj
+        return _look_up, (id(obj),)
+
+    def _reduce_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+        if not _compat.is_shared_storage(storage):
+            return NotImplemented
+        self._objects[storage.data_ptr()] = _Storage(storage)  # one entry, however many views it has
+        return _typed_storage, (storage.data_ptr(), dtype)
+
+    def __reduce__(self) -> Any:
+        """Valid only while a process starts."""
+        return _receive, (self._objects, torch.multiprocessing.get_sharing_strategy())
+
+
+class _Storage:
+    """Unpickles as the same memory. Unlike torch's own reducer, it never moves the caller's tensor."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self._storage = storage
+
+    def __reduce__(self) -> Any:
+        descriptor = _compat.storage_descriptor(self._storage)
+        if descriptor is None:
+            return _open_by_name, _compat.storage_name(self._storage)
+        handle = segments.handle_for_child(descriptor)
+        return reductions.rebuild_storage_fd, (torch.UntypedStorage, handle, self._storage.nbytes())
+
+
+def _open_by_name(manager: bytes, name: bytes, size: int) -> torch.UntypedStorage:
+    """Open a storage of the ``file_system`` strategy, whose file is deleted when its count of users is 0.
+
+    A worker ends without running destructors, so it must not be counted; the loader holds the file for it.
+    Torch's function takes one off the count, which is put back if the destructors run after all.
+    """
+    storage = reductions.rebuild_storage_filename(torch.UntypedStorage, manager, name, size)
+    atexit.register(_compat.count_storage_user, storage)
+    return storage
+
+
+def _receive(objects: dict[int, Any], strategy: str) -> None:
+    # Under another strategy, a dataset that calls share_memory_() again would get a private copy.
+    torch.multiprocessing.set_sharing_strategy(strategy)
+    _received.update(objects)
+
+
+def _look_up(number: int) -> Any:
+    return _received[number]
+
+
+def _typed_storage(number: int, dtype: torch.dtype) -> torch.TypedStorage:
+    return reductions.rebuild_typed_storage(_received[number], dtype)
