@@ -26,6 +26,8 @@ from support import (
 from torch.utils.data import IterDataPipe
 from torchdata.datapipes.map import SequenceWrapper
 
+from torchdata_ext._system import heap
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 BOTH_MODES = pytest.mark.parametrize("mode", ["pooled", "replicas"])
 NOTHING = 256 << 10  # the workers' status pages
@@ -339,3 +341,21 @@ def test_new_objects_land_on_few_pages_once_the_holes_are_plugged(tmp_path):
     """
     without, plugged = map(int, support.run_script(tmp_path, script).split())
     assert plugged < without / 2
+
+
+def aligned_sample(index):
+    return torch.full((MIB // 4,), float(index))
+
+
+@pytest.mark.skipif(heap.GLIBC is None, reason="only glibc's heap is trimmed")
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_workers_heap_does_not_grow_with_the_window(make_loader, size):
+    pipe = numbers(400 * size).sharding_filter().map(aligned_sample).batch(size).collate()
+    loader = make_loader(pipe, num_workers=1, memory_budget="512MiB", prefetch_batches=100)
+    batches = iter(loader)
+    next(batches)
+    (pid,) = pids(loader)
+    wait_until(lambda: loader.reading_service.stats().batches_in_flight >= 90)
+    for _ in range(200):
+        next(batches)
+    assert anonymous_bytes(pid) - anonymous_bytes(psutil.Process(pid).ppid()) < 45 * MIB

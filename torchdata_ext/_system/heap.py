@@ -12,6 +12,8 @@ from torchdata_ext._system import resources
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_HEAP_BLOCK = 32 << 20  # the most that glibc accepts
+_OBJECTS_BETWEEN_SWEEPS = 4
+_SWEEP_FROM_BYTES = 4 << 20
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -38,6 +40,32 @@ def reuse_freed_blocks() -> None:
     if GLIBC is not None and not chosen:
         GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
         GLIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK)
+
+
+class Sweeper:
+    """Frees the pages of the blocks that a growing number of long-lived objects strands in the heap.
+
+    Torch asks for aligned blocks. glibc cuts each from a larger one, and hands the offcuts on both sides to
+    the next small requests. While such a neighbour lives, the freed block cannot merge and is too short for
+    another aligned request of its size. So each small object that stays can cost a whole sample's memory.
+    """
+
+    def __init__(self) -> None:
+        self._gauge = Gauge()
+        self._count = 0  # the fewest objects since the last look at the heap
+        self._level = self._gauge.read()  # the least memory since the last trim
+
+    def note(self, count: int) -> None:
+        """Take the present number of objects. While it does not rise, the heap is left alone."""
+        if self._count <= count < self._count + _OBJECTS_BETWEEN_SWEEPS:
+            return
+        rose, self._count = count > self._count, count
+        level = self._gauge.read()
+        if rose and level - self._level >= _SWEEP_FROM_BYTES:
+            trim()
+            self._level = self._gauge.read()
+        else:
+            self._level = min(self._level, level)
 
 
 class Gauge:

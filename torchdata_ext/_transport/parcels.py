@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext._system import shm
+from torchdata_ext._system import heap, shm
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
 from torchdata_ext._transport.codec import Packed
 
@@ -66,13 +66,16 @@ class Attached:
         self._mapped: dict[int, _Mapped] = {}
         self._views: dict[int, dict[Any, Any]] = {NO_BUFFER: {}}
         self._refusals = self._pause = 0  # in a row; huge pages not to ask for
+        self._sweeper = heap.Sweeper()  # each buffer's views are small objects that stay
 
     def attach(self, number: int, file: io.FileIO) -> None:
         with file:
             self._mapped[number], self._views[number] = _Mapped(shm.Mapping(file)), {}
+        self._sweeper.note(len(self._mapped))
 
     def forget(self, number: int) -> None:
         del self._mapped[number], self._views[number]
+        self._sweeper.note(len(self._mapped))
 
     def views(self, buffer: int) -> dict[Any, Any]:
         """A place for views of a buffer that are worth keeping. They go when it is forgotten."""
