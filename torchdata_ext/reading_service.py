@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -61,6 +62,8 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
     _engine: GraphEngine | None = None
     _seeds: SeedChain | None = None
     hooks: bool | None = None  # for a pickled service that lacks it
+    # DataLoader2.__del__ may call in after Python has emptied the modules, when no global name can be used.
+    _exiting = staticmethod(sys.is_finalizing)
 
     def __init__(
         self,
@@ -142,12 +145,12 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
 
     def finalize_iteration(self) -> None:
         """End the epoch, and return once its buffers and heap are released."""
-        if self._engine is not None and not _compat.called_by_stale_iterator():
+        if self._engine is not None and not self._exiting() and not _compat.called_by_stale_iterator():
             self._engine.end()
 
     def finalize(self) -> None:
         """Stop every process and thread. Batches that were handed over stay valid."""
-        if self._engine is not None:
+        if self._engine is not None and not self._exiting():
             self._engine.close()
 
     def _seed_chain(self) -> SeedChain:

@@ -44,6 +44,9 @@ class _Stopped(BaseException):
 class ReadAhead:
     """Starts in lockstep. ``allow`` lets it run ahead."""
 
+    # A generator may be closed after Python has emptied the modules, when no global name can be used.
+    _exiting = staticmethod(sys.is_finalizing)
+
     def __init__(self, source: Iterable[Any], measure: Callable[[Any], int]) -> None:
         self.held = 0
         self.stopped = False
@@ -112,7 +115,7 @@ class ReadAhead:
         The cycle collector waits only briefly. It runs at any point of any thread, which may hold what is
         needed to finish that item.
         """
-        if self._pid != os.getpid() or sys.is_finalizing():  # the thread is gone, perhaps with the lock
+        if self._exiting() or self._pid != os.getpid():  # the thread is gone, perhaps with the lock
             self._queue.clear()
             return
         with self._changed:

@@ -32,7 +32,8 @@ def iterate(dataset: Any, info: Any) -> Iterator[Any]:
     """The dataset's items, made with ``info`` in force for it alone."""
     _compat.route_worker_info(_answer)
     items, key = None, object()
-    _streams[key] = info, threading.enumerate()
+    streams = _streams  # at exit, this generator may be closed after Python has emptied the module
+    streams[key] = info, threading.enumerate()
     try:
         while True:
             outer = getattr(_thread, "info", _UNSET)
@@ -46,7 +47,7 @@ def iterate(dataset: Any, info: Any) -> Iterator[Any]:
                 return
             yield item
     finally:
-        _streams.pop(key, None)
+        streams.pop(key, None)
 
 
 def _after_fork() -> None:
