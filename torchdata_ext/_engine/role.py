@@ -53,7 +53,10 @@ def boxed_groups(source: Iterator[Any], size: int, drop_last: bool, stage: str) 
         try:
             return items.box(item)
         except Exception as error:
-            fix = "Use mode='replicas', or move sharding_filter() before the stage that makes it."
+            fix = (
+                "Move sharding_filter() or sharding_round_robin_dispatch() before the stage that makes it, "
+                "or use sharding_filter() with mode='replicas'."
+            )
             raise CannotPool(unsendable(item, stage, error, fix)) from None
 
     for group in branch.groups(map(box, source), size, drop_last):

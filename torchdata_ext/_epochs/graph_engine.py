@@ -98,6 +98,8 @@ class GraphEngine(Engine):
             self._watch_hooks()
 
     def _stop_pooling(self) -> bool:
+        if self.plan.tail is None:  # the items of a dispatcher, which replicas must be sent as well
+            return False
         self._replan(obstacle="the items before the sharding point cannot be pickled")
         return True
 
