@@ -20,7 +20,7 @@ from torchdata_ext._plan.branch import Branch
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._plan.torch_fetching import Fetching
 from torchdata_ext._system import segments, shm
-from torchdata_ext._transport import codec
+from torchdata_ext._transport import codec, proxies
 from torchdata_ext._transport.memory_maps import MemoryMaps
 from torchdata_ext._transport.shared_objects import SharedObjects
 
@@ -38,7 +38,7 @@ class _JobPickler(cloudpickle.CloudPickler):
         self.classes: list[type] = []
         self._watched: list[tuple[object, int, int]] = []
         self.shared_objects = SharedObjects()
-        self._reducers = MemoryMaps().reduce, self.shared_objects.reduce
+        self._reducers = MemoryMaps().reduce, self.shared_objects.reduce, proxies.reduce
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type):
@@ -80,9 +80,12 @@ def save(job: Job) -> Saved | None:
         file.close()
         if "through inheritance" in str(error):
             return None
+        fix = "Open files and connections on first use instead of in __init__"
+        if codec.is_too_deep(error):
+            fix = "Its data is nested too deeply. Flatten it"
         raise TypeError(
-            f"The graph cannot be pickled for its workers ({error}). Open files and connections on first "
-            "use instead of in __init__, or pass multiprocessing_context='fork'."
+            f"The graph cannot be pickled for its workers ({error}). {fix}, "
+            "or pass multiprocessing_context='fork'."
         ) from error
     return Saved(file, [*listed.values(), pickler.shared_objects])
 

@@ -25,9 +25,12 @@ def unseal(kind: str, state: Any) -> dict[str, Any]:
     """Check a state, given as a dict or as JSON, and return a copy of it."""
     try:
         state = json.loads(state if isinstance(state, (bytes, str)) else json.dumps(state))
+        checksum = _checksum(state) if isinstance(state, dict) else None
+    except RecursionError:
+        raise ValueError(f"The state is damaged: it is nested too deeply to be read. {_ANEW}") from None
     except (TypeError, ValueError):
         state = None
-    if not isinstance(state, dict) or "format" not in state:
+    if not isinstance(state, dict) or not isinstance(state.get("format"), str):
         raise ValueError(f"The state is damaged, or was not saved by torchdata_ext.{kind}. {_ANEW}")
     if state["format"] != f"torchdata_ext.{kind}":
         raise ValueError(f"The state was saved by {state['format']}, not by torchdata_ext.{kind}. {_ANEW}")
@@ -37,7 +40,7 @@ def unseal(kind: str, state: Any) -> dict[str, Any]:
             f"The state has format version {version}, which is newer than this release's {VERSION}. "
             "Run: pip install --upgrade torchdata-ext"
         )
-    if state.get("checksum") != _checksum(state):
+    if state.get("checksum") != checksum:
         raise ValueError(f"The state is damaged: its checksum does not match. {_ANEW}")
     return state
 

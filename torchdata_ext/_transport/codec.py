@@ -14,7 +14,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from torchdata_ext._transport import overlaps
+from torchdata_ext._transport import overlaps, proxies
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
 
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
@@ -141,7 +141,7 @@ def _reduce(obj: Any, writable: bool) -> Any:
         return _shared_class, (_tokens[obj],)
     if isinstance(obj, View):
         return obj._visible().__reduce_ex__(5)
-    return NotImplemented
+    return proxies.reduce(obj)
 
 
 class _Pickler(pickle.Pickler):
@@ -202,8 +202,18 @@ def _pack(cls: Callable[..., Any], obj: object, apart_from: float, writable: boo
     pickler = cls(stream, 5, buffer_callback=in_band)
     if writable:
         pickler.writable = True
-    pickler.dump(obj)
+    try:
+        pickler.dump(obj)
+    except Exception as error:
+        if is_too_deep(error):
+            raise ValueError("it is nested too deeply for pickle; flatten it") from None
+        raise
     return Packed(stream.getvalue(), arrays)
+
+
+def is_too_deep(error: Exception) -> bool:
+    """Whether pickling ran out of recursion. cloudpickle wraps that error in another."""
+    return isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError)
 
 
 def dumps_for_workers(obj: object) -> bytes:

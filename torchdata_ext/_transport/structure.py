@@ -13,6 +13,7 @@ from torchdata_ext._transport import codec
 
 Write = Callable[[list[Any], int, Any], list[Any] | None]  # fields, row, sample -> its plain leaves
 _NUMPY_CLASSES = np.ndarray, np.memmap
+_DEEPEST = 32  # containers; every function here recurses, some on the scheduler's and the consumer's threads
 
 
 class Array(NamedTuple):
@@ -43,7 +44,7 @@ def _is_stackable(value: Any) -> bool:
     return type(value) is torch.Tensor and codec.is_dense(value) and not value.requires_grad
 
 
-def of(value: Any) -> Node:
+def of(value: Any, depth: int = 0) -> Node:
     cls = type(value)
     if cls in codec.ATOMS or isinstance(value, np.generic):
         return Plain(cls)
@@ -55,10 +56,12 @@ def of(value: Any) -> Node:
         except (TypeError, ValueError):
             raise Unstructured from None
         return Array(dtype, value.dtype, value.shape, value.nbytes)
+    if depth == _DEEPEST:
+        raise Unstructured
     if cls in (dict, OrderedDict) and all(type(key) in (str, int) for key in value):
-        keys, children = tuple(value), tuple(map(of, value.values()))
+        keys, children = tuple(value), tuple(of(child, depth + 1) for child in value.values())
     elif cls in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_fields")):
-        keys, children = None, tuple(map(of, value))
+        keys, children = None, tuple(of(child, depth + 1) for child in value)
     else:
         raise Unstructured
     return Plain(cls) if all(isinstance(c, Plain) for c in children) else Container(cls, keys, children)

@@ -1,0 +1,30 @@
+"""Pickle wrappers that forward unknown attributes, through ``__getattr__``, to an object that they hold.
+
+Unpickling asks a new, empty instance for ``__setstate__``. Such a wrapper then looks for the object that it
+does not hold yet, which calls ``__getattr__`` again, until ``RecursionError``.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import types
+from typing import Any
+
+
+def reduce(obj: Any) -> Any:
+    """A value for ``reducer_override``: the usual pickle, with a state that is set without asking."""
+    cls: Any = type(obj)
+    if not hasattr(cls, "__getattr__") or issubclass(cls, (type, types.ModuleType)):
+        return NotImplemented
+    usual = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
+    if not usual or hasattr(cls, "__setstate__") or cls in copyreg.dispatch_table:
+        return NotImplemented
+    return (*cls.__reduce_ex__(obj, 5), _set_state)
+
+
+def _set_state(obj: Any, state: Any) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes:
+        object.__getattribute__(obj, "__dict__").update(attributes)
+    for name, value in slots.items():
+        object.__setattr__(obj, name, value)
