@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+PROGRAMS ?= 1000
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
@@ -23,6 +24,7 @@ test-matrix:
 
 soak: $(READY)
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+	ORACLE_PROGRAMS=$(PROGRAMS) $(BIN)/python -m pytest --numprocesses 2 --quiet tests/test_oracle.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

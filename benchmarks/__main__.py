@@ -23,7 +23,7 @@ from benchmarks.photo import as_jpeg, sample_photo
 from benchmarks.results import Results, machine
 from benchmarks.workloads import SPEED_WORKLOADS, WORKLOADS, Workload
 
-_WITHOUT_PEERS = ["torch", "stock", "ours", "dataloader"]
+_WITHOUT_PEERS = ["torch", "stock", "ours", "dataloader", "torchmode"]
 
 
 def _service_argument(text: str) -> tuple[str, Any]:

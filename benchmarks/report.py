@@ -53,7 +53,7 @@ def _section(name: str, comparison: Comparison) -> list[str]:
     text = text.format(step=step, **settings)
     if settings["service_arguments"] and any(loader in medians for loader in OURS):
         arguments = ", ".join(f"{key}={value!r}" for key, value in settings["service_arguments"].items())
-        text += f" This package's loaders have `{arguments}`."
+        text += f" `ours` and `dataloader` have `{arguments}`."
     if chosen := [
         f"{peer}: {setting}" for peer, setting in settings["peer_settings"].items() if peer in medians
     ]:

@@ -56,6 +56,8 @@ TARGETS = [
     *(Target(name, "throughput", _speed, "torch", at_least=1) for name in ("lidar", "text", "shards")),
     *(Target(name, "throughput", _speed, "ours", at_least=0.9, loader="dataloader") for name in WORKLOADS),
     *(Target(name, "peak", _peak, "ours", at_most=1.1, loader="dataloader") for name in WORKLOADS),
+    *(Target(name, "throughput", _speed, "torch", at_least=0.95, loader="torchmode") for name in WORKLOADS),
+    *(Target(name, "peak", _peak, "torch", at_most=1, loader="torchmode") for name in WORKLOADS),
 ]
 
 

@@ -204,8 +204,8 @@ def test_peers_run_on_the_speed_workloads_and_one_that_is_missing_is_shown(
 ):
     for name in ("nodes", "spdl", "grain", "batchgenerators"):
         monkeypatch.setitem(LOADERS, name, LOADERS[name]._replace(folder=tmp_path))
-    assert bench("--workloads skewed --rounds 1") == (0, "torch tuned stock ours dataloader")
-    assert bench("--workloads lidar --rounds 1") == (0, "torch stock ours dataloader")
+    assert bench("--workloads skewed --rounds 1") == (0, "torch tuned stock ours dataloader torchmode")
+    assert bench("--workloads lidar --rounds 1") == (0, "torch stock ours dataloader torchmode")
     assert capsys.readouterr().out.split("## `skewed`")[-1].count("cannot run**: it is not installed") == 4
 
 

@@ -240,7 +240,7 @@ class Hooked:
 def test_a_death_during_start_up(load, tmp_path):
     hooks = Hooked(At("init", die, tmp_path / "died"))
     with notices() as said:
-        batches = list(load(graph_for("replicas"), worker_init_fn=hooks.init))
+        batches = list(load(graph_for("replicas"), worker_init_fn=hooks.init, hooks=True))
     assert_same(batches, list(load(graph_for("replicas"))))
     assert len(said) == 1 and "while starting" in said[0]
 
@@ -256,7 +256,7 @@ def test_workers_killed_as_soon_as_they_exist(load, plan):
 @EVERY_PLAN
 @pytest.mark.parametrize("hook", ["set_epoch", "release"])
 def test_a_death_while_an_epoch_begins_or_is_released(load, tmp_path, plan, hook):
-    loader = load(graph_for(plan, Hooked(At(hook, die, tmp_path / "died"))))
+    loader = load(graph_for(plan, Hooked(At(hook, die, tmp_path / "died"))), hooks=True)
     with notices() as said:
         batches = epochs(loader)
     assert_same(batches, epochs(load(graph_for(plan))))

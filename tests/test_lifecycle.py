@@ -198,7 +198,7 @@ def test_a_loader_that_is_dropped_midway_stops_its_workers(cls):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_each_epoch_is_begun_and_released_once(make_loader, tmp_path, cls, workers):
     log = Log(tmp_path / "hooks")
-    loader = make_loader(graph(Hooks(log)), cls=cls, num_workers=workers)
+    loader = make_loader(graph(Hooks(log)), cls=cls, num_workers=workers, hooks=True)
     batches = iter(loader)
     assert [list(batches), list(batches)] == [WHOLE, []]  # finalize_iteration twice
     next(iter(loader))  # and, in torchdata's loader, not at all

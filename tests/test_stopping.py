@@ -6,6 +6,7 @@ import logging.handlers
 import multiprocessing
 import os
 import signal
+import subprocess
 import time
 import warnings
 
@@ -104,14 +105,32 @@ def test_workers_outlive_a_signal_that_the_program_handles(name, start_method):
         signal.signal(number, before)
 
 
+def test_a_program_that_such_a_worker_starts_can_still_be_terminated():
+    def start_and_terminate(_):
+        with subprocess.Popen(["sleep", "600"]) as process:
+            process.terminate()
+        return process.returncode
+
+    before = signal.signal(signal.SIGTERM, print)
+    try:
+        assert list(DataLoader(Samples(start_and_terminate, 1), None, num_workers=1)) == [-signal.SIGTERM]
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def test_a_dataset_can_use_the_programs_alarm_handler():
     def too_slow(*_):
         raise TimeoutError
 
+    def spin(_):
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
+        while True:
+            pass
+
     before = signal.signal(signal.SIGVTALRM, too_slow)
     try:
         with pytest.raises(TimeoutError):
-            list(DataLoader(Samples(lambda _: signal.raise_signal(signal.SIGVTALRM)), num_workers=1))
+            list(DataLoader(Samples(spin), num_workers=1))
     finally:
         signal.signal(signal.SIGVTALRM, before)
 

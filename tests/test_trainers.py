@@ -73,6 +73,8 @@ class Model(lightning.LightningModule):
 
     def training_step(self, batch):
         torch.rand(())  # as dropout does
+        used = self.trainer.train_dataloader
+        self.worker_pids = getattr(used, "reading_service", used).stats().worker_pids
         self.trained.append([self.current_epoch, batch["index"].tolist(), batch["python"].tolist()])
         return (self.weight * batch["torch"] - batch["index"]).square().mean()
 
@@ -219,7 +221,7 @@ def on_each_rank():
             "sampler": type(getattr(used, "sampler", None)).__name__,
             "arguments": {key: getattr(used, key, None) for key in ARGUMENTS},
             "budget": stats.memory_budget,
-            "workers": stats.worker_pids,
+            "workers": runs[0].worker_pids,
         }
     return runs[0].global_rank, seen
 

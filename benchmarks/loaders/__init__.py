@@ -57,8 +57,9 @@ LOADERS = {
     ),
     "ours": Entry("MemoryAwareReadingService", "our_service", "torchdata-ext"),
     "dataloader": Entry("torchdata_ext.DataLoader", "our_dataloader", "torchdata-ext"),
+    "torchmode": Entry('torchdata_ext.DataLoader, mode="torch"', "our_torch_mode", "torchdata-ext"),
 }
-OURS = ("ours", "dataloader")
+OURS = ("ours", "dataloader", "torchmode")
 PEERS = tuple(name for name in LOADERS if name not in OURS)
 
 

@@ -56,8 +56,9 @@ def _watch(process: subprocess.Popen[bytes], inbox: signals.Inbox) -> Iterator[t
     tree = ProcessTree(process.pid)
     while process.returncode is None:
         now, used = time.monotonic(), memory.tree_bytes(tree)
-        if received := inbox.wait(max(0.0, now + memory.INTERVAL_S - time.monotonic())):
-            sys.exit(128 + received[0].number)  # as a shell reports it, but after cleaning up
+        for received in inbox.wait(max(0.0, now + memory.INTERVAL_S - time.monotonic())):
+            if received.number != signal.SIGCHLD:  # for which torch's DataLoader leaves a handler behind
+                sys.exit(128 + received.number)  # as a shell reports it, but after cleaning up
         process.poll()
         yield now, used
 

@@ -200,6 +200,7 @@ class Engine(Opaque):
 
     def stats(self) -> Stats:
         gauges = self._runner.gauges() if self._runner else {}
+        gauges["memory_budget"] = self.tallies[-1].budget_bytes if self.tallies else 0
         return Stats(self.plan.mode, epochs=tuple(tally.freeze() for tally in self.tallies), **gauges)
 
     def explain(self) -> str:

@@ -44,7 +44,7 @@ class Forker:
         codec.share_classes((id(cls), cls) for cls in scope.classes)
         self._fingerprint = user_state.fingerprint(scope)
         with worker_signals.blocked():
-            self._template = Template(self._jobs)
+            self._template = Template(self._jobs, worker_signals.timer_handlers(scope.names))
 
     @property
     def lost(self) -> bool:

@@ -138,7 +138,6 @@ class Parallel:
         nbytes, batches = pump.in_flight
         return {
             "worker_pids": tuple(link.pid for link in self.worker_links() if link.alive),
-            "memory_budget": self._run.budget_bytes if self._run else 0,
             "prefetch_batches": pump.window.size,
             "bytes_in_flight": nbytes,
             "batches_in_flight": batches,

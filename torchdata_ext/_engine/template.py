@@ -32,12 +32,14 @@ class TemplateLost(Exception):
 
 
 class Template:
-    def __init__(self, jobs: list[Job]) -> None:
+    """The loader's handle on that process. The forker owns it."""
+
+    def __init__(self, jobs: list[Job], handlers: dict[int, Any]) -> None:
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours, blocking=True)
         ours.settimeout(_NUDGE_S)
         self._process = multiprocessing.get_context("fork").Process(
-            target=_serve, args=(theirs, jobs), name="torchdata_ext template", daemon=True
+            target=_serve, args=(theirs, jobs, handlers), name="torchdata_ext template", daemon=True
         )
         inherited_pages.forget_lookups()
         try:
@@ -82,10 +84,11 @@ class Template:
             children.collect(self._process)
 
 
-def _serve(sock: socket.socket, jobs: list[Job]) -> None:
+def _serve(sock: socket.socket, jobs: list[Job], handlers: dict[int, Any]) -> None:
     gc.freeze()
     worker.prepare_process()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for number, handler in {**handlers, signal.SIGCHLD: signal.SIG_DFL}.items():
+        signal.signal(number, handler)
     channel = Channel(sock, blocking=True)
     _plugs = inherited_pages.plug_holes()
     while True:

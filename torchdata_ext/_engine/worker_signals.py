@@ -7,16 +7,14 @@ process dies of it, the workers go with it anyway.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import signal
 from collections.abc import Collection, Iterator
+from typing import Any
 
 _WARNINGS = {signal.SIGUSR1, signal.SIGUSR2}  # a handler for these may come after the workers have started
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT, signal.SIGCHLD}
-_TIMERS = {
-    signal.SIGALRM,
-    signal.SIGVTALRM,
-    signal.SIGPROF,
-}  # a dataset may set one, for an inherited handler
+_TIMERS = {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}
 
 
 def _handled() -> set[int]:
@@ -38,16 +36,19 @@ def blocked() -> Iterator[None]:
 
 
 def outlive(numbers: Collection[int]) -> None:
-    """In a new process, take no notice of these signals."""
+    """In a new process, drop the inherited handlers, and take no notice of these signals."""
     signal.set_wakeup_fd(-1)
-    for number in _handled() & _FAULTS:
-        signal.signal(number, signal.SIG_DFL)
-    for number in numbers:
-        # A program that this process starts would inherit SIG_IGN, and could not be terminated.
-        signal.signal(number, signal.SIG_IGN if number == signal.SIGINT else _do_nothing)
-        signal.siginterrupt(number, False)
+    for number in {*_handled(), *numbers}:
+        signal.signal(number, signal.SIG_IGN if number in numbers else signal.SIG_DFL)
+    if signal.SIGTERM in numbers:
+        # A program that a dataset starts would inherit SIG_IGN, and could not be terminated. A handler is
+        # not inherited, so a C function that does nothing of note takes its place.
+        libc = ctypes.CDLL(None)
+        libc.signal(signal.SIGTERM, libc.getpid)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
-def _do_nothing(*_: object) -> None:
-    pass
+def timer_handlers(names: Collection[str]) -> dict[int, Any]:
+    """The handlers that forked workers keep, as under torch, if the user's code names a way to set a timer."""
+    needed = "alarm" in names or "setitimer" in names
+    return {number: signal.getsignal(number) for number in _handled() & _TIMERS if needed}

@@ -281,7 +281,6 @@ class LoaderEpochs:
         self.close()
         self.pending = state
         self._reseeds = seeding.ReseedWatch()
-        self._reseeds.reseeded(_generator(loader))
         self._reseeds.leave(_generator(loader))
 
     def close(self) -> None:

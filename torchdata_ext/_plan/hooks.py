@@ -50,7 +50,7 @@ class Hooks:
 
     def _loads(self, obj: object) -> bool:
         """Tell the dataset, its parts, pipes and transforms from a reader that one of them merely holds."""
-        if isinstance(obj, Dataset) or id(obj) in self._scope.parts or not has_hook(obj, "release"):
+        if isinstance(obj, Dataset) or id(obj) in self._scope.parts or has_hook(obj, "set_epoch"):
             return True
         return not any(hasattr(type(obj), name) for name in ("__getitem__", "__iter__", "read"))
 

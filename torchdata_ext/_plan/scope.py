@@ -31,7 +31,7 @@ _MOST_PARTS = 1024
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _LOADERS = ("DataLoader2", "DataLoader2Iterator", "ReadingServiceInterface")
-_PART_NAMES = ("dataset", "datasets", "iterable", "container")  # where wrappers keep what they wrap
+_PART_NAMES = ("dataset", "datasets")  # where wrappers keep what they wrap
 
 
 class Opaque:
@@ -152,7 +152,8 @@ class Scope:
         if epoch_calls.has_set_epoch(obj):
             self.with_epochs.append(obj)
         own = attributes(obj)
-        for name in own.keys() & (*_PART_NAMES, *(["fn"] if graph.is_pipe(obj) else [])):
+        only_wraps = graph.is_pipe(obj) and in_library(type(obj).__module__)
+        for name in own if only_wraps else own.keys() & _PART_NAMES:
             self._note_parts(own[name])
 
     def _function_parts(self, fn: types.FunctionType) -> Iterator[Any]:

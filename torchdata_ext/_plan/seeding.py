@@ -160,7 +160,7 @@ class ReseedWatch:
 
     def leave(self, generator: torch.Generator) -> None:
         """Call this after an epoch's start, unless every start draws from the generator."""
-        self._left_at = _mark(generator)
+        self.seed, self._left_at = generator.initial_seed(), _mark(generator)
 
 
 def reseed(generator: Any, seed: int) -> None:
