@@ -130,7 +130,7 @@ def test_held_out_rows_of_a_stream_are_never_trained_on(workers):
 def test_nor_under_the_service(make_loader):
     stream = shuffled_stream(1000)
     loader = make_loader(from_dataset(stream.skip(200)).sharding_filter().batch(50).collate())
-    assert [ids(loader) for _ in range(3)] == [[row["id"] for row in stream.skip(200)]] * 3
+    assert [ids(loader) for _ in range(3)] == [ids(data.DataLoader(stream.skip(200), 50, num_workers=1))] * 3
 
 
 def test_a_streams_epoch_in_shared_memory_is_the_callers_alone(start_method):

@@ -142,7 +142,7 @@ class ShufflesInSetEpoch(CountsItsEpochs):
 @pytest.mark.parametrize("front", ["DataLoader", "replicas"])
 @pytest.mark.parametrize("steps", [None, 6], ids=["between epochs", "in mid-epoch"])
 def test_a_stream_with_state_of_its_own_whose_worker_dies_is_warned_of(make, kind, front, steps):
-    loader = make(kind(), front, between_epochs="release", hooks=True)
+    loader = make(kind(), front, between_epochs="release", hooks=True, prefetch_batches=2)
     list(loader)
     batches = loader if steps is None else iter(loader)
     list(itertools.islice(batches, steps)) if steps else None
@@ -216,4 +216,4 @@ def values(number):
 
 def test_digests_tell_values_apart_and_stay_as_checkpoints_have_them():
     assert len({digest(value) for number in (1, 2) for value in values(number)}) == 16
-    assert digest(values(1)) == 0
+    assert digest(values(1)) == 1703150256

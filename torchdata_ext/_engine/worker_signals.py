@@ -49,6 +49,6 @@ def outlive(numbers: Collection[int]) -> None:
 
 
 def timer_handlers(names: Collection[str]) -> dict[int, Any]:
-    """The handlers that forked workers keep, as under torch, if the user's code names a way to set a timer."""
+    """The handlers that forked workers keep, as under torch, if the user's code may set a timer."""
     needed = "alarm" in names or "setitimer" in names
     return {number: signal.getsignal(number) for number in _handled() & _TIMERS if needed}

@@ -154,9 +154,11 @@ class ReseedWatch:
     def reseeded(self, generator: torch.Generator = torch.default_generator) -> bool:
         seed, mark, before = generator.initial_seed(), _mark(generator), self.seed
         repeats = mark != self._left_at and (mark in self._marks or is_freshly_seeded(generator))
-        self.seed = seed
+        self.seed, reseeded = seed, before is not None and (seed != before or repeats)
+        if reseeded:  # the epochs that follow will repeat earlier marks by themselves
+            self._marks.clear()
         self._marks.append(mark)
-        return before is not None and (seed != before or repeats)
+        return reseeded
 
     def leave(self, generator: torch.Generator) -> None:
         """Call this after an epoch's start, unless every start draws from the generator."""
