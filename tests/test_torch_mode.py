@@ -12,6 +12,7 @@ from test_resume import stored
 from torch.utils import data
 
 from torchdata_ext import DataLoader, WorkerError
+from torchdata_ext._transport import row_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*It is replaced", "ignore:This DataLoader will create")
 KINDS = pytest.mark.parametrize("kind", [Samples, Stream])
@@ -139,3 +140,47 @@ def test_a_state_from_another_mode_or_worker_count_is_refused():
         DataLoader(Samples(), 2).load_state_dict(loader.state_dict())
     with pytest.raises(ValueError, match=r"num_workers=2.*num_workers=1"):
         ours(Samples(), num_workers=1).load_state_dict(loader.state_dict())
+
+
+class Aliasing(Samples):
+    """Later loading changes what an earlier sample shows, or does not."""
+
+    def __init__(self, load):
+        self.load, self.length, self.record = load, 8, {}
+        self.array = np.zeros(40_000, np.float32)
+        self.tensor = torch.zeros(40_000)
+
+    def __getitem__(self, index):
+        self.array += 1
+        self.tensor += 1
+        self.record["data"] = self.array.copy()
+        return ALIASES[self.load](self, index)
+
+
+ALIASES = {
+    "array": lambda own, _: own.array,
+    "view": lambda own, _: {"data": (own.array[1:].reshape(3, -1),)},
+    "tensor": lambda own, _: [own.tensor],
+    "detached": lambda own, _: own.tensor.detach(),
+    "tensor's array": lambda own, _: own.tensor.numpy(),
+    "array's tensor": lambda own, _: torch.from_numpy(own.array),
+    "record": lambda own, _: own.record,
+    "now and then": lambda own, index: own.array if index % 3 else own.array.copy(),
+    "another type": lambda own, index: own.array.astype(np.float16 if index == 2 else np.float32),
+    "fresh array": lambda own, index: {"data": own.array.copy().reshape(2, -1), "name": str(index)},
+    "fresh tensor": lambda own, index: (own.tensor * 2, index),
+}
+
+
+@pytest.mark.parametrize("name", ALIASES)
+def test_samples_that_share_memory_are_stacked_when_torch_stacks_them(name):
+    assert_same(list(ours(Aliasing(name), 4)), list(data.DataLoader(Aliasing(name), 4, num_workers=2)))
+
+
+@pytest.mark.parametrize("name", ALIASES)
+def test_only_the_others_are_freed_as_soon_as_they_are_loaded(name):
+    if name == "fresh tensor" and not hasattr(torch._C, "_storage_Use_Count"):
+        pytest.skip("this torch cannot tell")
+    dataset = Aliasing(name)
+    unshared = row_batch._is_unshared([dataset[1]])
+    assert unshared == name.startswith(("fresh", "another"))

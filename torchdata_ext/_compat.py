@@ -309,6 +309,22 @@ def collate(samples: Any) -> Any:
     return _collate.collate(samples, collate_fn_map=handlers)
 
 
+def _storage_users(tensor: torch.Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) if storage.resizable() else -1
+
+
+@functools.cache
+def _one_storage_user() -> int:
+    return _storage_users(torch.empty(1, device="cpu"))
+
+
+def owns_its_storage(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor or array is known to share its memory. Torch 2.0 cannot tell."""
+    can_tell = hasattr(torch._C, "_storage_Use_Count") and tensor.layout is torch.strided
+    return can_tell and _storage_users(tensor) == _one_storage_user()
+
+
 def without_dev_shm(fn: Any) -> Any:
     return collate if is_default_collate(fn) else fn
 

@@ -13,13 +13,14 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import Failure, Unsendable
 from torchdata_ext._engine.job import Job
-from torchdata_ext._engine.role import Answer, Cancelled, Host, pack, rows_in
+from torchdata_ext._engine.role import Answer, Cancelled, Host, pack
 from torchdata_ext._plan import splitting
 from torchdata_ext._plan.tail import Tail, TailRunner
 from torchdata_ext._transport import codec, delivery, items, parcels, rows
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import Piece, RowBuffer
 from torchdata_ext._transport.measure import added_size
+from torchdata_ext._transport.row_batch import rows_in
 
 _LONGEST_BUNDLE_S = 0.05  # then the batches that are done are sent, and the rest handed back
 _LATE_GENERATOR = (

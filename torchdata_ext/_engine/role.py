@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import CannotPool, Unsendable, unsendable
 from torchdata_ext._plan import branch
-from torchdata_ext._transport import codec, items, parcels, rows
+from torchdata_ext._transport import codec, items, parcels
 from torchdata_ext._transport.channel import Files
-from torchdata_ext._transport.delivery import RowBuffer
 
 Answer = tuple[m.Reply, Files]
 
@@ -61,13 +59,3 @@ def boxed_groups(source: Iterator[Any], size: int, drop_last: bool, stage: str) 
 
     for group in branch.groups(map(box, source), size, drop_last):
         yield m.Group(group, items.size(group))
-
-
-def rows_in(buffers: parcels.Attached, target: RowBuffer, size: int) -> rows.Rows:
-    """A batch's rows in a buffer. They are kept for the buffer's next use."""
-    views = buffers.views(target.buffer)
-    if (target.layout, size) not in views:
-        read = functools.partial(buffers.read, target.buffer)
-        views.clear()
-        views[target.layout, size] = rows.Rows(rows.layout(target.layout), size, read)
-    return views[target.layout, size]

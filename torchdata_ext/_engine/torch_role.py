@@ -5,7 +5,6 @@ Its generators run on from batch to batch, so a batch that the budget has no roo
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,16 +12,16 @@ from torchdata_ext import _compat
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import CANNOT_REBUILD, Failure, WorkerError
 from torchdata_ext._engine.job import Job
-from torchdata_ext._engine.role import Answer, Host, pack, rows_in
+from torchdata_ext._engine.role import Answer, Host, pack
 from torchdata_ext._plan import seeding
+from torchdata_ext._plan.datasets import loads_many
 from torchdata_ext._plan.digest import digest
 from torchdata_ext._plan.meter import Meter
 from torchdata_ext._plan.torch_fetching import Fetching
-from torchdata_ext._system import shm
 from torchdata_ext._transport import codec, items, parcels, rows
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
-from torchdata_ext._transport.channel import Files, close_all
-from torchdata_ext._transport.delivery import Piece, RowBuffer
+from torchdata_ext._transport.channel import close_all
+from torchdata_ext._transport.row_batch import RowBatch
 
 
 class _Uncollated(NamedTuple):
@@ -33,6 +32,9 @@ class _Uncollated(NamedTuple):
     nbytes: int
 
 
+_Result = codec.Packed | RowBatch | _Uncollated | m.Skipped
+
+
 class TorchWorker:
     """The role of one worker. That worker's loop owns it."""
 
@@ -41,11 +43,11 @@ class TorchWorker:
         self._host, self._part, self._slot = host, job.part, slot
         self.meter = Meter()
         self._stage = ", ".join(job.part.flow())
-        self._fetch_timed = self.meter.timed(self._stage, lambda entry: self._fetch(entry))
+        self._load_timed = self.meter.timed(self._stage, self._load)
         self._fetch: Callable[[Any], Any]
-        self._started = self._diverged = False
+        self._started = self._diverged = self._row_by_row = False
         self._number = self._digest = self._seed = 0
-        self._held: codec.Packed | _Uncollated | m.Skipped | m.Exhausted | None = None
+        self._held: _Result | m.Exhausted | None = None
 
     def begin(self, begin: m.Begin) -> None:
         part, (base_seed,), (shared_seed,) = self._part, begin.epoch.shared, begin.epoch.local
@@ -55,12 +57,12 @@ class TorchWorker:
             part.start_worker(self._slot, base_seed, shared_seed)
         stacks = part.batches and _compat.is_default_collate(part.collate_fn)
         self._fetch, self._started = part.open(self._collate_small if stacks else part.collate_fn), True
+        self._row_by_row = stacks and not (part.is_stream or loads_many(part.dataset, through_concat=False))
         self._number, self._digest, self._held = 0, 0, None
         self._seed = seeding.mix(seeding.mix(base_seed, begin.epoch.stream_number), self._slot)
         self.meter.reset()
         for entry in begin.replay.entries:
-            self._make(entry, cancellable=not part.persistent)
-            self._number += 1
+            close_all(self.run(m.Emit(self._number, None, None, entry), cancellable=not part.persistent)[1])
             self._host.replayed()
         self._diverged |= begin.replay.digest not in (None, self._digest)
         if self._diverged:
@@ -74,36 +76,13 @@ class TorchWorker:
     def end(self, release: bool) -> None:
         self._held = None
 
-    def _collate_small(self, samples: Any) -> Any:
-        layout = rows.describe(samples[0]) if type(samples) is list and samples else None
-        size = rows.layout(layout).size(len(samples)) if layout else 0
-        return (
-            _Uncollated(samples, layout, size)
-            if layout and size >= COPY_BELOW_BYTES
-            else self._part.collate_fn(samples)
-        )
-
-    def _make(self, entry: Any, cancellable: bool = True) -> Any:
-        self._host.check(self._number, cancellable)
-        seeding.seed_rng(seeding.mix(self._seed, self._number))
-        try:
-            batch = self._fetch_timed(items.unbox(entry))
-        except Exception as error:
-            if isinstance(error, StopIteration) and self._part.is_stream:
-                return m.Exhausted()
-            return self._skipped(error)
-        own = digest(batch.samples if type(batch) is _Uncollated else batch)
-        self._digest = seeding.mix(self._digest, own)
-        return batch if type(batch) is _Uncollated else pack(batch, self._stage, batch)
-
-    def _skipped(self, error: Exception) -> m.Skipped:
-        return m.Skipped(Failure.capture(error, f"{self._host.name}, in {self._stage}", as_torch=True))
-
-    def run(self, task: m.Emit) -> Answer:
+    def run(self, task: m.Emit, cancellable: bool = True) -> Answer:
         if task.number != self._number and not isinstance(self._held, m.Exhausted):
             return m.Reply(None), []
-        result = self._held = self._make(task.entry) if self._held is None else self._held
-        if isinstance(result, m.Exhausted):
+        if self._held is None:
+            self._host.check(self._number, cancellable)
+            self._held = self._make(task)
+        if isinstance(result := self._held, m.Exhausted):
             return m.Reply(result), []
         size = parcels.extent(result) if isinstance(result, codec.Packed) else getattr(result, "nbytes", 0)
         if task.allowance is not None and size > task.allowance:
@@ -112,33 +91,73 @@ class TorchWorker:
         reply, files = self._deliver(result, task.room)
         return reply._replace(sample_bytes=size, digest=self._digest), files
 
-    def _deliver(self, result: codec.Packed | _Uncollated | m.Skipped, room: parcels.Room | None) -> Answer:
+    def _make(self, task: m.Emit) -> _Result | m.Exhausted:
+        seeding.seed_rng(seeding.mix(self._seed, self._number))
+        try:
+            batch = self._load_timed(items.unbox(task.entry), task)
+        except Exception as error:
+            return (
+                m.Exhausted()
+                if isinstance(error, StopIteration) and self._part.is_stream
+                else self._skipped(error)
+            )
+        return batch if type(batch) in (RowBatch, _Uncollated) else self._packed(batch)
+
+    def _load(self, entry: Any, task: m.Emit) -> Any:
+        if not (self._row_by_row and type(entry) is list and entry):
+            return self._fetch(entry)
+        dataset, rest = self._part.dataset, entry[1:]
+        samples = [dataset[entry[0]]]
+        layout, size = _large_layout(samples[0], len(entry))
+        if layout is None or (task.allowance is not None and size > task.allowance):
+            return self._collate_small(samples + [dataset[index] for index in rest])
+        batch = RowBatch(self._host.buffers, layout, len(entry), task.room)
+        try:
+            batch.take(samples)
+            for index in rest:
+                batch.take([dataset[index]])
+        except BaseException:
+            batch.close()
+            raise
+        return batch
+
+    def _collate_small(self, samples: Any) -> Any:
+        layout, size = (
+            _large_layout(samples[0], len(samples)) if type(samples) is list and samples else (None, 0)
+        )
+        return self._part.collate_fn(samples) if layout is None else _Uncollated(samples, layout, size)
+
+    def _packed(self, batch: Any) -> codec.Packed:
+        self._digest = seeding.mix(self._digest, digest(batch))
+        return pack(batch, self._stage, batch)
+
+    def _skipped(self, error: Exception) -> m.Skipped:
+        return m.Skipped(Failure.capture(error, f"{self._host.name}, in {self._stage}", as_torch=True))
+
+    def _deliver(self, result: _Result, room: parcels.Room | None) -> Answer:
         if isinstance(result, _Uncollated):
-            if (written := self._write_rows(result, room)) is not None:
-                return written
+            samples, result = (
+                result.samples,
+                RowBatch(self._host.buffers, result.layout, len(result.samples), room),
+            )
+            result.take(samples.copy())  # the list may be the dataset's own
+        if isinstance(result, RowBatch):
+            if (piece := result.finish()) is not None:
+                self._digest = seeding.mix(self._digest, digest(result.values()))
+                return m.Reply(piece, layout=result.layout), result.files
             try:
-                batch = self._part.collate_fn(result.samples)
+                batch = self._part.collate_fn(result.samples())
             except Exception as error:
                 return m.Reply(self._skipped(error)), []
-            result = pack(batch, self._stage, batch)
+            result = self._packed(batch)
         if isinstance(result, m.Skipped):
             return m.Reply(result), []
         parcel, files = self._host.buffers.place(result, room)
         return m.Reply(parcel), files
 
-    def _write_rows(self, batch: _Uncollated, room: parcels.Room | None) -> Answer | None:
-        """None if the samples differ in structure. The piece's parcel names the buffer with the rows."""
-        buffers, count = self._host.buffers, len(batch.samples)
-        files: Files = []
-        if room is not None and batch.nbytes <= room.size:
-            buffers.prepare(room.buffer, 0, batch.nbytes)
-            number, target = room.buffer, rows_in(buffers, RowBuffer(batch.layout, room.buffer), count)
-        else:
-            number, files = parcels.NEW_BUFFER, [shm.create(shm.whole_pages(batch.nbytes))]
-            target = rows.Rows(rows.layout(batch.layout), count, shm.Mapping(files[0]).view)
-        plain = list(itertools.starmap(target.write, enumerate(batch.samples)))
-        if any(leaves is None for leaves in plain):
-            close_all(files)
-            return None
-        piece = Piece(0, count, parcels.Parcel(codec.dumps(plain), number, []), frozenset())
-        return m.Reply(piece, layout=batch.layout), files
+
+def _large_layout(sample: Any, count: int) -> tuple[bytes | None, int]:
+    """The layout and the size of a batch of such samples, if its rows are worth a shared buffer."""
+    layout = rows.describe(sample)
+    size = rows.layout(layout).size(count) if layout else 0
+    return (layout, size) if size >= COPY_BELOW_BYTES else (None, 0)

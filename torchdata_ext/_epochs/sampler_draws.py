@@ -66,7 +66,7 @@ class SamplerDraws:
     def after_start(self, only_the_sampler_draws: bool = True) -> None:
         """Call this before the caller's code runs again."""
         with self:
-            self._left_at = list(seeding.Saved().marks())
+            self._left_at = self._left_at or list(seeding.Saved().marks())
             moved = {name for name in _NAMES if self._has_moved(name)}
         self._used = {*moved, *(name for late in self._late.values() for name in late)}
         self._used.update(() if only_the_sampler_draws else _NAMES)
@@ -77,7 +77,7 @@ class SamplerDraws:
     def read(self, read: Callable[[], Any], number: int, may_draw: bool) -> Any:
         """Return ``read()``, which takes the sampler's entry of this number."""
         if number == self._real_from:
-            self._copies = {}
+            self._copies, self._left_at = {}, [None] * len(_NAMES)
         if not (may_draw or self._copies):
             return read()
         with self:

@@ -101,18 +101,18 @@ class Rows:
         self.large_fields = [
             (start, field.nbytes) for field, (start, size) in places if size >= COPY_BELOW_BYTES
         ]
-        self._fields: list[Any] = []
+        self.fields: list[Any] = []
         for field, (start, size) in zip(layout.fields, layout.spans(rows), strict=True):
             data, shape = read(start, size) if size else np.empty(0, np.uint8), (rows, *field.shape)
             if field.numpy_dtype is None:
-                self._fields.append(codec.tensor_over(data, field.dtype, shape))
+                self.fields.append(codec.tensor_over(data, field.dtype, shape))
             else:
-                self._fields.append(data.view(field.numpy_dtype.str).reshape(shape))
+                self.fields.append(data.view(field.numpy_dtype.str).reshape(shape))
         # write(row, sample) returns the sample's plain leaves, or None if it has another layout.
-        self.write = functools.partial(layout.write, self._fields)
+        self.write = functools.partial(layout.write, self.fields)
 
     def sample(self, row: int, plain: list[Any]) -> Any:
         """Undo ``write``, for a batch that must take the general path after all."""
         return structure.build(
-            self.layout.root, (field[row, ...] for field in self._fields), iter(plain), False
+            self.layout.root, (field[row, ...] for field in self.fields), iter(plain), False
         )

@@ -1,0 +1,111 @@
+"""Default collation of a whole batch in one worker, with the very result that torch's has.
+
+Torch stacks samples once it has them all, and so sees what later loading has done to earlier ones. A sample
+that nothing else refers to cannot change, so it goes into its row at once and is freed. Any other is kept,
+and written at the end.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchdata_ext import _compat
+from torchdata_ext._system import shm
+from torchdata_ext._transport import codec, parcels, rows
+from torchdata_ext._transport.channel import Files, close_all
+from torchdata_ext._transport.delivery import Piece, RowBuffer
+
+
+class RowBatch:
+    """One batch on its way into a shared buffer. The worker that loads it owns it."""
+
+    def __init__(
+        self, buffers: parcels.Attached, layout: bytes, count: int, room: parcels.Room | None
+    ) -> None:
+        """Without a ``room`` that fits, it makes a buffer, which travels with the reply."""
+        self.layout, self.nbytes = layout, rows.layout(layout).size(count)
+        self.files: Files = []
+        if room is not None and self.nbytes <= room.size:
+            buffers.prepare(room.buffer, 0, self.nbytes)
+            self._buffer, self._rows = room.buffer, rows_in(buffers, RowBuffer(layout, room.buffer), count)
+        else:
+            self._buffer, self.files = parcels.NEW_BUFFER, [shm.create(shm.whole_pages(self.nbytes))]
+            self._rows = rows.Rows(rows.layout(layout), count, shm.Mapping(self.files[0]).view)
+        self._plain: list[Any] = []  # for each row, the leaves that are no arrays
+        self._kept: dict[int, Any] = {}
+
+    def take(self, samples: list[Any]) -> None:
+        """Move the next samples out of this list."""
+        unshared = _is_unshared(samples)
+        for row, sample in enumerate(samples, len(self._plain)):
+            self._plain.append(self._rows.write(row, sample) if unshared else None)
+            if self._plain[row] is None:
+                self._kept[row] = sample
+        samples.clear()
+
+    def finish(self) -> Piece | None:
+        """None if the samples differ in structure. The piece's parcel names the buffer that has the rows."""
+        for row, sample in self._kept.items():
+            self._plain[row] = self._rows.write(row, sample)
+            if self._plain[row] is None:
+                return None
+        parcel = parcels.Parcel(codec.dumps(self._plain), self._buffer, [])
+        return Piece(0, len(self._plain), parcel, frozenset())
+
+    def values(self) -> list[Any]:
+        """All that a finished batch holds."""
+        return [self._rows.fields, self._plain]
+
+    def samples(self) -> list[Any]:
+        """Undo it all, for a batch that must take the general path."""
+        self.close()
+        kept = self._kept
+        return [
+            kept[row] if row in kept else self._rows.sample(row, plain)
+            for row, plain in enumerate(self._plain)
+        ]
+
+    def close(self) -> None:
+        close_all(self.files)
+
+
+def rows_in(buffers: parcels.Attached, target: RowBuffer, size: int) -> rows.Rows:
+    """A batch's rows in a buffer. They are kept for the buffer's next use."""
+    views = buffers.views(target.buffer)
+    if (target.layout, size) not in views:
+        read = functools.partial(buffers.read, target.buffer)
+        views.clear()
+        views[target.layout, size] = rows.Rows(rows.layout(target.layout), size, read)
+    return views[target.layout, size]
+
+
+def _most_references(values: Iterable[Any]) -> int:
+    return max((sys.getrefcount(value) for value in values if type(value) not in codec.ATOMS), default=0)
+
+
+_ONE_OWNER = _most_references([object()])  # with the references that counting itself takes
+
+
+def _is_unshared(values: Any, owners: int = 1) -> bool:
+    """Whether only this container refers to its values, and only they to the memory of their arrays."""
+    if _most_references(values) >= _ONE_OWNER + owners:
+        return False
+    return all(map(_owns_its_parts, values))
+
+
+def _owns_its_parts(value: Any) -> bool:
+    if type(value) in codec.ATOMS or isinstance(value, np.generic):
+        return True
+    if type(value) is np.ndarray:
+        return value.flags.owndata if value.base is None else _is_unshared([value.base], owners=2)
+    if type(value) is torch.Tensor:
+        return _compat.owns_its_storage(value)
+    if isinstance(value, (dict, list, tuple)):
+        return _is_unshared(value.values() if isinstance(value, dict) else value)
+    return False
