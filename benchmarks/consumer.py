@@ -4,6 +4,7 @@ It records only times. They come from `time.monotonic`, which all processes shar
 match them with the memory that it samples from outside.
 """
 
+import gc
 import importlib
 import mmap
 import os
@@ -76,6 +77,8 @@ def _main(request: Path, reply: Path, turns: socket.socket) -> None:
         with turns:
             build = builder(name)
             importlib.import_module("torch")  # a training process has it, whatever loads its data
+            # Or chance decides which loader's run has a full collection, which copies the forked pages.
+            gc.collect()
             turns.sendall(b"!")
             if not turns.recv(1):
                 return

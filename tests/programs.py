@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import random
+import traceback
 
 import numpy as np
 import torch
@@ -251,6 +252,8 @@ def outcomes(batches, steps, step):
             break
         except OSError as error:
             found.append(type(error))
+            # They hold torch's iterator in a cycle, and when the collector frees that, it waits for 10 s.
+            traceback.clear_frames(error.__traceback__)
         step()
     return found
 

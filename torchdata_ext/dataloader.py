@@ -58,7 +58,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         max_restarts: int = 3,
         hooks: bool | None = None,
     ) -> None:
-        if shuffle and isinstance(dataset, torch.utils.data.IterDataPipe) and not graph.shuffles(dataset):
+        is_pipe = isinstance(dataset, torch.utils.data.IterDataPipe)
+        if shuffle and is_pipe and mode != "torch" and not graph.shuffles(dataset):
             # Torch says that it adds a shuffle to a pipe that has none, but keeps the pipe without it.
             dataset = apply_shuffle_settings(dataset, True)
         super().__init__(

@@ -49,7 +49,7 @@ class Replay(NamedTuple):
 
     digest: int | None = None  # of them all
     first: int | None = None  # for a head: the digest of its first item
-    entries: Sequence[Any] = ()  # under mode="torch": the sampler's boxed entry for each
+    entries: Sequence[Any] = ()  # under mode="torch": the sampler's pickled entry for each
 
 
 class Begin(NamedTuple):
@@ -106,7 +106,7 @@ class Emit(NamedTuple):
     number: int
     room: Room | None
     allowance: int | None
-    entry: Any = None  # under mode="torch": the sampler's boxed entry to make it of
+    entry: Any = None  # under mode="torch": the sampler's pickled entry to make it of
 
 
 class Deal(NamedTuple):

@@ -5,6 +5,7 @@ Its generators run on from batch to batch, so a batch that the budget has no roo
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from torchdata_ext._plan.datasets import loads_many
 from torchdata_ext._plan.digest import digest
 from torchdata_ext._plan.meter import Meter
 from torchdata_ext._plan.torch_fetching import Fetching
-from torchdata_ext._transport import codec, items, parcels, rows
+from torchdata_ext._transport import codec, parcels, rows
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
 from torchdata_ext._transport.channel import close_all
 from torchdata_ext._transport.row_batch import RowBatch
@@ -94,7 +95,7 @@ class TorchWorker:
     def _make(self, task: m.Emit) -> _Result | m.Exhausted:
         seeding.seed_rng(seeding.mix(self._seed, self._number))
         try:
-            batch = self._load_timed(items.unbox(task.entry), task)
+            batch = self._load_timed(pickle.loads(task.entry), task)
         except Exception as error:
             return (
                 m.Exhausted()

@@ -15,7 +15,7 @@ from torchdata_ext._engine.errors import CANNOT_REBUILD
 from torchdata_ext._engine.feeds import Supply
 from torchdata_ext._engine.replicas import ReplicaScheduler, Turn
 from torchdata_ext._engine.scheduler import Context, Link
-from torchdata_ext._transport import items, rows
+from torchdata_ext._transport import rows
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import Piece, RowBuffer
 
@@ -87,7 +87,7 @@ class TorchScheduler(ReplicaScheduler):
         )
 
     def _remember(self, unit: Turn) -> None:
-        self._logged_bytes += items.size([unit.entry])
+        self._logged_bytes += len(unit.entry)
         if self._log is not None and self._logged_bytes <= _MOST_LOGGED_BYTES:
             self._log[unit.slot].append(unit.entry)
         else:

@@ -20,7 +20,7 @@ from torchdata_ext._epochs.sampler_reader import END, SamplerReader
 from torchdata_ext._plan import seeding
 from torchdata_ext._plan.digest import digest
 from torchdata_ext._system import heap
-from torchdata_ext._transport import items
+from torchdata_ext._transport import codec
 
 _OTHER_DRAWS = (
     "The resumed epoch has the saved run's items, but other random draws. Under mode='torch' they depend on "
@@ -54,7 +54,9 @@ class TorchPass(Pass):
         if not self._sampler_ended:
             entry = self.reader.read()
             self._sampler_ended = entry is END
-            self.supply.groups.append(m.Exhausted() if entry is END else m.Group([items.box(entry)], 0))
+            self.supply.groups.append(
+                m.Exhausted() if entry is END else m.Group([codec.dumps_for_workers(entry)], 0)
+            )
             self._sent += entry is not END
             self.supply.wake()
 
