@@ -176,3 +176,15 @@ def test_a_batch_of_permuted_pictures_has_torchs_strides(mode):
     for arguments in ({}, {"collate_fn": collate}):
         ours = next(iter(DataLoader(pictures, 4, num_workers=1, mode=mode, **arguments)))
         assert ours.stride() == next(iter(data.DataLoader(pictures, 4, num_workers=1, **arguments))).stride()
+
+
+def test_also_through_a_class_of_settings():
+    class Settings:
+        size = 1
+
+    def collate(samples):
+        Settings.size = random.randint(1, 1000)
+        return set(samples)
+
+    loader = DataLoader(Samples(lambda _: slowly(Settings.size), 64), 8, num_workers=2, collate_fn=collate)
+    assert all(len(sizes) == 1 for sizes in loader)

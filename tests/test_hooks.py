@@ -433,3 +433,50 @@ def test_a_stream_with_a_state_dict_keeps_its_epoch_and_generators():
         loader = DataLoader(dataset, None, num_workers=1)
         assert [list(loader), list(loader), list(graph), list(graph)] == [expected] * 4
     assert not said
+
+
+class Switches(Staged):
+    def __init__(self):
+        self.augments = True
+
+    def __getitem__(self, index):
+        return 0 if self.augments else 12
+
+    def set_epoch(self, epoch):
+        self.augments = epoch < 10
+
+
+class SwitchesByABranch(Switches):
+    def set_epoch(self, epoch):
+        if epoch >= 10:
+            self.augments = False
+
+
+@pytest.mark.parametrize("kind", [Switches, SwitchesByABranch])
+def test_an_early_call_that_only_turns_a_switch(kind):
+    dataset = kind()
+    assert with_the_callers_epochs(dataset, dataset, "new workers", [12], True) == ([12], [])
+
+
+def test_a_private_epoch_beside_shared_memory_reaches_persistent_workers():
+    class ReadsShared(InATensor):
+        _stage, __getitem__ = 0, Staged.__getitem__
+
+        def set_epoch(self, epoch):
+            self._stage = epoch + int(self.cell)
+
+    dataset = ReadsShared()
+    assert with_the_callers_epochs(dataset, dataset, "persistent", [0, 4, 2], False) == ([0, 4, 2], [])
+
+
+def test_a_call_that_a_worker_cannot_repeat_is_warned_of():
+    class FromEntropy(ShufflesInPlace):
+        def set_epoch(self, epoch):
+            self.order = random.SystemRandom().sample(range(24), 24)
+
+    loader = make(FromEntropy(), "persistent")
+    with notices() as said:
+        for epoch in range(3):
+            loader.dataset.set_epoch(epoch)
+            list(loader)
+    assert len(said) == 1 and "lost or repeated" in said[0] and "hooks=False" in said[0]

@@ -117,7 +117,8 @@ def test_the_batches_that_wait_in_torchs_queue_are_seen():
     gc.collect()
     before = monitor.snapshot()
     batches = iter(torch.utils.data.DataLoader(dataset, batch_size=4, num_workers=1, prefetch_factor=3))
-    wait_until(lambda: monitor.snapshot().unmapped - before.unmapped >= 12 * MIB)
+    # Three batches of 4 MiB. Small shared tensors that earlier tests have left can hide up to 1 MiB.
+    wait_until(lambda: monitor.snapshot().unmapped - before.unmapped >= 11 * MIB)
     snapshot = monitor.snapshot()
     assert len(set(pids(snapshot)) - set(pids(before))) == 1
     assert 12 * MIB <= snapshot.shm_used <= snapshot.shm_size

@@ -234,3 +234,43 @@ def test_what_mode_torch_cannot_do_is_refused_by_name(arguments, words):
 def test_the_service_refuses_mode_torch():
     with pytest.raises(ValueError, match=r"mode='torch' is for torchdata_ext.DataLoader"):
         MemoryAwareReadingService(mode="torch")
+
+
+@MODES
+def test_the_loop_also_goes_on_after_an_error_in_collating_plain_values(mode):
+    dataset = Samples(lambda index: (torch.zeros(20_000), [1, 2, 3][: 2 + (index == 9)]), 24)
+    batches, found = iter(DataLoader(dataset, 4, num_workers=2, mode=mode)), []
+    for _ in range(6):
+        try:
+            found.append(len(next(batches)[0]))
+        except RuntimeError as error:
+            found.append("equal size" in str(error))
+    assert found == [4, 4, True, 4, 4, 4] and next(batches, None) is None
+
+
+class MovesOnWhenClosed:
+    start = 0
+
+    def __iter__(self):
+        try:
+            yield from range(self.start, self.start + 100)
+        finally:
+            self.start += 100
+
+
+@MODES
+@pytest.mark.parametrize(
+    "workers", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}], ids=str
+)
+def test_a_sampler_that_is_left_early_is_closed_before_the_next_epoch(mode, workers):
+    loader = DataLoader(range(400), None, sampler=MovesOnWhenClosed(), mode=mode, **workers)
+    assert [next(iter(loader)) for _ in range(3)] == [0, 100, 200]
+
+
+@MODES
+def test_a_batch_of_a_list_subclass_is_not_indexed(mode):
+    class Named(list):
+        def __getitem__(self, name):
+            return super().__getitem__({"first": 0}[name])
+
+    assert next(iter(DataLoader(Stream(int), 2, num_workers=1, collate_fn=Named, mode=mode)))["first"] == 0

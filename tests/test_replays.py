@@ -217,3 +217,28 @@ def values(number):
 def test_digests_tell_values_apart_and_stay_as_checkpoints_have_them():
     assert len({digest(value) for number in (1, 2) for value in values(number)}) == 16
     assert digest(values(1)) == 1703150256
+
+
+class CountsAtItsEnd(data.IterableDataset):
+    def __init__(self):
+        self.passes = 0
+
+    def __iter__(self):
+        info = data.get_worker_info()
+        order = random.Random(self.passes).sample(range(96), 96)
+        yield from order[4:] if info.id else order[:4]
+        self.passes += 1
+
+
+@pytest.mark.parametrize("mode", ["auto", "torch"])
+def test_a_worker_that_dies_after_its_share_has_ended(mode):
+    loader = DataLoader(
+        CountsAtItsEnd(), 4, num_workers=2, persistent_workers=True, prefetch_batches=2, mode=mode
+    )
+    with notices() as said:
+        batches = iter(loader)
+        list(itertools.islice(batches, 5))
+        kill(loader.stats().worker_pids[0])
+        list(batches)
+        found = items(loader)
+    assert sorted(found) == list(range(96)) if mode == "torch" else of_state_dict(said)

@@ -9,12 +9,13 @@ import signal
 import subprocess
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 from mishaps import At, die, first_time, kill, notices, until_error
-from support import assert_filled, indices, wait_until
+from support import Log, assert_filled, indices, wait_until
 from test_dataloader import Samples, Stream
 
 from torchdata_ext import DataLoader, WorkerError, from_dataset
@@ -199,3 +200,33 @@ def test_kept_batches_stay_whole_as_another_loaders_dataset():
     assert indices(found) == list(range(200))
     for batch in found:
         assert_filled(batch)
+
+
+class HoldsASlot(Stream):
+    def __iter__(self):
+        with self.load:
+            yield from itertools.count()
+
+
+@pytest.mark.parametrize("mode", ["auto", "torch"])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_is_left_early_is_closed(mode, workers):
+    slots = multiprocessing.Semaphore(1)
+    loader = DataLoader(HoldsASlot(slots), num_workers=workers, mode=mode)
+    next(iter(loader))
+    assert slots.acquire(block=False)
+
+
+class WritesInTheBackground(Samples):
+    pool = None
+
+    def __getitem__(self, index):
+        self.pool = self.pool or ThreadPoolExecutor(1)
+        self.pool.submit(lambda: (time.sleep(0.02), self.load(index)))
+        return index
+
+
+@FRONTS
+def test_a_datasets_thread_pool_finishes_its_work(load, tmp_path):
+    log = Log(tmp_path / "written")
+    assert len(list(load(WritesInTheBackground(log)))) == len(log.lines()) == 22

@@ -1,6 +1,7 @@
 """``mode="torch"`` under deaths, budgets and checkpoints. tests/test_oracle.py compares its batches."""
 
 import os
+import time
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from test_resume import stored
 from torch.utils import data
 
 from torchdata_ext import DataLoader, WorkerError
+from torchdata_ext._engine import intermission
 from torchdata_ext._transport import row_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*It is replaced", "ignore:This DataLoader will create")
@@ -184,3 +186,17 @@ def test_only_the_others_are_freed_as_soon_as_they_are_loaded(name):
     dataset = Aliasing(name)
     unshared = row_batch._is_unshared([dataset[1]])
     assert unshared == name.startswith(("fresh", "another"))
+
+
+def test_the_batches_that_are_left_after_a_break_each_get_the_whole_timeout():
+    dataset = Samples(lambda index: time.sleep(0.3) or index, 8)
+    loader = ours(dataset, None, num_workers=1, persistent_workers=True, prefetch_factor=8, timeout=1.5)
+    first = iter(loader)
+    assert next(first) == next(iter(loader)) == 0
+    loader.shutdown()
+
+
+def test_a_worker_without_a_batch_may_take_long_to_start(monkeypatch):
+    monkeypatch.setattr(intermission, "STOP_GRACE_S", 0.1)
+    loader = ours(range(2), persistent_workers=True, worker_init_fn=time.sleep)
+    assert [len(list(loader)) for _ in range(2)] == [1, 1]

@@ -417,6 +417,10 @@ class TorchIterator:
     def reset(self, loader: Any) -> None:
         self._inner._reset(loader)
 
+    def close(self) -> None:
+        """Drop the iterators of the sampler and of the dataset."""
+        self._inner._sampler_iter = self._inner._dataset_fetcher = None
+
     def load(self, entry: Any) -> Any:
         inner = self._inner
         entries, inner._sampler_iter = inner._sampler_iter, iter([entry])

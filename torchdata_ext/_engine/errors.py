@@ -88,6 +88,14 @@ class Failure(NamedTuple):
         return error
 
 
+def with_text_of_traceback(error: Exception) -> Exception:
+    """An error to raise later, without the frames that would keep a batch's buffers and the loader alive."""
+    text = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    if hasattr(error, "add_note"):
+        error.add_note(f"Raised while the batch was put together:\n{text}")
+    return error.with_traceback(None)
+
+
 def _pickled(value: object) -> bytes | None:
     try:
         return codec.dumps(value)

@@ -12,11 +12,10 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import Failed, raised_here
 from torchdata_ext._engine.feeds import Supply
 from torchdata_ext._engine.notices import Notices
-from torchdata_ext._engine.replay import Delivered
+from torchdata_ext._engine.replay import Delivered, Digested
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Tally, Usage
 from torchdata_ext._plan import branch, pipes
-from torchdata_ext._plan.digest import Digested
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._plan.seeding import Draws, Epoch
 from torchdata_ext._plan.tail import StageError, TailRunner

@@ -81,8 +81,10 @@ class Intermission:
 
     def _hurry(self, waited_s: float) -> None:
         limit_s = STOP_GRACE_S if self._closing.is_set() else self._settings.timeout or _RELEASE_S
+        # Torch waits for a persistent worker however long it takes, and such a one cannot be replaced.
+        spared = self._plan.fetching is not None and self._settings.keeps_workers
         for link in self._crew.links:
-            if link.begun and link.status.cells[status.PHASE] == status.WORKING:
+            if link.begun and link.status.cells[status.PHASE] == status.WORKING and not spared:
                 self._crew.stop(link)
             elif link.begun and waited_s >= limit_s:
                 self._crew.stop(link)

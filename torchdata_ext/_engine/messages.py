@@ -156,6 +156,7 @@ class Reply(NamedTuple):
     memory: int = 0
     usage: Usage | None = None  # now and then
     digest: int = 0  # of a stream's results up to here
+    stateful: bool = False  # at a stream's end: as in ``Ended``, which a worker may not live to send
 
 
 class Ready(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchdata_ext._compat import Accelerator
 from torchdata_ext._engine.crew import STOP_GRACE_S
-from torchdata_ext._engine.errors import Failed
+from torchdata_ext._engine.errors import Failed, with_text_of_traceback
 from torchdata_ext._engine.feeds import Supply
 from torchdata_ext._engine.link import Link
 from torchdata_ext._engine.notices import Notices
@@ -103,10 +103,15 @@ class Parallel:
         (self._delivered.note_head if self._plan.tail else self._delivered.note_shard)(entry.digest)
         batch, run.tally.latest = entry, entry.number
         if opened and not isinstance(entry, Failed):
-            batch = entry.open(pump.pool.returns) if isinstance(entry, Delivery) else entry.batch
-            run.tally.bytes += entry.nbytes
+            try:
+                batch = entry.open(pump.pool.returns) if isinstance(entry, Delivery) else entry.batch
+                run.tally.bytes += entry.nbytes
+            except Exception as error:  # the leaves that are no arrays are collated only now
+                batch = Failed(with_text_of_traceback(error), entry.number)
         run.taken.append(waited_s)
         pump.waker.wake()
+        if type(batch) is Failed and not self._plan.survives_errors:
+            raise batch.error
         return batch
 
     def end(self, wait: bool) -> Exception | None:

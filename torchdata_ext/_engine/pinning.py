@@ -12,6 +12,7 @@ import threading
 from typing import Any, NamedTuple
 
 from torchdata_ext._compat import Accelerator
+from torchdata_ext._engine.errors import Failed, with_text_of_traceback
 from torchdata_ext._engine.run import Run, abandon
 from torchdata_ext._transport.buffers import Returns
 from torchdata_ext._transport.delivery import Delivery
@@ -42,7 +43,7 @@ class Pinner:
                     device.enter_thread()
                     entry = Pinned(device.pin(entry.open(returns)), entry.nbytes, entry.number, entry.digest)
             except Exception as error:
-                entry = error
+                entry = Failed(with_text_of_traceback(error), entry.number, entry.digest)
             self.ready.put(entry)
             del entry
         abandon(self.ready)

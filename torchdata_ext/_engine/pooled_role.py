@@ -66,6 +66,9 @@ class Pooled:
         if release:
             self._runner.release()
 
+    def close(self) -> None:
+        """It has nothing open."""
+
     def run(self, task: m.Load | m.LoadSeveral | m.Finish) -> Answer:
         return self._load_several(task) if isinstance(task, m.LoadSeveral) else self._attempt(task)
 

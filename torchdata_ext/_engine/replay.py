@@ -1,4 +1,4 @@
-"""The digest of what an epoch has delivered, which a resumed epoch is checked against."""
+"""Running digests of what a stream has given and an epoch has delivered, to check replays against."""
 
 from __future__ import annotations
 
@@ -8,10 +8,44 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext._engine.notices import Notices
-from torchdata_ext._plan.digest import REPLAY_DIFFERS, Digested
+from torchdata_ext._plan.digest import digest
+from torchdata_ext._plan.seeding import mix
 
 _MASK = (1 << 64) - 1
 _RECENT = 64  # a trainer or a prefetching pipe may be some batches ahead of the place that is saved
+
+REPLAY_DIFFERS = (
+    "{} gave other items when it was replayed, so items of this epoch may be lost or repeated. To resume it "
+    "exactly, it needs a state_dict() and load_state_dict() of its own, saved with your checkpoint, or an "
+    "order that depends only on a seed and on the epoch given to set_epoch()."
+)
+
+
+class Digested:
+    """Passes a stream's items on, and keeps a digest of all that it has passed on."""
+
+    def __init__(self, items: Iterator[Any], sought: int | None = None) -> None:
+        self.value = 0
+        self.first: int | None = None  # the digest of the first item
+        self.sought = sought  # the digest of an item to look out for; None once it has come
+        self._items = items
+
+    def __iter__(self) -> Digested:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            item = next(self._items)
+        except StopIteration:
+            self._items = iter(())  # some sources would start again
+            raise
+        own = item if type(item) is int else digest(item)
+        self.value = mix(self.value, own)
+        if self.first is None:
+            self.first = own
+        if own == self.sought:
+            self.sought = None
+        return item
 
 
 class Delivered:

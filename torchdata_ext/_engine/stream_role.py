@@ -9,9 +9,9 @@ from typing import Any
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import Failure
 from torchdata_ext._engine.job import Job
+from torchdata_ext._engine.replay import REPLAY_DIFFERS, Digested
 from torchdata_ext._engine.role import Answer, Cancelled, Host, boxed_groups, pack
 from torchdata_ext._plan import branch, graph, pipes
-from torchdata_ext._plan.digest import REPLAY_DIFFERS, Digested
 from torchdata_ext._transport import codec, items, parcels
 
 _END: Any = object()
@@ -103,6 +103,9 @@ class Stream:
         self._results = self._source = Digested(iter(()))
         self._next = None
         self._runner.release() if release else self._runner.stop()
+
+    def close(self) -> None:
+        self.end(release=False)
 
     def run(self, task: m.Emit) -> Answer:
         result = self._next

@@ -127,6 +127,9 @@ class Supervisor:
     def _note_reply(self, link: Link, reply: m.Reply) -> None:
         self._run.tally.messages += 1
         link.growth.note(reply.memory)
+        link.stateful |= reply.stateful
+        if self._run.stopped:  # torch's workers are finishing, and each batch has the whole timeout
+            self._last_ready = time.monotonic()
         if reply.usage is not None:
             self._run.tally.parts[link.pid] = reply.usage
         if self._plan.interchangeable and link.slot < self._plan.workers:

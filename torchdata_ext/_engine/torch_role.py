@@ -75,7 +75,11 @@ class TorchWorker:
         """Torch loads only what the sampler has given."""
 
     def end(self, release: bool) -> None:
+        """As under torch, an unfinished stream stays open until the next epoch."""
         self._held = None
+
+    def close(self) -> None:
+        del self._fetch
 
     def run(self, task: m.Emit, cancellable: bool = True) -> Answer:
         if task.number != self._number and not isinstance(self._held, m.Exhausted):

@@ -94,7 +94,10 @@ class TorchScheduler(ReplicaScheduler):
             self._log = None
 
     def _drop(self, slot: int) -> None:
-        self._spare += [unit.entry for unit in self._open if unit.slot == slot and unit.outcome is None]
+        unused = [unit for unit in self._open if unit.slot == slot and unit.outcome is None]
+        if unused:  # a replay must run the stream to its end too
+            self._remember(unused[0])
+        self._spare += [unit.entry for unit in unused]
         super()._drop(slot)
 
     def doing(self, link: Link, position: int) -> str:

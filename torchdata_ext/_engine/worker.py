@@ -22,6 +22,7 @@ from torchdata_ext._engine.pooled_role import Pooled
 from torchdata_ext._engine.role import Cancelled
 from torchdata_ext._engine.stream_role import Stream
 from torchdata_ext._engine.torch_role import TorchWorker
+from torchdata_ext._plan import epoch_calls
 from torchdata_ext._plan.branch import Branch
 from torchdata_ext._plan.scope import Scope
 from torchdata_ext._plan.tail import Tail
@@ -60,6 +61,7 @@ def main(sock: socket.socket, job: jobs.Job | bytes | None) -> None:
         else:
             with contextlib.suppress(EOFError):
                 worker.serve()
+            worker.close()
         _flush_output()  # also first, in case a finalizer takes too long
         children.run_finalizers()
         _flush_output()
@@ -89,6 +91,7 @@ class Worker:
         self._channel = Mailbox(channel)
         self._serial = 0
         self._running = False
+        self._stateful: bool | None = None  # None until it has been looked for in this epoch
         self._idle_s = 0.0
         self.cells[status.PHASE] = status.WORKING  # the user's code runs from here on
         if self.cells[status.CANCELLED] == status.DISMISSED:
@@ -149,7 +152,10 @@ class Worker:
                 self._serial, self._running, self._idle_s = message.serial, True, 0.0
                 self._channel.begin_epoch()
                 self._logbook.begin(started)
+                self._stateful = self._stateful or None
                 self._role.begin(message)
+                while epoch_calls.unrepeatable:
+                    self.warn("set_epoch", epoch_calls.unrepeatable.pop())
             else:
                 self._answer(message, started)
             self._role.look_ahead()
@@ -165,12 +171,23 @@ class Worker:
         reply, files = self._role.run(task)
         now = time.perf_counter()
         memory = self._logbook.recent_memory(now)
+        stateful = isinstance(reply.result, m.Exhausted) and self._has_state()
         usage = self._logbook.report_if_due(now, self._role.meter)
-        timed = m.Reply(*reply[:4], now - started, self._idle_s, memory, usage, reply.digest)
+        timed = m.Reply(*reply[:4], now - started, self._idle_s, memory, usage, reply.digest, stateful)
         self._idle_s = 0.0
         self.cells[status.POSITION] = status.NOWHERE
         self._channel.send(timed, files)
         close_all(files)
+
+    def _has_state(self) -> bool:
+        if self._stateful is None:
+            self._stateful = self._state is not None and self._state.changed()
+        return self._stateful
+
+    def close(self) -> None:
+        """Let an unfinished stream's ``finally`` clauses run."""
+        with contextlib.suppress(Exception):
+            self._role.close()
 
     def _end(self, release: bool) -> None:
         self.cells[status.PHASE] = status.RELEASING
@@ -184,6 +201,7 @@ class Worker:
             heap.trim()
         after = self._logbook.memory()
         report = self._logbook.report(self._role.meter, before - after)
-        stateful = self._state is not None and self._state.changed()
+        self._stateful = self._stateful or None  # a hook may have changed something since
+        stateful = self._has_state()
         self.cells[status.PHASE] = status.IDLE
         self._channel.send(m.Ended(after, failure, report, stateful))

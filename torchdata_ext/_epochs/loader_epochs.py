@@ -67,8 +67,10 @@ class LoaderEpochs:
         if position and position["ranks"] != rank.total:
             problem = checkpoint.other_count("world size", position["ranks"], rank.total)
             raise ValueError(f"{problem} Resume with the saved one, or from the end of an epoch.")
+        if last is not None:
+            last.drop_iterators()
         if last is not None and (state is not None or not _can_go_on(last.engine, settings)):
-            last.engine.close()
+            last.stop(keep_workers=False)
             last = None
         self._count_epoch(loader, settings, state)
         if settings.mode == "torch" and last is None and state is None:

@@ -54,8 +54,13 @@ class Pass:
             self.also_done.remove(self.done)
             self.done += 1
 
+    def drop_iterators(self) -> None:
+        if self.reader is not None:
+            self.reader.close()
+
     def stop(self, keep_workers: bool) -> None:
         if not keep_workers:
+            self.drop_iterators()
             self.engine.close()
         elif self.engine.batches() is self._batches:
             self.engine.end()

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext._engine.notices import Notices
+from torchdata_ext._engine.replay import REPLAY_DIFFERS
 from torchdata_ext._epochs import torch_samplers
 from torchdata_ext._epochs.sampler_draws import SamplerDraws
-from torchdata_ext._plan.digest import REPLAY_DIFFERS, digest
+from torchdata_ext._plan.digest import digest
 from torchdata_ext._plan.seeding import mix
 
 END: Any = object()
@@ -53,6 +54,10 @@ class SamplerReader:
                     return
             except Exception:
                 continue
+
+    def close(self) -> None:
+        """Drop the sampler's iterator, so that its ``finally`` clauses run when they do under torch."""
+        self._next, self._expected = functools.partial(next, iter(()), END), None
 
     def saved(self) -> list[int] | None:
         """For ``expect`` in a resumed run."""

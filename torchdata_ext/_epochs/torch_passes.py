@@ -79,6 +79,11 @@ class TorchPass(Pass):
             if is_new:
                 return batch
 
+    def stop(self, keep_workers: bool) -> None:
+        if not keep_workers:
+            self.torchs.close()
+        super().stop(keep_workers)
+
     def _note_replayed(self, batch: Any) -> None:
         self.tally.batches -= type(batch) is not Failed
         self._to_replay -= 1
@@ -151,6 +156,8 @@ class TorchInlinePass(Pass):
         return batch
 
     def stop(self, keep_workers: bool) -> None:
+        self.drop_iterators()
+        self._torchs.close()
         if self.tally.ended is None:
             self.tally.note_end()
             heap.trim()

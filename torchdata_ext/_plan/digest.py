@@ -11,15 +11,13 @@ import itertools
 import os
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from torchdata_ext._plan.scope import attributes
-from torchdata_ext._plan.seeding import mix
+from torchdata_ext._plan.attributes import attributes
 from torchdata_ext._transport.codec import ATOMS, is_dense
 
 _WHOLE_BYTES = 32 << 10
@@ -27,12 +25,6 @@ _SAMPLED = 1024  # elements of a larger array or container
 _MOST_CONTAINERS = 4096
 _DEEPEST = 8
 _NUMBERS = frozenset({int, float, bool, type(None)})
-
-REPLAY_DIFFERS = (
-    "{} gave other items when it was replayed, so items of this epoch may be lost or repeated. To resume it "
-    "exactly, it needs a state_dict() and load_state_dict() of its own, saved with your checkpoint, or an "
-    "order that depends only on a seed and on the epoch given to set_epoch()."
-)
 
 
 def digest(value: Any, objects: bool = True, most: int = _SAMPLED) -> int:
@@ -74,11 +66,14 @@ class _Digester:
         if issubclass(cls, np.ndarray):
             return [value.size, *value.flat[:: 1 + value.size // most]]
         if issubclass(cls, (list, tuple)):
-            return [len(value), *value[:: 1 + len(value) // most]]
+            base: Any = list if issubclass(cls, list) else tuple  # a subclass may index in its own way
+            length = base.__len__(value)
+            return [length, *base.__getitem__(value, slice(None, None, 1 + length // most))]
         if issubclass(cls, deque):
             return [len(value), *itertools.islice(value, most)]
-        if issubclass(cls, dict) or (self._objects and issubclass(cls, Mapping)):
-            return [len(value), *itertools.chain.from_iterable(itertools.islice(value.items(), most))]
+        if issubclass(cls, dict):
+            entries = itertools.islice(dict.items(value), most)
+            return [dict.__len__(value), *itertools.chain.from_iterable(entries)]
         if not self._objects or callable(value) or issubclass(cls, (Dataset, BaseException)):
             return []
         if issubclass(cls, (bytearray, memoryview)):
@@ -108,30 +103,3 @@ def _add_array(array: np.ndarray, crc: int, most: int) -> int:
     for step in (row * (1 + array.size // row // most), array.size // most | 1):
         crc = zlib.crc32(array.flat[::step].tobytes(), crc + array.size)
     return crc
-
-
-class Digested:
-    """Passes a stream's items on, and keeps a digest of all that it has passed on."""
-
-    def __init__(self, items: Iterator[Any], sought: int | None = None) -> None:
-        self.value = 0
-        self.first: int | None = None  # the digest of the first item
-        self.sought = sought  # the digest of an item to look out for; None once it has come
-        self._items = items
-
-    def __iter__(self) -> Digested:
-        return self
-
-    def __next__(self) -> Any:
-        try:
-            item = next(self._items)
-        except StopIteration:
-            self._items = iter(())  # some sources would start again
-            raise
-        own = item if type(item) is int else digest(item)
-        self.value = mix(self.value, own)
-        if self.first is None:
-            self.first = own
-        if own == self.sought:
-            self.sought = None
-        return item

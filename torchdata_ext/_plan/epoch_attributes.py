@@ -93,6 +93,8 @@ def _accesses(cls: type, method: str) -> Accesses:
             _read(code, name == "set_epoch", found)
             named.update(code.co_names)
             names += [other for other in code.co_names if other not in names]
+            if name not in code.co_names:  # it does not call the method that it overrides
+                break
     return found._replace(names=frozenset(named))
 
 
@@ -123,13 +125,19 @@ def overwritten_names(obj: object) -> set[str]:
     return {path[0] for path, _ in found.stores if path and path not in found.loads}
 
 
-def is_shared(obj: object) -> bool:
+def _is_shared(value: object) -> bool:
+    shared: Any = SynchronizedBase, BaseProxy, ctypes.Array, ctypes.c_int.__base__
+    return isinstance(value, shared) or (isinstance(value, torch.Tensor) and value.is_shared())
+
+
+def uses_shared_memory(obj: object) -> bool:
     """Whether ``set_epoch`` works on memory that other processes see."""
-    shared = SynchronizedBase, BaseProxy, ctypes.Array, ctypes.c_int.__base__
-    return any(
-        isinstance(value, shared) or (isinstance(value, torch.Tensor) and value.is_shared())  # type: ignore[arg-type]
-        for value in named_values(obj)
-    )
+    return any(map(_is_shared, named_values(obj)))
+
+
+def stores_privately(obj: object) -> bool:
+    """Whether ``set_epoch`` stores anything that other processes do not see."""
+    return any(not _is_shared(getattr(obj, str(path[0]), None)) for path, _ in accesses(obj).stores if path)
 
 
 def stored_epoch(obj: object) -> int | None:
@@ -152,14 +160,13 @@ def evidence(obj: object) -> Evidence:
             vars(base)[path[0]] for base in type(obj).__mro__ if len(path) == 1 and path[0] in vars(base)
         ]
         computed = len(path) > 1 or any(first is _COMPUTED or first is _ARGUMENT for first in firsts)
-        if source is not _ARGUMENT and source is not _COMPUTED:
-            continue
+        constants = [first for first in firsts if first is None or isinstance(first, numbers.Real)]
         if not isinstance(value, numbers.Real):
             blank = value is None or value is _MISSING or (isinstance(value, Sized) and not len(value))
             built = computed or any(first is not None for first in firsts)
             verdicts.append(Evidence.NONE if blank or built else Evidence.SET)
-        elif value == 0:
+        elif value == 0 and (computed or not constants or 0 in constants):
             verdicts.append(Evidence.AT_ZERO)
-        elif value != -1 and not any(type(first) is type(value) and first == value for first in firsts):
-            verdicts.append(Evidence.PERHAPS_SET if computed and source is _COMPUTED else Evidence.SET)
+        elif value != -1 and value not in constants:
+            verdicts.append(Evidence.PERHAPS_SET if computed and source is not _ARGUMENT else Evidence.SET)
     return max(verdicts, key=lambda verdict: verdict.value)

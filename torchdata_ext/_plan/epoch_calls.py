@@ -23,12 +23,14 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from torchdata_ext._plan import epoch_attributes, generators
+from torchdata_ext._plan.digest import digest
 from torchdata_ext._plan.epoch_attributes import Evidence
 
 _MOST_CALLS = 256  # a new worker repeats at most these for each object
 
 _serials = itertools.count(1)
 _thread = threading.local()
+unrepeatable: deque[str] = deque(maxlen=1)  # a warning that a worker is yet to pass on
 
 
 class Call(NamedTuple):
@@ -37,7 +39,7 @@ class Call(NamedTuple):
     serial: int
     token: int  # of the object's history
     within: int | None  # the token of a wrapper whose own ``set_epoch`` made this call
-    arguments: bytes  # with the states of the generators that it drew from, so that a repeat draws the same
+    arguments: bytes  # with the generators' states and digests of its effect, so that a repeat can match it
 
 
 class HookOrders(NamedTuple):
@@ -101,6 +103,7 @@ def _call_and_record(function: Any, obj: object, args: tuple[Any, ...], kwargs: 
     if record is None or record.pid != os.getpid() or outer in (0, record.history.token):
         return function(obj, *args, **kwargs)
     before = [(generator, generators.get_state(generator)) for generator in _generators_of(obj)]
+    began_with = _digest_of(obj)
     with _calling(record.history.token):
         result = function(obj, *args, **kwargs)
     drawn = {
@@ -108,8 +111,12 @@ def _call_and_record(function: Any, obj: object, args: tuple[Any, ...], kwargs: 
         for number, (generator, state) in enumerate(before)
         if generators.plain(state) != generators.plain(generators.get_state(generator))
     }
-    _note(obj, record, outer, (args, kwargs, drawn))
+    _note(obj, record, outer, (args, kwargs, drawn, (began_with, _digest_of(obj))))
     return result
+
+
+def _digest_of(obj: object) -> int:
+    return digest(epoch_attributes.named_values(obj), objects=False)
 
 
 def _generators_of(obj: object) -> list[Any]:
@@ -117,21 +124,30 @@ def _generators_of(obj: object) -> list[Any]:
 
 
 def _call_again(obj: Any, arguments: bytes) -> None:
-    args, kwargs, drawn = pickle.loads(arguments)
+    args, kwargs, drawn, (began_with, ended_with) = pickle.loads(arguments)
+    begins_alike = _digest_of(obj) == began_with
     before = [generators.get_state(generator) for generator in generators.GLOBALS]
     for number, generator in enumerate(_generators_of(obj)):
         if number in drawn:
             generators.set_state(generator, drawn[number])
     obj.set_epoch(*args, **kwargs)
+    if begins_alike and _digest_of(obj) != ended_with:
+        unrepeatable.append(
+            f"{type(obj).__name__}.set_epoch() gave another result when a persistent worker repeated your "
+            "call, so items may be lost or repeated. Derive all that it does from its argument, or pass "
+            "hooks=False to keep such calls from the workers."
+        )
     for generator, state in zip(generators.GLOBALS, before, strict=True):
         generators.set_state(generator, state)
 
 
-def _note(obj: object, record: Record, within: int | None, arguments: tuple[Any, Any, Any]) -> None:
+def _note(obj: object, record: Record, within: int | None, arguments: tuple[Any, ...]) -> None:
     history = record.history
     history.evidence, record.stored = Evidence.SET, epoch_attributes.stored_epoch(obj)
-    if epoch_attributes.is_shared(obj):  # workers see it already, and an older call would set it back
-        return
+    if epoch_attributes.uses_shared_memory(obj):
+        history.calls.clear()  # an older call would set every process back
+        if not epoch_attributes.stores_privately(obj):
+            return
     with contextlib.suppress(Exception):  # arguments that do not pickle cannot reach a worker
         call = Call(next(_serials), history.token, within, cloudpickle.dumps(arguments))
         history.calls.append(call)
@@ -185,7 +201,7 @@ def watch(obj: object) -> Record:
         history = History(next(_serials), epoch_attributes.evidence(obj))
         return _register(obj, Record(history, 0, stored, os.getpid()))
     if stored not in (None, record.stored, record.history.counted_to):
-        _note(obj, record, None, ((stored,), {}, {}))
+        _note(obj, record, None, ((stored,), {}, {}, (None, None)))
     record.stored, record.pid = stored, os.getpid()
     return record
 

@@ -22,6 +22,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from torchdata_ext._plan import epoch_calls, graph
+from torchdata_ext._plan.attributes import attributes
 from torchdata_ext._plan.generators import GENERATORS, is_own
 from torchdata_ext._transport.codec import ATOMS
 
@@ -212,19 +213,6 @@ def in_library(module: str | None) -> bool:
 
 def _generators_in(namespace: Any) -> list[Any]:
     return [value for value in list(vars(namespace).values()) if issubclass(type(value), GENERATORS)]
-
-
-def attributes(obj: object) -> dict[str, Any]:
-    """An object's own attributes, without calling any code of its class."""
-    found: dict[str, Any] = {}
-    with contextlib.suppress(AttributeError):
-        found.update(object.__getattribute__(obj, "__dict__"))
-    for base in type(obj).__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            if type(slot) is types.MemberDescriptorType:
-                with contextlib.suppress(AttributeError):
-                    found[name] = slot.__get__(obj)
-    return found
 
 
 def _parts(obj: Any) -> Iterable[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import types
 from collections import OrderedDict
 from collections.abc import Container, Iterable
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchdata_ext._plan.attributes import attributes
 from torchdata_ext._plan.generators import GENERATORS
-from torchdata_ext._plan.scope import Scope, attributes, in_library
+from torchdata_ext._plan.scope import Scope, in_library
 from torchdata_ext._transport.codec import ATOMS
 from torchdata_ext._transport.measure import size_of
 
@@ -36,7 +38,11 @@ def shared_state(loading: Iterable[object], collating: Iterable[object]) -> str 
 def _can_carry_state(obj: Any, scope: Scope) -> bool:
     cls = type(obj)
     if issubclass(cls, type):
-        return not in_library(obj.__module__) and any(type(one) is obj for one in scope.objects.values())
+        if in_library(obj.__module__) or issubclass(obj, (enum.Enum, tuple, BaseException)):
+            return False
+        members = (value for name, value in vars(obj).items() if not name.startswith(("__", "_abc_")))
+        has_data = any(not hasattr(type(value), "__get__") for value in members)
+        return has_data or any(type(one) is obj for one in scope.objects.values())
     if issubclass(cls, _STATELESS):
         return False
     return (

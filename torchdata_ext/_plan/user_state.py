@@ -12,10 +12,11 @@ import torch
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from torchdata_ext._plan import epoch_attributes, epoch_calls
+from torchdata_ext._plan.attributes import attributes
 from torchdata_ext._plan.digest import digest
 from torchdata_ext._plan.generators import GENERATORS
 from torchdata_ext._plan.hooks import keeps_own_epochs
-from torchdata_ext._plan.scope import Scope, attributes, in_library
+from torchdata_ext._plan.scope import Scope, in_library
 
 _DATA = (list, tuple, dict, set, deque, np.ndarray, torch.Tensor)
 _CODE = (type, types.ModuleType, types.FunctionType, *GENERATORS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing.process
 import multiprocessing.util
+import sys
 from typing import Any
 
 _UNKNOWN_CODE = 255  # multiprocessing's own, for a fork server's child
@@ -38,5 +39,10 @@ def after_own_fork(name: str, number: int) -> None:
 
 
 def run_finalizers() -> None:
-    """Flush multiprocessing's queues and release its proxies, as its own children do when they exit."""
+    """Flush multiprocessing's queues and finish executors' work, as its own children do when they exit.
+
+    Other threads are not waited for, since one that never ends would delay the end of every epoch.
+    """
+    if (executors := sys.modules.get("concurrent.futures.thread")) is not None:
+        executors._python_exit()
     vars(multiprocessing.util)["_exit_function"]()

@@ -1,0 +1,20 @@
+"""Reading a user's object without running its code."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from typing import Any
+
+
+def attributes(obj: object) -> dict[str, Any]:
+    """An object's own attributes, without calling any code of its class."""
+    found: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError):
+        found.update(object.__getattribute__(obj, "__dict__"))
+    for base in type(obj).__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(slot) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):
+                    found[name] = slot.__get__(obj)
+    return found
