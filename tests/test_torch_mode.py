@@ -200,3 +200,11 @@ def test_a_worker_without_a_batch_may_take_long_to_start(monkeypatch):
     monkeypatch.setattr(intermission, "STOP_GRACE_S", 0.1)
     loader = ours(range(2), persistent_workers=True, worker_init_fn=time.sleep)
     assert [len(list(loader)) for _ in range(2)] == [1, 1]
+
+
+def test_a_worker_is_not_rebuilt_from_a_dataset_that_has_changed():
+    loader = ours(Samples(sample))
+    batches = iter(loader)
+    loader.dataset.length += 1
+    kill(loader.stats().worker_pids[0])
+    assert "the dataset has changed" in until_error(batches, WorkerError)[1]

@@ -6,7 +6,7 @@ import contextlib
 import select
 import time
 
-from torchdata_ext._engine.errors import WorkerError
+from torchdata_ext._engine.errors import CANNOT_REBUILD, WorkerError
 from torchdata_ext._engine.job import Job
 from torchdata_ext._engine.launcher import Forker, launcher
 from torchdata_ext._engine.link import Link
@@ -33,7 +33,14 @@ class Crew:
         self._workers, self._slots = plan.workers, plan.workers + len(jobs) - 1
         self._interchangeable = plan.interchangeable
         self.may_have_lost_a_lock = False  # a worker has died or been killed
-        self._launcher = launcher(jobs, method)
+        self._as_torch = plan.fetching is not None
+        self._launcher = launcher(jobs, method, direct=plan.workers if self._as_torch else 0)
+        if self._as_torch and isinstance(self._launcher, Forker):  # from the caller's thread, as torch does
+            try:
+                self.fill(mid_epoch=False)
+            except BaseException:
+                self.close()
+                raise
 
     @property
     def living(self) -> list[Link]:
@@ -43,7 +50,7 @@ class Crew:
         """Start a process for each slot that has none. They start up side by side."""
         failures = 0
         while (slot := self._empty_slot()) is not None:
-            if isinstance(self._launcher, Forker) and self._launcher.lost:
+            if isinstance(self._launcher, Forker) and self._launcher.needs_template:
                 if mid_epoch and self._can_do_without_more():
                     return
                 self._renew(self._launcher, mid_epoch, failures := failures + 1)
@@ -69,6 +76,10 @@ class Crew:
         if failures >= _TEMPLATE_TRIES:
             raise WorkerError(f"The process that forks the workers died {failures} times in a row. {advice}")
         if forker.outdated():
+            if self._as_torch:
+                raise WorkerError(
+                    f"A worker died, and the dataset has changed since it started. {CANNOT_REBUILD}"
+                )
             if mid_epoch:
                 raise WorkerError(
                     "A worker died, and so did the process that forks the workers. The dataset has changed "

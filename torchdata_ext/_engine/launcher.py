@@ -18,7 +18,7 @@ from torchdata_ext._engine import worker, worker_signals
 from torchdata_ext._engine.template import Template, TemplateLost
 from torchdata_ext._plan import user_state
 from torchdata_ext._plan.scope import Scope
-from torchdata_ext._system import children, forks
+from torchdata_ext._system import children, forks, inherited_pages
 from torchdata_ext._transport import codec
 
 
@@ -29,33 +29,46 @@ class Child(NamedTuple):
 
 
 class Forker:
-    """Forks workers from a template process. The crew owns it."""
+    """Forks workers from a template process. The crew owns it.
 
-    def __init__(self, work: list[jobs.Job]) -> None:
-        self._jobs = work
-        self.renew()
+    The first ``direct`` workers are forked from this process, as torch's are, and a template is made only
+    for a replacement. That saves its 5 MiB, but it then starts from this process as it is by that time.
+    """
+
+    def __init__(self, work: list[jobs.Job], direct: int) -> None:
+        self._jobs, self._direct = work, direct
+        self._template: Template | None = None
+        self._look_at_objects() if direct else self.renew()
 
     def _scope(self) -> Scope:
         return Scope(root for job in self._jobs for root in job.part.roots())
 
-    def renew(self) -> None:
-        """Make a template of the user's objects as they are now."""
+    def _look_at_objects(self) -> None:
         scope = self._scope()
         codec.share_classes((id(cls), cls) for cls in scope.classes)
         self._fingerprint = user_state.fingerprint(scope)
+        self._handlers = worker_signals.timer_handlers(scope.names)
+
+    def renew(self) -> None:
+        """Make a template of the user's objects as they are now."""
+        self._look_at_objects()
         with worker_signals.blocked():
-            self._template = Template(self._jobs, worker_signals.timer_handlers(scope.names))
+            self._template = Template(self._jobs, self._handlers)
 
     @property
-    def lost(self) -> bool:
-        return self._template.lost
+    def needs_template(self) -> bool:
+        return not self._direct and (self._template is None or self._template.lost)
 
     def outdated(self) -> bool:
-        """Whether a new template would have other data than the last."""
+        """Whether a new template would have other data than the first workers got."""
         return user_state.fingerprint(self._scope()) != self._fingerprint
 
     def start(self, job: int, sock: socket.socket) -> Child:
-        template = self._template
+        if (template := self._template) is None:
+            self._direct -= 1
+            inherited_pages.forget_lookups()
+            with worker_signals.blocked():
+                return _start("fork", _forked, (sock, self._jobs[job], self._handlers), [])
         pid = template.fork(job, sock)
 
         def reap() -> int | None:
@@ -67,7 +80,8 @@ class Forker:
         return Child(pid, [], reap)
 
     def close(self) -> None:
-        self._template.close()
+        if self._template is not None:
+            self._template.close()
 
 
 class Spawner:
@@ -87,28 +101,35 @@ class Spawner:
 
     def start(self, job: int, sock: socket.socket) -> Child:
         saved = self._saved[job]
-        context: Any = multiprocessing.get_context(self._method)
         arguments = (sock, None, saved.segments) if saved else (sock, jobs.Inherited(self._jobs[job]), [])
         survived = worker_signals.meant_for_the_caller()
-        process = context.Process(
-            target=_spawned, args=(survived, *arguments), name="torchdata_ext worker", daemon=True
-        )
         # A fork server would pass the block on to the user's own processes.
         with worker_signals.blocked() if self._method == "spawn" else contextlib.nullcontext():
-            children.start(process)
-
-        def reap() -> int | None:
-            if process.is_alive():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(process.pid, signal.SIGKILL)
-            return children.collect(process)
-
-        return Child(process.pid, [saved.file] if saved else [], reap)
+            return _start(self._method, _spawned, (survived, *arguments), [saved.file] if saved else [])
 
     def close(self) -> None:
         while self._saved:
             if saved := self._saved.pop():
                 saved.file.close()
+
+
+def _start(method: str, target: Callable[..., None], arguments: Any, files: list[io.FileIO]) -> Child:
+    context: Any = multiprocessing.get_context(method)
+    process = context.Process(target=target, args=arguments, name="torchdata_ext worker", daemon=True)
+    children.start(process)
+
+    def reap() -> int | None:
+        if process.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGKILL)
+        return children.collect(process)
+
+    return Child(process.pid, files, reap)
+
+
+def _forked(sock: socket.socket, job: jobs.Job, handlers: dict[int, Any]) -> None:
+    _plugs = worker.prepare_fork(handlers)
+    worker.main(sock, job)
 
 
 def _spawned(survived: set[int], sock: socket.socket, job: bytes | None, shared_memory: object) -> None:
@@ -117,10 +138,10 @@ def _spawned(survived: set[int], sock: socket.socket, job: bytes | None, shared_
     worker.main(sock, job)
 
 
-def launcher(work: list[jobs.Job], method: str | None) -> Forker | Spawner:
+def launcher(work: list[jobs.Job], method: str | None, direct: int) -> Forker | Spawner:
     method = (
         method
         or multiprocessing.get_start_method(allow_none=True)
         or multiprocessing.get_all_start_methods()[0]
     )
-    return Forker(work) if method == "fork" else Spawner(work, method)
+    return Forker(work, direct) if method == "fork" else Spawner(work, method)

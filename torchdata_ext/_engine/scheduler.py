@@ -33,6 +33,7 @@ DEEPEST_QUEUE = 16  # tasks for one worker
 class Link(Protocol):
     slot: int
     tasks: deque[Any]
+    lacks_state: bool
 
     @property
     def available(self) -> bool: ...

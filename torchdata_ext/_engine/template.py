@@ -10,7 +10,6 @@ The template collects a worker only when asked, so until then the worker's pid c
 from __future__ import annotations
 
 import contextlib
-import gc
 import multiprocessing
 import os
 import signal
@@ -85,12 +84,8 @@ class Template:
 
 
 def _serve(sock: socket.socket, jobs: list[Job], handlers: dict[int, Any]) -> None:
-    gc.freeze()
-    worker.prepare_process()
-    for number, handler in {**handlers, signal.SIGCHLD: signal.SIG_DFL}.items():
-        signal.signal(number, handler)
     channel = Channel(sock, blocking=True)
-    _plugs = inherited_pages.plug_holes()
+    _plugs = worker.prepare_fork(handlers)
     while True:
         try:
             (verb, value), files = channel.receive()

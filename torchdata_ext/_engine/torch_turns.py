@@ -56,10 +56,17 @@ class TorchScheduler(ReplicaScheduler):
             super().advance(now)
 
     def _exhausted(self) -> bool:
+        """A replacement must join this epoch even if nothing is left, since no later one can rebuild it."""
+        links = (link for link in self.context.links if link.slot not in self._lost_for_good)
+        return self._all_dealt() and not any(link.lacks_state for link in links)
+
+    def _all_dealt(self) -> bool:
         used_up = self.draining and not (self._spare or self._supply.groups)
         return self._fed_out or used_up or not self._rotation
 
     def _open_one(self) -> Turn | None:
+        if self._all_dealt():
+            return None
         group = m.Group([self._spare.pop()], 0) if self._spare else self._supply.take()
         if not isinstance(group, m.Group):
             self._fed_out = group is not None

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import io
 import os
+import signal
 import socket
 import sys
 import time
@@ -27,7 +28,7 @@ from torchdata_ext._plan.branch import Branch
 from torchdata_ext._plan.scope import Scope
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._plan.user_state import StateWatch
-from torchdata_ext._system import children, forks, heap, lifeline, threads
+from torchdata_ext._system import children, forks, heap, inherited_pages, lifeline, threads
 from torchdata_ext._transport.channel import Channel, close_all
 from torchdata_ext._transport.parcels import Attached
 
@@ -41,8 +42,17 @@ def prepare_process() -> None:
     heap.trim()
 
 
+def prepare_fork(handlers: dict[int, Any]) -> object:
+    """The same in a fork of the calling process, which keeps these signal handlers. Keep the result alive."""
+    gc.freeze()
+    prepare_process()
+    for number, handler in {**handlers, signal.SIGCHLD: signal.SIG_DFL}.items():
+        signal.signal(number, handler)
+    return inherited_pages.plug_holes()
+
+
 def main(sock: socket.socket, job: jobs.Job | bytes | None) -> None:
-    """Serve until the loader closes the channel. A worker forked from the template is given its job."""
+    """Serve until the loader closes the channel. A forked worker is given its job."""
     if not isinstance(job, jobs.Job):
         prepare_process()
     channel = Channel(sock, blocking=True)

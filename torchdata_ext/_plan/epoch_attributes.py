@@ -22,6 +22,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchdata_ext._transport.codec import is_dense
+
 Path = tuple[Any, ...]  # attribute names and constant keys, from ``self`` on
 _MISSING: Any = object()
 _COMPUTED: Any = object()
@@ -125,19 +127,20 @@ def overwritten_names(obj: object) -> set[str]:
     return {path[0] for path, _ in found.stores if path and path not in found.loads}
 
 
-def _is_shared(value: object) -> bool:
+def is_shared(value: Any) -> bool:
     shared: Any = SynchronizedBase, BaseProxy, ctypes.Array, ctypes.c_int.__base__
-    return isinstance(value, shared) or (isinstance(value, torch.Tensor) and value.is_shared())
+    cls = type(value)
+    return issubclass(cls, shared) or (cls is torch.Tensor and is_dense(value) and value.is_shared())
 
 
 def uses_shared_memory(obj: object) -> bool:
     """Whether ``set_epoch`` works on memory that other processes see."""
-    return any(map(_is_shared, named_values(obj)))
+    return any(map(is_shared, named_values(obj)))
 
 
 def stores_privately(obj: object) -> bool:
     """Whether ``set_epoch`` stores anything that other processes do not see."""
-    return any(not _is_shared(getattr(obj, str(path[0]), None)) for path, _ in accesses(obj).stores if path)
+    return any(not is_shared(getattr(obj, str(path[0]), None)) for path, _ in accesses(obj).stores if path)
 
 
 def stored_epoch(obj: object) -> int | None:

@@ -17,6 +17,7 @@ from torchdata_ext._plan.digest import digest
 from torchdata_ext._plan.generators import GENERATORS
 from torchdata_ext._plan.hooks import keeps_own_epochs
 from torchdata_ext._plan.scope import Scope, in_library
+from torchdata_ext._plan.seeding import state_digest
 
 _DATA = (list, tuple, dict, set, deque, np.ndarray, torch.Tensor)
 _CODE = (type, types.ModuleType, types.FunctionType, *GENERATORS)
@@ -33,9 +34,10 @@ def _instances(scope: Scope) -> list[Any]:
 
 
 def fingerprint(scope: Scope) -> int:
-    """A digest of a sample of all the data in a scope."""
+    """A digest of a sample of all the data in a scope that a fork would copy."""
     held = [value for obj in _instances(scope) for value in attributes(obj).values()]
-    return sum(digest(value, False, _FEW) for value in (*held, *scope.variables.values()))
+    held += [*scope.variables.values(), *map(state_digest, scope.generators)]
+    return sum(digest(value, False, _FEW) for value in held if not epoch_attributes.is_shared(value))
 
 
 class StateWatch:
