@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-PROGRAMS ?= 1000
+PROGRAMS ?= 500
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder

@@ -9,7 +9,7 @@ import pytest
 import torch
 from mishaps import kill, notices
 from programs import Buckets
-from support import DieOnce, keep_all, same
+from support import DieOnce, keep_all, same, wait_until
 from test_dataloader import seeded
 from test_resume import stored
 from torch.utils import data
@@ -239,6 +239,7 @@ def test_a_worker_that_dies_after_its_share_has_ended(mode):
         batches = iter(loader)
         list(itertools.islice(batches, 5))
         kill(loader.stats().worker_pids[0])
+        wait_until(lambda: loader.stats().restarts)  # a process's other threads take a moment to end
         list(batches)
         found = items(loader)
     assert sorted(found) == list(range(96)) if mode == "torch" else of_state_dict(said)
