@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import pickle
 import random
+import weakref
 
 import cloudpickle
 import pytest
@@ -480,3 +481,17 @@ def test_a_call_that_a_worker_cannot_repeat_is_warned_of():
             loader.dataset.set_epoch(epoch)
             list(loader)
     assert len(said) == 1 and "lost or repeated" in said[0] and "hooks=False" in said[0]
+
+
+@pytest.mark.parametrize(
+    "front", ["no workers", "new workers", "persistent", "service", "service, no workers"]
+)
+def test_data_that_the_caller_replaces_is_freed_at_once(front):
+    dataset = Staged()
+    dataset.table = torch.zeros(8)
+    old, loader = weakref.ref(dataset.table), make(dataset, front)
+    dataset.set_epoch(0)
+    list(loader)
+    dataset.table = torch.ones(8)
+    assert old() is None
+    loader.shutdown()

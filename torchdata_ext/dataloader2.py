@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import pickle
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from torchdata_ext import _compat, _lightning
 from torchdata_ext._epochs import checkpoint
 from torchdata_ext._plan import graph, planner
+from torchdata_ext._plan.branch import Caught, Raised
 from torchdata_ext.monitor._diagnosis import Diagnosis
 
 _compat.require_dataloader2("DataLoader2")
@@ -55,8 +56,8 @@ class DataLoader2(_stock.DataLoader2):
         self._invalidate()  # first: the last iterator may be collected while this epoch starts
         self._resumption.before_epoch(self)
         number = super().__iter__().iterator_id
-        if not isinstance(self._datapipe_iter, _Caught):
-            self._datapipe_iter: Any = _Caught(self._datapipe_iter)
+        if not isinstance(self._datapipe_iter, Caught):  # torchdata's iterator shuts down at an exception
+            self._datapipe_iter: Any = Caught(self._datapipe_iter)
         iterator = _Iterator(self, number)
         weakref.finalize(iterator, _dropped, weakref.ref(self), number).atexit = False  # type: ignore[misc]
         return iterator
@@ -160,32 +161,10 @@ def _dropped(reference: weakref.ref[DataLoader2], number: int) -> None:
             loader.reading_service.finalize_iteration()
 
 
-class _Raised(NamedTuple):
-    error: Exception
-
-
-class _Caught:
-    """Returns an exception instead of raising it, since torchdata's iterator would shut the loader down."""
-
-    def __init__(self, batches: Iterable[Any]) -> None:
-        self._batches: Any = batches
-
-    def __next__(self) -> Any:
-        try:
-            return next(self._batches)
-        except StopIteration:
-            raise
-        except Exception as error:
-            return _Raised(error)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._batches, name)
-
-
 class _Iterator(_stock.DataLoader2Iterator):
     def __next__(self) -> Any:
         batch = super().__next__()
-        if type(batch) is not _Raised:
+        if type(batch) is not Raised:
             return batch
         try:
             if self.dataloader.reading_service is not None:

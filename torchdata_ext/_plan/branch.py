@@ -59,13 +59,13 @@ class Raised(NamedTuple):
     error: Exception
 
 
-class _Caught:
-    """Gives an iterator's exceptions as results, so that a replay counts them too."""
+class Caught:
+    """Gives an iterator's exceptions as results, for a reader that must count or outlive them."""
 
     def __init__(self, results: Iterator[Any]) -> None:
         self._results = results
 
-    def __iter__(self) -> _Caught:
+    def __iter__(self) -> Caught:
         return self
 
     def __next__(self) -> Any:
@@ -75,6 +75,9 @@ class _Caught:
             raise
         except Exception as error:
             return Raised(error)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._results, name)
 
 
 def _lean(root: Pipe) -> tuple[Iterator[Any], Iterator[Any]]:
@@ -202,7 +205,7 @@ class BranchRunner:
         if self._branch.copies is None:
             return items_from(self._running, start, epoch.offset)
         items, self._items = _lean(self._running)
-        return _Caught(items) if self._branch.survives_errors else items
+        return Caught(items) if self._branch.survives_errors else items
 
     def stop(self) -> None:
         items, self._items = self._items, None

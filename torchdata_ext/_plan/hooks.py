@@ -47,6 +47,8 @@ class Hooks:
         ours = [obj for obj in scope.hooked if id(obj) not in self._independent.objects and self._loads(obj)]
         self.countable = [obj for obj in ours if _takes(obj, "set_epoch", 0)]
         self.releasable = [obj for obj in ours if _takes(obj, "release")]
+        scope.let_go_of_data()
+        self._independent.let_go_of_data()
 
     def _loads(self, obj: object) -> bool:
         """Tell the dataset, its parts, pipes and transforms from a reader that one of them merely holds."""

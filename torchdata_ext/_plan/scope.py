@@ -73,6 +73,10 @@ class Scope:
                 self._indirect, self._direct = [], False
             self._visit(*self._pending.popleft())
 
+    def let_go_of_data(self) -> None:
+        """Keep only the ids of what was met, so that data which the user drops is freed."""
+        self.objects, self.variables = dict.fromkeys(self.objects), {}
+
     def _note_parts(self, value: Any) -> None:
         self.parts.add(id(value.__self__ if type(value) is types.MethodType else value))
         if type(value) in (list, tuple, dict):

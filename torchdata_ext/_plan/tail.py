@@ -180,6 +180,7 @@ class TailRunner:
     def _scan(self) -> None:
         tail, self.scope = self.tail, Scope(self.tail.roots())
         self.owned = OwnedGenerators(self.scope, tail.loading(), tail.collating(), self._in_caller)
+        self.scope.let_go_of_data()
 
     def new_generators(self) -> list[Any]:
         """Those that the user's code has made while it loaded, and that nothing reseeds."""
