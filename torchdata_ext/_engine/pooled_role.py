@@ -119,10 +119,7 @@ class Pooled:
                     task.rows.buffer, offset + task.start * row_bytes, len(task.items) * row_bytes
                 )
         base, grain, self._has_loaded = tail.start_of(task.batch, task.size), tail.grain, True
-        of_dataset = self._runner.scope.objects
-        # What stays in this worker until it is collated is never copied, and may be anything.
-        stays = task.finish and (task.whole or task.allowance is None)
-        not_counted, screens = of_dataset if task.finish else (), not (tail.splits_anything or stays)
+        not_counted = self._runner.scope.objects if task.finish else ()
         entries: list[Any] = []
         loose, held, largest, halted = [], 0, 0, False
         check, write = host.check, _no_rows if target is None else target.write
@@ -136,8 +133,8 @@ class Pooled:
             if entry is None:
                 entry, size = sample, None
                 loose.append(row)
-                if screens and (odd := splitting.not_plain(sample, () if tail.only_joins else of_dataset)):
-                    return m.Reply(m.Indivisible(f"its samples hold {odd}")), []
+                if not task.finish and (refusal := self._refuse_to_send([sample])):
+                    return refusal
             del sample  # before the next one is made
             entries.append(entry)
             size = size or added_size(entry, not_counted)
@@ -155,6 +152,8 @@ class Pooled:
             host.check(status.finishing(task.batch))
             result, files = self._send(self._runner.join(entries, task.batch), task.room)
             halted = halted or (task.allowance is not None and result.extent > task.allowance)
+        elif task.finish and (refusal := self._refuse_to_send(entries)):  # the budget has cut it short
+            return refusal
         else:
             try:
                 numbers_only = plain_bytes and not loose
@@ -171,6 +170,13 @@ class Pooled:
             result = Piece(task.start, len(entries), parcel, frozenset(loose))
             per_sample = max(per_sample, -(-parcel.extent // len(entries)))
         return m.Reply(result, per_sample, halted, described), files
+
+    def _refuse_to_send(self, samples: list[Any]) -> Answer | None:
+        """An answer, if the user's code could tell that these samples have left this worker."""
+        if self._tail.splits_anything:
+            return None
+        odd = splitting.not_plain(samples, () if self._tail.only_joins else self._runner.scope.objects)
+        return (m.Reply(m.Indivisible(f"its samples hold {odd}")), []) if odd else None
 
     def _send(self, batch: Any, room: parcels.Room | None) -> tuple[parcels.Parcel, Files]:
         return self._host.buffers.place(pack(batch, self._last_stage, batch), room)
