@@ -24,7 +24,7 @@ test-matrix:
 
 soak: $(READY)
 	$(BIN)/python -m benchmarks.soak $(ARGS)
-	ORACLE_PROGRAMS=$(PROGRAMS) $(BIN)/python -m pytest --numprocesses 2 --quiet tests/test_oracle.py
+	ORACLE_PROGRAMS=$(PROGRAMS) $(BIN)/python -m pytest --numprocesses 2 --quiet tests/loaders/test_oracle.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -27,8 +27,8 @@ def _state_before_last_batch(items: int) -> dict:
         state = loader.state_dict()
         service = json.loads(state["service"])
         service["position"]["batches"] = len(loader) - 1
-    service = checkpoint.seal("MemoryAwareReadingService", service)
-    return checkpoint.seal("DataLoader2", {**state, "service": json.dumps(service)})
+    service = checkpoint.encode("MemoryAwareReadingService", service)
+    return checkpoint.encode("DataLoader2", {**state, "service": json.dumps(service)})
 
 
 def main() -> None:

@@ -15,7 +15,9 @@ os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_OFFLINE="1")  # before an
 
 import torchdata_ext
 
-multiprocessing.set_forkserver_preload(["torchdata_ext", "pytest"])  # or each worker imports torch
+multiprocessing.set_forkserver_preload(
+    ["torchdata_ext.dataloader2", "pytest"]
+)  # or each worker imports torch
 
 _HELPERS = ("resource_tracker", "multiprocessing.forkserver")  # multiprocessing's own, for the whole run
 

@@ -101,7 +101,7 @@ def worker_pids(loader):
     return loader.reading_service.stats().worker_pids
 
 
-def template_pid(loader):
+def fork_server_pid(loader):
     return psutil.Process(worker_pids(loader)[0]).ppid()
 
 

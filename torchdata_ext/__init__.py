@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from torchdata_ext import _compat
+from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._engine.errors import WorkerError
-from torchdata_ext._plan.seeding import rng
+from torchdata_ext._rng.seeding import rng
 from torchdata_ext.dataloader import DataLoader
 from torchdata_ext.datapipes import bounded_prefetch, bounded_shuffle, cached_map, probe  # noqa: F401  (they register)
 from torchdata_ext.datapipes.from_dataset import from_dataset
@@ -15,6 +16,10 @@ from torchdata_ext.datapipes.memmap_array import MemmapArray
 from torchdata_ext.datapipes.shared_list import SharedList
 from torchdata_ext.datapipes.video_frames import VideoFrames
 from torchdata_ext.monitor.memory_monitor import MemoryMonitor
+
+if TYPE_CHECKING:
+    from torchdata_ext.dataloader2 import DataLoader2
+    from torchdata_ext.reading_service import MemoryAwareReadingService
 
 __all__ = [
     "DataLoader",
@@ -27,16 +32,22 @@ __all__ = [
     "from_dataset",
     "rng",
 ]
-_NEED_DATALOADER2 = ("DataLoader2", "MemoryAwareReadingService")
-
-if TYPE_CHECKING or _compat.HAS_DATALOADER2:
-    from torchdata_ext.dataloader2 import DataLoader2
-    from torchdata_ext.reading_service import MemoryAwareReadingService
-
+if torchdata_compat.has_dataloader2():
     __all__ += ["DataLoader2", "MemoryAwareReadingService"]
-else:
 
-    def __getattr__(name: str) -> Any:
-        if name in _NEED_DATALOADER2:
-            _compat.require_dataloader2(name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# These need torchdata, so each is imported on first use.
+_LAZY_MODULES = {"DataLoader2": "dataloader2", "MemoryAwareReadingService": "reading_service"}
+
+torchdata_compat.prepare_torch()
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return getattr(__getattr__(_LAZY_MODULES[name]), name)
+    if name in _LAZY_MODULES.values():
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeVar
 import torch.utils.data
 from torch.utils.data.graph_settings import apply_shuffle_settings
 
-from torchdata_ext import _lightning
-from torchdata_ext._engine.engine import Engine
+from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.settings import MODES, Settings
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._epochs.loader_epochs import LoaderEpochs
 from torchdata_ext._epochs.loader_iterator import LoaderIterator
+from torchdata_ext._integrations import lightning
 from torchdata_ext._plan import graph
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
@@ -96,7 +96,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             name for name in self.__given if name not in vars(self) and not hasattr(type(self), name)
         ]
         vars(self).update({name: self.__given[name] for name in self.__attributes})
-        self.__epochs, self.__resumption = LoaderEpochs(), _lightning.Resumption()
+        self.__epochs, self.__resumption = LoaderEpochs(), lightning.Resumption()
         self.__engine()  # wrong arguments fail here
 
     def __options(self) -> dict[str, Any]:
@@ -175,12 +175,12 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def diagnose(self) -> Diagnosis:
         """Return what slows the loader or takes its memory, each with its evidence and the change to make."""
-        return diagnose(self.__epochs.tallies, self.__settings().fixed_window())
+        return diagnose(self.__epochs.history, self.__settings().fixed_window())
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as plain data."""
         return self.__epochs.save(
-            self, self.__settings(), _lightning.has_ended_epoch(), _lightning.unused_batches()
+            self, self.__settings(), lightning.has_ended_epoch(), lightning.unused_batches()
         )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -8,13 +8,14 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from torchdata_ext import _compat, _lightning
+from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._epochs import checkpoint
+from torchdata_ext._integrations import lightning
 from torchdata_ext._plan import graph, planner
-from torchdata_ext._plan.branch import Caught, Raised
+from torchdata_ext._plan.branch import ErrorsAsResults, Raised
 from torchdata_ext.monitor._diagnosis import Diagnosis
 
-_compat.require_dataloader2("DataLoader2")
+torchdata_compat.require_dataloader2("DataLoader2")
 
 from torchdata.dataloader2 import dataloader2 as _stock  # noqa: E402
 
@@ -31,7 +32,7 @@ class DataLoader2(_stock.DataLoader2):
 
     def __init__(self, datapipe: Any, datapipe_adapter_fn: Any = None, reading_service: Any = None) -> None:
         super().__init__(None, datapipe_adapter_fn, None)
-        self._resumption = _lightning.Resumption()
+        self._resumption = lightning.Resumption()
         if reading_service is not None and (
             isinstance(reading_service, type) or not hasattr(reading_service, "initialize_iteration")
         ):
@@ -45,7 +46,7 @@ class DataLoader2(_stock.DataLoader2):
 
     def _adopt(self, datapipe: Any) -> None:
         for adapter in self.datapipe_adapter_fns or ():
-            datapipe = _compat.adapt(adapter, datapipe, graph.pipes)
+            datapipe = torchdata_compat.adapt(adapter, datapipe, graph.pipes)
         self.datapipe = datapipe
         self._datapipe_before_reading_service_adapt = graph.clone(datapipe)
         if isinstance(self.reading_service, MemoryAwareReadingService):
@@ -56,8 +57,10 @@ class DataLoader2(_stock.DataLoader2):
         self._invalidate()  # first: the last iterator may be collected while this epoch starts
         self._resumption.before_epoch(self)
         number = super().__iter__().iterator_id
-        if not isinstance(self._datapipe_iter, Caught):  # torchdata's iterator shuts down at an exception
-            self._datapipe_iter: Any = Caught(self._datapipe_iter)
+        if not isinstance(
+            self._datapipe_iter, ErrorsAsResults
+        ):  # torchdata's iterator shuts down at an exception
+            self._datapipe_iter: Any = ErrorsAsResults(self._datapipe_iter)
         iterator = _Iterator(self, number)
         weakref.finalize(iterator, _dropped, weakref.ref(self), number).atexit = False  # type: ignore[misc]
         return iterator
@@ -103,9 +106,9 @@ class DataLoader2(_stock.DataLoader2):
             "service": saved and saved.decode("latin-1"),
             "seed": None if self._seed is None else int(self._seed),
             "seed_is_new": self._reset_seed,
-            "generator": _compat.generator_state(self._seed_generator),
+            "generator": torchdata_compat.generator_state(self._seed_generator),
         }
-        return checkpoint.seal("DataLoader2", body)
+        return checkpoint.encode("DataLoader2", body)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next ``iter()`` go on from a state. This loader's own graph is kept."""
@@ -113,11 +116,11 @@ class DataLoader2(_stock.DataLoader2):
             saved = state_dict[_stock.READING_SERVICE_STATE_KEY_NAME]
             own = None, True, pickle.dumps(self._seed_generator)  # torchdata 0.6.1 saves no seed
             seed, seed_is_new, pickled, *_ = state_dict.get("randomness_state", own)
-            generator = _compat.generator_state(pickle.loads(pickled))
+            generator = torchdata_compat.generator_state(pickle.loads(pickled))
             if self.datapipe is None:
                 self._adopt(_stock.deserialize_datapipe(state_dict[_stock.SERIALIZED_DATAPIPE_KEY_NAME]))
         else:
-            state = checkpoint.unseal("DataLoader2", state_dict)
+            state = checkpoint.decode("DataLoader2", state_dict)
             seed, seed_is_new, generator = state["seed"], state["seed_is_new"], state["generator"]
             saved = state["service"] and state["service"].encode("latin-1")
         if self.datapipe is None:
@@ -126,7 +129,7 @@ class DataLoader2(_stock.DataLoader2):
             )
         self._restore(saved)
         self._seed, self._reset_seed = seed, seed_is_new
-        _compat.set_generator_state(self._seed_generator, generator)
+        torchdata_compat.set_generator_state(self._seed_generator, generator)
 
     def _restore(self, saved: bytes | None) -> None:
         service: Any = self.reading_service

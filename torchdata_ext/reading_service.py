@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import cloudpickle
 
-from torchdata_ext import _compat
+from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._engine import settings
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._epochs import checkpoint
@@ -18,7 +18,7 @@ from torchdata_ext._epochs.graph_engine import GraphEngine
 from torchdata_ext._epochs.seed_chain import SeedChain
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
-_compat.require_dataloader2("MemoryAwareReadingService")
+torchdata_compat.require_dataloader2("MemoryAwareReadingService")
 
 from torchdata.dataloader2 import CheckpointableReadingServiceInterface  # noqa: E402
 
@@ -145,7 +145,11 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
 
     def finalize_iteration(self) -> None:
         """End the epoch, and return once its buffers and heap are released."""
-        if self._engine is not None and not self._exiting() and not _compat.called_by_stale_iterator():
+        if (
+            self._engine is not None
+            and not self._exiting()
+            and not torchdata_compat.called_by_stale_iterator()
+        ):
             self._engine.end()
 
     def finalize(self) -> None:
@@ -160,11 +164,11 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
     def checkpoint(self) -> bytes:
         """Return the place after the last batch that was handed over, as JSON."""
         place = self._engine.save() if self._engine else {"graph": None}
-        return json.dumps(checkpoint.seal(_KIND, {**place, "seeds": self._seed_chain().saved()})).encode()
+        return json.dumps(checkpoint.encode(_KIND, {**place, "seeds": self._seed_chain().saved()})).encode()
 
     def restore(self, datapipe: Any, serialized_state: bytes) -> Any:
         """As ``initialize``, but go on from a ``checkpoint``. A state that is refused changes nothing."""
-        state = checkpoint.unseal(_KIND, serialized_state)
+        state = checkpoint.decode(_KIND, serialized_state)
         seeds = SeedChain(state["seeds"])
         engine = GraphEngine(datapipe, self._settings(), seeds)
         engine.load(state)
@@ -204,7 +208,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
 
     def diagnose(self) -> Diagnosis:
         """Return what slows the loader or takes its memory, each with its evidence and the change to make."""
-        return diagnose(self._engine.tallies if self._engine else (), self._settings().fixed_window())
+        return diagnose(self._engine.history if self._engine else (), self._settings().fixed_window())
 
     # ---- copies: the arguments alone
 

@@ -1,1 +1,1 @@
-"""Runs a plan: the scheduler, its budget, the worker processes and their loop."""
+"""Runs a plan. Each subpackage is one place where code runs; the modules here are shared by several."""

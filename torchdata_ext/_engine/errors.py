@@ -35,7 +35,7 @@ class CannotPool(WorkerError):
     """The head's items do not pickle. In auto mode, replicas take over."""
 
 
-class Failed(NamedTuple):
+class FailedBatch(NamedTuple):
     """An exception in the place of a batch, after which the epoch goes on."""
 
     error: Exception
@@ -43,14 +43,14 @@ class Failed(NamedTuple):
     digest: int = 0
 
 
-class Failure(NamedTuple):
+class ExceptionWrapper(NamedTuple):
     pickled: bytes | None
     pickled_class: bytes | None
     name: str
     report: str
 
     @staticmethod
-    def capture(error: BaseException, where: str, as_torch: bool = False) -> Failure:
+    def capture(error: BaseException, where: str, as_torch: bool = False) -> ExceptionWrapper:
         if isinstance(error, StageError) and error.__cause__ is not None:
             where, error = f"{where}, {error}", error.__cause__
         report = f"Raised in {where}:\n" + "".join(traceback.format_exception(error)).rstrip()
@@ -62,8 +62,8 @@ class Failure(NamedTuple):
         # StopIteration would end the epoch in silence, as it does under torch, and SystemExit the program.
         ordinary = isinstance(error, Exception) and not isinstance(error, Unsendable)
         if not ordinary or (isinstance(error, StopIteration) and not as_torch):
-            return Failure(None, None, type(error).__name__, report)
-        return Failure(_pickled(error), _pickled(type(error)), type(error).__name__, report)
+            return ExceptionWrapper(None, None, type(error).__name__, report)
+        return ExceptionWrapper(_pickled(error), _pickled(type(error)), type(error).__name__, report)
 
     def rebuild(self) -> Exception:
         try:

@@ -10,15 +10,15 @@ import dataclasses
 import io
 import operator
 import pickle
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
 
-from torchdata_ext._plan import epoch_calls
+from torchdata_ext._compat import multiprocessing_compat
+from torchdata_ext._plan import set_epoch_calls
 from torchdata_ext._plan.branch import Branch
 from torchdata_ext._plan.tail import Tail
-from torchdata_ext._plan.torch_fetching import Fetching
+from torchdata_ext._plan.torch_fetching import TorchFetcher
 from torchdata_ext._system import segments, shm
 from torchdata_ext._transport import codec, proxies
 from torchdata_ext._transport.memory_maps import MemoryMaps
@@ -27,7 +27,7 @@ from torchdata_ext._transport.shared_objects import SharedObjects
 
 @dataclasses.dataclass
 class Job:
-    part: Tail | Branch | Fetching
+    part: Tail | Branch | TorchFetcher
     workers: int
     groups: tuple[int, bool] | None = None  # for a head: the size of its groups, and drop_last
 
@@ -43,7 +43,7 @@ class _JobPickler(cloudpickle.CloudPickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type):
             self.classes.append(obj)
-        elif (watched := epoch_calls.describe(obj)) is not None:
+        elif (watched := set_epoch_calls.describe(obj)) is not None:
             self._watched.append(watched)
         for reduce in self._reducers:
             if (reduced := reduce(obj)) is not NotImplemented:
@@ -60,7 +60,7 @@ class _JobPickler(cloudpickle.CloudPickler):
 
 class _SpawningPickler(_JobPickler):
     dispatch_table: ClassVar[Any] = collections.ChainMap(
-        vars(ForkingPickler)["_extra_reducers"], _JobPickler.dispatch_table
+        multiprocessing_compat.START_REDUCERS, _JobPickler.dispatch_table
     )
 
 
@@ -111,5 +111,5 @@ def load(source: io.FileIO | bytes) -> Job:
     job = unpickler.load()
     codec.share_classes(unpickler.load())
     for watched in unpickler.load():
-        epoch_calls.adopt(*watched)
+        set_epoch_calls.adopt(*watched)
     return job

@@ -25,11 +25,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torchdata_ext._engine.errors import Failure
+from torchdata_ext._engine.errors import ExceptionWrapper
 from torchdata_ext._engine.stats import Usage
-from torchdata_ext._plan.seeding import Epoch
-from torchdata_ext._transport.delivery import Piece, RowBuffer
-from torchdata_ext._transport.parcels import Parcel, Room
+from torchdata_ext._rng.seeding import Epoch
+from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
+from torchdata_ext._transport.payloads import BufferRange, Payload
 
 
 class Setup(NamedTuple):
@@ -71,7 +71,7 @@ class Load(NamedTuple):
     start: int
     items: list[Any]
     rows: RowBuffer | None
-    room: Room | None
+    room: BufferRange | None
     finish: bool
     allowance: int | None
     revision: int
@@ -93,9 +93,9 @@ class Finish(NamedTuple):
     """Make a batch of its pieces."""
 
     batch: int
-    pieces: list[Piece]
+    pieces: list[BatchSlice]
     rows: RowBuffer | None
-    room: Room | None
+    room: BufferRange | None
     allowance: int | None
     revision: int
 
@@ -104,7 +104,7 @@ class Emit(NamedTuple):
     """Send result ``number`` of a stream. A worker that is at another number hands the task back."""
 
     number: int
-    room: Room | None
+    room: BufferRange | None
     allowance: int | None
     entry: Any = None  # under mode="torch": the sampler's pickled entry to make it of
 
@@ -126,7 +126,7 @@ class Indivisible(NamedTuple):
 class Skipped(NamedTuple):
     """A stream raised in the place of this result, and can go on."""
 
-    failure: Failure
+    failure: ExceptionWrapper
 
 
 class Group(NamedTuple):
@@ -146,7 +146,7 @@ class Several(NamedTuple):
 
 class Reply(NamedTuple):
     result: (
-        Piece | Several | Parcel | Group | Exhausted | Indivisible | Skipped | Failure | None
+        BatchSlice | Several | Payload | Group | Exhausted | Indivisible | Skipped | ExceptionWrapper | None
     )  # None: not done
     sample_bytes: int = 0  # held for each sample outside the rows, or the size of a result handed back
     halted: bool = False
@@ -177,12 +177,12 @@ class Notice(NamedTuple):
 class Broken(NamedTuple):
     """Start-up, or the start of an epoch, failed."""
 
-    failure: Failure
+    failure: ExceptionWrapper
 
 
 class Ended(NamedTuple):
     memory: int
-    failure: Failure | None
+    failure: ExceptionWrapper | None
     usage: Usage
     stateful: bool  # the user's objects now hold state that a new worker would lack
 

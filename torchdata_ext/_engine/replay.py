@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from torchdata_ext._engine.notices import Notices
+from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._plan.digest import digest
-from torchdata_ext._plan.seeding import mix
+from torchdata_ext._rng.seeding import mix
 
 _MASK = (1 << 64) - 1
 _RECENT = 64  # a trainer or a prefetching pipe may be some batches ahead of the place that is saved
@@ -21,7 +21,7 @@ REPLAY_DIFFERS = (
 )
 
 
-class Digested:
+class DigestingIterator:
     """Passes a stream's items on, and keeps a digest of all that it has passed on."""
 
     def __init__(self, items: Iterator[Any], sought: int | None = None) -> None:
@@ -30,7 +30,7 @@ class Digested:
         self.sought = sought  # the digest of an item to look out for; None once it has come
         self._items = items
 
-    def __iter__(self) -> Digested:
+    def __iter__(self) -> DigestingIterator:
         return self
 
     def __next__(self) -> Any:
@@ -48,7 +48,7 @@ class Digested:
         return item
 
 
-class Delivered:
+class DeliveredDigests:
     """One epoch's latest digests. The thread that takes its batches writes them."""
 
     def __init__(self, skipped: int = 0, expected: int | None = None) -> None:
@@ -74,20 +74,22 @@ class Delivered:
     def replay_differs(self) -> bool:
         return self.expected not in (None, self._recent[-1][1])
 
-    def check_replay(self, notices: Notices) -> None:
+    def check_replay(self, deferred: DeferredWarnings) -> None:
         if self.replay_differs():
-            notices.warn_once("replay", REPLAY_DIFFERS.format("The stream"))
-            notices.flush()
+            deferred.warn_once("replay", REPLAY_DIFFERS.format("The stream"))
+            deferred.flush()
 
 
-class Checked:
+class CheckedReplay:
     """Digests the batches that the calling process makes, and passes over those before a saved place."""
 
-    def __init__(self, batches: Iterator[Any], skip: int, expected: int | None, notices: Notices) -> None:
-        self.delivered = Delivered(skip, expected)
-        self._batches, self._skip, self._notices = Digested(batches), skip, notices
+    def __init__(
+        self, batches: Iterator[Any], skip: int, expected: int | None, deferred: DeferredWarnings
+    ) -> None:
+        self.delivered = DeliveredDigests(skip, expected)
+        self._batches, self._skip, self._deferred = DigestingIterator(batches), skip, deferred
 
-    def __iter__(self) -> Checked:
+    def __iter__(self) -> CheckedReplay:
         return self
 
     def __next__(self) -> Any:
@@ -96,10 +98,10 @@ class Checked:
             self.delivered.start_replay()
             for _ in itertools.islice(self._batches, skip):
                 self.delivered.note_head(self._batches.value)
-            self.delivered.check_replay(self._notices)
+            self.delivered.check_replay(self._deferred)
         batch = next(self._batches)
         self.delivered.note_head(self._batches.value)
         return batch
 
     def close(self) -> None:
-        self._batches = Digested(iter(()))
+        self._batches = DigestingIterator(iter(()))

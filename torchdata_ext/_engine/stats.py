@@ -7,9 +7,9 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
-from torchdata_ext._plan.meter import ProbeStats, Reading, add_probe
+from torchdata_ext._stages.meter import ProbeStats, Reading, add_probe
 from torchdata_ext._system import usage
-from torchdata_ext._system.usage import Counters
+from torchdata_ext._system.usage import ProcessCounters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Usage(NamedTuple):
     reading: Reading
     busy_s: float = 0.0
     head_busy_s: float = 0.0
-    counters: Counters = Counters()
+    counters: ProcessCounters = ProcessCounters()
     peak_growth: int = 0
     released: int = 0
     copied: int = 0
@@ -69,7 +69,7 @@ class Usage(NamedTuple):
 def total(parts: list[Usage]) -> Usage:
     stages: dict[str, float] = {}
     probes: dict[str, ProbeStats] = {}
-    counters, unsharded = Counters(), Counter[str]()
+    counters, unsharded = ProcessCounters(), Counter[str]()
     for part in sorted(parts, key=lambda part: not part.head_busy_s):
         counters = counters.plus(part.counters)
         unsharded.update(part.reading.unsharded)
@@ -90,7 +90,7 @@ def total(parts: list[Usage]) -> Usage:
 
 
 @dataclasses.dataclass
-class Tally:
+class EpochCounters:
     """An epoch's counters. Each has one writer: the consumer, or the scheduler's thread."""
 
     epoch: int
@@ -125,7 +125,7 @@ class Tally:
         return (self.ended or time.perf_counter()) - self.started
 
     @property
-    def only_a_look(self) -> bool:
+    def only_peeked(self) -> bool:
         """Whether the caller took at most the first batch, as in ``next(iter(loader))``."""
         return not self.complete and self.batches <= 1
 

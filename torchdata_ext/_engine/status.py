@@ -24,7 +24,7 @@ NOWHERE = -1  # as a position; below it, ``finishing(batch)``
 _TEXT_AT = 64
 _QUIET_S = 0.1
 BYTES = 64 << 10
-_INHERITED = re.compile(r'(?m)^  File ".*_engine/worker\.py".*\n(?:  .*\n?)*')
+_INHERITED = re.compile(r'(?m)^  File ".*_engine/worker/loop\.py".*\n(?:  .*\n?)*')
 
 
 def finishing(batch: int) -> int:

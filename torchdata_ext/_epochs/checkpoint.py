@@ -16,12 +16,12 @@ def _checksum(state: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
 
 
-def seal(kind: str, body: dict[str, Any]) -> dict[str, Any]:
+def encode(kind: str, body: dict[str, Any]) -> dict[str, Any]:
     state = json.loads(json.dumps({"format": f"torchdata_ext.{kind}", "version": VERSION, **body}))
     return {**state, "checksum": _checksum(state)}
 
 
-def unseal(kind: str, state: Any) -> dict[str, Any]:
+def decode(kind: str, state: Any) -> dict[str, Any]:
     """Check a state, given as a dict or as JSON, and return a copy of it."""
     try:
         state = json.loads(state if isinstance(state, (bytes, str)) else json.dumps(state))

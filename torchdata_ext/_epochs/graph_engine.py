@@ -6,19 +6,20 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from torchdata_ext import _compat, _lightning
+from torchdata_ext._compat import pipes_compat, torchdata_compat
 from torchdata_ext._engine import replay
-from torchdata_ext._engine.engine import Engine
+from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Usage
 from torchdata_ext._epochs import checkpoint, ranks
 from torchdata_ext._epochs.seed_chain import SeedChain
+from torchdata_ext._integrations import lightning
 from torchdata_ext._plan import graph, planner, sharding
 from torchdata_ext._plan.branch import Branch, BranchRunner
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.pipes import Junction, flow
-from torchdata_ext._plan.seeding import Epoch
 from torchdata_ext._plan.signature import passes_on, signature
+from torchdata_ext._rng.seeding import Epoch
 
 
 @dataclasses.dataclass
@@ -45,13 +46,15 @@ class GraphEngine(Engine):
         self._undivided = not (sharding.filters(root) or any(map(graph.is_sharding_point, graph.pipes(root))))
         self._own_shares = bool(sharding.own_sharders(root))
         # That service has told such a pipe its rank, which cannot be read back from it.
-        self._by_rank = settings.distributed or (self._own_shares and _compat.after_distributed_service())
+        self._by_rank = settings.distributed or (
+            self._own_shares and torchdata_compat.after_distributed_service()
+        )
         inner = Junction("batches")
         inner.port.open, inner.port.length = self.batches, lambda: self.plan.length()
         caller, self._graph, self._divisible = planner.split_off_caller(root, inner)
         self._caller = BranchRunner(Branch(caller))
         self._caller_pipes = [pipe for pipe in graph.pipes(caller) if pipe is not inner]
-        self._synced = any(_compat.kind(pipe) == "fullsync" for pipe in self._caller_pipes)
+        self._synced = any(pipes_compat.kind(pipe) == "fullsync" for pipe in self._caller_pipes)
         self.output = Junction("batches")
         self.output.port.open, self.output.port.length = self._open, self._length
         workers = settings.num_workers if self._divisible else 0
@@ -60,7 +63,7 @@ class GraphEngine(Engine):
         )
         super().__init__(planner.make_plan(self._graph, self._request), settings)
         if workers != settings.num_workers:
-            self._notices.warn(
+            self._deferred.warn(
                 "A pipe that cannot be replicated does not read exactly one replicable input, so the graph "
                 "runs in the calling process. Move that pipe to the end of the graph."
             )
@@ -70,7 +73,7 @@ class GraphEngine(Engine):
         self._position: _Position | None = None
         self._resuming = False
         self._handover: _Handover | None = None
-        self._made_here: replay.Checked | None = (
+        self._made_here: replay.CheckedReplay | None = (
             None  # if the caller's pipes make other batches of the workers'
         )
 
@@ -86,7 +89,7 @@ class GraphEngine(Engine):
 
     def update(self, settings: Settings) -> None:
         """Take arguments that were changed before the first epoch."""
-        if not self.tallies and settings != self.settings:
+        if not self.history and settings != self.settings:
             workers = settings.num_workers if self._divisible else 0
             self._replan(
                 workers=workers,
@@ -142,16 +145,16 @@ class GraphEngine(Engine):
         self.begin(epoch, position.batches if one_to_one else 0, None, expected if one_to_one else None)
         batches = iter(self._caller.root) if self._caller_pipes else self.batches()
         self._made_here = (
-            None if one_to_one else replay.Checked(batches, position.batches, expected, self._notices)
+            None if one_to_one else replay.CheckedReplay(batches, position.batches, expected, self._deferred)
         )
         batches = self._made_here or batches
         if lengths is not None and self._ranks is not None:
-            tally, own = self.tallies[-1], lengths[self._request.rank.number]
+            counters, own = self.history[-1], lengths[self._request.rank.number]
             if None in lengths:
-                batches = ranks.Polled(batches, self._ranks, tally)
+                batches = ranks.Polled(batches, self._ranks, counters)
             else:
                 batches = ranks.Counted(
-                    batches, own - position.batches, min(lengths) - position.batches, tally
+                    batches, own - position.batches, min(lengths) - position.batches, counters
                 )
         self._handover = _Handover(self, batches, position)
 
@@ -204,7 +207,7 @@ class GraphEngine(Engine):
                 f"The ranks stand at different places ({where}). Load one state on all of them."
             )
         position.shared, position.local, self._seeds.state = seeds[0]
-        _compat.set_generator_state(generator, self._seeds.state)
+        torchdata_compat.set_generator_state(generator, self._seeds.state)
         return list(lengths) if even else None
 
     def _finished(self, position: _Position) -> None:
@@ -229,7 +232,7 @@ class GraphEngine(Engine):
         return length
 
     def _release_caller(self) -> None:
-        self.tallies[-1].local_parts["caller"] = Usage(self._caller.meter.read())
+        self.history[-1].local_parts["caller"] = Usage(self._caller.meter.read())
         if self._handover is not None:
             if self._made_here is not None:
                 self._made_here.close()
@@ -252,10 +255,10 @@ class GraphEngine(Engine):
     # ---- checkpoints
 
     def save(self) -> dict[str, Any]:
-        over = self._position is not None and not self._resuming and _lightning.has_ended_epoch()
+        over = self._position is not None and not self._resuming and lightning.has_ended_epoch()
         position = None if over or self._position is None else dataclasses.asdict(self._position)
         if position and not self._resuming:
-            position["batches"] = max(0, position["batches"] - _lightning.unused_batches())
+            position["batches"] = max(0, position["batches"] - lightning.unused_batches())
             position["digest"], position["rank"] = self._digest(position["batches"]), self.plan.rank.number
         return {
             "graph": self._signature,
@@ -287,7 +290,7 @@ class GraphEngine(Engine):
         if problem and position:
             raise ValueError(f"{problem} Resume with the saved value.")
         if problem:
-            self._notices.warn(f"{problem} Later epochs will differ from those of the saved run.")
+            self._deferred.warn(f"{problem} Later epochs will differ from those of the saved run.")
         self._number, self._position, self._resuming = state["epoch"], position, position is not None
         self._looks = state.get("looks", 0)
 

@@ -10,19 +10,21 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from torchdata_ext._compat import TorchIterator
-from torchdata_ext._engine.engine import Engine
-from torchdata_ext._engine.notices import Notices
+from torchdata_ext._compat import torch_compat
+from torchdata_ext._compat.torch_compat import TorchIterator
+from torchdata_ext._engine.consumer.engine import Engine
+from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._engine.stats import Tally
+from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._epochs import checkpoint, ranks, torch_samplers
 from torchdata_ext._epochs.epoch_count import EpochCount
 from torchdata_ext._epochs.passes import Pass, Reach, SampledPass
 from torchdata_ext._epochs.sampler_draws import SamplerDraws
 from torchdata_ext._epochs.sampler_reader import SamplerReader
 from torchdata_ext._epochs.torch_passes import TorchInlinePass, TorchPass
-from torchdata_ext._plan import seeding, torch_loader
+from torchdata_ext._plan import torch_loader
 from torchdata_ext._plan.sharding import Rank
+from torchdata_ext._rng import seeding
 
 _READ_AHEAD = 16  # batches for each worker. With 32, tiny samples load 10% faster, but peak above torch
 
@@ -35,8 +37,8 @@ class LoaderEpochs:
     def __init__(self) -> None:
         self.engine: Engine | None = None  # the latest
         self.pending: dict[str, Any] | None = None  # a state that the next epoch starts from
-        self.tallies: list[Tally] = []
-        self._notices = Notices()
+        self.history: list[EpochCounters] = []
+        self._deferred = DeferredWarnings()
         self._pass: Pass | None = None
         self._draws: SamplerDraws | None = None
         self._seed: int | None = None
@@ -56,8 +58,8 @@ class LoaderEpochs:
         if number > 0 and not (settings.keeps_workers or first_seed):
             seed = seeding.mix(seed, ~number) >> 2
         plan = torch_loader.make_plan(loader, settings.mode, seed, ranks.current() or Rank())
-        self._watching = engine = Engine(plan, settings, self._notices)
-        engine.tallies = self.tallies
+        self._watching = engine = Engine(plan, settings, self._deferred)
+        engine.history = self.history
         return engine
 
     def start(self, loader: DataLoader, settings: Settings, last: Pass | None) -> Pass:
@@ -87,7 +89,7 @@ class LoaderEpochs:
         self._pass, self.pending = current, None
         current.facts = {**facts, "sampler_epoch": _epoch_of(_with_epoch(loader))}
         self._dataset_epoch = _epoch_of(torch_loader.dataset_of(loader))
-        self._notices.flush()
+        self._deferred.flush()
         return current
 
     def _count_epoch(self, loader: DataLoader, settings: Settings, state: dict[str, Any] | None) -> None:
@@ -110,7 +112,7 @@ class LoaderEpochs:
                 _with_epoch(loader).set_epoch(position["sampler_epoch"])
         elif set_to not in (None, -1, self._dataset_epoch):  # the caller has set it
             self._count.jump_to(set_to)
-        elif self._pass is not None and self._pass.only_a_look:
+        elif self._pass is not None and self._pass.only_peeked:
             self._count.looks += 1
         self._count.epoch += 1
         self._was_reseeded = reseeded or bool(state and state.get("reseeded"))
@@ -124,7 +126,9 @@ class LoaderEpochs:
         return seeding.Epoch(number, (shared,), (local,), stream_number=self._count.for_streams)
 
     def _reader(self, loader: DataLoader, entries: Any, position: Position) -> SamplerReader:
-        reader = SamplerReader(loader._index_sampler, entries, self._sampler_draws(loader), self._notices)
+        reader = SamplerReader(
+            torch_compat.index_sampler(loader), entries, self._sampler_draws(loader), self._deferred
+        )
         reader.expect(position.get("sampler") if position else None)
         return reader
 
@@ -152,7 +156,7 @@ class LoaderEpochs:
             engine,
             position,
             self._reader(loader, entries, position),
-            loader._index_sampler,
+            torch_compat.index_sampler(loader),
             torch_loader.fetches_whole_batches(loader),
             Reach(max(torchs, settings.fixed_window() or _READ_AHEAD * workers), torchs),
             loader.collate_fn,
@@ -173,12 +177,14 @@ class LoaderEpochs:
         workers, samples, entries = settings.num_workers, not _is_stream(loader), None
         with self._sampler_draws(loader):
             if self._seed is None or not workers:
-                entries = torch_samplers.iterate(loader._index_sampler) if samples else None
+                entries = torch_samplers.iterate(torch_compat.index_sampler(loader)) if samples else None
                 drawn = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
                 self._seed = (
                     int(drawn) if self._seed is None else self._seed
                 )  # no state could tell later draws
-            return torch_samplers.iterate(loader._index_sampler) if samples and workers else entries
+            return (
+                torch_samplers.iterate(torch_compat.index_sampler(loader)) if samples and workers else entries
+            )
 
     def _begin_as_torch(
         self, loader: DataLoader, settings: Settings, position: Position, last: Pass | None, unchecked: bool
@@ -192,7 +198,7 @@ class LoaderEpochs:
                 # The saved run's workers had their seed already, so this epoch must not draw one.
                 lost_seed, before = (
                     seeding.mix(self._seed, self._count.epoch) >> 2,
-                    seeding.Saved([_generator(loader)]),
+                    seeding.SavedStates([_generator(loader)]),
                 )
                 torchs = TorchIterator(loader)
                 before.restore()
@@ -209,11 +215,11 @@ class LoaderEpochs:
             inline = TorchInlinePass(engine, position, torchs, epoch)
             inline.reader = self._reader(loader, _entries(loader, torchs), position)
             if position:
-                inline.replay(expected, draws, self._notices)
+                inline.replay(expected, draws, self._deferred)
                 _require_same_start(position, inline.reader)
             return inline
         reach = last.reach if isinstance(last, TorchPass) else _torchs_reach(loader)
-        current = TorchPass(engine, position, torchs, reach, self._notices)
+        current = TorchPass(engine, position, torchs, reach, self._deferred)
         engine.begin(epoch, 0, current.supply)
         current.attach()
         try:
@@ -237,7 +243,7 @@ class LoaderEpochs:
         self, loader: DataLoader, settings: Settings, epoch_is_over: bool, unused: int
     ) -> dict[str, Any]:
         if self.pending is not None:
-            return checkpoint.seal("DataLoader", self.pending)
+            return checkpoint.encode("DataLoader", self.pending)
         current = None if epoch_is_over or self._pass is None or self._pass.ended else self._pass
         reader, count = current and current.reader, dataclasses.asdict(self._count)
         body = {
@@ -265,10 +271,10 @@ class LoaderEpochs:
                 "sampler": reader and reader.saved(),
                 "digest": engine.delivered.digest_after(current.done - unused) if is_replayed else None,
             }
-        return checkpoint.seal("DataLoader", body)
+        return checkpoint.encode("DataLoader", body)
 
     def load(self, loader: DataLoader, settings: Settings, saved: Any) -> None:
-        state = checkpoint.unseal("DataLoader", saved)
+        state = checkpoint.decode("DataLoader", saved)
         checkpoint.require_same("loader", state["dataset"], _signature(loader))
         workers, as_torch = (state["workers"], loader.num_workers), settings.mode == "torch"
         problem = None
@@ -311,7 +317,7 @@ def _torchs_reach(loader: DataLoader) -> int:
 
 
 def _entries(loader: DataLoader, torchs: TorchIterator) -> Any:
-    sampler = loader._index_sampler
+    sampler = torch_compat.index_sampler(loader)
     return torch_samplers.iterate(sampler) if torch_samplers.is_large(sampler) else torchs.entries
 
 

@@ -18,9 +18,9 @@ from typing import Any, NoReturn
 import psutil
 from torch.utils.data import DataLoader
 
-from torchdata_ext import _compat
-from torchdata_ext._engine.errors import Failed
-from torchdata_ext._engine.link import Link
+from torchdata_ext._compat import torch_compat
+from torchdata_ext._engine.errors import FailedBatch
+from torchdata_ext._engine.processes.handle import Link
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._epochs.loader_epochs import LoaderEpochs
 from torchdata_ext._epochs.passes import Pass
@@ -60,7 +60,10 @@ class LoaderIterator:
     def _reset(self, loader: DataLoader, first_iter: bool = False) -> None:
         self._settings = settings = self._settings_of(loader)
         self._dataset, self._num_workers, self._num_yielded = loader.dataset, loader.num_workers, 0
-        self._index_sampler, self._promised = loader._index_sampler, loader._IterableDataset_len_called
+        self._index_sampler, self._promised = (
+            torch_compat.index_sampler(loader),
+            torch_compat.reported_length(loader),
+        )
         # A loader holds its persistent iterator, and must not need the cycle collector to be freed.
         self._loader = weakref.ref(loader) if settings.keeps_workers else lambda: loader
         if settings.mode == "torch":  # there, an earlier ``iter()`` goes on with the new epoch
@@ -101,14 +104,14 @@ class LoaderIterator:
     def _next(self, slot: _Slot) -> Any:
         current, settings = slot.current or self._start(slot), self._settings
         try:
-            with _compat.profiled(bool(self._num_workers)):
+            with torch_compat.profiled(bool(self._num_workers)):
                 batch = current.next()
         except Exception as error:
             current.ended = isinstance(error, StopIteration)
             # After such an error, workers under mode="torch" are in a state that torch's never have.
             current.stop(settings.keeps_workers and (current.ended or settings.mode != "torch"))
             raise
-        if type(batch) is Failed:
+        if type(batch) is FailedBatch:
             try:
                 raise batch.error
             finally:

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine.engine import Engine
-from torchdata_ext._engine.errors import Failed
-from torchdata_ext._engine.feeds import Supply
-from torchdata_ext._engine.stats import Tally
+from torchdata_ext._engine.consumer.engine import Engine
+from torchdata_ext._engine.errors import FailedBatch
+from torchdata_ext._engine.scheduling.feeds import SamplerFeed
+from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._epochs.sampler_reader import END, SamplerReader
 from torchdata_ext._transport import items
 
@@ -32,18 +32,18 @@ class Pass:
         self.also_done: set[int] = set(position["also"] if position else ())  # and these, out of order
         self.facts: dict[str, Any] = {}  # for a checkpoint
         self._batches: Iterator[Any] = iter(())
-        self.tally = Tally(0)
+        self.counters = EpochCounters(0)
 
     def attach(self) -> None:
         """Call this once the engine has begun the epoch."""
-        self._batches, self.tally = self.engine.batches(), self.engine.tallies[-1]
+        self._batches, self.counters = self.engine.batches(), self.engine.history[-1]
 
     @property
-    def only_a_look(self) -> bool:
+    def only_peeked(self) -> bool:
         return not self.ended and self.done + len(self.also_done) <= 1
 
     def next(self) -> Any:
-        """The next batch, or a ``Failed`` in its place."""
+        """The next batch, or a ``FailedBatch`` in its place."""
         batch = next(self._batches)
         self.done += 1
         return batch
@@ -90,7 +90,7 @@ class SampledPass(Pass):
     ) -> None:
         """With ``whole``, each entry goes to the dataset in one piece."""
         super().__init__(engine, position)
-        self.reader, self.supply = reader, Supply()
+        self.reader, self.supply = reader, SamplerFeed()
         self._whole, self._reach, self._collate = whole, reach, collate
         self._exhausted = False
         self._empty: set[int] = set()  # a batch of no indices needs no worker
@@ -99,14 +99,14 @@ class SampledPass(Pass):
             self._length = len(sampler)
 
     @property
-    def only_a_look(self) -> bool:
-        return super().only_a_look and self.done < self._length
+    def only_peeked(self) -> bool:
+        return super().only_peeked and self.done < self._length
 
     def next(self) -> Any:
         self.read_ahead(coming=1)
         if self.done not in self._empty:
             batch = next(self._batches)
-            self._note_taken(self.tally.latest)
+            self._note_taken(self.counters.latest)
             return batch
         self._empty.remove(number := self.done)
         self._note_taken(number)
@@ -114,7 +114,7 @@ class SampledPass(Pass):
         try:
             return self._collate([])
         except Exception as error:
-            return Failed(error, number)
+            return FailedBatch(error, number)
 
     def read_ahead(self, coming: int) -> None:
         taken, reader = self.done + len(self.also_done) + coming, self.reader

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchdata_ext._engine.stats import Tally
+from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._plan.sharding import Rank
 
 _FAILED, _ENDED, _HAS_BATCH = range(3)
@@ -67,8 +67,8 @@ def _explained() -> Iterator[None]:
 class Counted:
     """Stops at a step that all ranks know beforehand."""
 
-    def __init__(self, batches: Iterator[Any], own: int, steps: int, tally: Tally) -> None:
-        self._batches, self._own, self._left, self._tally = batches, own, steps, tally
+    def __init__(self, batches: Iterator[Any], own: int, steps: int, counters: EpochCounters) -> None:
+        self._batches, self._own, self._left, self._counters = batches, own, steps, counters
         self._extra = own - steps
 
     def __iter__(self) -> Counted:
@@ -76,7 +76,7 @@ class Counted:
 
     def __next__(self) -> Any:
         if self._left <= 0:
-            self._tally.dropped_batches, self._tally.complete = self._extra, True
+            self._counters.dropped_batches, self._counters.complete = self._extra, True
             raise StopIteration
         try:
             batch = next(self._batches)
@@ -87,15 +87,15 @@ class Counted:
             ) from None
         self._left -= 1
         if not self._left:  # a trainer that counts its steps never asks for one more
-            self._tally.dropped_batches = self._extra
+            self._counters.dropped_batches = self._extra
         return batch
 
 
 class Polled:
     """Asks all ranks at each step whether they have a batch."""
 
-    def __init__(self, batches: Iterator[Any], ranks: Ranks, tally: Tally) -> None:
-        self._batches, self._ranks, self._tally = batches, ranks, tally
+    def __init__(self, batches: Iterator[Any], ranks: Ranks, counters: EpochCounters) -> None:
+        self._batches, self._ranks, self._counters = batches, ranks, counters
         self._ended = False
 
     def __iter__(self) -> Polled:
@@ -115,8 +115,8 @@ class Polled:
             return found[0]
         if verdict == _FAILED:
             raise RuntimeError("Loading failed on another rank. Its output has the cause.")
-        tally, steps = self._tally, self._tally.batches - len(found)
+        counters, steps = self._counters, self._counters.batches - len(found)
         rest = itertools.islice(self._batches, max(_LEAST_COUNTED, steps // 10))
-        tally.dropped_batches = len(found) + sum(1 for _ in rest)
-        tally.batches, tally.complete, self._ended = steps, True, True
+        counters.dropped_batches = len(found) + sum(1 for _ in rest)
+        counters.batches, counters.complete, self._ended = steps, True, True
         raise StopIteration

@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext._plan import seeding
-from torchdata_ext._plan.generators import GLOBALS, get_state, set_state
-from torchdata_ext._plan.scope import Scope
+from torchdata_ext._plan.object_scan import UserObjectScan
+from torchdata_ext._rng import seeding
+from torchdata_ext._rng.generators import GLOBALS, get_state, set_state
 
 _NAMES = "python", "numpy", "torch"
 _MOST_LATE_STATES = 512  # of about 3 KB each. A replay that needs more differs, and is warned of
@@ -31,7 +31,9 @@ class SamplerDraws:
     """``with`` this around every use of the sampler. The loader's epochs own it."""
 
     def __init__(self, *owners: object) -> None:
-        self._own = {f"{index} {type(g).__name__}": g for index, g in enumerate(Scope(owners).generators)}
+        self._own = {
+            f"{index} {type(g).__name__}": g for index, g in enumerate(UserObjectScan(owners).generators)
+        }
         self._generators = {**dict(zip(_NAMES, GLOBALS, strict=True)), **self._own}
         self._used = set(_NAMES)
         self._at_start: dict[str, Any] = {}
@@ -66,7 +68,7 @@ class SamplerDraws:
     def after_start(self, only_the_sampler_draws: bool = True) -> None:
         """Call this before the caller's code runs again."""
         with self:
-            self._left_at = self._left_at or list(seeding.Saved().marks())
+            self._left_at = self._left_at or list(seeding.SavedStates().marks())
             moved = {name for name in _NAMES if self._has_moved(name)}
         self._used = {*moved, *(name for late in self._late.values() for name in late)}
         self._used.update(() if only_the_sampler_draws else _NAMES)
@@ -83,14 +85,14 @@ class SamplerDraws:
         with self:
             for name, text in self._late.get(str(number), {}).items() if self._copies else ():
                 set_state(self._generators[name], _state(self._generators[name], text))
-            before = seeding.Saved()
+            before = seeding.SavedStates()
             try:
                 return read()
             finally:
                 self._note_draws(before, number)
 
-    def _note_draws(self, before: seeding.Saved, number: int) -> None:
-        after = seeding.Saved()
+    def _note_draws(self, before: seeding.SavedStates, number: int) -> None:
+        after = seeding.SavedStates()
         for index, (name, old, new) in enumerate(zip(_NAMES, before.marks(), after.marks(), strict=True)):
             if old == new or not self._left_at:
                 continue

@@ -7,12 +7,12 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from torchdata_ext._engine.notices import Notices
+from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.replay import REPLAY_DIFFERS
 from torchdata_ext._epochs import torch_samplers
 from torchdata_ext._epochs.sampler_draws import SamplerDraws
 from torchdata_ext._plan.digest import digest
-from torchdata_ext._plan.seeding import mix
+from torchdata_ext._rng.seeding import mix
 
 END: Any = object()
 
@@ -20,8 +20,10 @@ END: Any = object()
 class SamplerReader:
     """Gives the sampler's entries, on the consumer's thread. A pass owns it."""
 
-    def __init__(self, sampler: Any, entries: Iterator[Any], draws: SamplerDraws, notices: Notices) -> None:
-        self._notices = notices
+    def __init__(
+        self, sampler: Any, entries: Iterator[Any], draws: SamplerDraws, deferred: DeferredWarnings
+    ) -> None:
+        self._deferred = deferred
         self.count = 0  # of the entries read, exceptions included
         self.first: int | None = None  # a fingerprint of the first
         self._next, self._draws = functools.partial(next, entries, END), draws
@@ -68,7 +70,7 @@ class SamplerReader:
 
     def _warn(self) -> None:
         self._expected = None
-        self._notices.warn_once("replay", REPLAY_DIFFERS.format("The sampler"))
+        self._deferred.warn_once("replay", REPLAY_DIFFERS.format("The sampler"))
 
 
 def _fingerprint(entry: Any) -> int:

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from torchdata_ext import _compat
-from torchdata_ext._plan.seeding import ReseedWatch, global_mark
+from torchdata_ext._compat import torchdata_compat
+from torchdata_ext._rng.seeding import ReseedWatch, SavedStates, global_mark
 
 
 class SeedChain:
@@ -23,26 +23,32 @@ class SeedChain:
 
     def saved(self) -> Any:
         if self.state is None:
-            self.state = _compat.unseeded_generator_state()
+            before = SavedStates()
+            self.state = torchdata_compat.unseeded_generator_state()
+            before.restore()
             self._watch.reseeded()
             self._made_at = global_mark()
         return self.state
 
     def draw(self, generator: Any, shared: int, local: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         unmoved, self._made_at = self._made_at is not None and self._made_at == global_mark(), None
-        if (not self._step() or unmoved) and self.state is not None and _compat.called_by_unseeded_loader():
-            _compat.set_generator_state(generator, self.state)
+        if (
+            (not self._step() or unmoved)
+            and self.state is not None
+            and torchdata_compat.called_by_unseeded_loader()
+        ):
+            torchdata_compat.set_generator_state(generator, self.state)
         seeds = (
             tuple(generator.generate_shared_seed() for _ in range(shared)),
             tuple(generator.generate_seed() for _ in range(local)),
         )
-        self.state = _compat.generator_state(generator)
+        self.state = torchdata_compat.generator_state(generator)
         return seeds
 
     def resume(self, generator: Any) -> None:
         """For an epoch that has drawn its seeds in an earlier run."""
         self._step()
-        _compat.set_generator_state(generator, self.state)
+        torchdata_compat.set_generator_state(generator, self.state)
 
     def _step(self) -> bool:
         reseeded = self._watch.reseeded()

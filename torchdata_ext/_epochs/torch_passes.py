@@ -6,19 +6,19 @@ import contextlib
 import time
 from typing import Any
 
-from torchdata_ext._compat import TorchIterator
+from torchdata_ext._compat.torch_compat import TorchIterator
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine.engine import Engine
-from torchdata_ext._engine.errors import Failed
-from torchdata_ext._engine.feeds import Supply
-from torchdata_ext._engine.notices import Notices
-from torchdata_ext._engine.replay import Delivered
-from torchdata_ext._engine.stats import Tally
+from torchdata_ext._engine.consumer.engine import Engine
+from torchdata_ext._engine.deferred_warnings import DeferredWarnings
+from torchdata_ext._engine.errors import FailedBatch
+from torchdata_ext._engine.replay import DeliveredDigests
+from torchdata_ext._engine.scheduling.feeds import SamplerFeed
+from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._epochs.passes import Pass
 from torchdata_ext._epochs.sampler_draws import SamplerDraws
 from torchdata_ext._epochs.sampler_reader import END, SamplerReader
-from torchdata_ext._plan import seeding
 from torchdata_ext._plan.digest import digest
+from torchdata_ext._rng import seeding
 from torchdata_ext._system import heap
 from torchdata_ext._transport import codec
 
@@ -39,12 +39,12 @@ class TorchPass(Pass):
         position: dict[str, Any] | None,
         torchs: TorchIterator,
         reach: int,
-        notices: Notices,
+        deferred: DeferredWarnings,
     ) -> None:
         super().__init__(engine, position)
         assert engine.plan.fetching is not None
-        self.supply, self.torchs, self.reach = Supply(), torchs, reach
-        self._is_stream, self._notices = engine.plan.fetching.is_stream, notices
+        self.supply, self.torchs, self.reach = SamplerFeed(), torchs, reach
+        self._is_stream, self._deferred = engine.plan.fetching.is_stream, deferred
         self._sent = self._taken = 0
         self._sampler_ended = False
         self._to_replay = self.done + len(self.also_done)
@@ -66,7 +66,7 @@ class TorchPass(Pass):
                 self.supply.groups.append(m.Exhausted())
                 self.supply.wake()
             batch = next(self._batches)
-            number, self._taken = self._taken if self._is_stream else self.tally.latest, self._taken + 1
+            number, self._taken = self._taken if self._is_stream else self.counters.latest, self._taken + 1
             is_new = number >= self.done and number not in self.also_done
             if is_new:
                 self._note_taken(number)
@@ -75,7 +75,7 @@ class TorchPass(Pass):
             try:
                 self.send_entry()
             except Exception as error:  # torch loses the batch too
-                batch = Failed(error, number)
+                batch = FailedBatch(error, number)
             if is_new:
                 return batch
 
@@ -85,17 +85,17 @@ class TorchPass(Pass):
         super().stop(keep_workers)
 
     def _note_replayed(self, batch: Any) -> None:
-        self.tally.batches -= type(batch) is not Failed
+        self.counters.batches -= type(batch) is not FailedBatch
         self._to_replay -= 1
         delivered = self.engine.delivered
         if self._to_replay or not self.engine.plan.in_order:
             return
         delivered.expected = self.expected
         if self._is_stream:
-            delivered.check_replay(self._notices)
+            delivered.check_replay(self._deferred)
         elif delivered.replay_differs():
-            self._notices.warn_once("draws", _OTHER_DRAWS)
-            self._notices.flush()
+            self._deferred.warn_once("draws", _OTHER_DRAWS)
+            self._deferred.flush()
 
 
 class TorchInlinePass(Pass):
@@ -110,10 +110,10 @@ class TorchInlinePass(Pass):
         assert engine.plan.fetching is not None
         self._torchs, self._is_stream = torchs, engine.plan.fetching.is_stream
         self._seed, self._digest = seeding.mix(torchs.base_seed, epoch.stream_number), 0
-        self.tally, engine.delivered = Tally(epoch.number), Delivered()
-        engine.tallies.append(self.tally)
+        self.counters, engine.delivered = EpochCounters(epoch.number), DeliveredDigests()
+        engine.history.append(self.counters)
 
-    def replay(self, expected: int | None, draws: SamplerDraws, notices: Notices) -> None:
+    def replay(self, expected: int | None, draws: SamplerDraws, deferred: DeferredWarnings) -> None:
         """Go to the saved place."""
         if not self._is_stream:
             self.reader.pass_over(self.done)
@@ -122,7 +122,7 @@ class TorchInlinePass(Pass):
             for number in range(self.done):
                 self._load(next(self._torchs.entries), number)
         self.engine.delivered.expected = expected
-        self.engine.delivered.check_replay(notices)
+        self.engine.delivered.check_replay(deferred)
 
     def next(self) -> Any:
         started = time.perf_counter()
@@ -131,12 +131,12 @@ class TorchInlinePass(Pass):
                 raise StopIteration
             batch = self._load(entry, self.done)
         except StopIteration:
-            self.tally.complete = True
+            self.counters.complete = True
             raise
         except Exception as error:
-            batch = Failed(error, self.done)
-        self.tally.note_wait(time.perf_counter() - started)
-        self.tally.batches += type(batch) is not Failed
+            batch = FailedBatch(error, self.done)
+        self.counters.note_wait(time.perf_counter() - started)
+        self.counters.batches += type(batch) is not FailedBatch
         self.done += 1
         return batch
 
@@ -147,7 +147,7 @@ class TorchInlinePass(Pass):
         except StopIteration:
             raise
         except Exception as error:
-            batch = Failed(error, number)
+            batch = FailedBatch(error, number)
         finally:
             seeding.seed_rng(outer)
         if self._is_stream:
@@ -158,6 +158,6 @@ class TorchInlinePass(Pass):
     def stop(self, keep_workers: bool) -> None:
         self.drop_iterators()
         self._torchs.close()
-        if self.tally.ended is None:
-            self.tally.note_end()
+        if self.counters.ended is None:
+            self.counters.note_end()
             heap.trim()

@@ -1,1 +1,1 @@
-"""Turns a graph into a plan, and says what each part of it computes. Starts nothing."""
+"""Turns a graph or a DataLoader's arguments into a plan. A plan is data, and making one starts nothing."""

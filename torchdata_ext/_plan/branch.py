@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterDataPipe
 
-from torchdata_ext import _compat
-from torchdata_ext._plan import graph, rewrite, seeding, sharding
+from torchdata_ext._compat import pipes_compat, torch_compat, torchdata_compat
+from torchdata_ext._plan import graph, rewrite, sharding
 from torchdata_ext._plan.datasets import Divided, Streamed
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.hooks import Hooks
 from torchdata_ext._plan.indices import items_from
-from torchdata_ext._plan.meter import Count, Meter
+from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._plan.pipes import PerItem, SharedDraws
-from torchdata_ext._plan.scope import Scope
 from torchdata_ext._plan.tail import Stage
+from torchdata_ext._rng import seeding
+from torchdata_ext._stages.hooks import Hooks
+from torchdata_ext._stages.meter import Count, Meter
 
 
 @dataclasses.dataclass
@@ -59,13 +60,13 @@ class Raised(NamedTuple):
     error: Exception
 
 
-class Caught:
+class ErrorsAsResults:
     """Gives an iterator's exceptions as results, for a reader that must count or outlive them."""
 
     def __init__(self, results: Iterator[Any]) -> None:
         self._results = results
 
-    def __iter__(self) -> Caught:
+    def __iter__(self) -> ErrorsAsResults:
         return self
 
     def __next__(self) -> Any:
@@ -82,13 +83,13 @@ class Caught:
 
 def _lean(root: Pipe) -> tuple[Iterator[Any], Iterator[Any]]:
     """Iterate a graph whose ending keeps no batch that it has passed on; return its source's iterator too."""
-    kind = _compat.kind(root)
+    kind = pipes_compat.kind(root)
     if kind == "batch":
         items, source = _lean(root.datapipe)
         return map(root.wrapper_class, groups(items, root.batch_size, root.drop_last)), source
     if kind in ("map", "collate"):
         items, source = _lean(root.datapipe)
-        return map(Stage(graph.name(root), _compat.map_function(root)).apply, items), source
+        return map(Stage(graph.name(root), pipes_compat.map_function(root)).apply, items), source
     source = iter(root)
     return source, source
 
@@ -116,30 +117,32 @@ class BranchRunner:
                     self.root = graph.replace(self.root, source, SharedDraws(source))
         sharding.end_empty_cycles(self.root)
         self._running = self.root
-        self.scope = Scope([self.root])
-        self._hooks = Hooks(self.scope)
+        self.scan = UserObjectScan([self.root])
+        self._hooks = Hooks(self.scan)
         shared, local = graph.random_pipes(self.root)
         for pipe in (*shared, *local):
-            if _compat.kind(pipe) in ("shuffle", "index_shuffle"):
-                _compat.chain_seeds(pipe, seeding.following)
+            if pipes_compat.kind(pipe) in ("shuffle", "index_shuffle"):
+                pipes_compat.chain_seeds(pipe, seeding.following)
         seeded = {id(value) for pipe in (*shared, *local) for value in vars(pipe).values()}
         points = filter(graph.shards, graph.pipes(self.root))
-        early = {id(generator) for generator in Scope(points).generators}
-        self.generators = [g for g in self.scope.generators if id(g) not in seeded]
+        early = {id(generator) for generator in UserObjectScan(points).generators}
+        self.generators = [g for g in self.scan.generators if id(g) not in seeded]
         # A dataset that divides itself may count on a generator being alike in all workers and ranks, or on
         # its being different. Reseeding from its initial state and the epoch's number alone keeps both true.
-        divided = Scope(pipe for pipe in graph.pipes(self.root) if isinstance(pipe, Divided)).generators
-        self._owned_apart = seeding.Owned([*divided, *chosen])
+        divided = UserObjectScan(
+            pipe for pipe in graph.pipes(self.root) if isinstance(pipe, Divided)
+        ).generators
+        self._owned_apart = seeding.StreamGenerators([*divided, *chosen])
         rest = [g for g in self.generators if not any(g is other for other in divided)]
-        self._owned_early = seeding.Owned([g for g in rest if id(g) in early])
-        self._owned_late = seeding.Owned([g for g in rest if id(g) not in early])
+        self._owned_early = seeding.StreamGenerators([g for g in rest if id(g) in early])
+        self._owned_late = seeding.StreamGenerators([g for g in rest if id(g) not in early])
         self.meter = Meter()
         self._attach_meter(set(graph.up_to(self.root, graph.shards)))
 
     def _attach_meter(self, unsharded: set[int]) -> None:
         self._shuffles = []
         for pipe in reversed(graph.pipes(self.root)):
-            name, kind = graph.name(pipe), _compat.kind(pipe)
+            name, kind = graph.name(pipe), pipes_compat.kind(pipe)
             early = id(pipe) in unsharded or self._branch.copies is None
             if isinstance(count := vars(pipe).get("_count"), Count):
                 pipe._count = Count(count.name)  # copies of the graph share the first
@@ -147,16 +150,16 @@ class BranchRunner:
             elif isinstance(pipe, PerItem):
                 pipe._timed = self.meter.timed(name, pipe._many() or pipe._function(), early)
             elif kind in ("map", "collate") and not self._branch.keeps_pipes:
-                pipe.fn = self.meter.timed(name, _compat.without_dev_shm(pipe.fn), early)
+                pipe.fn = self.meter.timed(name, torch_compat.without_dev_shm(pipe.fn), early)
             elif kind == "shuffle":
                 self._shuffles.append(pipe)
 
     def look_at_buffers(self) -> None:
         for pipe in self._shuffles:
-            self.meter.note_shuffle(_compat.shuffle_buffer(pipe))
+            self.meter.note_shuffle(pipes_compat.shuffle_buffer(pipe))
 
     def _info(self) -> Any:
-        return _compat.service_worker_info(self._branch.copies or 1, self._worker)
+        return torchdata_compat.service_worker_info(self._branch.copies or 1, self._worker)
 
     def global_seed(self, epoch: seeding.Epoch) -> int:
         """The seed for the global generators of the process that runs this."""
@@ -187,7 +190,7 @@ class BranchRunner:
         seeding.seed_globals(self.global_seed(epoch))
         kept = self._hooks.own_generators(epoch.hooks)
         if epoch.unchecked:
-            kept = set(map(id, self.scope.indirect_generators))
+            kept = set(map(id, self.scan.indirect_generators))
         self._owned_early.seed(seeding.mix(epoch.shared[0], seeding.SHARED), kept)
         self._owned_late.seed(self.global_seed(epoch), kept)
         self._owned_apart.seed(epoch.stream_number, kept)
@@ -196,7 +199,7 @@ class BranchRunner:
         if epoch.reset_fn is not None and self._branch.copies is not None:
             self._running = _pipe_from(pickle.loads(epoch.reset_fn)(self._running), "iter_reset_fn")
         if self._branch.reset_fn is not None:
-            seeds = _compat.seed_generator(epoch.shared[0], self._worker)
+            seeds = torchdata_compat.seed_generator(epoch.shared[0], self._worker)
             self._running = _pipe_from(
                 self._branch.reset_fn(self._running, self._info(), seeds), "worker_reset_fn"
             )
@@ -205,7 +208,7 @@ class BranchRunner:
         if self._branch.copies is None:
             return items_from(self._running, start, epoch.offset)
         items, self._items = _lean(self._running)
-        return Caught(items) if self._branch.survives_errors else items
+        return ErrorsAsResults(items) if self._branch.survives_errors else items
 
     def stop(self) -> None:
         items, self._items = self._items, None
@@ -215,7 +218,7 @@ class BranchRunner:
     def release(self) -> None:
         self.stop()
         for pipe in graph.pipes(self._running):
-            _compat.empty_pipe(pipe)
+            pipes_compat.empty_pipe(pipe)
         self._hooks.release()
 
 

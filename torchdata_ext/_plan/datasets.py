@@ -10,11 +10,11 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, IterDataPipe, Subset, get_worker_info
 
-from torchdata_ext import _compat
+from torchdata_ext._compat import pipes_compat, torch_compat, worker_info
+from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES
 from torchdata_ext._plan import graph
+from torchdata_ext._plan.object_scan import Derived
 from torchdata_ext._plan.pipes import copied
-from torchdata_ext._plan.scope import Derived
-from torchdata_ext._system import worker_info
 
 _SPAN_BITS = 11
 _LOOK_UPS = "__getitem__", "__getitems__"
@@ -183,12 +183,12 @@ class Streamed(IterDataPipe):
             seed = self._seed_under_torch()
         if seed is None:
             return iter(dataset)
-        return worker_info.iterate(dataset, _compat.worker_info(0, 1, seed, dataset))
+        return worker_info.iterate(dataset, torch_compat.make_worker_info(0, 1, seed, dataset))
 
     def _seed_under_torch(self) -> int | None:
         """In a worker of torch's DataLoader, if a later pipe shards: the seed that all workers share."""
         info = get_worker_info()
-        if info is None or not graph.is_pipe(root := _compat.unwrap_pipe(info.dataset)):
+        if info is None or not graph.is_pipe(root := pipes_compat.unwrap_pipe(info.dataset)):
             return None
         # Torch shards in its default group alone, which a filter for another group ignores.
         covered = graph.up_to(
@@ -227,8 +227,8 @@ class SelfSharded(Divided):
         self.groups[sharding_group] = count, index
 
     def __iter__(self) -> Iterator[Any]:
-        ranks, rank = self.groups.get(_compat.SHARDING_PRIORITIES.DISTRIBUTED, (1, 0))
-        workers, worker = self.groups.get(_compat.SHARDING_PRIORITIES.MULTIPROCESSING, (1, 0))
+        ranks, rank = self.groups.get(SHARDING_PRIORITIES.DISTRIBUTED, (1, 0))
+        workers, worker = self.groups.get(SHARDING_PRIORITIES.MULTIPROCESSING, (1, 0))
         index, count, dataset = worker * ranks + rank, workers * ranks, self.held.dataset
         if count == 1:
             yield from self._alone()

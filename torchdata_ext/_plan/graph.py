@@ -15,9 +15,10 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
 
-from torchdata_ext import _compat
-from torchdata_ext._plan import epoch_calls
-from torchdata_ext._plan.meter import Timer
+from torchdata_ext._compat import pipes_compat, torch_compat
+from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES
+from torchdata_ext._plan import set_epoch_calls
+from torchdata_ext._stages.meter import Timer
 
 Pipe = Any
 _CONTAINERS = (list, tuple, set, dict, deque)
@@ -114,7 +115,7 @@ def clone(root: Pipe) -> Pipe:
                 attributes, slots = state if isinstance(state, tuple) else (state, {})
                 for key, value in {**(attributes or {}), **slots}.items():
                     object.__setattr__(new, key, value)
-            epoch_calls.copied(pipe, new)
+            set_epoch_calls.copied(pipe, new)
         return copies[id(pipe)][1]
 
     return copy(root)
@@ -126,9 +127,9 @@ def has_method(pipe: Pipe, name: str) -> bool:
 
 def is_sharding_point(pipe: Pipe) -> bool:
     """Whether the pipe divides its items among workers."""
-    if _compat.kind(pipe) == "sharding_filter":
-        return pipe.sharding_group_filter in (None, _compat.SHARDING_PRIORITIES.MULTIPROCESSING)
-    return _compat.kind(pipe) == "dispatch" or has_method(pipe, "apply_sharding")
+    if pipes_compat.kind(pipe) == "sharding_filter":
+        return pipe.sharding_group_filter in (None, SHARDING_PRIORITIES.MULTIPROCESSING)
+    return pipes_compat.kind(pipe) == "dispatch" or has_method(pipe, "apply_sharding")
 
 
 def up_to(root: Pipe, picks: Callable[[Pipe], bool]) -> dict[int, Pipe]:
@@ -138,17 +139,17 @@ def up_to(root: Pipe, picks: Callable[[Pipe], bool]) -> dict[int, Pipe]:
 
 def shards(pipe: Pipe) -> bool:
     """Whether the pipe divides its items among workers or ranks."""
-    return is_sharding_point(pipe) or _compat.kind(pipe) == "sharding_filter"
+    return is_sharding_point(pipe) or pipes_compat.kind(pipe) == "sharding_filter"
 
 
 def shards_by_itself(pipe: Pipe) -> bool:
     """Whether the pipe divides its items among workers that have no dispatcher, as a DataLoader's."""
-    return is_sharding_point(pipe) and _compat.kind(pipe) != "dispatch"
+    return is_sharding_point(pipe) and pipes_compat.kind(pipe) != "dispatch"
 
 
 def shares_a_source(root: Pipe) -> bool:
     """Whether the graph holds only some of the branches of a ``fork``, ``demux`` or ``unzip``."""
-    trunks = [pipe.main_datapipe for pipe in pipes(root) if _compat.kind(pipe) == "branch"]
+    trunks = [pipe.main_datapipe for pipe in pipes(root) if pipes_compat.kind(pipe) == "branch"]
     branches = Counter(map(id, trunks))
     return any(branches[id(trunk)] < trunk.num_instances for trunk in trunks)
 
@@ -173,13 +174,13 @@ def random_pipes(root: Pipe) -> tuple[list[Pipe], list[Pipe]]:
 def function_name(fn: object) -> str:
     while isinstance(fn, (functools.partial, Timer)):  # a partial or a timer
         fn = fn.func
-    fn = default_collate if fn is _compat.collate else fn
+    fn = default_collate if fn is torch_compat.collate else fn
     return getattr(fn, "__name__", type(fn).__name__)
 
 
 def name(pipe: Pipe) -> str:
     """What a user would call the pipe."""
-    kind = _compat.kind(pipe)
+    kind = pipes_compat.kind(pipe)
     if has_method(pipe, "_describe"):
         return pipe._describe()
     if kind in ("map", "collate"):

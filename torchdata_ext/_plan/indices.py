@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterDataPipe
 
-from torchdata_ext import _compat
-from torchdata_ext._plan import seeding
+from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.pipes import Elements
-from torchdata_ext._plan.scrambled import Scrambled
+from torchdata_ext._rng import seeding
+from torchdata_ext._rng.permutation import FeistelPermutation
 
 _BLOCK = 1024  # indices that are Python objects at one time
 _MOST_STORED = 1 << 20  # a longer order would keep the first batch waiting, so it is computed as it is read
 
-_Order = range | np.ndarray | Scrambled  # a range starts at 0
+_Order = range | np.ndarray | FeistelPermutation  # a range starts at 0
 
 
 class Indices(IterDataPipe):
@@ -57,7 +57,7 @@ class Permutation(IterDataPipe):
 
     def _order(self) -> _Order:
         order = _whole(self.source)
-        if order is None or isinstance(order, Scrambled):
+        if order is None or isinstance(order, FeistelPermutation):
             order = np.fromiter(self.source if order is None else _walk(order), np.int64)
         if not self._enabled:
             return order
@@ -66,7 +66,7 @@ class Permutation(IterDataPipe):
         generator = np.random.RandomState([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF])
         if isinstance(order, range):
             if len(order) > _MOST_STORED:
-                return Scrambled(len(order), generator)
+                return FeistelPermutation(len(order), generator)
             order = np.arange(len(order), dtype=np.min_scalar_type(len(order)))
         generator.shuffle(order)
         return order
@@ -88,7 +88,7 @@ def _whole(pipe: Pipe) -> _Order | None:
 
 
 def _walk(order: _Order, start: int = 0, step: int = 1) -> Iterator[int]:
-    if isinstance(order, Scrambled):
+    if isinstance(order, FeistelPermutation):
         return itertools.chain.from_iterable(order.blocks(start, step))
     if isinstance(order, range):
         return iter(order[start::step])
@@ -101,15 +101,15 @@ def _bare(pipe: Pipe) -> Iterator[Any]:
     """Iterate the commonest heads without torch's hooks, which cost more than they do."""
     if isinstance(pipe, Elements):
         return pipe.elements()
-    if _compat.kind(pipe) == "shuffle" and isinstance(pipe.datapipe, Elements):
-        return _compat.shuffled(pipe, pipe.datapipe.elements())
+    if pipes_compat.kind(pipe) == "shuffle" and isinstance(pipe.datapipe, Elements):
+        return pipes_compat.shuffled(pipe, pipe.datapipe.elements())
     return iter(pipe)
 
 
 def items_from(head: Pipe, start: int, offset: int) -> Iterator[Any]:
     """A head's items from number ``start``. Only what follows ``offset`` items is dealt to the ranks."""
     step = 1
-    if _compat.kind(head) == "sharding_filter":
+    if pipes_compat.kind(head) == "sharding_filter":
         head, start, step = (
             head.source_datapipe,
             head.instance_id + start * head.num_of_instances,

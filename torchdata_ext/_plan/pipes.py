@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import IterDataPipe, MapDataPipe
 
 from torchdata_ext._plan import graph
-from torchdata_ext._plan.scope import Opaque
-from torchdata_ext._plan.seeding import Draws, following
+from torchdata_ext._plan.object_scan import NotUserData
+from torchdata_ext._rng.seeding import PrivateRandomState, following
 from torchdata_ext._system import read_ahead
 from torchdata_ext._transport.codec import ATOMS
 
@@ -136,7 +136,7 @@ class SharedDraws(IterDataPipe):
         self.seed = 0
 
     def __iter__(self) -> Iterator[Any]:
-        draws, self.seed = Draws(self.seed), following(self.seed)
+        draws, self.seed = PrivateRandomState(self.seed), following(self.seed)
         with read_ahead.turn(), draws:
             items = iter(self.source)
         while True:
@@ -150,7 +150,7 @@ class SharedDraws(IterDataPipe):
         return len(self.source)  # type: ignore[arg-type]
 
 
-class Port(Opaque):
+class Port(NotUserData):
     """Where a ``Junction`` gets its items. It is set in the process that runs the graph."""
 
     def __init__(self, label: str) -> None:

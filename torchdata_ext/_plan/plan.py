@@ -11,7 +11,7 @@ from torchdata_ext._plan import graph, pipes, sharding
 from torchdata_ext._plan.branch import Branch
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.tail import Tail
-from torchdata_ext._plan.torch_fetching import Fetching
+from torchdata_ext._plan.torch_fetching import TorchFetcher
 
 
 @dataclasses.dataclass
@@ -29,7 +29,7 @@ class Plan:
     rank: sharding.Rank = dataclasses.field(default_factory=sharding.Rank)  # whose share it gives
     in_order: bool = True
     source: str = ""  # what supplies the items of a pooled plan that has no head
-    fetching: Fetching | None = None  # for mode="torch", which has no other part
+    fetching: TorchFetcher | None = None  # for mode="torch", which has no other part
     survives_errors: bool = False  # a batch's exception does not end the epoch
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from torch.utils.data import IterDataPipe, MapDataPipe
 
-from torchdata_ext import _compat
+from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan import graph, pipes, rewrite, sharding, tail
 from torchdata_ext._plan.branch import Branch
 from torchdata_ext._plan.graph import Pipe
@@ -81,14 +81,14 @@ def make_plan(original: Pipe, request: Request) -> Plan:
     else:
         plan = _replicas(root, obstacle, request)
     plan.rank = rank
-    plan.caches = any(_compat.kind(pipe) == "cache" for pipe in graph.pipes(original))
+    plan.caches = any(pipes_compat.kind(pipe) == "cache" for pipe in graph.pipes(original))
     return plan
 
 
 def _refuse_double_sharding(points: list[Pipe]) -> None:
     for point in points:
         earlier = list(filter(graph.is_sharding_point, graph.pipes(point)))
-        if any(_compat.kind(pipe) == "dispatch" for pipe in earlier):
+        if any(pipes_compat.kind(pipe) == "dispatch" for pipe in earlier):
             continue  # the dispatcher alone divides the items
         for other in earlier[1:]:
             raise ValueError(
@@ -111,7 +111,7 @@ def _obstacle(head: Pipe, ending: tail.Tail, points: list[Pipe], request: Reques
         return None if useful else f"the graph ends in {graph.name(head)}, which is not known to be stateless"
     if not any(head is point for point in points):
         return f"{graph.name(head)} comes after the sharding point and is not known to be stateless"
-    if _compat.kind(head) not in ("sharding_filter", "dispatch"):
+    if pipes_compat.kind(head) not in ("sharding_filter", "dispatch"):
         return f"{graph.name(head)} does its own sharding"
     return None
 
@@ -144,7 +144,7 @@ def _replicas(root: Pipe, reason: str, request: Request) -> Plan:
 
 def _dispatched_part(root: Pipe) -> Pipe | None:
     """The smallest part that holds every dispatcher and that the rest reads through one pipe alone."""
-    dispatchers = {id(pipe) for pipe in graph.pipes(root) if _compat.kind(pipe) == "dispatch"}
+    dispatchers = {id(pipe) for pipe in graph.pipes(root) if pipes_compat.kind(pipe) == "dispatch"}
     candidates = []
     for pipe in graph.pipes(root) if dispatchers else ():
         inside = {id(p) for p in graph.pipes(pipe)}
@@ -170,7 +170,7 @@ def _duplication(root: Pipe) -> tuple[list[str], bool]:
         sources = [p for p in graph.inputs(pipe) if isinstance(p, IterDataPipe) and not divides(pipe)]
         whole = [source for source in sources if not any(map(divides, graph.pipes(source)))]
         if whole and len(whole) < len(sources):
-            repeats = _compat.kind(pipe) in ("concat", "mux")
+            repeats = pipes_compat.kind(pipe) in ("concat", "mux")
             alone |= repeats
             outcome = "one worker runs the graph" if repeats else "every worker reads all of that input"
             warnings.append(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from torchdata_ext import _compat
+from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.pipes import Elements, Keys, Lookup
@@ -27,7 +27,7 @@ _CHEAP = {
 
 def simplify(root: Pipe) -> Pipe:
     for pipe in graph.pipes(root):
-        kind = _compat.kind(pipe)
+        kind = pipes_compat.kind(pipe)
         if kind == "wrapper" and (type(pipe.iterable) in _CONTAINERS or _says_cheap(pipe.iterable)):
             root = graph.replace(
                 root, pipe, Elements(pipe.iterable, pipe.deepcopy and not _says_cheap(pipe.iterable))
@@ -46,7 +46,7 @@ def _look_up_late(root: Pipe, lookup: Lookup) -> Pipe:
     """Move a look-up towards the sharding point, so that keys are shuffled and dropped, not items."""
     while not any(map(graph.is_sharding_point, graph.pipes(lookup.source))):
         readers = [pipe for pipe in graph.pipes(root) if any(p is lookup for p in graph.inputs(pipe))]
-        if len(readers) != 1 or _compat.kind(readers[0]) not in _BLIND:
+        if len(readers) != 1 or pipes_compat.kind(readers[0]) not in _BLIND:
             break
         graph.replace(readers[0], lookup, lookup.source)
         lookup.source = readers[0]
@@ -57,7 +57,7 @@ def _look_up_late(root: Pipe, lookup: Lookup) -> Pipe:
 def is_cheap(root: Pipe) -> bool:
     """Whether a graph only orders what it already holds: it runs no user code and never waits."""
     return all(
-        _compat.kind(pipe) in _CHEAP or isinstance(pipe, (Elements, Keys)) or _says_cheap(pipe)
+        pipes_compat.kind(pipe) in _CHEAP or isinstance(pipe, (Elements, Keys)) or _says_cheap(pipe)
         for pipe in graph.pipes(root)
     )
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 from typing import NamedTuple
 
-from torchdata_ext import _compat
+from torchdata_ext._compat import pipes_compat
+from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES
 from torchdata_ext._plan import graph, rewrite, tail
 from torchdata_ext._plan.datasets import Divided, SelfSharded, Streamed
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.pipes import Junction
 
-_GROUPS = _compat.SHARDING_PRIORITIES
+_GROUPS = SHARDING_PRIORITIES
 
 
 class Rank(NamedTuple):
@@ -20,13 +21,13 @@ class Rank(NamedTuple):
 
 
 def filters(root: Pipe) -> list[Pipe]:
-    return [pipe for pipe in graph.pipes(root) if _compat.kind(pipe) == "sharding_filter"]
+    return [pipe for pipe in graph.pipes(root) if pipes_compat.kind(pipe) == "sharding_filter"]
 
 
 def own_sharders(root: Pipe) -> list[Pipe]:
     """The pipes that divide their items in a way of their own."""
     pipes = graph.pipes(root)
-    return [p for p in pipes if _compat.kind(p) is None and graph.has_method(p, "apply_sharding")]
+    return [p for p in pipes if pipes_compat.kind(p) is None and graph.has_method(p, "apply_sharding")]
 
 
 def dispatched(pipe: Pipe) -> bool:
@@ -61,19 +62,23 @@ def _streams_outside(root: Pipe, covered: dict[int, Pipe]) -> list[Streamed]:
 
 def _needs_items(pipe: Pipe) -> bool:
     """Whether an empty input would cut the pipe's other inputs short, or keep it spinning."""
-    kind = _compat.kind(pipe)
+    kind = pipes_compat.kind(pipe)
     return kind == "cycle" or (kind != "concat" and len(graph.inputs(pipe)) > 1)
 
 
 def end_empty_cycles(root: Pipe) -> None:
     """A worker whose share is empty would spin for ever in ``cycle()``, and the others would wait for it."""
     for cycle in graph.pipes(root):
-        if _compat.kind(cycle) != "cycle":
+        if pipes_compat.kind(cycle) != "cycle":
             continue
         pipe = cycle
-        while _compat.kind(pipe) != "sharding_filter" and len(sources := graph.inputs(pipe)) == 1:
+        while pipes_compat.kind(pipe) != "sharding_filter" and len(sources := graph.inputs(pipe)) == 1:
             (pipe,) = sources
-        if _compat.kind(pipe) == "sharding_filter" and pipe.num_of_instances > 1 and rewrite.is_cheap(pipe):
+        if (
+            pipes_compat.kind(pipe) == "sharding_filter"
+            and pipe.num_of_instances > 1
+            and rewrite.is_cheap(pipe)
+        ):
             with contextlib.suppress(TypeError, NotImplementedError):  # it has no length
                 cycle.count = cycle.count if len(pipe) else 0
 
@@ -91,14 +96,14 @@ def by_rank(root: Pipe, rank: Rank) -> Pipe:
             head, _ = tail.split(root)
             root = graph.replace(root, head, head.sharding_filter())
     for pipe in filter(_divides_ranks, graph.pipes(root)):
-        if _compat.shards_in_groups(pipe):  # the others are told of rank and worker at once
+        if pipes_compat.shards_in_groups(pipe):  # the others are told of rank and worker at once
             pipe.apply_sharding(rank.total, rank.number, sharding_group=_GROUPS.DISTRIBUTED)
     return root
 
 
 def refuse_repeats_across_ranks(root: Pipe) -> None:
     for pipe in graph.pipes(root, stop=_divides_ranks):
-        for source in graph.inputs(pipe) if _compat.kind(pipe) in ("concat", "mux") else ():
+        for source in graph.inputs(pipe) if pipes_compat.kind(pipe) in ("concat", "mux") else ():
             if not any(map(_divides_ranks, graph.pipes(source))):
                 raise ValueError(
                     f"{graph.name(pipe)} reads {graph.name(source)}, which is not sharded, so every rank "
@@ -107,7 +112,7 @@ def refuse_repeats_across_ranks(root: Pipe) -> None:
 
 
 def _divides_ranks(pipe: Pipe) -> bool:
-    if _compat.kind(pipe) == "sharding_filter":
+    if pipes_compat.kind(pipe) == "sharding_filter":
         return pipe.sharding_group_filter in (None, _GROUPS.DISTRIBUTED)
     return graph.has_method(pipe, "apply_sharding")
 
@@ -116,11 +121,11 @@ def by_worker(root: Pipe, count: int, index: int, rank: Rank) -> None:
     for pipe in graph.pipes(root):
         if not graph.has_method(pipe, "apply_sharding") or dispatched(pipe):
             continue
-        if not _compat.shards_in_groups(pipe):
+        if not pipes_compat.shards_in_groups(pipe):
             pipe.apply_sharding(count * rank.total, index * rank.total + rank.number)
             continue
         # A filter that the user has sharded by hand takes no second group beside the default one.
-        if _compat.kind(pipe) == "sharding_filter" and _GROUPS.DEFAULT in pipe.groups:
+        if pipes_compat.kind(pipe) == "sharding_filter" and _GROUPS.DEFAULT in pipe.groups:
             if pipe.sharding_group_filter is not None:
                 continue
             pipe.groups = {_GROUPS.DISTRIBUTED: pipe.groups[_GROUPS.DEFAULT]}

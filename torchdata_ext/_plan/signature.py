@@ -8,7 +8,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sized
 
-from torchdata_ext import _compat
+from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.graph import Pipe
 
@@ -26,11 +26,13 @@ def signature(root: Pipe) -> list[str]:
 
 def passes_on(pipe: Pipe) -> bool:
     """Whether the pipe gives its source's items, in their order."""
-    return _compat.kind(pipe) in ("prefetch", "fullsync", "pin") or getattr(type(pipe), "_passes_on", False)
+    return pipes_compat.kind(pipe) in ("prefetch", "fullsync", "pin") or getattr(
+        type(pipe), "_passes_on", False
+    )
 
 
 def _entry(pipe: Pipe) -> str:
-    state, kind = vars(pipe), _compat.kind(pipe)
+    state, kind = vars(pipe), pipes_compat.kind(pipe)
     details = [
         f"{name.strip('_')}={state[name]}" for name in _NUMBERS if type(state.get(name)) in (int, bool)
     ]

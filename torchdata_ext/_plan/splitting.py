@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from torchdata_ext._plan.attributes import attributes
-from torchdata_ext._plan.generators import GENERATORS
-from torchdata_ext._plan.scope import Scope, in_library
+from torchdata_ext._plan.object_scan import UserObjectScan, in_library
+from torchdata_ext._rng.generators import GENERATORS
 from torchdata_ext._transport.codec import ATOMS
 from torchdata_ext._transport.measure import size_of
 
@@ -24,10 +24,10 @@ _STATELESS = (types.FunctionType, types.MethodType, types.ModuleType, tuple, fro
 
 def shared_state(loading: Iterable[object], collating: Iterable[object]) -> str | None:
     """Words for what the functions that make a batch share with those that load its samples, if anything."""
-    later = Scope(collating)
+    later = UserObjectScan(collating)
     if "get_worker_info" in later.names:
         return "get_worker_info()"
-    earlier = Scope(loading)
+    earlier = UserObjectScan(loading)
     for key, obj in later.objects.items():
         if key in earlier.objects and _can_carry_state(obj, earlier):
             return obj.__name__ if isinstance(obj, type) else f"the {type(obj).__name__}"
@@ -35,14 +35,14 @@ def shared_state(loading: Iterable[object], collating: Iterable[object]) -> str 
     return min(names, default=None)
 
 
-def _can_carry_state(obj: Any, scope: Scope) -> bool:
+def _can_carry_state(obj: Any, scan: UserObjectScan) -> bool:
     cls = type(obj)
     if issubclass(cls, type):
         if in_library(obj.__module__) or issubclass(obj, (enum.Enum, tuple, BaseException)):
             return False
         members = (value for name, value in vars(obj).items() if not name.startswith(("__", "_abc_")))
         has_data = any(not hasattr(type(value), "__get__") for value in members)
-        return has_data or any(type(one) is obj for one in scope.objects.values())
+        return has_data or any(type(one) is obj for one in scan.objects.values())
     if issubclass(cls, _STATELESS):
         return False
     return (

@@ -9,15 +9,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from torchdata_ext import _compat
-from torchdata_ext._plan import graph, seeding, splitting
+from torch.utils.data import DataChunk
+
+from torchdata_ext._compat import pipes_compat, torch_compat
+from torchdata_ext._plan import graph, splitting
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.hooks import Hooks
-from torchdata_ext._plan.meter import Meter, Timer
-from torchdata_ext._plan.owned_generators import OwnedGenerators
+from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._plan.pipes import GETITEMS_CHUNK, PerItem
-from torchdata_ext._plan.scope import Scope
-from torchdata_ext._system.twister import Twisters
+from torchdata_ext._rng import seeding
+from torchdata_ext._rng.twister import Twisters
+from torchdata_ext._stages.hooks import Hooks
+from torchdata_ext._stages.meter import Meter, Timer
+from torchdata_ext._stages.randomness import OwnedGenerators
 
 _WIDEST_BATCH = 1 << 28
 _OVERSIZE = 1 << 62  # the positions of batches that are longer than the stride start here
@@ -42,7 +45,7 @@ class Tail:
     batcher: str | None = None  # the batch pipe's name; without one each item is delivered alone
     batch_size: int = 1
     drop_last: bool = False
-    wrapper: Callable[[list[Any]], Any] = _compat.DataChunk
+    wrapper: Callable[[list[Any]], Any] = DataChunk
     stacks: bool = False  # default collation follows the batch pipe
     batch_stages: list[Stage] = dataclasses.field(default_factory=list)
     rank: tuple[int, int] | None = None  # (index, count) at the sharding point, if there is one
@@ -75,7 +78,7 @@ class Tail:
     @property
     def only_joins(self) -> bool:
         """Whether the samples become a batch without user code."""
-        return self.batcher is not None and not self.batch_stages and self.wrapper is _compat.DataChunk
+        return self.batcher is not None and not self.batch_stages and self.wrapper is DataChunk
 
     def flow(self) -> list[str]:
         middle = [self.batcher] if self.batcher else []
@@ -107,10 +110,10 @@ def split(root: Pipe) -> tuple[Pipe, Tail]:
     before: list[Stage] = []
     batcher = None
     while True:
-        kind = _compat.kind(root)
+        kind = pipes_compat.kind(root)
         stages = after if batcher is None else before
         if kind in ("map", "collate"):
-            stages.insert(0, Stage(graph.name(root), _compat.map_function(root)))
+            stages.insert(0, Stage(graph.name(root), pipes_compat.map_function(root)))
             root = root.datapipe
         elif isinstance(root, PerItem):
             stages.insert(0, Stage(graph.name(root), root._function(), root._many()))
@@ -124,7 +127,7 @@ def split(root: Pipe) -> tuple[Pipe, Tail]:
     if batcher is None:
         return root, Tail(after)
     stacks = (
-        bool(after) and _compat.is_default_collate(after[0].fn) and batcher.wrapper_class is _compat.DataChunk
+        bool(after) and torch_compat.is_default_collate(after[0].fn) and batcher.wrapper_class is DataChunk
     )
     return root, Tail(
         before,
@@ -151,8 +154,8 @@ class TailRunner:
         self.tail, self._in_caller = tail, worker is None
         if tail.setup is not None and worker is not None:
             tail.setup(worker)
-        self._scan()
-        self._hooks = Hooks(self.scope)
+        self._rescan()
+        self._hooks = Hooks(self.scan)
         self.meter, self._twisters = Meter(), Twisters()
         self._many = None
         item_stages = tail.item_stages
@@ -166,7 +169,7 @@ class TailRunner:
             (name, fn if isinstance(fn, Timer) else Timer(fn)) for name, fn, _ in self._timed(item_stages)
         ]
         joiner = (
-            Stage("collate(default_collate)", _compat.collate)
+            Stage("collate(default_collate)", torch_compat.collate)
             if tail.stacks
             else Stage(tail.batcher or "", tail.wrapper)
         )
@@ -177,15 +180,17 @@ class TailRunner:
         self._rank, self._ranks = tail.rank or (0, 1)
         self._sample_seed = self._batch_seed = self._first = 0
 
-    def _scan(self) -> None:
-        tail, self.scope = self.tail, Scope(self.tail.roots())
-        self.owned = OwnedGenerators(self.scope, tail.loading(), tail.collating(), self._in_caller)
-        self.scope.let_go_of_data()
+    def _rescan(self) -> None:
+        tail, self.scan = self.tail, UserObjectScan(self.tail.roots())
+        self.owned = OwnedGenerators(self.scan, tail.loading(), tail.collating(), self._in_caller)
+        self.scan.let_go_of_data()
 
     def new_generators(self) -> list[Any]:
         """Those that the user's code has made while it loaded, and that nothing reseeds."""
         return [
-            generator for generator in Scope(self.tail.roots()).generators if not self.owned.knows(generator)
+            generator
+            for generator in UserObjectScan(self.tail.roots()).generators
+            if not self.owned.knows(generator)
         ]
 
     def _timed(self, stages: list[Stage]) -> list[Stage]:
@@ -204,7 +209,7 @@ class TailRunner:
         finally:
             self.owned.restore()
         if called:
-            self._scan()  # a hook may have made generators, or exchanged a dataset's parts
+            self._rescan()  # a hook may have made generators, or exchanged a dataset's parts
 
     def release(self) -> None:
         self._twisters = Twisters()

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from torchdata_ext import _compat
-from torchdata_ext._plan import branch, graph, seeding, sharding
+from torchdata_ext._compat import pipes_compat, torch_compat
+from torchdata_ext._plan import branch, graph, sharding
 from torchdata_ext._plan.datasets import Divided, loads_many
-from torchdata_ext._plan.generators import GLOBALS
 from torchdata_ext._plan.pipes import PerItem
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._plan.tail import Stage, Tail
-from torchdata_ext._plan.torch_fetching import Fetching
+from torchdata_ext._plan.torch_fetching import TorchFetcher
+from torchdata_ext._rng import seeding
+from torchdata_ext._rng.generators import GLOBALS
 
 _TYPICAL_BATCH = 32
 
@@ -35,13 +36,13 @@ class WorkerSetup:
         seed = self.base_seed + worker
         seeding.seed_globals(seeding.mix(self.base_seed, worker))
         torch.default_generator.manual_seed(seed)
-        _compat.set_worker_info(_compat.worker_info(worker, self.workers, seed, self.dataset))
-        _compat.collate_privately()
+        torch_compat.set_worker_info(torch_compat.make_worker_info(worker, self.workers, seed, self.dataset))
+        torch_compat.collate_privately()
         if self.init_fn is None:
             return []
-        before = seeding.Owned(GLOBALS).salts
+        before = seeding.StreamGenerators(GLOBALS).salts
         self.init_fn(worker)
-        after = seeding.Owned(GLOBALS).salts
+        after = seeding.StreamGenerators(GLOBALS).salts
         return [g for g, old, new in zip(GLOBALS, before, after, strict=True) if old != new]
 
 
@@ -65,22 +66,26 @@ class _Collate(PerItem):
 
 
 def dataset_of(loader: DataLoader) -> Any:
-    return _compat.unwrap_pipe(loader.dataset)
+    return pipes_compat.unwrap_pipe(loader.dataset)
 
 
 def fetches_whole_batches(loader: DataLoader) -> bool:
     """Whether each entry of the sampler goes to the dataset in one piece."""
-    return not loader._auto_collation or loads_many(dataset_of(loader), through_concat=False)
+    return not torch_compat.makes_batches(loader) or loads_many(dataset_of(loader), through_concat=False)
 
 
 def make_plan(loader: DataLoader, mode: str, base_seed: int, rank: sharding.Rank) -> Plan:
     if mode == "torch":
-        fetching = Fetching.of(loader, rank.total, rank.number)
+        fetching = TorchFetcher.of(loader, rank.total, rank.number)
         plan = Plan("mode='torch' asks for torch's own batches", loader.num_workers, fetching=fetching)
     else:
         plan = _own_plan(loader, mode, base_seed, rank)
     if not isinstance(loader.dataset, IterableDataset):
-        sampler = loader.sampler if loader.batch_size or not loader._auto_collation else loader.batch_sampler
+        sampler = (
+            loader.sampler
+            if loader.batch_size or not torch_compat.makes_batches(loader)
+            else loader.batch_sampler
+        )
         plan.source, plan.in_order = type(sampler).__name__, getattr(loader, "in_order", True)
     plan.survives_errors = True
     return plan
@@ -90,7 +95,7 @@ def _own_plan(loader: DataLoader, mode: str, base_seed: int, rank: sharding.Rank
     dataset, workers, fn = dataset_of(loader), loader.num_workers, loader.collate_fn
     dataset = graph.clone(dataset) if isinstance(dataset, IterDataPipe) else dataset
     setup = WorkerSetup(dataset, workers, base_seed, loader.worker_init_fn) if workers else None
-    collate = Stage(f"collate({graph.function_name(fn)})", _compat.without_dev_shm(fn))
+    collate = Stage(f"collate({graph.function_name(fn)})", torch_compat.without_dev_shm(fn))
     if not isinstance(dataset, IterableDataset):
         tail = dataclasses.replace(_tail(loader, dataset, collate), setup=setup, in_turn=mode == "replicas")
         reason = "mode='replicas' asks for it" if tail.in_turn else "any worker can load any index"
@@ -115,7 +120,7 @@ def _own_plan(loader: DataLoader, mode: str, base_seed: int, rank: sharding.Rank
 
 def _tail(loader: DataLoader, dataset: Any, collate: Stage) -> Tail:
     name = type(dataset).__name__
-    if not loader._auto_collation:
+    if not torch_compat.makes_batches(loader):
         return Tail([Stage(f"{name}[index]", dataset.__getitem__), collate])
     if fetches_whole_batches(loader):
         return Tail([Stage(f"{name}.__getitems__", dataset.__getitems__), collate])
@@ -125,7 +130,7 @@ def _tail(loader: DataLoader, dataset: Any, collate: Stage) -> Tail:
         [Stage(f"{name}[index]", dataset.__getitem__)], f"batch({loader.batch_size or 'as sampled'})", size
     )
     tail.sizes_vary = loader.batch_size is None
-    if collate.fn is _compat.collate:
+    if collate.fn is torch_compat.collate:
         tail.stacks = True
     else:
         tail.wrapper, tail.batch_stages = list, [collate]

@@ -24,7 +24,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from torchdata_ext._system import worker_info
+from torchdata_ext._compat import worker_info
 
 END: Any = object()
 _GRACE_S = 1.0

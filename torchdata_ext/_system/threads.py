@@ -6,8 +6,13 @@ import contextlib
 import os
 import sys
 
-import threadpoolctl
 import torch
+
+_had_variable = "KMP_DUPLICATE_LIB_OK" in os.environ
+import threadpoolctl  # noqa: E402
+
+if not _had_variable:  # importing threadpoolctl sets it, and the caller's environment must stay as it is
+    os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
 
 _VARIABLES = {
     "openmp": ("OMP_NUM_THREADS",),
@@ -31,6 +36,7 @@ def limit_native_pools() -> None:
     """
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "True")  # or calling two OpenMP runtimes aborts
     loaded = threadpoolctl.ThreadpoolController()
     for pool, names in _VARIABLES.items():
         if any(os.environ.get(name, "1") != "1" for name in names):

@@ -13,21 +13,21 @@ _SHARE_FOR_PAGE_WALKS = 0.002  # of the time
 _FAULTS_WORTH_A_WALK = 4096
 
 
-class Counters(NamedTuple):
+class ProcessCounters(NamedTuple):
     cpu_s: float = 0.0
     queued_s: float = 0.0  # ready to run, but waiting for a CPU
     minor_faults: int = 0
     major_faults: int = 0
     read_bytes: int = 0  # from storage, not from the page cache
 
-    def plus(self, other: Counters, sign: int = 1) -> Counters:
-        return Counters._make(mine + sign * theirs for mine, theirs in zip(self, other, strict=True))
+    def plus(self, other: ProcessCounters, sign: int = 1) -> ProcessCounters:
+        return ProcessCounters._make(mine + sign * theirs for mine, theirs in zip(self, other, strict=True))
 
 
-def counters() -> Counters:
+def counters() -> ProcessCounters:
     used, waits = resource.getrusage(resource.RUSAGE_SELF), _words("self/schedstat")
     queued_s = int(waits[1]) / 1e9 if waits else 0.0
-    return Counters(
+    return ProcessCounters(
         used.ru_utime + used.ru_stime, queued_s, used.ru_minflt, used.ru_majflt, used.ru_inblock * 512
     )
 

@@ -7,23 +7,23 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch.utils.data import DataChunk
 
-from torchdata_ext import _compat
-from torchdata_ext._transport import parcels, rows
+from torchdata_ext._transport import payloads, rows
 from torchdata_ext._transport.buffers import Claim, Returns
-from torchdata_ext._transport.parcels import Parcel
+from torchdata_ext._transport.payloads import Payload
 
 
-class Piece(NamedTuple):
+class BatchSlice(NamedTuple):
     """Consecutive samples of a batch, from one task.
 
-    The parcel holds a list. For a *loose* row that is the whole sample; for any other row, the plain leaves
+    The payload holds a list. For a *loose* row that is the whole sample; for any other row, the plain leaves
     of a sample whose arrays are in the batch's rows.
     """
 
     start: int
     length: int
-    parcel: Parcel
+    payload: Payload
     loose: frozenset[int]
 
 
@@ -32,12 +32,12 @@ class RowBuffer(NamedTuple):
     buffer: int
 
 
-def entries(pieces: Iterable[Piece], read: parcels.Read) -> list[Any]:
-    return [entry for piece in pieces for entry in piece.parcel.open(read)]
+def entries(pieces: Iterable[BatchSlice], read: payloads.Read) -> list[Any]:
+    return [entry for piece in pieces for entry in piece.payload.open(read)]
 
 
 class Delivery(NamedTuple):
-    content: Parcel | list[Piece]
+    content: Payload | list[BatchSlice]
     rows: RowBuffer | None  # with pieces: all are in these rows; without it all are loose
     claims: dict[int, Claim]
     nbytes: int
@@ -54,9 +54,9 @@ class Delivery(NamedTuple):
         return self.claims[buffer].read(offset, size)
 
     def _build(self, read: Callable[[int, int, int], np.ndarray]) -> Any:
-        if isinstance(self.content, Parcel):
+        if isinstance(self.content, Payload):
             return self.content.open(read)
         found = entries(self.content, read)
         if self.rows is None:
-            return _compat.DataChunk(found)
+            return DataChunk(found)
         return rows.layout(self.rows.layout).batch(functools.partial(read, self.rows.buffer), found)

@@ -21,6 +21,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from torchdata_ext._compat import torch_compat
+
 _DEEPEST = 16
 _SMALL = frozenset({int, float, bool, type(None)})
 _SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, Dataset)  # no part of any one item
@@ -108,7 +110,7 @@ def _leaf_size(item: Any) -> int | None:
 
 def _tensor_size(tensor: torch.Tensor) -> int:
     if tensor.layout is torch.sparse_coo:
-        return _tensor_size(tensor._values()) + _tensor_size(tensor._indices())
+        return sum(map(_tensor_size, torch_compat.coo_parts(tensor)))
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return sum(map(_tensor_size, (tensor.values(), tensor.crow_indices(), tensor.col_indices())))
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext import _compat
+from torchdata_ext._compat import torch_compat
 from torchdata_ext._system.mapped_files import MappedFiles, Region
 from torchdata_ext._transport import codec
 
@@ -67,7 +67,9 @@ class MemoryMaps:
         special = tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or vars(tensor)
         if special or not codec.is_dense(tensor) or not tensor.numel():
             return NotImplemented
-        if _compat.is_shared_storage(tensor.untyped_storage()):  # it must stay shared in torch's eyes too
+        if torch_compat.is_shared_storage(
+            tensor.untyped_storage()
+        ):  # it must stay shared in torch's eyes too
             return NotImplemented
         shape, strides, address = tuple(tensor.shape), tensor.stride(), tensor.data_ptr()
         count = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))

@@ -15,18 +15,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext import _compat
+from torchdata_ext._compat import torch_compat
 from torchdata_ext._system import shm
-from torchdata_ext._transport import codec, parcels, rows
+from torchdata_ext._transport import codec, payloads, rows
 from torchdata_ext._transport.channel import Files, close_all
-from torchdata_ext._transport.delivery import Piece, RowBuffer
+from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
 
 
 class RowBatch:
     """One batch on its way into a shared buffer. The worker that loads it owns it."""
 
     def __init__(
-        self, buffers: parcels.Attached, layout: bytes, count: int, room: parcels.Room | None
+        self, buffers: payloads.WorkerBuffers, layout: bytes, count: int, room: payloads.BufferRange | None
     ) -> None:
         """Without a ``room`` that fits, it makes a buffer, which travels with the reply."""
         self.layout, self.nbytes = layout, rows.layout(layout).size(count)
@@ -35,7 +35,7 @@ class RowBatch:
             buffers.prepare(room.buffer, 0, self.nbytes)
             self._buffer, self._rows = room.buffer, rows_in(buffers, RowBuffer(layout, room.buffer), count)
         else:
-            self._buffer, self.files = parcels.NEW_BUFFER, [shm.create(shm.whole_pages(self.nbytes))]
+            self._buffer, self.files = payloads.NEW_BUFFER, [shm.create(shm.whole_pages(self.nbytes))]
             self._rows = rows.Rows(rows.layout(layout), count, shm.Mapping(self.files[0]).view)
         self._plain: list[Any] = []  # for each row, the leaves that are no arrays
         self._kept: dict[int, Any] = {}
@@ -49,14 +49,14 @@ class RowBatch:
                 self._kept[row] = sample
         samples.clear()
 
-    def finish(self) -> Piece | None:
-        """None if the samples differ in structure. The piece's parcel names the buffer that has the rows."""
+    def finish(self) -> BatchSlice | None:
+        """None if the samples differ in structure. The piece's payload names the buffer that has the rows."""
         for row, sample in self._kept.items():
             self._plain[row] = self._rows.write(row, sample)
             if self._plain[row] is None:
                 return None
-        parcel = parcels.Parcel(codec.dumps(self._plain), self._buffer, [])
-        return Piece(0, len(self._plain), parcel, frozenset())
+        payload = payloads.Payload(codec.dumps(self._plain), self._buffer, [])
+        return BatchSlice(0, len(self._plain), payload, frozenset())
 
     def values(self) -> list[Any]:
         """All that a finished batch holds."""
@@ -75,7 +75,7 @@ class RowBatch:
         close_all(self.files)
 
 
-def rows_in(buffers: parcels.Attached, target: RowBuffer, size: int) -> rows.Rows:
+def rows_in(buffers: payloads.WorkerBuffers, target: RowBuffer, size: int) -> rows.Rows:
     """A batch's rows in a buffer. They are kept for the buffer's next use."""
     views = buffers.views(target.buffer)
     if (target.layout, size) not in views:
@@ -105,7 +105,7 @@ def _owns_its_parts(value: Any) -> bool:
     if type(value) is np.ndarray:
         return value.flags.owndata if value.base is None else _is_unshared([value.base], owners=2)
     if type(value) is torch.Tensor:
-        return _compat.owns_its_storage(value)
+        return torch_compat.owns_its_storage(value)
     if isinstance(value, (dict, list, tuple)):
         return _is_unshared(value.values() if isinstance(value, dict) else value)
     return False

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext import _compat
+from torchdata_ext._compat import torch_compat
 from torchdata_ext._system import shm
 from torchdata_ext._transport import codec, structure
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
@@ -48,7 +48,7 @@ class Layout:
         # What a sample takes outside the rows, if that cannot vary.
         self.plain_bytes = size_of([0] * len(plain)) if set(plain) <= {int, float, bool} else None
         self._collators = [
-            (_collate_ints if cls is int else _compat.collate, gather) for cls, gather in columns
+            (_collate_ints if cls is int else torch_compat.collate, gather) for cls, gather in columns
         ]
         self._spans: dict[int, list[tuple[int, int]]] = {}
 
@@ -89,7 +89,7 @@ def _collate_ints(column: Sequence[int]) -> Any:
     try:
         return torch.from_numpy(np.array(column, np.int64))
     except OverflowError:
-        return _compat.collate(column)
+        return torch_compat.collate(column)
 
 
 class Rows:

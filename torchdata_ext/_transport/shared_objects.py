@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
-from torchdata_ext import _compat
+from torchdata_ext._compat import torch_compat
 from torchdata_ext._system import segments
 
 _ALWAYS_SHARED = (
@@ -53,7 +53,7 @@ class SharedObjects:
         return _look_up, (id(obj),)
 
     def _reduce_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
-        if not _compat.is_shared_storage(storage):
+        if not torch_compat.is_shared_storage(storage):
             return NotImplemented
         self._objects[storage.data_ptr()] = _Storage(storage)  # one entry, however many views it has
         return _typed_storage, (storage.data_ptr(), dtype)
@@ -70,9 +70,9 @@ class _Storage:
         self._storage = storage
 
     def __reduce__(self) -> Any:
-        descriptor = _compat.storage_descriptor(self._storage)
+        descriptor = torch_compat.storage_descriptor(self._storage)
         if descriptor is None:
-            return _open_by_name, _compat.storage_name(self._storage)
+            return _open_by_name, torch_compat.storage_name(self._storage)
         handle = segments.handle_for_child(descriptor)
         return reductions.rebuild_storage_fd, (torch.UntypedStorage, handle, self._storage.nbytes())
 
@@ -84,7 +84,7 @@ def _open_by_name(manager: bytes, name: bytes, size: int) -> torch.UntypedStorag
     Torch's function takes one off the count, which is put back if the destructors run after all.
     """
     storage = reductions.rebuild_storage_filename(torch.UntypedStorage, manager, name, size)
-    atexit.register(_compat.count_storage_user, storage)
+    atexit.register(torch_compat.count_storage_user, storage)
     return storage
 
 

@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext._plan.scope import Opaque
+from torchdata_ext._plan.object_scan import NotUserData
 from torchdata_ext._system import segments, shm
 from torchdata_ext._transport.codec import Packed
 from torchdata_ext.datapipes._cache_key import DIGEST_BYTES
@@ -51,7 +51,7 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class Store(Opaque):
+class Store(NotUserData):
     def __init__(self, segment: segments.Segment) -> None:
         self._segment, self._file = segment, segment.file
         self._size = len(segment.view)

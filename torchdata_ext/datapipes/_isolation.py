@@ -8,12 +8,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from torchdata_ext._plan import graph, seeding
-from torchdata_ext._plan.scope import Opaque, Scope
+from torchdata_ext._plan import graph
+from torchdata_ext._plan.object_scan import NotUserData, UserObjectScan
+from torchdata_ext._rng import seeding
 from torchdata_ext._system import read_ahead
 
 
-class Isolation(Opaque):
+class Isolation(NotUserData):
     """For one function. Its generators are looked for in each process: a pickle would copy a module's."""
 
     def __init__(self, salt: int, owned_salts: list[int]) -> None:
@@ -25,7 +26,9 @@ class Isolation(Opaque):
     def of(cls, fn: Callable[[Any], Any]) -> Isolation:
         """Call this before a loader has reseeded the function's generators: their first states count."""
         name = hashlib.blake2b(graph.function_name(fn).encode(), digest_size=8).digest()
-        return cls(int.from_bytes(name, "little"), seeding.Owned(Scope([fn]).generators).salts)
+        return cls(
+            int.from_bytes(name, "little"), seeding.StreamGenerators(UserObjectScan([fn]).generators).salts
+        )
 
     def __reduce__(self) -> Any:
         return Isolation, (self._salt, self._owned_salts)
@@ -41,8 +44,8 @@ class Isolation(Opaque):
         if background and self._draws_in_threads is False:
             return fn(item)
         if self._owned is None:
-            self._owned = Scope([fn]).generators
-        owned, saved = self._owned, seeding.Saved(self._owned)
+            self._owned = UserObjectScan([fn]).generators
+        owned, saved = self._owned, seeding.SavedStates(self._owned)
         try:
             self._seed(seeding.mix(seed, self._salt), owned)
             if not background or self._draws_in_threads:

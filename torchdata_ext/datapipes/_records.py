@@ -12,7 +12,6 @@ import io
 import pickle
 import reprlib
 import struct
-import sys
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -20,7 +19,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext._plan.scope import Opaque
+from torchdata_ext._compat import pipes_compat
+from torchdata_ext._plan.object_scan import NotUserData
 from torchdata_ext._system import segments, shm
 from torchdata_ext._transport import codec
 
@@ -31,18 +31,13 @@ _OFFSET_BYTES = 8
 _CHUNK_BYTES = 1 << 20
 _PRIVATE_BELOW_BYTES = 1 << 16  # not worth a descriptor
 
-# Torch's search for edges, and torchdata's copy of a graph. Their pickles never leave the call.
-_PASSING_PICKLES = {
-    ("torch.utils.data.graph", "_list_connected_datapipes"),
-    ("torchdata.dataloader2.graph._serialization", "clone"),
-}
 
 # The main script's classes and functions, by the names under which records refer to them. A worker may be
 # sent these by value, and then cannot find them by name.
 Names = dict[tuple[str, str], Any]
 
 
-class Records(Opaque):
+class Records(NotUserData):
     def __init__(self, count: int, memory: segments.Segment | bytes) -> None:
         self.count = count
         self._memory = memory
@@ -89,19 +84,10 @@ class Records(Opaque):
         memory = self._memory
         if isinstance(memory, bytes):
             return _restore, (_VERSION, None, self.count, memory)
-        if segments.can_send() or _pickle_is_passing():
+        if segments.can_send() or pipes_compat.pickle_stays_in_this_call():
             return Records, (self.count, memory)
         data = pickle.PickleBuffer(self.view.toreadonly()) if protocol >= 5 else self.view.tobytes()
         return _restore, (_VERSION, memory.token, self.count, data)
-
-
-def _pickle_is_passing() -> bool:
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _PASSING_PICKLES:
-            return True
-        frame = frame.f_back
-    return False
 
 
 def _restore(version: int, *fields: Any) -> Records:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from torchdata_ext import _compat
-from torchdata_ext._plan import graph, seeding
+from torchdata_ext._compat import pipes_compat
+from torchdata_ext._plan import graph
+from torchdata_ext._plan.object_scan import NotUserData, UserObjectScan
 from torchdata_ext._plan.pipes import Junction
-from torchdata_ext._plan.scope import Opaque, Scope
+from torchdata_ext._rng import seeding
 from torchdata_ext._system import read_ahead
 from torchdata_ext._transport.measure import size_of
 from torchdata_ext.datapipes._bounded import Bounded
@@ -16,7 +17,7 @@ from torchdata_ext.datapipes._bounded import Bounded
 _SLOT_BYTES = 64
 
 
-class _Reader(read_ahead.ReadAhead, Opaque):
+class _Reader(read_ahead.ReadAhead, NotUserData):
     pass
 
 
@@ -86,7 +87,9 @@ class BoundedPrefetch(Bounded):
             return None if self._copies is None else []
         seeded = [pipe for pipe in graph.pipes(self.source) if graph.has_method(pipe, "set_seed")]
         theirs = {id(value) for pipe in seeded for value in vars(pipe).values()}
-        return [generator for generator in Scope([self.source]).generators if id(generator) not in theirs]
+        return [
+            generator for generator in UserObjectScan([self.source]).generators if id(generator) not in theirs
+        ]
 
 
-_compat.register_functional("bounded_prefetch", BoundedPrefetch)
+pipes_compat.register_functional("bounded_prefetch", BoundedPrefetch)

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from torchdata_ext import _compat
-from torchdata_ext._plan import seeding
-from torchdata_ext._plan.scope import Opaque
+from torchdata_ext._compat import pipes_compat
+from torchdata_ext._plan.object_scan import NotUserData
+from torchdata_ext._rng import seeding
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport.measure import size_of
 from torchdata_ext.datapipes._bounded import Bounded
@@ -20,7 +20,7 @@ from torchdata_ext.datapipes._bounded import Bounded
 _SLOT_BYTES = 16
 
 
-class _Buffer(Opaque):
+class _Buffer(NotUserData):
     def __init__(self, seed: int) -> None:
         self.held = 0
         self.dropped = False
@@ -119,4 +119,4 @@ class BoundedShuffle(Bounded):
             )
 
 
-_compat.register_functional("bounded_shuffle", BoundedShuffle)
+pipes_compat.register_functional("bounded_shuffle", BoundedShuffle)

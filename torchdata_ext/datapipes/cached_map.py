@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import IterDataPipe
 
-from torchdata_ext import _compat
+from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.pipes import PerItem
 from torchdata_ext._system.sizes import format_size, parse_size
@@ -125,4 +125,4 @@ class _Cached:
         return copy
 
 
-_compat.register_functional("cached_map", CachedMap)
+pipes_compat.register_functional("cached_map", CachedMap)

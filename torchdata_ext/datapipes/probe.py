@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from torchdata_ext import _compat
-from torchdata_ext._plan.meter import Count, ProbeStats
+from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan.pipes import PerItem
+from torchdata_ext._stages.meter import Count, ProbeStats
 
 
 class Probe(PerItem):
@@ -47,4 +47,4 @@ class Probe(PerItem):
         return f"probe({self._count.name!r})"
 
 
-_compat.register_functional("probe", Probe)
+pipes_compat.register_functional("probe", Probe)

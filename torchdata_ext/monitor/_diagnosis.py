@@ -7,7 +7,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from torchdata_ext._engine.stats import Tally
+from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._system import resources
 from torchdata_ext._system.sizes import format_size
 
@@ -41,30 +41,30 @@ class Diagnosis(tuple[Finding, ...]):
         return "\n\n".join(map(str, self)) or "No findings."
 
 
-def diagnose(tallies: Sequence[Tally], fixed_window: int | None) -> Diagnosis:
-    epochs = [_Epoch(tally) for tally in tallies if tally.batches]
+def diagnose(history: Sequence[EpochCounters], fixed_window: int | None) -> Diagnosis:
+    epochs = [_Epoch(counters) for counters in history if counters.batches]
     if not epochs:
         raise RuntimeError(
             "There is nothing to diagnose yet. Iterate the loader first, and for a DataLoader2 call "
             "diagnose() on the loader or on loader.reading_service, which is a copy of your service."
         )
     # A glance at one batch says less than the epoch before it.
-    latest = next((epoch for epoch in reversed(epochs) if epoch.tally.batches > 1), epochs[-1])
+    latest = next((epoch for epoch in reversed(epochs) if epoch.counters.batches > 1), epochs[-1])
     earlier = epochs[: epochs.index(latest)]
     return Diagnosis((*_stalls(latest, earlier, fixed_window), *_slowdown(latest, earlier), *_memory(epochs)))
 
 
 class _Epoch:
-    def __init__(self, tally: Tally) -> None:
-        self.tally, self.used, self.seconds = tally, tally.used(), tally.seconds
+    def __init__(self, counters: EpochCounters) -> None:
+        self.counters, self.used, self.seconds = counters, counters.used(), counters.seconds
         self.stages = self.used.reading.stages
-        self.waited_s = tally.wait_seconds - tally.first_wait_seconds
-        self.steady_s = max(1e-9, self.seconds - tally.first_batch_seconds)
-        self.busy = self.used.busy_s / (max(1, tally.workers) * self.steady_s)
+        self.waited_s = counters.wait_seconds - counters.first_wait_seconds
+        self.steady_s = max(1e-9, self.seconds - counters.first_batch_seconds)
+        self.busy = self.used.busy_s / (max(1, counters.workers) * self.steady_s)
         self.stalled = self.waited_s > max(_STALL_S, _STALL_SHARE * self.steady_s)
 
     def waits(self) -> str:
-        return f"The consumer waited for {self.waited_s / self.steady_s:.0%} of epoch {self.tally.epoch}"
+        return f"The consumer waited for {self.waited_s / self.steady_s:.0%} of epoch {self.counters.epoch}"
 
     def slowest(self, names: Sequence[str] | None = None) -> str:
         name = max(self.stages if names is None else names, key=self.stages.__getitem__, default=None)
@@ -86,7 +86,7 @@ def _serial(epoch: _Epoch) -> Finding | None:
             f"The one process that runs it was busy {min(1, head):.0%} of the time, and the workers "
             f"{epoch.busy:.0%}."
         )
-    elif not head and epoch.tally.workers > 1 and repeated > 0.5:
+    elif not head and epoch.counters.workers > 1 and repeated > 0.5:
         where = f"Every worker repeats it for every item, which took {repeated:.0%} of their time."
     else:
         return None
@@ -99,23 +99,23 @@ def _serial(epoch: _Epoch) -> Finding | None:
 
 
 def _limits(epoch: _Epoch, fixed_window: int | None) -> Finding | None:
-    tally = epoch.tally
+    counters = epoch.counters
     idle = f"{epoch.waits()} while the workers were busy only {epoch.busy:.0%} of the time."
-    size = tally.bytes // tally.batches
-    if epoch.busy >= _BUSY_SHARE or not tally.workers:
+    size = counters.bytes // counters.batches
+    if epoch.busy >= _BUSY_SHARE or not counters.workers:
         return None
-    if tally.refused_batches > tally.batches / 4:
-        wanted = size * max(4, 2 * tally.peak_batches_in_flight + 2)
+    if counters.refused_batches > counters.batches / 4:
+        wanted = size * max(4, 2 * counters.peak_batches_in_flight + 2)
         return Finding(
             "budget",
             "The memory budget is too small to keep the workers busy.",
-            f"{idle} {tally.refused_batches} batches of about {format_size(size)} had to wait for room in "
-            f"{format_size(tally.budget_bytes)}.",
+            f"{idle} {counters.refused_batches} batches of about {format_size(size)} had to wait for room in "
+            f"{format_size(counters.budget_bytes)}.",
             f"Raise memory_budget to {format_size(wanted)} or more, or make batches smaller, for example "
             "by sending uint8 and converting on the device.",
         )
-    loading_s = epoch.used.busy_s / tally.batches
-    if fixed_window is not None and tally.peak_batches_in_flight >= fixed_window and loading_s > 0.002:
+    loading_s = epoch.used.busy_s / counters.batches
+    if fixed_window is not None and counters.peak_batches_in_flight >= fixed_window and loading_s > 0.002:
         return Finding(
             "budget",
             "Too few batches may load at once to keep the workers busy.",
@@ -130,7 +130,7 @@ def _storage(epoch: _Epoch, earlier: list[_Epoch]) -> Finding | None:
     blocked = (busy_s - counters.cpu_s - counters.queued_s) / max(1e-9, busy_s - counters.queued_s)
     if counters.read_bytes < _LARGE_BYTES / 4 or blocked < 0.2:
         return None
-    again = any(other.tally.complete for other in earlier)
+    again = any(other.counters.complete for other in earlier)
     return Finding(
         "storage",
         "The data does not stay in the page cache, and storage is slow." if again else "Storage is slow.",
@@ -143,7 +143,7 @@ def _storage(epoch: _Epoch, earlier: list[_Epoch]) -> Finding | None:
 
 
 def _bottleneck(epoch: _Epoch) -> Finding:
-    counters, workers, cpus = epoch.used.counters, epoch.tally.workers, resources.cpu_share()
+    counters, workers, cpus = epoch.used.counters, epoch.counters.workers, resources.cpu_share()
     work_s = max(1e-9, epoch.used.busy_s - counters.queued_s)
     stepping_s = max(epoch.steady_s - epoch.waited_s, 1e-9)
     on_cpu = min(1.0, counters.cpu_s / work_s)
@@ -171,21 +171,23 @@ def _bottleneck(epoch: _Epoch) -> Finding:
 
 def _slowdown(epoch: _Epoch, earlier: list[_Epoch]) -> Iterator[Finding]:
     def pace(other: _Epoch) -> float:
-        return other.steady_s / other.tally.batches
+        return other.steady_s / other.counters.batches
 
     best = min(
-        (other for other in earlier if other.tally.batches >= epoch.tally.batches / 2), key=pace, default=None
+        (other for other in earlier if other.counters.batches >= epoch.counters.batches / 2),
+        key=pace,
+        default=None,
     )
     if best is None or not epoch.stalled or not epoch.stages or pace(epoch) < _SLOWER * pace(best):
         return
-    now = {name: seconds / epoch.tally.batches for name, seconds in epoch.stages.items()}
-    then = {name: best.stages.get(name, 0.0) / best.tally.batches for name in now}
+    now = {name: seconds / epoch.counters.batches for name, seconds in epoch.stages.items()}
+    then = {name: best.stages.get(name, 0.0) / best.counters.batches for name in now}
     name = max(now, key=lambda name: now[name] - then[name])
-    replaced = sum(other.tally.restarts for other in earlier[earlier.index(best) :])
+    replaced = sum(other.counters.restarts for other in earlier[earlier.index(best) :])
     if now[name] > _SLOWER * then[name]:
         yield Finding(
             "slowdown",
-            f"Epoch {epoch.tally.epoch} is slower than epoch {best.tally.epoch}, in {name}.",
+            f"Epoch {epoch.counters.epoch} is slower than epoch {best.counters.epoch}, in {name}.",
             f"A batch came every {1000 * pace(epoch):.1f} ms instead of {1000 * pace(best):.1f}, and that "
             f"stage took {1000 * now[name]:.1f} ms for each instead of {1000 * then[name]:.1f}. Major page "
             f"faults: {epoch.used.counters.major_faults:,} against {best.used.counters.major_faults:,}. "
@@ -196,8 +198,8 @@ def _slowdown(epoch: _Epoch, earlier: list[_Epoch]) -> Iterator[Finding]:
 
 
 def _memory(epochs: list[_Epoch]) -> Iterator[Finding]:
-    latest = epochs[-1].tally
-    grown = max(epochs, key=lambda epoch: epoch.tally.grown).tally
+    latest = epochs[-1].counters
+    grown = max(epochs, key=lambda epoch: epoch.counters.grown).counters
     if grown.grown:
         yield Finding(
             "growth",

@@ -1,0 +1,1 @@
+"""Other versions of the libraries, and their private names."""

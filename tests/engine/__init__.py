@@ -1,0 +1,1 @@
+"""Scheduling, workers and their faults."""

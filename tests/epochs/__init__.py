@@ -1,0 +1,1 @@
+"""Seeds for each epoch, ranks and checkpoints."""

@@ -1,0 +1,1 @@
+"""The loaders with other libraries."""

@@ -1,0 +1,1 @@
+"""DataLoader, DataLoader2 and the reading service, as their users see them."""

@@ -1,0 +1,1 @@
+"""The memory monitor and the diagnosis."""

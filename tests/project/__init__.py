@@ -1,0 +1,1 @@
+"""The docs, notebooks, benchmarks, demo and layout."""

@@ -1,0 +1,78 @@
+"""The examples in the README and the docs run, and their links lead somewhere."""
+
+import json
+import re
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import IterableWrapper, same, twice
+
+import torchdata_ext
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EACH_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def examples(page):
+    """A block marked `python notest` needs a cluster or a model."""
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def what_files_md_assumes():
+    videos = pytest.importorskip("videos")
+    np.save("images.npy", np.zeros((8, 4)))
+    np.zeros((20, 1024), np.int32).tofile("tokens.bin")
+    videos.encode(Path("one.mp4"), frames=60)
+    return {"paths": ["one.mp4"]}
+
+
+def what_pipes_md_assumes():
+    Path("train.jsonl").write_text("{}\n" * 1001)
+    functions = {"load": same, "decode": len, "augment": same, "read_shard": twice}
+    return {"json": json, "paths": ["a", "b"], "shards": IterableWrapper("ab"), **functions}
+
+
+ASSUMED = {
+    "files.md": what_files_md_assumes,
+    "pipes.md": what_pipes_md_assumes,
+    "monitor.md": lambda: {"train": list, "loader": range(3)},
+    "README.md": lambda: {"dataset": range(200), "train_step": same},
+}
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module = types.ModuleType("example")
+    monkeypatch.setitem(sys.modules, "example", module)
+    vars(module).update(ASSUMED.get(page.name, dict)())
+    try:
+        for example in examples(page):
+            exec(compile(example, str(page), "exec"), vars(module))
+            if "pipe" in vars(module):
+                assert list(module.pipe)
+    finally:
+        vars(module).clear()
+
+
+@EACH_PAGE
+def test_the_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_public_names_are_the_documented_ones():
+    table = (ROOT / "docs/api.md").read_text().partition("## ")[0]
+    assert set(torchdata_ext.__all__) == set(re.findall(r"`(\w+)`", table)) - {
+        "torchdata_ext",
+        "RuntimeError",
+    }

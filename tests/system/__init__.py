@@ -1,0 +1,1 @@
+"""Other kernels and C libraries."""

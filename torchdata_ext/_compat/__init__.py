@@ -1,0 +1,1 @@
+"""Version differences and private names of other libraries. ``tests/compat`` fails when one changes."""

@@ -1,0 +1,137 @@
+"""Private names and inner workings of the DataPipes of torch and torchdata."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import random
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from torch.utils.data import IterDataPipe
+from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
+from torch.utils.data.datapipes.iter import sharding
+
+from torchdata_ext._compat import frames
+
+SHARDING_PRIORITIES = sharding.SHARDING_PRIORITIES
+
+
+_KINDS = {
+    "iter.callable.MapperIterDataPipe": "map",
+    "iter.callable.CollatorIterDataPipe": "collate",
+    "iter.combinatorics.ShufflerIterDataPipe": "shuffle",
+    "iter.combining._ChildDataPipe": "branch",
+    "iter.combining.ConcaterIterDataPipe": "concat",
+    "iter.combining.MultiplexerIterDataPipe": "mux",
+    "iter.combining.ZipperIterDataPipe": "zip",
+    "iter.grouping.BatcherIterDataPipe": "batch",
+    "iter.sharding.ShardingFilterIterDataPipe": "sharding_filter",
+    "iter.utils.IterableWrapperIterDataPipe": "wrapper",
+    "map.combinatorics.ShufflerIterDataPipe": "index_shuffle",
+    "iter.util.cacheholder.InMemoryCacheHolderIterDataPipe": "cache",
+    "iter.util.cycler.CyclerIterDataPipe": "cycle",
+    "iter.util.distributed.FullSyncIterDataPipe": "fullsync",
+    "iter.util.prefetcher.PinMemoryIterDataPipe": "pin",
+    "iter.util.header.HeaderIterDataPipe": "header",
+    "iter.util.mux_longest.MultiplexerLongestIterDataPipe": "mux",
+    "iter.util.prefetcher.PrefetcherIterDataPipe": "prefetch",
+    "iter.util.samplemultiplexer.SampleMultiplexerDataPipe": "mux",
+    "iter.util.sharding.ShardingRoundRobinDispatcherIterDataPipe": "dispatch",
+    "map.util.cacheholder.InMemoryCacheHolderMapDataPipe": "cache",
+    "map.util.converter.MapToIterConverterIterDataPipe": "index_order",
+}
+_GRAPH_PICKLERS = {
+    ("torch.utils.data.graph", "_list_connected_datapipes"),
+    ("torchdata.dataloader2.graph._serialization", "clone"),
+}
+_KIND_BY_NAME = {
+    f"{package}.datapipes.{name}": kind
+    for name, kind in _KINDS.items()
+    for package in ("torch.utils.data", "torchdata")
+}
+
+
+def kind(pipe: object) -> str | None:
+    """Which well-known pipe this is. A subclass may behave differently, so it is unknown."""
+    cls = type(pipe)
+    return _KIND_BY_NAME.get(f"{cls.__module__}.{cls.__qualname__}")
+
+
+def _reset_and_chain(shuffle: Any, following: Callable[[int], int]) -> None:
+    seed = shuffle._seed
+    type(shuffle).reset(shuffle)
+    shuffle._seed = None if seed is None else following(seed)
+
+
+def chain_seeds(shuffle: Any, following: Callable[[int], int]) -> None:
+    """Have each pass of torch's shuffle seed the next, which would draw from the global generator."""
+    shuffle.reset = functools.partial(_reset_and_chain, shuffle, following)
+
+
+def map_function(mapper: Any) -> Callable[[Any], Any]:
+    """What a ``map`` or ``collate`` pipe does to one item, without a reference to its source."""
+    if mapper.input_col is None:
+        return mapper.fn
+    detached = object.__new__(type(mapper))
+    vars(detached).update(fn=mapper.fn, input_col=mapper.input_col, output_col=mapper.output_col)
+    return detached._apply_fn
+
+
+def shards_in_groups(pipe: Any) -> bool:
+    """Whether ``apply_sharding`` takes a ``sharding_group``."""
+    return len(inspect.signature(pipe.apply_sharding).parameters) >= 3
+
+
+def shuffled(shuffle: Any, items: Iterator[Any]) -> Iterator[Any]:
+    """What a ``shuffle`` pipe makes of ``items``, without the hooks around its ``__iter__``."""
+    shuffle.reset()
+    bare = SimpleNamespace(**{**vars(shuffle), "datapipe": items, "_rng": _LeanRandom(shuffle._rng)})
+    return inspect.unwrap(type(shuffle).__iter__)(bare)
+
+
+class _LeanRandom:
+    """A generator whose ``randint`` draws the same numbers in one call instead of three."""
+
+    def __init__(self, generator: random.Random) -> None:
+        self._generator, self._bits = generator, generator.getrandbits
+
+    def randint(self, low: int, high: int) -> int:
+        count = high - low + 1
+        while (drawn := self._bits(count.bit_length())) >= count:
+            pass
+        return low + drawn
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._generator, name)
+
+
+def shuffle_buffer(pipe: Any) -> list[Any]:
+    return pipe._buffer
+
+
+def empty_pipe(pipe: Any) -> None:
+    """Drop what a pipe buffers. Torch's shuffles would draw a seed and a new order in ``reset``."""
+    if kind(pipe) == "shuffle":
+        pipe._buffer = []
+    elif kind(pipe) == "index_shuffle":
+        pipe._shuffled_indices = []
+    elif isinstance(pipe, IterDataPipe):
+        pipe.reset()
+
+
+def unwrap_pipe(dataset: Any) -> Any:
+    """Torch's DataLoader wraps a pipe that it is given."""
+    return vars(dataset)["_datapipe"] if isinstance(dataset, _DataPipeSerializationWrapper) else dataset
+
+
+def pickle_stays_in_this_call() -> bool:
+    """Whether torch or torchdata is pickling a graph only to find its edges or to copy it."""
+    return any((module, function) in _GRAPH_PICKLERS for module, function, _ in frames.callers())
+
+
+def register_functional(name: str, cls: type) -> None:
+    """Make ``pipe.name(...)`` build ``cls``. Torch refuses a name twice, as after a reload."""
+    IterDataPipe.functions.pop(name, None)
+    IterDataPipe.register_datapipe_as_function(name, cls)

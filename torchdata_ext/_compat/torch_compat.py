@@ -1,0 +1,247 @@
+"""Private names and version differences of torch: collation, storages, its DataLoader, and devices."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import random
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    IterDataPipe,
+    MapDataPipe,
+    default_collate,
+    graph_settings,
+)
+from torch.utils.data import dataloader as _loader
+from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import pin_memory as _pin
+from torch.utils.data._utils import worker as _worker
+
+# ---- collation
+
+
+def is_default_collate(fn: object) -> bool:
+    """Whether ``fn`` is ``default_collate`` and still treats tensors and containers as torch does."""
+    handlers = _collate.default_collate_fn_map
+    return (
+        fn is default_collate
+        and handlers.get(torch.Tensor) in (_collate.collate_tensor_fn, _stack_tensors)
+        and handlers.get(np.ndarray) is _collate.collate_numpy_array_fn
+        and not any(issubclass(cls, key) for cls in (OrderedDict, list, tuple) for key in handlers)
+    )
+
+
+def _stack_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    forward = [a.copy() if isinstance(a, np.ndarray) and _needs_copy(a) else a for a in batch]
+    return _collate.collate_numpy_array_fn(forward, collate_fn_map=collate_fn_map)
+
+
+def _needs_copy(array: np.ndarray) -> bool:
+    return not array.flags.writeable or any(stride < 0 for stride in array.strides)
+
+
+def _stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    if batch[0].is_nested or batch[0].layout is not torch.strided:
+        return _collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
+    stacked = torch.stack(batch)
+    return stacked if _worker._worker_info is None else stacked.contiguous()  # as in torch's workers
+
+
+def collate(samples: Any) -> Any:
+    """``default_collate``, except that it takes flipped arrays, as shared rows do, and uses no /dev/shm."""
+    handlers = {**_collate.default_collate_fn_map, np.ndarray: _stack_arrays, torch.Tensor: _stack_tensors}
+    return _collate.collate(samples, collate_fn_map=handlers)
+
+
+def without_dev_shm(fn: Any) -> Any:
+    return collate if is_default_collate(fn) else fn
+
+
+def collate_privately() -> None:
+    """Keep ``default_collate`` from stacking into /dev/shm, as it does wherever a worker's info is set."""
+    if _collate.default_collate_fn_map.get(torch.Tensor) is _collate.collate_tensor_fn:
+        _collate.default_collate_fn_map[torch.Tensor] = _stack_tensors
+
+
+# ---- storages
+
+
+def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values and indices of a sparse tensor. The public methods refuse one that is not coalesced."""
+    return tensor._values(), tensor._indices()
+
+
+def _storage_users(tensor: torch.Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) if storage.resizable() else -1
+
+
+@functools.cache
+def _one_storage_user() -> int:
+    return _storage_users(torch.empty(1, device="cpu"))
+
+
+def owns_its_storage(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor or array is known to share its memory. Torch 2.0 cannot tell."""
+    can_tell = hasattr(torch._C, "_storage_Use_Count") and tensor.layout is torch.strided
+    return can_tell and _storage_users(tensor) == _one_storage_user()
+
+
+def is_shared_storage(storage: Any) -> bool:
+    """Whether ``share_memory_()`` has moved it. ``is_shared()`` also holds on a GPU and for a file."""
+    shared = storage.device.type == "cpu" and storage.nbytes() > 0 and storage.is_shared()
+    return shared and storage_descriptor(storage) != -1
+
+
+def storage_descriptor(storage: Any) -> int | None:
+    """None for a storage that is shared by name, and -1 for a mapped file, which torch has closed."""
+    try:
+        return storage._get_shared_fd()
+    except RuntimeError:
+        return None
+
+
+def storage_name(storage: Any) -> tuple[bytes, bytes, int]:
+    """The manager, the name and the size of a storage that is shared by name."""
+    return storage._share_filename_cpu_()
+
+
+def count_storage_user(storage: Any) -> None:
+    storage._shared_incref()
+
+
+# ---- the DataLoader and its workers
+
+
+def index_sampler(loader: DataLoader) -> Any:
+    """The sampler that a loader reads: its batch sampler if it has one."""
+    return loader._index_sampler
+
+
+def makes_batches(loader: DataLoader) -> bool:
+    """Whether the sampler's entries are lists of indices."""
+    return loader._auto_collation
+
+
+def reported_length(loader: DataLoader) -> int | None:
+    """What an ``IterableDataset`` answered when ``len(loader)`` was called, if it was."""
+    return loader._IterableDataset_len_called
+
+
+def make_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> Any:
+    return _worker.WorkerInfo(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
+
+
+def set_worker_info(info: Any) -> None:
+    """Set what ``torch.utils.data.get_worker_info()`` returns in this process."""
+    _worker._worker_info = info
+
+
+def seed_as_torch(base_seed: int, worker_id: int) -> None:
+    """Seed the global generators as torch does in a worker that starts."""
+    random.seed(base_seed + worker_id)
+    torch.manual_seed(base_seed + worker_id)
+    np.random.seed(_worker._generate_state(base_seed, worker_id))
+
+
+def seed_pipes_as_torch(dataset: Any, shared_seed: int) -> None:
+    if isinstance(dataset, IterDataPipe):
+        graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(shared_seed))
+
+
+def with_pipe_sharding(dataset: Any, init_fn: Any, world_size: int, rank: int) -> Any:
+    """The function that torch calls in a worker that starts. For a pipe, it applies the sharding first."""
+    if isinstance(dataset, (IterDataPipe, MapDataPipe)):
+        return functools.partial(_loader._sharding_worker_init_fn, init_fn, world_size, rank)
+    return init_fn
+
+
+def fetcher(dataset: Any, batches: bool, collate_fn: Any, drop_last: bool) -> Any:
+    kinds = _loader._DatasetKind
+    kind = kinds.Iterable if isinstance(dataset, IterableDataset) else kinds.Map
+    return kinds.create_fetcher(kind, dataset, batches, collate_fn, drop_last)
+
+
+class TorchIterator:
+    """Torch's own iterator without its workers, so that seeds and samplers are drawn exactly as there.
+
+    For a loader with no workers it can also load.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        cls = _loader._BaseDataLoaderIter if loader.num_workers else _loader._SingleProcessDataLoaderIter
+        self._inner: Any = cls(loader)
+
+    @property
+    def base_seed(self) -> int:
+        return self._inner._base_seed
+
+    @property
+    def shared_seed(self) -> int:
+        return self._inner._shared_seed or 0
+
+    @property
+    def entries(self) -> Iterator[Any]:
+        return self._inner._sampler_iter
+
+    def reset(self, loader: Any) -> None:
+        self._inner._reset(loader)
+
+    def close(self) -> None:
+        """Drop the iterators of the sampler and of the dataset."""
+        self._inner._sampler_iter = self._inner._dataset_fetcher = None
+
+    def load(self, entry: Any) -> Any:
+        inner = self._inner
+        entries, inner._sampler_iter = inner._sampler_iter, iter([entry])
+        try:
+            return inner._next_data()
+        finally:
+            inner._sampler_iter = entries
+
+
+def profiled(workers: bool) -> contextlib.AbstractContextManager[Any]:
+    """A span under the name that torch gives each ``next``, if a profiler is running."""
+    if not torch._C._autograd._profiler_enabled():
+        return contextlib.nullcontext()
+    name = "_MultiProcessingDataLoaderIter" if workers else "_SingleProcessDataLoaderIter"
+    return torch.autograd.profiler.record_function(f"enumerate(DataLoader)#{name}.__next__")
+
+
+@dataclasses.dataclass(frozen=True)
+class Accelerator:
+    """The calling thread's current device, for a thread that pins on its behalf."""
+
+    index: int
+
+    @staticmethod
+    def current() -> Accelerator | None:
+        if torch.cuda.is_available():
+            return Accelerator(torch.cuda.current_device())
+        generic = getattr(torch, "accelerator", None)
+        if generic is not None and generic.is_available() and generic.current_accelerator().type != "mps":
+            return Accelerator(generic.current_device_index())
+        return None
+
+    def enter_thread(self) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.set_device(self.index)
+        else:
+            torch.accelerator.set_device_index(self.index)
+
+    def pin(self, batch: Any) -> Any:
+        return _pin.pin_memory(batch)
+
+    def release(self) -> None:
+        """Give unused pinned blocks back to the system, where this torch can."""
+        empty = getattr(torch._C, "_host_emptyCache", None)
+        if empty is not None and torch.cuda.is_available():
+            empty()

@@ -1,0 +1,71 @@
+"""Answers of ``get_worker_info()`` for one dataset, in whichever threads. Torch has one for a process."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data._utils import worker as _worker
+
+_UNSET = object()
+_thread = threading.local()
+_streams: dict[object, tuple[Any, list[threading.Thread]]] = {}  # each one's answer, and the older threads
+
+
+def _answer(of_process: Any) -> Any:
+    if (own := getattr(_thread, "info", _UNSET)) is not _UNSET:
+        return own
+    if of_process is not None:  # in a worker, a thread that is younger than a stream is taken for its helper
+        for info, older in reversed(list(_streams.values())):
+            if threading.current_thread() not in older:
+                return info
+    return of_process
+
+
+def set_for_this_thread(info: Any) -> None:
+    _thread.info = info
+
+
+def iterate(dataset: Any, info: Any) -> Iterator[Any]:
+    """The dataset's items, made with ``info`` in force for it alone."""
+    _route_worker_info(_answer)
+    items, key = None, object()
+    streams = _streams  # at exit, this generator may be closed after Python has emptied the module
+    streams[key] = info, threading.enumerate()
+    try:
+        while True:
+            outer = getattr(_thread, "info", _UNSET)
+            try:
+                _thread.info = info
+                items = iter(dataset) if items is None else items
+                item = next(items, key)
+            finally:
+                _thread.info = outer
+            if item is key:
+                return
+            yield item
+    finally:
+        streams.pop(key, None)
+
+
+def _after_fork() -> None:
+    vars(_thread).clear()
+    _streams.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _routed_worker_info(*, answer: Callable[[Any], Any]) -> Any:
+    return answer(globals()["_worker_info"])  # as the body of torch's function, it has torch's globals
+
+
+def _route_worker_info(answer: Callable[[Any], Any]) -> None:
+    """Have ``get_worker_info()`` return ``answer(what it would have returned)``.
+
+    The function is changed in place, since datasets import it by name.
+    """
+    _worker.get_worker_info.__kwdefaults__ = {"answer": answer}
+    _worker.get_worker_info.__code__ = _routed_worker_info.__code__

@@ -1,0 +1,1 @@
+"""Runs on the caller's thread: starting and ending epochs, taking batches, and loading without workers."""

@@ -1,0 +1,116 @@
+"""The process that forks workers.
+
+It is forked once, before the loader starts a thread, and then runs no user code. So a replacement can be
+forked safely at any time, whatever threads or CUDA state the training process has gained since, and it
+starts from the same state as the worker that it replaces.
+
+The template collects a worker only when asked, so until then the worker's pid cannot be reused.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import socket
+import traceback
+from typing import Any
+
+from torchdata_ext._compat import multiprocessing_compat
+from torchdata_ext._engine.job import Job
+from torchdata_ext._engine.worker import loop
+from torchdata_ext._system import inherited_pages
+from torchdata_ext._transport.channel import Channel, HasFileno, close_all
+
+_ANSWER_TIMEOUT_S = 60.0
+_NUDGE_S = 0.25  # after which a template that may have been stopped is continued
+
+
+class ForkServerLost(Exception):
+    pass
+
+
+class ForkServer:
+    """The loader's handle on that process. The forker owns it."""
+
+    def __init__(self, jobs: list[Job], handlers: dict[int, Any]) -> None:
+        ours, theirs = socket.socketpair()
+        self._channel = Channel(ours, blocking=True)
+        ours.settimeout(_NUDGE_S)
+        self._process = multiprocessing.get_context("fork").Process(
+            target=_serve, args=(theirs, jobs, handlers), name="torchdata_ext template", daemon=True
+        )
+        inherited_pages.forget_lookups()
+        try:
+            with theirs:
+                multiprocessing_compat.start(self._process)
+        except BaseException:
+            self._channel.close()
+            raise
+        self._pid: Any = self._process.pid
+
+    def fork(self, job: int, sock: socket.socket) -> int:
+        answer = self._ask(("fork", job), [sock])
+        if isinstance(answer, OSError):
+            raise answer
+        return answer
+
+    def reap(self, pid: int) -> int:
+        """Kill a worker unless it is dead, and return its exit code."""
+        return self._ask(("reap", pid), [])
+
+    @property
+    def lost(self) -> bool:
+        return self._channel.socket.fileno() < 0
+
+    def _ask(self, request: tuple[str, int], files: list[HasFileno]) -> Any:
+        if self.lost:
+            raise ForkServerLost
+        with contextlib.suppress(EOFError, OSError):
+            self._channel.send(request, files)
+            for _ in range(int(_ANSWER_TIMEOUT_S / _NUDGE_S)):
+                try:
+                    return self._channel.receive()[0]
+                except TimeoutError:
+                    os.kill(self._pid, signal.SIGCONT)
+        self.close()
+        raise ForkServerLost
+
+    def close(self) -> None:
+        if not self.lost:
+            self._channel.close()
+            self._process.kill()
+            multiprocessing_compat.collect(self._process)
+
+
+def _serve(sock: socket.socket, jobs: list[Job], handlers: dict[int, Any]) -> None:
+    channel = Channel(sock, blocking=True)
+    _plugs = loop.prepare_fork(handlers)
+    while True:
+        try:
+            (verb, value), files = channel.receive()
+        except EOFError:
+            os._exit(0)
+        if verb == "reap":
+            os.kill(value, signal.SIGKILL)
+            channel.send(os.waitstatus_to_exitcode(os.waitpid(value, 0)[1]))
+            continue
+        try:
+            pid = os.fork()
+        except OSError as error:
+            channel.send(error)
+        else:
+            if pid == 0:
+                _run_worker(loop.as_socket(files[0]), jobs[value])
+            channel.send(pid)
+        close_all(files)
+
+
+def _run_worker(sock: socket.socket, job: Job) -> None:
+    try:
+        loop.main(sock, job)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,148 @@
+"""Start and collect worker processes, by each of multiprocessing's start methods."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import multiprocessing
+import multiprocessing.forkserver
+import multiprocessing.resource_tracker
+import os
+import signal
+import socket
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torchdata_ext._compat import multiprocessing_compat
+from torchdata_ext._engine import job as jobs
+from torchdata_ext._engine.processes.fork_server import ForkServer, ForkServerLost
+from torchdata_ext._engine.worker import loop, worker_signals
+from torchdata_ext._plan.object_scan import UserObjectScan
+from torchdata_ext._stages import user_state
+from torchdata_ext._system import forks, inherited_pages
+from torchdata_ext._transport import codec
+
+
+class Child(NamedTuple):
+    pid: int
+    files: list[io.FileIO]  # for its Setup message
+    reap: Callable[[], int | None]  # kills it unless it is dead; returns its exit code if that is known
+
+
+class ForkLauncher:
+    """Forks workers from a template process. The crew owns it.
+
+    The first ``direct`` workers are forked from this process, as torch's are, and a template is made only
+    for a replacement. That saves its 5 MiB, but it then starts from this process as it is by that time.
+    """
+
+    def __init__(self, work: list[jobs.Job], direct: int) -> None:
+        self._jobs, self._direct = work, direct
+        self._template: ForkServer | None = None
+        self._look_at_objects() if direct else self.renew()
+
+    def _scan(self) -> UserObjectScan:
+        return UserObjectScan(root for job in self._jobs for root in job.part.roots())
+
+    def _look_at_objects(self) -> None:
+        scan = self._scan()
+        codec.share_classes((id(cls), cls) for cls in scan.classes)
+        self._fingerprint = user_state.fingerprint(scan)
+        self._handlers = worker_signals.timer_handlers(scan.names)
+
+    def renew(self) -> None:
+        """Make a template of the user's objects as they are now."""
+        self._look_at_objects()
+        with worker_signals.blocked():
+            self._template = ForkServer(self._jobs, self._handlers)
+
+    @property
+    def needs_template(self) -> bool:
+        return not self._direct and (self._template is None or self._template.lost)
+
+    def outdated(self) -> bool:
+        """Whether a new template would have other data than the first workers got."""
+        return user_state.fingerprint(self._scan()) != self._fingerprint
+
+    def start(self, job: int, sock: socket.socket) -> Child:
+        if (template := self._template) is None:
+            self._direct -= 1
+            inherited_pages.forget_lookups()
+            with worker_signals.blocked():
+                return _start("fork", _forked, (sock, self._jobs[job], self._handlers), [])
+        pid = template.fork(job, sock)
+
+        def reap() -> int | None:
+            try:
+                return template.reap(pid)
+            except ForkServerLost:
+                return None  # closing its lifeline ends it
+
+        return Child(pid, [], reap)
+
+    def close(self) -> None:
+        if self._template is not None:
+            self._template.close()
+
+
+class SpawnLauncher:
+    def __init__(self, work: list[jobs.Job], method: str) -> None:
+        self._jobs, self._method = work, method
+        multiprocessing.resource_tracker.ensure_running()  # its start would lift the block on SIGINT
+        if method == "forkserver":  # not later from the scheduler's thread, whose block it would pass on
+            multiprocessing.forkserver.ensure_running()
+        self._saved: list[jobs.Saved | None] = []
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.close)
+            for saved in map(jobs.save, work):
+                self._saved.append(saved)
+                if saved:
+                    forks.private(saved.file)
+            on_error.pop_all()
+
+    def start(self, job: int, sock: socket.socket) -> Child:
+        saved = self._saved[job]
+        arguments = (sock, None, saved.segments) if saved else (sock, jobs.Inherited(self._jobs[job]), [])
+        survived = worker_signals.meant_for_the_caller()
+        # A fork server would pass the block on to the user's own processes.
+        with worker_signals.blocked() if self._method == "spawn" else contextlib.nullcontext():
+            return _start(self._method, _spawned, (survived, *arguments), [saved.file] if saved else [])
+
+    def close(self) -> None:
+        while self._saved:
+            if saved := self._saved.pop():
+                saved.file.close()
+
+
+def _start(method: str, target: Callable[..., None], arguments: Any, files: list[io.FileIO]) -> Child:
+    context: Any = multiprocessing.get_context(method)
+    process = context.Process(target=target, args=arguments, name="torchdata_ext worker", daemon=True)
+    multiprocessing_compat.start(process)
+
+    def reap() -> int | None:
+        if process.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGKILL)
+        return multiprocessing_compat.collect(process)
+
+    return Child(process.pid, files, reap)
+
+
+def _forked(sock: socket.socket, job: jobs.Job, handlers: dict[int, Any]) -> None:
+    _plugs = loop.prepare_fork(handlers)
+    loop.main(sock, job)
+
+
+def _spawned(survived: set[int], sock: socket.socket, job: bytes | None, shared_memory: object) -> None:
+    """The job finds ``shared_memory`` by name: being among the arguments has brought it here."""
+    worker_signals.outlive(survived)
+    loop.main(sock, job)
+
+
+def launcher(work: list[jobs.Job], method: str | None, direct: int) -> ForkLauncher | SpawnLauncher:
+    method = (
+        method
+        or multiprocessing.get_start_method(allow_none=True)
+        or multiprocessing.get_all_start_methods()[0]
+    )
+    return ForkLauncher(work, direct) if method == "fork" else SpawnLauncher(work, method)

@@ -1,0 +1,209 @@
+"""What a worker of a pooled plan does with a task: load samples, or make a batch of them."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from torchdata_ext._engine import messages as m
+from torchdata_ext._engine import status
+from torchdata_ext._engine.errors import ExceptionWrapper, Unsendable
+from torchdata_ext._engine.job import Job
+from torchdata_ext._engine.worker.handler import Answer, Cancelled, Host, pack
+from torchdata_ext._plan import splitting
+from torchdata_ext._plan.tail import Tail, TailRunner
+from torchdata_ext._transport import codec, delivery, items, payloads, rows
+from torchdata_ext._transport.channel import Files
+from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
+from torchdata_ext._transport.measure import added_size
+from torchdata_ext._transport.row_batch import rows_in
+
+_LONGEST_BUNDLE_S = 0.05  # then the batches that are done are sent, and the rest handed back
+_LATE_GENERATOR = (
+    "Loading has made a random generator and kept it, so its draws depend on which worker gets which sample, "
+    "not on the seed. Make it in __init__, use torchdata_ext.rng(), or pass mode='replicas'."
+)
+
+
+def _no_rows(row: int, sample: Any) -> None:
+    return None
+
+
+class Pooled:
+    def __init__(self, host: Host, job: Job, slot: int) -> None:
+        assert isinstance(job.part, Tail)
+        self._host, self._tail = host, job.part
+        self._runner = TailRunner(job.part, slot)
+        self.meter = self._runner.meter
+        self._halted = -1
+        # Generators that loading has made, once they have been looked for. One worker's draws are in order.
+        self._made: list[Any] | None = None if job.workers > 1 and not job.part.in_turn else []
+        self._has_loaded = False
+        self._last_stage = ["the source", *job.part.flow()][-1]
+        self._last_item_stage = job.part.item_stages[-1].name if job.part.item_stages else "the source"
+
+    def roots(self) -> list[Any]:
+        return self._tail.roots()
+
+    def begin(self, begin: m.Begin) -> None:
+        self._halted = -1
+        self._runner.begin(begin.epoch)
+
+    def look_ahead(self) -> None:
+        """A pooled worker holds nothing between tasks."""
+        if self._made is None and self._has_loaded:
+            self._made = self._runner.new_generators()
+
+    def end(self, release: bool) -> None:
+        if self._made:  # one that is still there was not made for a single sample
+            made, self._made = self._made, []
+            if set(map(id, made)) & set(map(id, self._runner.new_generators())):
+                self._host.warn("generator", _LATE_GENERATOR)
+        if release:
+            self._runner.release()
+
+    def close(self) -> None:
+        """It has nothing open."""
+
+    def run(self, task: m.Load | m.LoadSeveral | m.Finish) -> Answer:
+        return self._load_several(task) if isinstance(task, m.LoadSeveral) else self._attempt(task)
+
+    def _attempt(self, task: m.Load | m.Finish, samples: Iterator[Any] | None = None) -> Answer:
+        if self._host.recalled or (task.allowance is not None and task.revision <= self._halted):
+            return m.Reply(None), []
+        try:
+            reply, files = self._load(task, samples) if isinstance(task, m.Load) else self._finish(task)
+        except Cancelled:
+            raise
+        except BaseException as error:
+            return m.Reply(ExceptionWrapper.capture(error, self._host.name)), []
+        if reply.halted:
+            self._halted = task.revision
+        return reply, files
+
+    def _samples(self, boxed: list[Any], position: int) -> Iterator[Any]:
+        return self._runner.samples(items.unbox_all(boxed), position, len(boxed))
+
+    def _load_several(self, task: m.LoadSeveral) -> Answer:
+        size, limits = self._tail.batch_size, (task.allowance, task.revision, False)
+        # Boxed items are left to their own batch, since opening one can fail.
+        samples = self._samples(task.items, task.batch * size) if items.all_ints(task.items) else None
+        results: list[Any] = []
+        largest, overdue_at = 0, time.monotonic() + _LONGEST_BUNDLE_S
+        for number, buffer in enumerate(task.buffers):
+            chunk, target = task.items[number * size : (number + 1) * size], RowBuffer(task.layout, buffer)
+            load = m.Load(task.batch + number, size, 0, chunk, target, None, False, *limits)
+            reply, files = self._attempt(load, samples)
+            piece = reply.result
+            if reply.halted or not isinstance(piece, BatchSlice) or piece.loose or piece.payload.spans:
+                results.append(reply)
+                break
+            results.append(piece.payload.stream)
+            largest = max(largest, reply.sample_bytes)
+            if time.monotonic() > overdue_at:
+                break
+        results += [m.Reply(None)] * (len(task.buffers) - len(results))
+        return m.Reply(m.Several(results), largest), files
+
+    def _load(self, task: m.Load, samples: Iterator[Any] | None) -> Answer:
+        host, tail = self._host, self._tail
+        target = None if task.rows is None else rows_in(self._host.buffers, task.rows, task.size)
+        plain_bytes = target and target.layout.plain_bytes
+        if task.rows is not None and target is not None:
+            for offset, row_bytes in target.large_fields:
+                host.buffers.prepare(
+                    task.rows.buffer, offset + task.start * row_bytes, len(task.items) * row_bytes
+                )
+        base, grain, self._has_loaded = tail.start_of(task.batch, task.size), tail.grain, True
+        not_counted = self._runner.scan.objects if task.finish else ()
+        entries: list[Any] = []
+        loose, held, largest, halted = [], 0, 0, False
+        check, write = host.check, _no_rows if target is None else target.write
+        allowance = sys.maxsize if task.allowance is None else task.allowance
+        check(base + task.start)
+        samples = samples or self._samples(task.items, base + task.start)
+        for row in range(task.start, task.start + len(task.items)):
+            check(base + row)
+            sample = next(samples)
+            entry, size = write(row, sample), plain_bytes
+            if entry is None:
+                entry, size = sample, None
+                loose.append(row)
+                if not task.finish and (refusal := self._refuse_to_send([sample])):
+                    return refusal
+            del sample  # before the next one is made
+            entries.append(entry)
+            size = size or added_size(entry, not_counted)
+            held += size
+            if size > largest:
+                largest = size
+            if held > allowance:
+                halted = True
+                if not task.whole and len(entries) % grain == 0:
+                    break
+        described = rows.describe(entries[loose[0] - task.start]) if loose and tail.stacks else None
+        per_sample = largest if halted else -(-held // len(entries))
+        result: BatchSlice | payloads.Payload
+        if task.finish and len(entries) == task.size:
+            host.check(status.finishing(task.batch))
+            result, files = self._send(self._runner.join(entries, task.batch), task.room)
+            halted = halted or (task.allowance is not None and result.extent > task.allowance)
+        elif task.finish and (refusal := self._refuse_to_send(entries)):  # the budget has cut it short
+            return refusal
+        else:
+            try:
+                numbers_only = plain_bytes and not loose
+                packed = (
+                    codec.Packed(pickle.dumps(entries, 5), [])
+                    if numbers_only
+                    else pack(entries, self._last_item_stage, entries[0])
+                )
+            except Unsendable:
+                if tail.only_joins:
+                    raise
+                return m.Reply(m.Indivisible("its samples cannot be pickled")), []
+            payload, files = host.buffers.place(packed, task.room)
+            result = BatchSlice(task.start, len(entries), payload, frozenset(loose))
+            per_sample = max(per_sample, -(-payload.extent // len(entries)))
+        return m.Reply(result, per_sample, halted, described), files
+
+    def _refuse_to_send(self, samples: list[Any]) -> Answer | None:
+        """An answer, if the user's code could tell that these samples have left this worker."""
+        if self._tail.splits_anything:
+            return None
+        odd = splitting.not_plain(samples, () if self._tail.only_joins else self._runner.scan.objects)
+        return (m.Reply(m.Indivisible(f"its samples hold {odd}")), []) if odd else None
+
+    def _send(self, batch: Any, room: payloads.BufferRange | None) -> tuple[payloads.Payload, Files]:
+        return self._host.buffers.place(pack(batch, self._last_stage, batch), room)
+
+    def _finish(self, task: m.Finish) -> Answer:
+        buffers = self._host.buffers
+        self._host.check(status.finishing(task.batch))
+        # The user's functions may keep what they are given, and these buffers will be used again.
+        read: payloads.Read = buffers.read if self._tail.only_joins else lambda *at: buffers.read(*at).copy()
+        entries = delivery.entries(task.pieces, read)
+        loose = {row for piece in task.pieces for row in piece.loose}
+        if task.rows is None:
+            batch = self._runner.join(entries, task.batch)
+        else:
+            target = rows_in(self._host.buffers, task.rows, len(entries))
+            for row in sorted(loose):  # loaded before the layout was known
+                if (plain := target.write(row, entries[row])) is not None:
+                    entries[row] = plain
+                    loose.remove(row)
+            if loose:
+                samples = [e if row in loose else target.sample(row, e) for row, e in enumerate(entries)]
+                batch = self._runner.join(samples, task.batch)
+            elif self._tail.batch_stages:
+                collated = target.layout.batch(functools.partial(read, task.rows.buffer), entries)
+                batch = self._runner.transform(collated, task.batch)
+            else:
+                payload, files = self._send(entries, None)
+                return m.Reply(BatchSlice(0, len(entries), payload, frozenset())), files
+        payload, files = self._send(batch, task.room)
+        return m.Reply(payload, halted=task.allowance is not None and payload.extent > task.allowance), files

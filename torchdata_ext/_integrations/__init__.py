@@ -1,0 +1,1 @@
+"""What the loaders do differently when another library drives them."""

@@ -1,0 +1,232 @@
+"""Find what user code owns: random generators to reseed, objects with epoch hooks, and state.
+
+The search follows attributes, containers, closures and the globals that functions name. It calls no
+user code, and it leaves a container after a long run of plain data, so its time does not depend on the
+size of a dataset.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from torchdata_ext._plan import graph, set_epoch_calls
+from torchdata_ext._plan.attributes import attributes
+from torchdata_ext._rng.generators import GENERATORS, is_own
+from torchdata_ext._transport.codec import ATOMS
+
+_DATA_RUN = 64
+_DEEPEST = 16
+_MOST_PARTS = 1024
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_SEQUENCES = (list, tuple, set, frozenset, deque)
+_LOADERS = ("DataLoader2", "DataLoader2Iterator", "ReadingServiceInterface")
+_PART_NAMES = ("dataset", "datasets")  # where wrappers keep what they wrap
+
+
+class NotUserData:
+    """Marks a class that holds nothing of the user's."""
+
+
+class Derived:
+    """Marks a class that remembers something of a user's object, which may change between epochs."""
+
+    def refresh(self, after_hooks: bool) -> None:
+        raise NotImplementedError
+
+
+class UserObjectScan:
+    """What the search finds from ``roots``. It holds those objects for as long as it lives."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self.generators: list[Any] = []
+        self.indirect_generators: list[Any] = []  # those of them behind a module or a library's class
+        self.uses_opencv = False  # whose generator has no object
+        self.hooked: list[Any] = []  # they load or transform, and have a ``set_epoch`` or a ``release``
+        self.with_epochs: list[Any] = []  # all that have a ``set_epoch``
+        self.parts: set[int] = set()  # the ids of the roots, and of what wrappers hold as their datasets
+        self.classes: list[type] = []
+        self.derived: list[Derived] = []
+        self.objects: dict[int, Any] = {}  # all that were met, by id
+        self.variables: dict[tuple[int, str], Any] = {}  # the globals and closure cells that hold data
+        self.names: set[str] = set()  # every name that those functions use
+        self._pending = deque((root, 0) for root in roots)
+        for root, _ in self._pending:
+            self._note_parts(root)
+        # What is reached indirectly is visited last, since checkpoints number a sampler's generators.
+        self._indirect: list[object] = []
+        self._direct = True
+        while self._pending or self._indirect:
+            if not self._pending:
+                self._pending.extend((obj, 0) for obj in self._indirect)
+                self._indirect, self._direct = [], False
+            self._visit(*self._pending.popleft())
+
+    def let_go_of_data(self) -> None:
+        """Keep only the ids of what was met, so that data which the user drops is freed."""
+        self.objects, self.variables = dict.fromkeys(self.objects), {}
+
+    def _note_parts(self, value: Any) -> None:
+        self.parts.add(id(value.__self__ if type(value) is types.MethodType else value))
+        if type(value) in (list, tuple, dict):
+            elements = itertools.islice(value.values() if type(value) is dict else value, _MOST_PARTS)
+            self.parts.update(map(id, elements))
+
+    def _visit(self, obj: Any, depth: int) -> bool:
+        """Look at ``obj`` and what it holds; return whether any of it was more than data."""
+        cls = type(obj)
+        if cls in ATOMS or id(obj) in self.objects or depth > _DEEPEST:
+            return False
+        self.objects[id(obj)] = obj
+        if issubclass(cls, (np.ndarray, torch.Tensor, DataLoader, NotUserData)):
+            return False
+        if issubclass(cls, GENERATORS):
+            if is_own(obj):
+                self.generators.append(obj)
+                self.indirect_generators += [] if self._direct else [obj]
+            return True
+        if issubclass(cls, types.ModuleType):
+            self.uses_opencv |= obj is sys.modules.get("cv2")
+            self._indirect += [] if in_library(vars(obj).get("__name__")) else _generators_in(obj)
+            return False
+        if issubclass(cls, (dict, *_SEQUENCES)):
+            self._visit(cls, depth + 1)
+            return self._visit_elements(obj, depth + 1)
+        if issubclass(cls, type):
+            return self._visit_class(obj, depth)
+        if any(base.__name__ in _LOADERS for base in cls.__mro__):
+            return False
+        if self._direct:
+            self._note_hooks(obj)
+        if issubclass(cls, Derived):
+            self.derived.append(obj)
+        if cls is types.BuiltinFunctionType and obj.__name__.startswith("rand") and "cv2" in sys.modules:
+            self.uses_opencv |= obj is vars(sys.modules["cv2"]).get(obj.__name__)
+        found = callable(obj) or issubclass(cls, (Dataset, Sampler))
+        for part in self._function_parts(obj) if cls is types.FunctionType else _parts(obj):
+            if graph.is_pipe(part):  # later, and from the top: a graph can be deeper than any object
+                self._pending.append((part, 0))
+            else:
+                found |= self._visit(part, depth + 1)
+        return found
+
+    def _visit_elements(self, container: Any, depth: int) -> bool:
+        found, run = False, 0
+        base = next(base for base in (dict, *_SEQUENCES) if issubclass(type(container), base))
+        elements = dict.values(container) if base is dict else base.__iter__(container)
+        try:
+            for element in elements:
+                if self._visit(element, depth):
+                    found, run = True, 0
+                elif (run := run + 1) > _DATA_RUN:
+                    break
+        except RuntimeError:  # another thread is changing it, so it is no part of the graph
+            pass
+        return found
+
+    def _visit_class(self, cls: type, depth: int) -> bool:
+        if in_library(cls.__module__):
+            self._indirect += [generator for base in cls.__mro__ for generator in _generators_in(base)]
+        else:
+            self.classes.append(cls)
+            for part in (*cls.__bases__, *vars(cls).values()):
+                self._visit(part, depth + 1)
+        return False
+
+    def _note_hooks(self, obj: Any) -> None:
+        owner = obj.__self__ if type(obj) is types.MethodType else obj
+        loads = (
+            owner is not obj
+            or callable(obj)
+            or any(hasattr(type(obj), m) for m in ("__getitem__", "__iter__"))
+        )
+        hooked = has_hook(owner, "release") or has_hook(owner, "set_epoch")
+        if loads and hooked and not any(owner is other for other in self.hooked):
+            self.hooked.append(owner)
+        if set_epoch_calls.has_set_epoch(obj):
+            self.with_epochs.append(obj)
+        own = attributes(obj)
+        only_wraps = graph.is_pipe(obj) and in_library(type(obj).__module__)
+        for name in own if only_wraps else own.keys() & _PART_NAMES:
+            self._note_parts(own[name])
+
+    def _function_parts(self, fn: types.FunctionType) -> Iterator[Any]:
+        yield from (fn.__defaults__, *(fn.__kwdefaults__ or {}).values(), *vars(fn).values())
+        for cell in fn.__closure__ or ():
+            with contextlib.suppress(ValueError):  # not yet assigned
+                yield cell.cell_contents
+                self._note_variable(cell, "", cell.cell_contents)
+        library, codes = in_library(fn.__module__), [fn.__code__]
+        for code in codes:
+            codes.extend(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+            self.names.update(() if library else code.co_names)
+            for name in code.co_names:
+                value = fn.__globals__.get(name)
+                if not library or issubclass(type(value), GENERATORS):
+                    yield value
+                if not library and name in fn.__globals__:
+                    self._note_variable(fn.__globals__, name, value)
+                # A module that the function imports for itself is not among its globals.
+                module = sys.modules.get(name) if value is None and not library else value
+                if issubclass(type(module), types.ModuleType):
+                    self._follow(module, code.co_names, library)
+
+    def _note_variable(self, place: object, name: str, value: object) -> None:
+        if not (callable(value) or issubclass(type(value), (types.ModuleType, *GENERATORS))):
+            self.variables[id(place), name] = value
+
+    def _follow(self, module: Any, names: tuple[str, ...], library: bool) -> None:
+        """Find what a function reaches as ``module.name``."""
+        modules = [module]
+        self._indirect += [] if library else modules
+        for module in modules:
+            own = not library and not in_library(vars(module).get("__name__"))
+            for name in filter(vars(module).__contains__, names):
+                value = vars(module)[name]
+                if issubclass(type(value), types.ModuleType):
+                    modules += [] if value in modules else [value]
+                elif own or issubclass(type(value), GENERATORS):
+                    self._indirect.append(value)
+                    self._note_variable(vars(module), name, value)
+
+
+def has_hook(obj: object, hook: str) -> bool:
+    cls = type(obj)
+    is_lock = hook == "release" and hasattr(cls, "acquire")
+    return isinstance(getattr(cls, hook, None), types.FunctionType) and not is_lock
+
+
+@functools.cache
+def in_library(module: str | None) -> bool:
+    """Whether a module is Python's, an installed package's or this package's, and not the user's own."""
+    if module in sys.builtin_module_names or (module or "").partition(".")[0] == "torchdata_ext":
+        return True
+    return (getattr(sys.modules.get(module or ""), "__file__", None) or "").startswith(_LIBRARIES)
+
+
+def _generators_in(namespace: Any) -> list[Any]:
+    return [value for value in list(vars(namespace).values()) if issubclass(type(value), GENERATORS)]
+
+
+def _parts(obj: Any) -> Iterable[Any]:
+    cls = type(obj)
+    if cls is types.MethodType:
+        return obj.__self__, obj.__func__
+    if cls is types.BuiltinMethodType:
+        return [obj.__self__]
+    if cls in (staticmethod, classmethod):
+        return [obj.__func__]
+    if cls is functools.partial:
+        return obj.func, obj.args, obj.keywords
+    return *attributes(obj).values(), cls

@@ -1,0 +1,83 @@
+"""Whether the user's objects have changed, which tells if a new worker can stand in for an old one."""
+
+from __future__ import annotations
+
+import types
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, IterDataPipe
+
+from torchdata_ext._plan import set_epoch_analysis, set_epoch_calls
+from torchdata_ext._plan.attributes import attributes
+from torchdata_ext._plan.digest import digest
+from torchdata_ext._plan.object_scan import UserObjectScan, in_library
+from torchdata_ext._rng.generators import GENERATORS
+from torchdata_ext._rng.seeding import state_digest
+from torchdata_ext._stages.hooks import keeps_own_epochs
+
+_DATA = (list, tuple, dict, set, deque, np.ndarray, torch.Tensor)
+_CODE = (type, types.ModuleType, types.FunctionType, *GENERATORS)
+_LOADING = ("torch", "torchdata", "torchdata_ext")  # their pipes start afresh in each epoch
+_FEW = 32
+
+
+def _instances(scan: UserObjectScan) -> list[Any]:
+    return [
+        obj
+        for obj in scan.objects.values()
+        if not issubclass(type(obj), _DATA + _CODE) and type(obj).__module__.partition(".")[0] != "builtins"
+    ]
+
+
+def fingerprint(scan: UserObjectScan) -> int:
+    """A digest of a sample of all the data in a scan that a fork would copy."""
+    held = [value for obj in _instances(scan) for value in attributes(obj).values()]
+    held += [*scan.variables.values(), *map(state_digest, scan.generators)]
+    return sum(digest(value, False, _FEW) for value in held if not set_epoch_analysis.is_shared(value))
+
+
+class StateWatch:
+    """DeferredWarnings state that a worker carries from one epoch into the next. That worker owns it.
+
+    All the data of a stream counts. Elsewhere only numbers do, since a container that grows in a map is a
+    cache or a leak.
+    """
+
+    def __init__(self, scan: Callable[[], UserObjectScan]) -> None:
+        self._scan = scan
+        self._first = self._read()
+
+    def changed(self) -> bool:
+        now = self._read()
+        return any(now.get(place, first) != first for place, first in self._first.items())
+
+    def _read(self) -> dict[tuple[int, str], int]:
+        scan = self._scan()
+        objects = [obj for obj in _instances(scan) if type(obj).__module__.partition(".")[0] not in _LOADING]
+        streams = [obj for obj in objects if _is_stream(obj, scan)]
+        # A library's stream with set_epoch and state_dict gives what its epoch decides.
+        decided = UserObjectScan(
+            one for one in streams if keeps_own_epochs(one) and in_library(type(one).__module__)
+        )
+        of_streams = UserObjectScan(streams).objects
+        found = {place: value for place, value in scan.variables.items() if type(value) is int}
+        for obj in objects:
+            whole = id(obj) in of_streams
+            if id(obj) in decided.objects or (not whole and in_library(type(obj).__module__)):
+                continue
+            given = set_epoch_analysis.overwritten_names(obj) if set_epoch_calls.has_set_epoch(obj) else ()
+            for name, value in attributes(obj).items():
+                counts = value is not None if whole else type(value) in (int, float)
+                if counts and name not in given and name not in vars(IterDataPipe):
+                    found[id(obj), name] = digest(value, objects=False)
+        return found
+
+
+def _is_stream(obj: object, scan: UserObjectScan) -> bool:
+    return issubclass(type(obj), IterableDataset) or (
+        id(obj) in scan.parts and hasattr(type(obj), "__iter__")
+    )
