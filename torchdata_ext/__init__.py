@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._engine.errors import WorkerError
-from torchdata_ext._rng.seeding import rng
+from torchdata_ext._rng.generators import rng
 from torchdata_ext.dataloader import DataLoader
 from torchdata_ext.datapipes import bounded_prefetch, bounded_shuffle, cached_map, probe  # noqa: F401  (they register)
 from torchdata_ext.datapipes.from_dataset import from_dataset

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
@@ -136,7 +137,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
                 f"{self.persistent_workers!r}, which decides the batches under mode='torch'. Make them agree."
             )
         if self.prefetch_factor is not None:
-            if settings.fixed_window() is not None:
+            if settings.fixed_prefetch() is not None:
                 raise ValueError(
                     f"prefetch_batches={settings.prefetch_batches!r} conflicts with prefetch_factor="
                     f"{self.prefetch_factor!r}, which sets the same limit for each worker. Give one of them."
@@ -167,7 +168,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def explain(self) -> str:
         """Say which stage runs where, and why."""
-        return self.__engine().explain()
+        return (engine := self.__engine()).plan.describe() + engine.describe_limits()
 
     def stats(self) -> Stats:
         """Return a frozen record of the workers, what is in flight, and each epoch so far."""
@@ -175,13 +176,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def diagnose(self) -> Diagnosis:
         """Return what slows the loader or takes its memory, each with its evidence and the change to make."""
-        return diagnose(self.__epochs.history, self.__settings().fixed_window())
+        return diagnose(self.__epochs.history, self.__settings().fixed_prefetch())
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as plain data."""
-        return self.__epochs.save(
-            self, self.__settings(), lightning.has_ended_epoch(), lightning.unused_batches()
-        )
+        return self.__epochs.save(self, self.__settings(), lightning.progress())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next ``iter()`` go on from a state."""
@@ -193,6 +192,4 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             self.__epochs.engine.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        fresh = LoaderEpochs()
-        fresh.pending = self.__epochs.pending
-        return {**vars(self), "_DataLoader__epochs": fresh, "_iterator": None}
+        return {**vars(self), "_DataLoader__epochs": copy.copy(self.__epochs), "_iterator": None}

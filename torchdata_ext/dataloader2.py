@@ -12,7 +12,7 @@ from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._epochs import checkpoint
 from torchdata_ext._integrations import lightning
 from torchdata_ext._plan import graph, planner
-from torchdata_ext._plan.branch import ErrorsAsResults, Raised
+from torchdata_ext._stages.branch_runner import ErrorsAsResults, Raised
 from torchdata_ext.monitor._diagnosis import Diagnosis
 
 torchdata_compat.require_dataloader2("DataLoader2")

@@ -14,8 +14,10 @@ from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._engine import settings
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._epochs import checkpoint
-from torchdata_ext._epochs.graph_engine import GraphEngine
+from torchdata_ext._epochs.checkpoint import State
+from torchdata_ext._epochs.graph_epochs import GraphEpochs
 from torchdata_ext._epochs.seed_chain import SeedChain
+from torchdata_ext._integrations import lightning
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 torchdata_compat.require_dataloader2("MemoryAwareReadingService")
@@ -59,7 +61,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
             the caller's own ``set_epoch`` wins, and whatever the service calls is named in one warning.
     """
 
-    _engine: GraphEngine | None = None
+    _epochs: GraphEpochs | None = None
     _seeds: SeedChain | None = None
     hooks: bool | None = None  # for a pickled service that lacks it
     # DataLoader2.__del__ may call in after Python has emptied the modules, when no global name can be used.
@@ -115,7 +117,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
             )
         counts = {name: getattr(self, name) for name in ("worker_prefetch_cnt", "main_prefetch_cnt")}
         if any(value is not None for value in counts.values()):
-            if checked.fixed_window() is not None:
+            if checked.fixed_prefetch() is not None:
                 raise ValueError(
                     f"prefetch_batches={self.prefetch_batches!r} conflicts with worker_prefetch_cnt and "
                     "main_prefetch_cnt, which set the same limit. Give prefetch_batches alone."
@@ -131,31 +133,31 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
     def initialize(self, datapipe: Any) -> Any:
         """Plan the graph, and return the pipe that gives its batches. No process starts yet."""
         self.finalize()
-        self._engine = GraphEngine(datapipe, self._settings(), self._seed_chain())
-        return self._engine.output
+        self._epochs = GraphEpochs(datapipe, self._settings(), self._seed_chain())
+        return self._epochs.output()
 
     def initialize_iteration(
         self, seed_generator: Any, iter_reset_fn: Callable[[Any], Any] | None = None
     ) -> None:
         """End the last epoch if it was left early, and start the next."""
-        if self._engine is None:
+        if self._epochs is None:
             raise RuntimeError("initialize_iteration() was called before initialize(datapipe).")
-        self._engine.update(self._settings())
-        self._engine.start(seed_generator, iter_reset_fn and cloudpickle.dumps(iter_reset_fn))
+        self._epochs.update(self._settings())
+        self._epochs.start(seed_generator, iter_reset_fn and cloudpickle.dumps(iter_reset_fn))
 
     def finalize_iteration(self) -> None:
         """End the epoch, and return once its buffers and heap are released."""
         if (
-            self._engine is not None
+            self._epochs is not None
             and not self._exiting()
             and not torchdata_compat.called_by_stale_iterator()
         ):
-            self._engine.end()
+            self._epochs.end()
 
     def finalize(self) -> None:
         """Stop every process and thread. Batches that were handed over stay valid."""
-        if self._engine is not None and not self._exiting():
-            self._engine.close()
+        if self._epochs is not None and not self._exiting():
+            self._epochs.close()
 
     def _seed_chain(self) -> SeedChain:
         self._seeds = self._seeds or SeedChain()
@@ -163,29 +165,33 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
 
     def checkpoint(self) -> bytes:
         """Return the place after the last batch that was handed over, as JSON."""
-        place = self._engine.save() if self._engine else {"graph": None}
-        return json.dumps(checkpoint.encode(_KIND, {**place, "seeds": self._seed_chain().saved()})).encode()
+        if self._epochs is None:
+            state: State = {"graph": None, "seeds": self._seed_chain().saved()}
+        else:
+            state = self._epochs.save(lightning.progress())
+        return json.dumps(checkpoint.encode(_KIND, state)).encode()
 
     def restore(self, datapipe: Any, serialized_state: bytes) -> Any:
         """As ``initialize``, but go on from a ``checkpoint``. A state that is refused changes nothing."""
         state = checkpoint.decode(_KIND, serialized_state)
         seeds = SeedChain(state["seeds"])
-        engine = GraphEngine(datapipe, self._settings(), seeds)
-        engine.load(state)
+        epochs = GraphEpochs(datapipe, self._settings(), seeds)
+        if state["graph"] is not None:  # or it was saved before the loader had shown the service its graph
+            epochs.load(state)
         self.finalize()
-        self._engine, self._seeds = engine, seeds
-        return engine.output
+        self._epochs, self._seeds = epochs, seeds
+        return epochs.output()
 
-    # The iterator's ``limit`` and ``resume``. Workers need not pause: they stop when the window is full.
+    # The iterator's ``limit`` and ``resume``. Workers need not pause: they stop when the prefetch depth is reached.
 
     def _pause(self, pause_fn: Any = None) -> Any:
-        if self._engine is not None:
-            self._engine.each_caller_pipe("pause", sources_first=False)
+        if self._epochs is not None:
+            self._epochs.each_caller_pipe("pause", sources_first=False)
         return pause_fn
 
     def _resume(self, resume_fn: Any = None) -> Any:
-        if self._engine is not None:
-            self._engine.each_caller_pipe("resume", sources_first=True)
+        if self._epochs is not None:
+            self._epochs.each_caller_pipe("resume", sources_first=True)
         return resume_fn
 
     def _limit(self, num_batches: int | None, limit_fn: Any = None) -> Any:
@@ -195,25 +201,25 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
 
     def explain(self) -> str:
         """Say which stage runs where, and why."""
-        if self._engine is None:
+        if self._epochs is None:
             return (
                 "No plan yet. A loader runs a copy of its service: call loader.reading_service.explain(), "
                 "and with torchdata's own DataLoader2 call iter(loader) first."
             )
-        return self._engine.explain()
+        return self._epochs.explain()
 
     def stats(self) -> Stats:
         """Return a frozen record of the workers, what is in flight, and each epoch so far."""
-        return Stats() if self._engine is None else self._engine.stats()
+        return Stats() if self._epochs is None else self._epochs.engine.stats()
 
     def diagnose(self) -> Diagnosis:
         """Return what slows the loader or takes its memory, each with its evidence and the change to make."""
-        return diagnose(self._engine.history if self._engine else (), self._settings().fixed_window())
+        return diagnose(self._epochs.history if self._epochs else (), self._settings().fixed_prefetch())
 
     # ---- copies: the arguments alone
 
     def _arguments(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_engine", "_seeds")}
+        return {name: value for name, value in vars(self).items() if name not in ("_epochs", "_seeds")}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> MemoryAwareReadingService:
         twin = object.__new__(type(self))

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 import torchdata_ext
-from torchdata_ext._engine.scheduling.budget import PrefetchDepth
+from torchdata_ext._engine.scheduling.prefetch_depth import PrefetchDepth
 
 BATCH_BYTES = 100 << 20
 

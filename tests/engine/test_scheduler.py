@@ -18,24 +18,22 @@ from support import IterableWrapper, assert_same, keep_all, numbers
 from torch.utils.data import default_collate
 
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine.job import Job
-from torchdata_ext._engine.scheduling.budget import Budget, PrefetchDepth
+from torchdata_ext._engine.head_groups import boxed_groups
+from torchdata_ext._engine.scheduling.budget import Budget
 from torchdata_ext._engine.scheduling.bundles import BundlingScheduler
 from torchdata_ext._engine.scheduling.feeds import LocalFeed, RemoteFeed
+from torchdata_ext._engine.scheduling.prefetch_depth import PrefetchDepth
 from torchdata_ext._engine.scheduling.replicas import ReplicaScheduler
-from torchdata_ext._engine.scheduling.scheduler import Context
 from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
-from torchdata_ext._engine.worker.handler import boxed_groups
-from torchdata_ext._engine.worker.pooled_handler import Pooled
-from torchdata_ext._engine.worker.stream_handler import Stream
 from torchdata_ext._plan import planner
+from torchdata_ext._plan.plan import Job
 from torchdata_ext._plan.tail import Tail
-from torchdata_ext._rng.seeding import Epoch
+from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._system import shm
+from torchdata_ext._transport.buffers import BufferPool
 from torchdata_ext._transport.channel import close_all
 from torchdata_ext._transport.delivery import Delivery
-from torchdata_ext._transport.payloads import WorkerBuffers
-from torchdata_ext._transport.pool import Pool
+from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
 SEEDS = range(int(os.environ.get("SCHEDULER_SEEDS", 20)))
 MOST_STEPS = 50_000
@@ -119,7 +117,7 @@ class Simulation:
         if plan.head and not plan.head_is_cheap:
             self.jobs.append(Job(plan.head, case.workers, (case.batch_size, False)))
         self.links = [Link(slot, job) for slot, job in enumerate(self.jobs)]
-        self.pool = Pool(lambda: None, lambda number: [link.forget(number) for link in self.links])
+        self.pool = BufferPool(lambda: None, lambda number: [link.forget(number) for link in self.links])
         window = PrefetchDepth(case.window, case.workers, 1 if plan.tail else case.workers)
         self.context = Context(self.links, case.workers, self.pool, window, lambda topic, text: None)
         self.profile = plan.tail and TaskSizer(plan.tail, case.workers)

@@ -1,4 +1,4 @@
-"""``mode="torch"`` under deaths, budgets and checkpoints. tests/loaders/test_oracle.py compares its batches."""
+"""``mode="torch"`` under deaths, budgets and checkpoints. test_oracle.py compares its batches."""
 
 import os
 import time

@@ -13,7 +13,7 @@ from torch.utils import data
 
 import torchdata_ext
 from torchdata_ext import DataLoader, from_dataset
-from torchdata_ext._rng import seeding
+from torchdata_ext._rng import generators
 
 shared_module = types.ModuleType("shared_module")
 shared_module.rng = np.random.default_rng()
@@ -158,8 +158,8 @@ def test_a_sample_pays_only_for_the_generators_of_its_part(make_loader, monkeypa
             return values(make_loader(from_dataset(dataset).batch(4).collate(), num_workers=workers))
         return values(DataLoader(dataset, 4, num_workers=workers, generator=seeded()))
 
-    expected, calls, reseed = epoch(2), [], seeding.reseed
-    monkeypatch.setattr(seeding, "reseed", lambda *arguments: calls.append(reseed(*arguments)))
+    expected, calls, reseed = epoch(2), [], generators.reseed
+    monkeypatch.setattr(generators, "reseed", lambda *arguments: calls.append(reseed(*arguments)))
     assert epoch(0) == expected and len(set(expected)) == 180
     assert len(calls) == 60 + 180  # all at the epoch's start, and then one for each sample
 
@@ -196,7 +196,7 @@ def test_rng_in_streams_and_under_mode_torch(make_loader, workers):
 
 def test_rng_tells_samples_apart_that_share_torchs_stream():
     def sample(seed):
-        with seeding.PrivateRandomState(seed):
+        with generators.PrivateRandomState(seed):
             return float(torch.rand(())), torchdata_ext.rng().random()
 
     one, other = sample(5), sample(5 + (1 << 32))

@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 from torchdata_ext import DataLoader
 from torchdata_ext._system import shm
 from torchdata_ext._transport import codec, rows
-from torchdata_ext._transport.payloads import WorkerBuffers
+from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
 Pair = collections.namedtuple("Pair", "left right")
 LARGE = 70_000  # elements: enough for a shared buffer in any dtype

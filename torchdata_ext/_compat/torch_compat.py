@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import random
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -145,11 +144,9 @@ def set_worker_info(info: Any) -> None:
     _worker._worker_info = info
 
 
-def seed_as_torch(base_seed: int, worker_id: int) -> None:
-    """Seed the global generators as torch does in a worker that starts."""
-    random.seed(base_seed + worker_id)
-    torch.manual_seed(base_seed + worker_id)
-    np.random.seed(_worker._generate_state(base_seed, worker_id))
+def numpy_seed(base_seed: int, worker_id: int) -> list[int]:
+    """What torch seeds NumPy with in a worker that starts."""
+    return _worker._generate_state(base_seed, worker_id)
 
 
 def seed_pipes_as_torch(dataset: Any, shared_seed: int) -> None:

@@ -22,6 +22,9 @@ from torch.utils.data.datapipes.utils import common as torch_pipe_utils
 
 from torchdata_ext._compat import frames
 
+SeedGenerator = Any  # torchdata's class, which is not imported here
+SeedGeneratorState = list[list[Any]]
+
 _PHILOX = ("_seed", "_ctr", "_generated_seeds", "_spawn_seed")  # the fields of a SeedGenerator's engines
 
 # The methods that importing torchdata adds to every pipe.
@@ -105,22 +108,22 @@ def service_worker_info(num_workers: int, worker_id: int) -> Any:
     return importlib.import_module("torchdata.dataloader2.utils").WorkerInfo(num_workers, worker_id)
 
 
-def seed_generator(seed: int, worker_id: int) -> Any:
+def seed_generator(seed: int, worker_id: int) -> SeedGenerator:
     return importlib.import_module("torchdata.dataloader2.random").SeedGenerator(seed).spawn(worker_id)
 
 
-def generator_state(generator: Any) -> Any:
+def generator_state(generator: SeedGenerator) -> SeedGeneratorState:
     """A ``SeedGenerator`` as plain data."""
     engines = generator._shared_rng, generator._worker_rng
     return [[copy.copy(getattr(engine, name)) for name in _PHILOX] for engine in engines]
 
 
-def set_generator_state(generator: Any, state: Any) -> None:
+def set_generator_state(generator: SeedGenerator, state: SeedGeneratorState) -> None:
     for engine, values in zip((generator._shared_rng, generator._worker_rng), state, strict=True):
         vars(engine).update(zip(_PHILOX, map(copy.copy, values), strict=True))
 
 
-def unseeded_generator_state() -> Any:
+def unseeded_generator_state() -> SeedGeneratorState:
     """What an unseeded DataLoader2 would hand its service now. It draws from torch's global generator."""
     return generator_state(importlib.import_module("torchdata.dataloader2.random").SeedGenerator())
 

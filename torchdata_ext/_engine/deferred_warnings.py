@@ -7,6 +7,8 @@ from collections import deque
 
 
 class DeferredWarnings:
+    """A queue of warnings that any thread adds to. A loader's epochs own it, and its caller flushes it."""
+
     def __init__(self) -> None:
         self._pending: deque[str] = deque()
         self._said: set[str] = set()

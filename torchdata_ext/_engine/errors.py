@@ -1,4 +1,4 @@
-"""Carry an exception from a worker to the caller."""
+"""The engine's exceptions, and how the user's get from a worker to the caller."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class WorkerError(RuntimeError):
 
 
 class WorkerTraceback(Exception):
-    """Where in a worker the exception that this causes was raised."""
+    """The cause of an exception that came from a worker, which shows where it was raised there."""
 
 
 class Unsendable(Exception):
@@ -36,7 +36,7 @@ class CannotPool(WorkerError):
 
 
 class FailedBatch(NamedTuple):
-    """An exception in the place of a batch, after which the epoch goes on."""
+    """An exception that the consumer gets in the place of a batch, after which the epoch goes on."""
 
     error: Exception
     number: int  # the batch's, in its epoch
@@ -44,6 +44,8 @@ class FailedBatch(NamedTuple):
 
 
 class ExceptionWrapper(NamedTuple):
+    """An exception in a worker's message, in a form that always unpickles."""
+
     pickled: bytes | None
     pickled_class: bytes | None
     name: str
@@ -71,9 +73,8 @@ class ExceptionWrapper(NamedTuple):
         except Exception:
             error = None
         if not isinstance(error, Exception):
-            with contextlib.suppress(
-                Exception
-            ):  # as torch does, so that ``except ItsClass`` still catches it
+            # Torch does this too, so that ``except ItsClass`` still catches it.
+            with contextlib.suppress(Exception):
                 return pickle.loads(self.pickled_class or b"")(self.report)
             return WorkerError(f"Loading failed with {self.name}. {self.report}")
         text = error.args[0] if len(error.args) == 1 else None if error.args else ""

@@ -1,23 +1,25 @@
 """What the loader and a worker say to each other, over that worker's own channel.
 
-    loader                               worker
-    Setup (status, lifeline, job)   -->
-                                    <--  Ready | Broken
-    Begin                           -->                        once an epoch
-    Attach, Forget                  -->                        before and after a buffer's use
-    Load(Several), Finish, Emit     -->
-                                    <--  Reply                 exactly one for each task, in order
-                                    <--  Need                  a replica wants dispatched items
-    Deal                            -->
-                                    <--  Notice                a warning for the caller, at any time
-    End                             -->                        tasks before it may go unanswered
-                                    <--  Ended
+    loader                                   worker
+    Setup (status, lifeline, job)       -->
+                                        <--  Ready | StartFailed
+    Begin                               -->                     once an epoch
+    Attach, Forget                      -->                     before and after a buffer's use
+    Load, LoadSeveral, Finish           -->                     the tasks of a pooled plan
+    Emit, Fetch                         -->                     those of a stream, and of mode="torch"
+                                        <--  Reply              exactly one for each task, in order
+                                        <--  NeedItems          a replica wants dispatched items
+    DispatchedItems                     -->
+                                        <--  Warn               at any time
+    End                                 -->                     tasks before it may go unanswered
+                                        <--  Ended
 
-A task owns the ranges that it names until its Reply, the worker's Ended, or the worker's death.
+A task owns the buffer ranges that it names until its Reply, the worker's Ended, or the worker's death. It
+carries the ``serial`` of its epoch's Begin, and a worker drops the tasks of any epoch but its running one.
 
-``allowance`` is the most bytes that a task may produce beyond its rows; None is no limit. A worker that
-goes over stops, and hands back every task that the loader sized before it heard (``revision``). It also
-hands back every task while its status page says that they are recalled.
+``allowance`` is the most bytes that a task may produce beyond its rows; None is no limit. A worker that goes
+over it is *halted*: it declines every task that the loader sized before it heard of that, which it tells by
+``revision``. It also declines every task while its status page says that they are recalled.
 """
 
 from __future__ import annotations
@@ -27,51 +29,78 @@ from typing import Any, NamedTuple
 
 from torchdata_ext._engine.errors import ExceptionWrapper
 from torchdata_ext._engine.stats import Usage
-from torchdata_ext._rng.seeding import Epoch
+from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
 from torchdata_ext._transport.payloads import BufferRange, Payload
 
+# ---- from the loader
+
 
 class Setup(NamedTuple):
+    """The loader's first message, which tells a process who it is."""
+
     slot: int
+    workers: int
+    name: str
 
 
 class Attach(NamedTuple):
+    """Tells a worker to map the buffer whose file comes with the message."""
+
     buffer: int
 
 
 class Forget(NamedTuple):
+    """Tells a worker to unmap a buffer."""
+
     buffer: int
 
 
 class Replay(NamedTuple):
-    """What the results that a worker makes again must agree with."""
+    """In a Begin: the results that a stream must make again and drop, and what they must agree with."""
 
-    digest: int | None = None  # of them all
+    results: int = 0
+    digest: int | None = None
     first: int | None = None  # for a head: the digest of its first item
-    entries: Sequence[Any] = ()  # under mode="torch": the sampler's pickled entry for each
+
+
+class TorchReplay(NamedTuple):
+    """In a Begin under ``mode="torch"``: the sampler's entries that the worker's predecessor has loaded."""
+
+    entries: Sequence[bytes]
+    digest: int
 
 
 class Begin(NamedTuple):
+    """Brings a worker into an epoch."""
+
     serial: int
     epoch: Epoch
-    skip: int  # results of a stream to make and drop, when replaying
-    replay: Replay = Replay()
+    replay: Replay | TorchReplay
 
 
 class End(NamedTuple):
+    """Ends a worker's epoch."""
+
     release: bool
 
 
-class Load(NamedTuple):
-    """Load consecutive samples of a batch; with ``finish``, all of them, and make the batch."""
+class DispatchedItems(NamedTuple):
+    """The answer to NeedItems, which is empty once the head has no more."""
 
+    items: list[Any]
+
+
+class Load(NamedTuple):
+    """A task: load consecutive samples of a batch. With ``finish``, that is all of them, and the batch."""
+
+    serial: int
     batch: int
     size: int
     start: int
     items: list[Any]
     rows: RowBuffer | None
-    room: BufferRange | None
+    space: BufferRange | None
     finish: bool
     allowance: int | None
     revision: int
@@ -79,8 +108,9 @@ class Load(NamedTuple):
 
 
 class LoadSeveral(NamedTuple):
-    """Load consecutive batches of one size, each into the rows of its own buffer."""
+    """A task: load consecutive batches of one size, each into the rows of its own buffer."""
 
+    serial: int
     batch: int  # the first
     items: list[Any]
     layout: bytes
@@ -90,101 +120,158 @@ class LoadSeveral(NamedTuple):
 
 
 class Finish(NamedTuple):
-    """Make a batch of its pieces."""
+    """A task: make a batch of its slices."""
 
+    serial: int
     batch: int
-    pieces: list[BatchSlice]
+    slices: list[BatchSlice]
     rows: RowBuffer | None
-    room: BufferRange | None
+    space: BufferRange | None
     allowance: int | None
     revision: int
 
 
 class Emit(NamedTuple):
-    """Send result ``number`` of a stream. A worker that is at another number hands the task back."""
+    """A task: send result ``number`` of a stream. A worker that is at another number declines it."""
 
+    serial: int
     number: int
-    room: BufferRange | None
+    space: BufferRange | None
     allowance: int | None
-    entry: Any = None  # under mode="torch": the sampler's pickled entry to make it of
 
 
-class Deal(NamedTuple):
-    items: list[Any] | None  # None at the end
+class Fetch(NamedTuple):
+    """A task under ``mode="torch"``: as Emit, with the sampler's pickled entry to make the batch of."""
+
+    serial: int
+    number: int
+    space: BufferRange | None
+    allowance: int | None
+    entry: bytes
 
 
-class Exhausted(NamedTuple):
-    """A stream has no more results."""
+Task = Load | LoadSeveral | Finish | Emit | Fetch
+
+# ---- the results of tasks
+
+
+class Loaded(NamedTuple):
+    """The result of a Load: a slice or, if the task has finished it, the whole batch."""
+
+    content: BatchSlice | Payload
+    sample_bytes: int  # what each sample holds outside the rows
+    halted: bool
+    layout: bytes | None  # of the first sample that is not in the rows, if it could be
+
+
+class LoadedSeveral(NamedTuple):
+    """The result of a LoadSeveral: the plain leaves of its ordinary batches, then a result for each other."""
+
+    leaves: list[bytes]
+    sample_bytes: int
+    others: list[Result]
+
+
+class Finished(NamedTuple):
+    """The result of a Finish: the batch, or one slice of all its samples if they only had to go into rows."""
+
+    content: BatchSlice | Payload
+    halted: bool = False
 
 
 class Indivisible(NamedTuple):
-    """The samples cannot leave their worker unnoticed, so one worker must make each batch alone."""
+    """The result of a Load whose samples cannot leave their worker unnoticed."""
 
     reason: str
 
 
-class Skipped(NamedTuple):
-    """A stream raised in the place of this result, and can go on."""
+class Emitted(NamedTuple):
+    """The result of an Emit or a Fetch: a batch."""
 
-    failure: ExceptionWrapper
+    payload: Payload
+    digest: int  # of the stream, up to and with this batch
+
+
+class EmittedRows(NamedTuple):
+    """The result of a Fetch: a batch in rows, which lie in the buffer that the slice's payload names."""
+
+    content: BatchSlice
+    layout: bytes
+    nbytes: int
+    digest: int
+
+
+class Skipped(NamedTuple):
+    """The result of an Emit or a Fetch whose stream has raised in the place of a batch, and can go on."""
+
+    error: ExceptionWrapper
+    digest: int = 0
 
 
 class Group(NamedTuple):
-    """The boxed items of one batch, from a head."""
+    """The boxed items of one batch, from a head of any kind."""
 
     items: list[Any]
     nbytes: int
-    digest: int = 0  # of a head's items up to here
-    first: int | None = None  # the digest of that head's first item
+    digest: int = 0  # of the head's items up to here
+    first: int | None = None  # the digest of its first item
 
 
-class Several(NamedTuple):
-    """For each batch its pickled plain leaves; from the first that has more to say, a Reply instead."""
-
-    results: list[Any]
+class Exhausted(NamedTuple):
+    """Says that a stream, a head or an epoch has no more."""
 
 
-class Reply(NamedTuple):
-    result: (
-        BatchSlice | Several | Payload | Group | Exhausted | Indivisible | Skipped | ExceptionWrapper | None
-    )  # None: not done
-    sample_bytes: int = 0  # held for each sample outside the rows, or the size of a result handed back
-    halted: bool = False
-    layout: bytes | None = None  # of a loose sample
-    busy_s: float = 0.0
-    idle_s: float = 0.0
-    memory: int = 0
-    usage: Usage | None = None  # now and then
-    digest: int = 0  # of a stream's results up to here
-    stateful: bool = False  # at a stream's end: as in ``Ended``, which a worker may not live to send
+class Declined(NamedTuple):
+    """The result of a task that the worker has not done, so that it must be sent again."""
+
+    nbytes: int = 0  # the size of the result that is waiting, if there is one
+
+
+PooledResult = Loaded | LoadedSeveral | Finished | Indivisible
+StreamResult = Emitted | EmittedRows | Skipped | Group | Exhausted
+Result = PooledResult | StreamResult | Declined | ExceptionWrapper
+
+# ---- from a worker
 
 
 class Ready(NamedTuple):
+    """Says that a worker has started up."""
+
     memory: int
 
 
-class Need(NamedTuple):
-    pass
+class StartFailed(NamedTuple):
+    """Says that a worker could not start up, or could not begin an epoch."""
+
+    error: ExceptionWrapper
 
 
-class Notice(NamedTuple):
-    """A warning. The caller gets one for each topic."""
+class Reply(NamedTuple):
+    """A task's result, with the worker's report on itself."""
+
+    result: Result
+    busy_s: float = 0.0
+    idle_s: float = 0.0
+    memory: int = 0
+    usage: Usage | None = None  # twice a second at most
+    stateful: bool = False  # as in Ended; it comes at a stream's end too, since the worker may die first
+
+
+class NeedItems(NamedTuple):
+    """Asks for a replica's next dispatched items."""
+
+
+class Warn(NamedTuple):
+    """A warning for the caller, who gets one for each topic."""
 
     topic: str
     text: str
 
 
-class Broken(NamedTuple):
-    """Start-up, or the start of an epoch, failed."""
-
-    failure: ExceptionWrapper
-
-
 class Ended(NamedTuple):
+    """Says that a worker has left its epoch, and writes to no buffer any more."""
+
     memory: int
-    failure: ExceptionWrapper | None
+    error: ExceptionWrapper | None
     usage: Usage
     stateful: bool  # the user's objects now hold state that a new worker would lack
-
-
-Task = Load | LoadSeveral | Finish | Emit

@@ -22,7 +22,7 @@ REPLAY_DIFFERS = (
 
 
 class DigestingIterator:
-    """Passes a stream's items on, and keeps a digest of all that it has passed on."""
+    """Passes a stream's items on to its owner, and keeps a digest of all that it has passed on."""
 
     def __init__(self, items: Iterator[Any], sought: int | None = None) -> None:
         self.value = 0
@@ -49,7 +49,7 @@ class DigestingIterator:
 
 
 class DeliveredDigests:
-    """One epoch's latest digests. The thread that takes its batches writes them."""
+    """The digests after an epoch's latest batches. Its pass owns it, and the consumer's thread writes it."""
 
     def __init__(self, skipped: int = 0, expected: int | None = None) -> None:
         """``expected`` is the digest of the batches that a resumed epoch skips."""
@@ -81,13 +81,13 @@ class DeliveredDigests:
 
 
 class CheckedReplay:
-    """Digests the batches that the calling process makes, and passes over those before a saved place."""
+    """Digests the batches that the caller's own pipes make, and skips those before a saved place."""
 
     def __init__(
-        self, batches: Iterator[Any], skip: int, expected: int | None, deferred: DeferredWarnings
+        self, batches: Iterator[Any], delivered: DeliveredDigests, deferred: DeferredWarnings
     ) -> None:
-        self.delivered = DeliveredDigests(skip, expected)
-        self._batches, self._skip, self._deferred = DigestingIterator(batches), skip, deferred
+        self.delivered = delivered
+        self._batches, self._skip, self._deferred = DigestingIterator(batches), delivered.skipped, deferred
 
     def __iter__(self) -> CheckedReplay:
         return self
@@ -102,6 +102,3 @@ class CheckedReplay:
         batch = next(self._batches)
         self.delivered.note_head(self._batches.value)
         return batch
-
-    def close(self) -> None:
-        self._batches = DigestingIterator(iter(()))

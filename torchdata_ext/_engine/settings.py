@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import multiprocessing
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchdata_ext._system import resources
@@ -17,13 +17,13 @@ _AUTO_GROWTH_SHARE = 0.5
 _LEAST_AUTO_GROWTH_BYTES = 512 << 20
 
 
-def count(value: Any, name: str, least: int, otherwise: str = "") -> int:
+def count(value: object, name: str, least: int, otherwise: str = "") -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name}={value!r} is not valid. Give a whole number of {least} or more{otherwise}.")
     return int(value)
 
 
-def choice(value: Any, name: str, allowed: list[Any]) -> None:
+def choice(value: object, name: str, allowed: Sequence[object]) -> None:
     if not any(type(value) is type(option) and value == option for option in allowed):
         raise ValueError(f"{name}={value!r} is not valid. Choose from {', '.join(map(repr, allowed))}.")
 
@@ -34,14 +34,16 @@ def _is_auto(value: object) -> bool:
 
 @dataclasses.dataclass
 class Settings:
-    num_workers: Any = None
-    multiprocessing_context: Any = None
+    """A loader's arguments, checked when it is made. Each engine has one."""
+
+    num_workers: int = 0
+    multiprocessing_context: str | None = None  # a context that is given becomes its name
     worker_init_fn: Callable[..., Any] | None = None
     worker_reset_fn: Callable[..., Any] | None = None
-    memory_budget: Any = "auto"
-    prefetch_batches: Any = "auto"
+    memory_budget: float | str = "auto"
+    prefetch_batches: int | str = "auto"
     between_epochs: str = "release"
-    worker_memory_limit: Any = "auto"
+    worker_memory_limit: float | str | None = "auto"
     mode: str = "auto"
     pin_memory: bool = False
     timeout: float | None = None
@@ -66,7 +68,7 @@ class Settings:
                 raise TypeError(f"{name}={getattr(self, name)!r} is not callable. Give a function, or None.")
         self.budget_bytes()
         self.growth_limit_bytes(caches=False)
-        self.fixed_window()
+        self.fixed_prefetch()
         choice(self.between_epochs, "between_epochs", ["release", "restart", "keep"])
         choice(self.mode, "mode", MODES)
         choice(self.hooks, "hooks", [None, False, True])
@@ -86,7 +88,7 @@ class Settings:
     def keeps_workers(self) -> bool:
         return bool(self.num_workers) and self.between_epochs != "restart"
 
-    def fixed_window(self) -> int | None:
+    def fixed_prefetch(self) -> int | None:
         return (
             None
             if _is_auto(self.prefetch_batches)

@@ -14,6 +14,8 @@ from torchdata_ext._system.usage import ProcessCounters
 
 @dataclasses.dataclass(frozen=True)
 class EpochStats:
+    """One epoch's row in ``stats()``, which is the user's to keep."""
+
     epoch: int  # from 0, as given to ``set_epoch``
     complete: bool  # False while it runs, and if it was left early
     batches: int  # handed over
@@ -37,6 +39,8 @@ class EpochStats:
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
+    """What ``stats()`` returns: the loader at one moment, and a row for each epoch."""
+
     mode: str | None = None  # "pooled", "replicas" or "torch"; None before there is a plan
     worker_pids: tuple[int, ...] = ()
     memory_budget: int = 0  # bytes, for the latest epoch
@@ -55,7 +59,7 @@ class Stats:
 
 
 class Usage(NamedTuple):
-    """One process's part in an epoch so far, or the sum of several."""
+    """One process's part in an epoch so far, or the sum of several. ``EpochCounters`` holds them."""
 
     reading: Reading
     busy_s: float = 0.0
@@ -91,7 +95,7 @@ def total(parts: list[Usage]) -> Usage:
 
 @dataclasses.dataclass
 class EpochCounters:
-    """An epoch's counters. Each has one writer: the consumer, or the scheduler's thread."""
+    """One epoch's counters, in a loader's history. Each has one writer: the consumer or the scheduler."""
 
     epoch: int
     workers: int = 0

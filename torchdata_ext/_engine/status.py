@@ -2,71 +2,79 @@
 
 from __future__ import annotations
 
+import ctypes
 import faulthandler
 import io
 import os
-import re
 import signal
 import threading
 import time
 
+import numpy as np
+
 from torchdata_ext._system import shm
 
-STARTING, IDLE, WORKING, RELEASING = range(
-    4
-)  # while it is starting, a worker has run none of the user's code
-# The worker writes its stack and goes on. No terminal or scheduler sends this signal.
+STARTING, IDLE, WORKING, RELEASING = range(4)  # a worker that is starting has run none of the user's code
+# At this signal a worker writes its stack and goes on. No terminal or cluster scheduler sends it.
 DUMP_SIGNAL = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else vars(signal)["SIGINFO"]
-
-CANCELLED, RECALLED, PHASE, POSITION, REPLAYED = range(5)  # the loader writes two, the worker the rest
-DISMISSED = 1 << 62  # in the place of the last cancelled epoch
-NOWHERE = -1  # as a position; below it, ``finishing(batch)``
+ALL_EPOCHS = 1 << 62  # in ``cancelled``, for a worker that is to exit
+NOWHERE = -1  # in ``position``; the values below it are those of ``finishing``
+BYTES = 64 << 10
 _TEXT_AT = 64
 _QUIET_S = 0.1
-BYTES = 64 << 10
-_INHERITED = re.compile(r'(?m)^  File ".*_engine/worker/loop\.py".*\n(?:  .*\n?)*')
 
 
 def finishing(batch: int) -> int:
-    """The position of a worker that makes a batch of its samples. It is its own inverse."""
+    """The position of a worker that makes a batch of its samples. The function is its own inverse."""
     return -2 - batch
 
 
 def fence() -> None:
     """Let other processes see what this one has written to a page, before it reads on."""
     lock = threading.Lock()
-    for _ in range(2):  # a release and then an acquire order both ways, on Arm too
+    for _ in range(2):  # a release and then an acquire order memory both ways, on Arm too
         with lock:
             pass
 
 
-class Status:
-    def __init__(self, file: io.FileIO) -> None:
-        self._mapping = shm.Mapping(file)
-        self.cells = self._mapping.view(0, _TEXT_AT).data.cast("q")
-        self._seen = 0  # bytes of text
+class StatusPage(ctypes.Structure):
+    """One process's view of the page, which the worker's handle creates. Each field has one writer."""
 
-    def record_stacks(self, file: io.FileIO) -> None:
-        """Have this process's stack written here when it crashes or gets ``DUMP_SIGNAL``."""
-        os.lseek(file.fileno(), _TEXT_AT, os.SEEK_SET)
-        faulthandler.enable(file)
-        faulthandler.register(DUMP_SIGNAL, file)
+    _fields_ = (
+        ("cancelled", ctypes.c_int64),  # by the loader: the serial of the last epoch that is over
+        ("recalled", ctypes.c_int64),  # by the loader: whether the worker must decline its queued tasks
+        ("phase", ctypes.c_int64),
+        ("position", ctypes.c_int64),  # what the worker is loading
+        ("replayed", ctypes.c_int64),  # how many results it has made again
+    )
+    _text: np.ndarray  # the rest of the page, for stacks
+    _seen = 0  # bytes of that text
 
-    def _text(self) -> bytes:
-        return self._mapping.view(_TEXT_AT, BYTES - _TEXT_AT).tobytes().rstrip(b"\0")
+    @staticmethod
+    def open(file: io.FileIO) -> StatusPage:
+        memory = shm.Mapping(file).view(0, BYTES)
+        page = StatusPage.from_buffer(memory.data)
+        page._text = memory[_TEXT_AT:]
+        return page
 
     def await_stack(self, deadline: float) -> None:
         """Wait for a requested stack. The signal handler that writes it cannot say when it is done."""
         length = self._seen
         while time.monotonic() < deadline:
             time.sleep(_QUIET_S)
-            length, before = len(self._text()), length
+            length, before = len(self._text.tobytes().rstrip(b"\0")), length
             if length == before > self._seen:
                 return
 
     def stack(self) -> str:
         """The stack that has been written since the last call."""
-        whole = self._text()
+        whole = self._text.tobytes().rstrip(b"\0")
         text, self._seen = whole[self._seen :].decode(errors="replace"), len(whole)
-        # Below the worker's loop, a forked process still has the frames that its parent had.
-        return _INHERITED.sub("", text.partition("Extension modules:")[0]).strip()
+        return text.partition("Extension modules:")[0]
+
+
+def record_stacks(file: io.FileIO) -> None:
+    """Have this process's stack written to its page when it crashes or gets ``DUMP_SIGNAL``."""
+    os.lseek(file.fileno(), _TEXT_AT, os.SEEK_SET)
+    faulthandler.enable(file)
+    faulthandler.register(DUMP_SIGNAL, file)

@@ -1,39 +1,119 @@
-"""The envelope of a saved state: plain data with a kind, a version and a checksum. See docs/resume.md."""
+"""What a checkpoint holds, and its envelope of kind, version and checksum. docs/resume.md lists the fields.
+
+The names of the fields below are the stored format. Those with a default may be missing from a stored state.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import json
 import zlib
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from torchdata_ext._compat.torchdata_compat import SeedGeneratorState
+from torchdata_ext._epochs.sampler_draws import SavedDraws
+
+State = dict[str, Any]  # JSON
 
 VERSION = 1
-_ANEW = "Load another checkpoint, or start without the loader's state."
+_FIX = "Load another checkpoint, or start without the loader's state."
 
 
-def _checksum(state: dict[str, Any]) -> int:
+@dataclasses.dataclass(kw_only=True)
+class Position:
+    """Where an unfinished epoch stands. Its pass owns one, and a checkpoint holds a copy."""
+
+    ranks: int
+    rank: int = 0  # the one whose batches the digest is of
+    batches: int = 0  # handed over in order
+    digest: int | None = None  # what a replay of those must give
+    unchecked: bool = True  # the epoch began in a run that saved no digest
+
+
+@dataclasses.dataclass(kw_only=True)
+class LoaderPosition(Position):
+    """The position of a ``DataLoader``, with what checks that its sampler repeats."""
+
+    also: list[int] = dataclasses.field(default_factory=list)  # later batches, handed over out of order
+    sampler_epoch: int | None = None
+    first: int | None = None  # a fingerprint of the sampler's first entry
+    sampler: list[int] | None = None  # how many entries were read, and their digest
+
+
+@dataclasses.dataclass(kw_only=True)
+class GraphPosition(Position):
+    """The position of a graph under the service, with its epoch's seeds."""
+
+    shared: Sequence[int]
+    local: Sequence[int]
+    offset: int = 0  # items that a run with another number of ranks has used before ``batches``
+
+
+@dataclasses.dataclass(kw_only=True)
+class Checkpoint:
+    """What every front saves. ``Epochs`` makes one for the user, and keeps a loaded one until it is used."""
+
+    mode: str = "auto"
+    workers: int
+    epoch: int  # the unfinished one, or else the next
+    count: dict[str, int] | None = None  # the other fields of an ``EpochCount``
+    position: Position | None  # None between epochs
+
+
+@dataclasses.dataclass(kw_only=True)
+class LoaderCheckpoint(Checkpoint):
+    """The checkpoint of a ``DataLoader``."""
+
+    position: LoaderPosition | None
+    dataset: list[str]
+    seed: int | None  # the base seed, unless the epoch is yet to draw it
+    random: SavedDraws
+    initial_seed: int | None = None
+    reseeded: bool = False
+
+
+@dataclasses.dataclass(kw_only=True)
+class GraphCheckpoint(Checkpoint):
+    """The checkpoint of a ``MemoryAwareReadingService``."""
+
+    position: GraphPosition | None
+    graph: list[str]
+    seeds: SeedGeneratorState
+
+
+_C = TypeVar("_C", bound=Checkpoint)
+
+
+def from_fields(cls: type[_C], position: type[Position], state: State) -> _C:
+    known = {field.name: state[field.name] for field in dataclasses.fields(cls) if field.name in state}
+    return cls(**{**known, "position": state["position"] and position(**state["position"])})
+
+
+def _checksum(state: State) -> int:
     body = {key: value for key, value in state.items() if key != "checksum"}
     return zlib.crc32(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
 
 
-def encode(kind: str, body: dict[str, Any]) -> dict[str, Any]:
+def encode(kind: str, body: State) -> State:
     state = json.loads(json.dumps({"format": f"torchdata_ext.{kind}", "version": VERSION, **body}))
     return {**state, "checksum": _checksum(state)}
 
 
-def decode(kind: str, state: Any) -> dict[str, Any]:
+def decode(kind: str, state: object) -> State:
     """Check a state, given as a dict or as JSON, and return a copy of it."""
     try:
         state = json.loads(state if isinstance(state, (bytes, str)) else json.dumps(state))
         checksum = _checksum(state) if isinstance(state, dict) else None
     except RecursionError:
-        raise ValueError(f"The state is damaged: it is nested too deeply to be read. {_ANEW}") from None
+        raise ValueError(f"The state is damaged: it is nested too deeply to be read. {_FIX}") from None
     except (TypeError, ValueError):
         state = None
     if not isinstance(state, dict) or not isinstance(state.get("format"), str):
-        raise ValueError(f"The state is damaged, or was not saved by torchdata_ext.{kind}. {_ANEW}")
+        raise ValueError(f"The state is damaged, or was not saved by torchdata_ext.{kind}. {_FIX}")
     if state["format"] != f"torchdata_ext.{kind}":
-        raise ValueError(f"The state was saved by {state['format']}, not by torchdata_ext.{kind}. {_ANEW}")
+        raise ValueError(f"The state was saved by {state['format']}, not by torchdata_ext.{kind}. {_FIX}")
     version = state.get("version")
     if type(version) is int and version > VERSION:
         raise ValueError(
@@ -41,7 +121,7 @@ def decode(kind: str, state: Any) -> dict[str, Any]:
             "Run: pip install --upgrade torchdata-ext"
         )
     if state.get("checksum") != checksum:
-        raise ValueError(f"The state is damaged: its checksum does not match. {_ANEW}")
+        raise ValueError(f"The state is damaged: its checksum does not match. {_FIX}")
     return state
 
 
@@ -54,7 +134,7 @@ def require_same(what: str, saved: list[str], present: list[str]) -> None:
             )
 
 
-def other_count(name: str, saved: object, present: object) -> str:
+def other_value(name: str, saved: object, present: object) -> str:
     return (
         f"The state was saved with {name}={saved!r}, and this loader has {name}={present!r}, "
         "on which its order of batches depends."

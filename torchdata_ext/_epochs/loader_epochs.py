@@ -1,11 +1,12 @@
-"""The epochs of a torch-style DataLoader: their seeds, their engines, and where they stand."""
+"""The epochs of a torch-style DataLoader: their seeds, their samplers and their engines."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
-from collections.abc import Sized
-from typing import Any
+from collections.abc import Iterator, Sized
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
@@ -13,40 +14,37 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._compat.torch_compat import TorchIterator
 from torchdata_ext._engine.consumer.engine import Engine
-from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._epochs import checkpoint, ranks, torch_samplers
-from torchdata_ext._epochs.epoch_count import EpochCount
-from torchdata_ext._epochs.passes import Pass, Reach, SampledPass
+from torchdata_ext._epochs.checkpoint import LoaderCheckpoint, LoaderPosition, State
+from torchdata_ext._epochs.epochs import EpochCount, Epochs, Progress
+from torchdata_ext._epochs.loader_passes import LoaderPass, SampledPass, torchs_read_ahead
 from torchdata_ext._epochs.sampler_draws import SamplerDraws
 from torchdata_ext._epochs.sampler_reader import SamplerReader
 from torchdata_ext._epochs.torch_passes import TorchInlinePass, TorchPass
 from torchdata_ext._plan import torch_loader
-from torchdata_ext._plan.sharding import Rank
+from torchdata_ext._plan.parts import Rank
 from torchdata_ext._rng import seeding
-
-_READ_AHEAD = 16  # batches for each worker. With 32, tiny samples load 10% faster, but peak above torch
-
-Position = dict[str, Any] | None  # of a checkpoint; None between epochs
+from torchdata_ext._rng.generators import SavedStates
+from torchdata_ext._rng.reseed_watch import ReseedWatch
 
 
-class LoaderEpochs:
-    """Starts each epoch, and saves and loads checkpoints. The loader owns it; iterators own the workers."""
+class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
+    """Draws each epoch's seeds as torch would. The loader owns it, but its iterators own the engines."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.engine: Engine | None = None  # the latest
-        self.pending: dict[str, Any] | None = None  # a state that the next epoch starts from
-        self.history: list[EpochCounters] = []
-        self._deferred = DeferredWarnings()
-        self._pass: Pass | None = None
-        self._draws: SamplerDraws | None = None
-        self._seed: int | None = None
-        self._count = EpochCount()
-        self._dataset_epoch: int | None = None  # as last seen
-        self._reseeds = seeding.ReseedWatch()
-        self._was_reseeded = False
         self._watching: Engine | None = None  # it keeps the record of the caller's ``set_epoch`` alive
+        self._draws: SamplerDraws | None = None
+        self._seed: int | None = None  # the base seed, once it is drawn
+        self._seed_at_start: int | None = None  # as the latest epoch found it
+        self._dataset_epoch: int | None = None  # the dataset's ``epoch`` attribute, as last seen
+        self._reseeds, self._was_reseeded = ReseedWatch(), False
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickled loader keeps a checkpoint that it has not used yet, and nothing else of its epochs."""
+        return resuming_from, (self.pending and dataclasses.asdict(self.pending),)
 
     def _sampler_draws(self, loader: DataLoader) -> SamplerDraws:
         self._draws = self._draws or SamplerDraws(loader.generator, loader.sampler, loader.batch_sampler)
@@ -58,137 +56,127 @@ class LoaderEpochs:
         if number > 0 and not (settings.keeps_workers or first_seed):
             seed = seeding.mix(seed, ~number) >> 2
         plan = torch_loader.make_plan(loader, settings.mode, seed, ranks.current() or Rank())
-        self._watching = engine = Engine(plan, settings, self._deferred)
-        engine.history = self.history
-        return engine
+        self._watching = Engine(plan, settings, self._deferred, self.history)
+        return self._watching
 
-    def start(self, loader: DataLoader, settings: Settings, last: Pass | None) -> Pass:
+    def start(self, loader: DataLoader, settings: Settings, last: LoaderPass | None) -> LoaderPass:
         """``last`` is the latest epoch of an iterator whose workers may go on."""
-        state, draws, rank = self.pending, self._sampler_draws(loader), ranks.current() or Rank()
-        position = state and state["position"]
-        if position and position["ranks"] != rank.total:
-            problem = checkpoint.other_count("world size", position["ranks"], rank.total)
-            raise ValueError(f"{problem} Resume with the saved one, or from the end of an epoch.")
+        saved, draws, position = self.pending, self._sampler_draws(loader), self._next_position()
         if last is not None:
             last.drop_iterators()
-        if last is not None and (state is not None or not _can_go_on(last.engine, settings)):
+        if last is not None and (saved is not None or not _can_go_on(last.engine, settings)):
             last.stop(keep_workers=False)
             last = None
-        self._count_epoch(loader, settings, state)
-        if settings.mode == "torch" and last is None and state is None:
-            self._seed = None  # these workers draw their own
-        draws.before_epoch(resumed=state is not None)
-        facts: dict[str, Any] = {"seed": self._seed, "rank": rank.number, "ranks": rank.total}
-        facts["unchecked"] = bool(position and position.get("unchecked", True))
-        if position and position["rank"] != rank.number:  # another rank's batches say nothing of ours
-            position = {**position, "first": None, "digest": None, "sampler": None}
-        begin = self._begin_as_torch if settings.mode == "torch" else self._begin
-        current = begin(loader, settings, position, last, facts["unchecked"])
+        self._follow_the_caller(loader, settings)
+        if settings.mode == "torch" and last is None and saved is None:
+            self._seed = None  # new workers draw their own
+        draws.before_epoch(resumed=saved is not None)
+        seed, begin = self._seed, self._begin_as_torch if settings.mode == "torch" else self._begin
+        current = begin(loader, settings, position, last)
         draws.after_start(not isinstance(current, TorchInlinePass) or not _is_stream(loader))
         self._reseeds.leave(_generator(loader))
-        self._pass, self.pending = current, None
-        current.facts = {**facts, "sampler_epoch": _epoch_of(_with_epoch(loader))}
+        self._current, self.pending, self._seed_at_start = current, None, seed
+        position.sampler_epoch = _epoch_of(_with_epoch(loader))
         self._dataset_epoch = _epoch_of(torch_loader.dataset_of(loader))
         self._deferred.flush()
         return current
 
-    def _count_epoch(self, loader: DataLoader, settings: Settings, state: dict[str, Any] | None) -> None:
-        generator, set_to = _generator(loader), _epoch_of(torch_loader.dataset_of(loader))
+    @property
+    def _resumes_mid_epoch(self) -> bool:
+        return self.pending is not None and self.pending.position is not None
+
+    def _next_position(self) -> LoaderPosition:
+        number, total = ranks.current() or Rank()
+        if self.pending is None or (saved := copy.deepcopy(self.pending.position)) is None:
+            return LoaderPosition(ranks=total, rank=number, unchecked=False)
+        if saved.ranks != total:
+            problem = checkpoint.other_value("world size", saved.ranks, total)
+            raise ValueError(f"{problem} Resume with the saved one, or from the end of an epoch.")
+        if saved.rank != number:  # another rank's batches say nothing of ours
+            saved.rank, saved.first, saved.digest, saved.sampler = number, None, None, None
+        return saved
+
+    def _follow_the_caller(self, loader: DataLoader, settings: Settings) -> None:
+        """Number the epoch, after whatever the caller has loaded, set or seeded since the last one."""
+        generator, set_to, saved = (
+            _generator(loader),
+            _epoch_of(torch_loader.dataset_of(loader)),
+            self.pending,
+        )
         # Torch's persistent workers keep their first seed, and its own iterator follows a new one by itself.
         reseeded = (
             self._reseeds.reseeded(generator) and not loader.persistent_workers and settings.mode != "torch"
         )
-        if state is not None:
-            position, saved = state["position"], state.get("count")
+        self._count_epoch()
+        if saved is not None:
             # A script may seed everything once after it has loaded the state, and then means no new start.
-            again = saved is not None and (
-                state["reseeded"] or state["initial_seed"] != generator.initial_seed()
+            again = saved.count is not None and (
+                saved.reseeded or saved.initial_seed != generator.initial_seed()
             )
-            reseeded = reseeded and again and not position
-            self._seed, self._count = state["seed"], EpochCount(state["epoch"] - 1, **(saved or {}))
+            reseeded, self._seed = reseeded and again and not saved.position, saved.seed
             if not reseeded:
-                self._sampler_draws(loader).load(state["random"], bool(position))
-            if position and position["sampler_epoch"] is not None and _with_epoch(loader) is not None:
-                _with_epoch(loader).set_epoch(position["sampler_epoch"])
-        elif set_to not in (None, -1, self._dataset_epoch):  # the caller has set it
-            self._count.jump_to(set_to)
-        elif self._pass is not None and self._pass.only_peeked:
-            self._count.looks += 1
-        self._count.epoch += 1
-        self._was_reseeded = reseeded or bool(state and state.get("reseeded"))
+                self._sampler_draws(loader).load(saved.random, bool(saved.position))
+            if (
+                saved.position
+                and saved.position.sampler_epoch is not None
+                and _with_epoch(loader) is not None
+            ):
+                _with_epoch(loader).set_epoch(saved.position.sampler_epoch)
+        elif set_to is not None and set_to not in (-1, self._dataset_epoch):
+            self._count = EpochCount(set_to)
+        self._was_reseeded = reseeded or bool(saved and saved.reseeded)
         if reseeded:
             self._seed = None
             self._count.restart_seeds(max(0, set_to or 0))
             self._sampler_draws(loader).forget_copies()
 
-    def _epoch(self, settings: Settings, shared: int, local: int) -> seeding.Epoch:
-        number = self._count.for_hooks(settings.hooks)
-        return seeding.Epoch(number, (shared,), (local,), stream_number=self._count.for_streams)
-
-    def _reader(self, loader: DataLoader, entries: Any, position: Position) -> SamplerReader:
-        reader = SamplerReader(
-            torch_compat.index_sampler(loader), entries, self._sampler_draws(loader), self._deferred
-        )
-        reader.expect(position.get("sampler") if position else None)
-        return reader
+    def _reader(self, loader: DataLoader, entries: Iterator[Any], position: LoaderPosition) -> SamplerReader:
+        sampler = torch_compat.index_sampler(loader)
+        return SamplerReader(sampler, entries, self._sampler_draws(loader), position, self._deferred)
 
     def _begin(
-        self, loader: DataLoader, settings: Settings, position: Position, last: Pass | None, unchecked: bool
-    ) -> Pass:
-        entries, rank = self._draw_seed(loader, settings), ranks.current() or Rank()
-        self.engine = engine = (
-            last.engine if last else self.new_engine(loader, settings, first_seed=unchecked)
-        )
+        self, loader: DataLoader, settings: Settings, position: LoaderPosition, last: LoaderPass | None
+    ) -> LoaderPass:
+        entries = self._draw_seed(loader, settings)
+        self.engine = engine = last.engine if last else self.new_engine(loader, settings, position.unchecked)
         seed = seeding.mix(self._seed or 0, self._count.for_seeds)
-        if isinstance(loader.dataset, IterDataPipe) and rank.total > 1:  # torch shards a pipe by rank
+        if isinstance(loader.dataset, IterDataPipe) and position.ranks > 1:  # torch shards a pipe by rank
             with contextlib.closing(ranks.Ranks()) as group:
                 seed = group.gather(seed)[0]
-        epoch = engine.with_hooks(
-            self._epoch(settings, seed, seed)._replace(unchecked=unchecked).on_rank(rank.number)
-        )
-        if _is_stream(loader):
-            stream = Pass(engine, position)
-            engine.begin(epoch, stream.done, None, position.get("digest") if position else None)
-            stream.attach()
+        epoch = self._count.numbered(settings.hooks, [seed], [seed])._replace(unchecked=position.unchecked)
+        epoch = engine.with_hooks(epoch.on_rank(position.rank))
+        if entries is None:
+            stream = LoaderPass(engine, position)
+            stream.begin(epoch)
             return stream
-        workers, torchs = settings.num_workers, _torchs_reach(loader)
-        current = SampledPass(
-            engine,
-            position,
-            self._reader(loader, entries, position),
-            torch_compat.index_sampler(loader),
-            torch_loader.fetches_whole_batches(loader),
-            Reach(max(torchs, settings.fixed_window() or _READ_AHEAD * workers), torchs),
-            loader.collate_fn,
-        )
-        if position:
-            current.reader.pass_over(current.done)
-            current.read_ahead(coming=0 if workers else 1)
-            _require_same_start(position, current.reader)
-        engine.begin(epoch, current.done, current.supply)
-        current.attach()
-        # Only now, or forked workers would inherit the sampler's list of indices.
-        current.read_ahead(coming=0 if workers else 1)
-        current.supply.wake()
+        current = SampledPass(engine, position, self._reader(loader, entries, position), loader)
+        coming = 0 if settings.num_workers else 1
+        if self._resumes_mid_epoch:
+            current.reader.pass_over(position.batches)
+            current.read_ahead(coming)
+            current.reader.require_same_start()
+        current.begin(epoch, current.feed)
+        current.read_ahead(
+            coming
+        )  # not sooner, or forked workers would inherit the sampler's list of indices
+        current.feed.wake()
         return current
 
-    def _draw_seed(self, loader: DataLoader, settings: Settings) -> Any:
-        """Use the sampler and the generator in torch's order. Return the sampler's iterator."""
+    def _draw_seed(self, loader: DataLoader, settings: Settings) -> Iterator[Any] | None:
+        """Use the sampler and the generator in torch's order. Return the sampler's iterator, if any."""
         workers, samples, entries = settings.num_workers, not _is_stream(loader), None
+        sampler = torch_compat.index_sampler(loader)
         with self._sampler_draws(loader):
             if self._seed is None or not workers:
-                entries = torch_samplers.iterate(torch_compat.index_sampler(loader)) if samples else None
-                drawn = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
-                self._seed = (
-                    int(drawn) if self._seed is None else self._seed
-                )  # no state could tell later draws
-            return (
-                torch_samplers.iterate(torch_compat.index_sampler(loader)) if samples and workers else entries
-            )
+                entries = torch_samplers.iterate(sampler) if samples else None
+                drawn = seeding.draw_seed(loader.generator)
+                # Only the first counts, since no checkpoint could tell the later ones.
+                self._seed = drawn if self._seed is None else self._seed
+            return torch_samplers.iterate(sampler) if samples and workers else entries
 
     def _begin_as_torch(
-        self, loader: DataLoader, settings: Settings, position: Position, last: Pass | None, unchecked: bool
-    ) -> Pass:
+        self, loader: DataLoader, settings: Settings, position: LoaderPosition, last: LoaderPass | None
+    ) -> LoaderPass:
         draws, lost_seed = self._sampler_draws(loader), None
         with draws:
             if isinstance(last, TorchPass):
@@ -196,105 +184,83 @@ class LoaderEpochs:
                 torchs.reset(loader)
             elif self.pending and self._seed is not None and settings.keeps_workers:
                 # The saved run's workers had their seed already, so this epoch must not draw one.
-                lost_seed, before = (
-                    seeding.mix(self._seed, self._count.epoch) >> 2,
-                    seeding.SavedStates([_generator(loader)]),
-                )
+                lost_seed = seeding.mix(self._seed, self._count.epoch) >> 2
+                before = SavedStates([_generator(loader)])
                 torchs = TorchIterator(loader)
                 before.restore()
                 torchs.reset(loader)
             else:
                 torchs = TorchIterator(loader)
         self.engine = engine = last.engine if last else self.new_engine(loader, settings)
-        epoch = self._epoch(
-            settings, torchs.base_seed if lost_seed is None else lost_seed, torchs.shared_seed
-        )
+        base_seed = torchs.base_seed if lost_seed is None else lost_seed
+        epoch = self._count.numbered(settings.hooks, [base_seed], [torchs.shared_seed])
         self._seed = torchs.base_seed if self._seed is None else self._seed
-        expected = position.get("digest") if position else None
         if not engine.plan.workers:
             inline = TorchInlinePass(engine, position, torchs, epoch)
+            self.history.append(inline.counters)
             inline.reader = self._reader(loader, _entries(loader, torchs), position)
-            if position:
-                inline.replay(expected, draws, self._deferred)
-                _require_same_start(position, inline.reader)
+            if self._resumes_mid_epoch:
+                inline.replay(draws, self._deferred)
+                inline.reader.require_same_start()
             return inline
-        reach = last.reach if isinstance(last, TorchPass) else _torchs_reach(loader)
-        current = TorchPass(engine, position, torchs, reach, self._deferred)
-        engine.begin(epoch, 0, current.supply)
-        current.attach()
+        ahead = last.ahead if isinstance(last, TorchPass) else torchs_read_ahead(loader)
+        current = TorchPass(engine, position, torchs, ahead, self._deferred)
+        current.begin(epoch, current.feed)
         try:
             if last is None and lost_seed is None:  # torch does this once its workers have started
                 with draws:
                     torchs.reset(loader)
-            current.reader, current.expected = (
-                self._reader(loader, _entries(loader, torchs), position),
-                expected,
-            )
-            for _ in range(current.reach):
+            current.reader = self._reader(loader, _entries(loader, torchs), position)
+            for _ in range(ahead):
                 current.send_entry()
-            if position:
-                _require_same_start(position, current.reader)
+            current.reader.require_same_start()
         except BaseException:
             engine.close()
             raise
         return current
 
-    def save(
-        self, loader: DataLoader, settings: Settings, epoch_is_over: bool, unused: int
-    ) -> dict[str, Any]:
-        if self.pending is not None:
-            return checkpoint.encode("DataLoader", self.pending)
-        current = None if epoch_is_over or self._pass is None or self._pass.ended else self._pass
-        reader, count = current and current.reader, dataclasses.asdict(self._count)
-        body = {
-            "dataset": _signature(loader),
-            "workers": current.engine.plan.workers if current else loader.num_workers,
-            "as_torch": settings.mode == "torch",
-            "seed": self._seed,
-            "initial_seed": self._reseeds.seed,
-            "reseeded": self._was_reseeded,
-            "epoch": count.pop("epoch") + (current is None),
-            "count": count,
-            "random": self._sampler_draws(loader).save(current is not None, reader.count if reader else 0),
-            "position": None,
-        }
-        if current is not None:
-            facts, engine = dict(current.facts), current.engine
-            body["seed"] = facts.pop("seed")
-            unused = min(current.done, unused if engine.plan.in_order else 0)
-            is_replayed = _is_stream(loader) or isinstance(current, TorchPass)
-            body["position"] = {
-                **facts,
-                "batches": current.done - unused,
-                "also": sorted(current.also_done),
-                "first": reader.first if reader and not _is_stream(loader) else None,
-                "sampler": reader and reader.saved(),
-                "digest": engine.delivered.digest_after(current.done - unused) if is_replayed else None,
-            }
-        return checkpoint.encode("DataLoader", body)
+    def save(self, loader: DataLoader, settings: Settings, progress: Progress) -> State:
+        current = cast(LoaderPass | None, self._unfinished(progress))
+        read = current.reader.count if current and current.reader else 0
 
-    def load(self, loader: DataLoader, settings: Settings, saved: Any) -> None:
-        state = checkpoint.decode("DataLoader", saved)
-        checkpoint.require_same("loader", state["dataset"], _signature(loader))
-        workers, as_torch = (state["workers"], loader.num_workers), settings.mode == "torch"
-        problem = None
-        if state.get("as_torch", False) != as_torch:
-            problem = checkpoint.other_count("mode", "auto" if as_torch else "torch", settings.mode)
-        elif (as_torch and workers[0] != workers[1]) or (
-            _is_stream(loader) and max(1, workers[0]) != max(1, workers[1])
-        ):
-            problem = checkpoint.other_count("num_workers", *workers)
-        if problem and state["position"]:
-            raise ValueError(f"{problem} Resume with the saved value.")
-        self.close()
-        self.pending = state
-        self._reseeds = seeding.ReseedWatch()
+        def make(**common: Any) -> LoaderCheckpoint:
+            return LoaderCheckpoint(
+                dataset=_signature(loader),
+                mode="torch" if settings.mode == "torch" else "auto",
+                workers=current.engine.plan.workers if current else loader.num_workers,
+                seed=self._seed_at_start if current else self._seed,
+                random=self._sampler_draws(loader).save(current is not None, read),
+                initial_seed=self._reseeds.seed,
+                reseeded=self._was_reseeded,
+                **common,
+            )
+
+        return checkpoint.encode("DataLoader", self._save(progress, make))
+
+    def load(self, loader: DataLoader, settings: Settings, state: object) -> None:
+        saved = checkpoint.from_fields(
+            LoaderCheckpoint, LoaderPosition, checkpoint.decode("DataLoader", state)
+        )
+        checkpoint.require_same("loader", saved.dataset, _signature(loader))
+        as_torch, conflict = settings.mode == "torch", None
+        least = 0 if as_torch else 1  # otherwise a stream gives the same batches on no worker as on one
+        if (saved.mode == "torch") != as_torch:
+            conflict = checkpoint.other_value("mode", saved.mode, settings.mode)
+        elif (as_torch or _is_stream(loader)) and max(least, saved.workers) != max(least, loader.num_workers):
+            conflict = checkpoint.other_value("num_workers", saved.workers, loader.num_workers)
+        self._load(saved, conflict)
+        self._reseeds = ReseedWatch()
         self._reseeds.leave(_generator(loader))
+        engine, self.engine = self.engine, None
+        if engine is not None:
+            engine.close()
 
-    def close(self) -> None:
-        if self.engine is not None:
-            self.engine.close()
-        self.engine = None
+
+def resuming_from(state: State | None) -> LoaderEpochs:
+    """The epochs of an unpickled loader. Pickles name this function."""
+    epochs = LoaderEpochs()
+    epochs.pending = checkpoint.from_fields(LoaderCheckpoint, LoaderPosition, state) if state else None
+    return epochs
 
 
 def _can_go_on(engine: Engine, settings: Settings) -> bool:
@@ -312,24 +278,12 @@ def _is_stream(loader: DataLoader) -> bool:
     return isinstance(loader.dataset, IterableDataset)
 
 
-def _torchs_reach(loader: DataLoader) -> int:
-    return max(1, loader.prefetch_factor or 2) * loader.num_workers
-
-
-def _entries(loader: DataLoader, torchs: TorchIterator) -> Any:
+def _entries(loader: DataLoader, torchs: TorchIterator) -> Iterator[Any]:
     sampler = torch_compat.index_sampler(loader)
     return torch_samplers.iterate(sampler) if torch_samplers.is_large(sampler) else torchs.entries
 
 
-def _require_same_start(position: dict[str, Any], reader: SamplerReader) -> None:
-    if None not in (position["first"], reader.first) and position["first"] != reader.first:
-        raise ValueError(
-            "The sampler gives other indices than when the state was saved. Make its order depend only "
-            "on random generators and set_epoch(), or resume from the end of an epoch."
-        )
-
-
-def _epoch_of(owner: Any) -> Any:
+def _epoch_of(owner: object) -> int | None:
     epoch = getattr(owner, "epoch", None) if hasattr(type(owner), "set_epoch") else None
     return epoch if type(epoch) is int else None
 

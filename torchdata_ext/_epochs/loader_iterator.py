@@ -20,16 +20,16 @@ from torch.utils.data import DataLoader
 
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._engine.errors import FailedBatch
-from torchdata_ext._engine.processes.handle import Link
+from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._epochs.loader_epochs import LoaderEpochs
-from torchdata_ext._epochs.passes import Pass
+from torchdata_ext._epochs.loader_passes import LoaderPass
 
 
 class _Slot:
-    """Holds an epoch once it has started. Finalizers hold this, and not the iterator."""
+    """Holds an iterator's epoch once it has started. Finalizers hold this, and not the iterator."""
 
-    def __init__(self, current: Pass | None = None) -> None:
+    def __init__(self, current: LoaderPass | None = None) -> None:
         self.current = current
 
     def stop(self, keep_workers: bool) -> None:
@@ -42,25 +42,23 @@ def _on_drop(owner: object, slot: _Slot, keep_workers: bool) -> None:
 
 
 class LoaderIterator:
-    """Runs one epoch of a loader or, with persistent workers, one after each ``_reset``."""
+    """Runs one epoch or, with persistent workers, one after each ``_reset``. It owns the workers."""
 
     def __init__(
         self, loader: DataLoader, epochs: LoaderEpochs, settings_of: Callable[[Any], Settings]
     ) -> None:
         self._epochs, self._settings_of = epochs, settings_of
-        self._latest, self._slot = (
-            _Slot(),
-            _Slot(),
-        )  # the epoch that has the workers, and the one to go on with
+        self._latest = _Slot()  # the epoch that has the workers
+        self._slot = _Slot()  # the epoch that ``next`` goes on with, which may not have started yet
         self._handle: Callable[[], EpochHandle | None] = lambda: None
-        self._links: list[Link] = []
+        self._handles: list[WorkerHandle] = []
         _on_drop(self, self._latest, keep_workers=False)
         self._reset(loader)
 
     def _reset(self, loader: DataLoader, first_iter: bool = False) -> None:
         self._settings = settings = self._settings_of(loader)
         self._dataset, self._num_workers, self._num_yielded = loader.dataset, loader.num_workers, 0
-        self._index_sampler, self._promised = (
+        self._index_sampler, self._reported_length = (
             torch_compat.index_sampler(loader),
             torch_compat.reported_length(loader),
         )
@@ -75,7 +73,7 @@ class LoaderIterator:
         if self._epochs.pending is None:
             self._start(self._slot)
 
-    def _start(self, slot: _Slot) -> Pass:
+    def _start(self, slot: _Slot) -> LoaderPass:
         if self._unstarted is None or slot is not self._slot:
             raise RuntimeError("A later iter(loader) has taken this iterator's place.")
         loader, self._unstarted = self._unstarted, None
@@ -86,7 +84,7 @@ class LoaderIterator:
         except BaseException:
             self._unstarted = loader if self._epochs.pending is not None else None
             raise
-        self._links = slot.current.engine.worker_links()
+        self._handles = slot.current.engine.workers()
         return slot.current
 
     def handle(self, loader: DataLoader) -> EpochHandle:
@@ -105,7 +103,7 @@ class LoaderIterator:
         current, settings = slot.current or self._start(slot), self._settings
         try:
             with torch_compat.profiled(bool(self._num_workers)):
-                batch = current.next()
+                batch = next(current)
         except Exception as error:
             current.ended = isinstance(error, StopIteration)
             # After such an error, workers under mode="torch" are in a state that torch's never have.
@@ -117,14 +115,14 @@ class LoaderIterator:
             finally:
                 del batch  # or the error's traceback would hold the error, and with it the loader
         self._num_yielded += 1
-        if self._promised is not None and self._num_yielded > self._promised:
+        if self._reported_length is not None and self._num_yielded > self._reported_length:
             self._warn_of_length()
         return batch
 
     def _warn_of_length(self) -> None:
         # It begins as torch's does, so that programs' filters for that one still apply.
         text = (
-            f"Length of IterableDataset {self._dataset} was reported to be {self._promised}"
+            f"Length of IterableDataset {self._dataset} was reported to be {self._reported_length}"
             f"(when accessing len(dataloader)), but {self._num_yielded} samples have been fetched."
         )
         hint = " Each worker iterates the whole dataset, unless it takes its share by get_worker_info()."
@@ -142,8 +140,8 @@ class LoaderIterator:
     @property
     def _workers(self) -> list[WorkerProcess]:
         current = self._latest.current
-        self._links = (current and current.engine.worker_links()) or self._links
-        return list(map(WorkerProcess, self._links))
+        self._handles = (current and current.engine.workers()) or self._handles
+        return list(map(WorkerProcess, self._handles))
 
     def _shutdown_workers(self) -> None:
         self._latest.stop(keep_workers=False)
@@ -181,16 +179,16 @@ class EpochHandle:
 class WorkerProcess:
     """One worker, with the methods of a ``multiprocessing.Process`` that programs use on torch's."""
 
-    def __init__(self, link: Link) -> None:
-        self._link, self.pid = link, link.pid
+    def __init__(self, handle: WorkerHandle) -> None:
+        self._handle, self.pid = handle, handle.pid
 
     @property
     def exitcode(self) -> int | None:
-        return self._link.exit_code
+        return self._handle.exit_code
 
     def is_alive(self) -> bool:
         with contextlib.suppress(psutil.NoSuchProcess):
-            return self._link.alive and psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+            return self._handle.alive and psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
         return False
 
     def join(self, timeout: float | None = None) -> None:
@@ -199,6 +197,6 @@ class WorkerProcess:
             time.sleep(0.01)
 
     def kill(self) -> None:
-        self._link.send_signal(signal.SIGKILL)
+        self._handle.send_signal(signal.SIGKILL)
 
     terminate = kill  # a worker outlives SIGTERM where the program handles that

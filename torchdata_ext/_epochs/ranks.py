@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from torchdata_ext._engine.stats import EpochCounters
-from torchdata_ext._plan.sharding import Rank
+from torchdata_ext._plan.parts import Rank
 
 _FAILED, _ENDED, _HAS_BATCH = range(3)
 _LEAST_COUNTED = 16  # dropped batches that are loaded only to count them; a tenth of the epoch if more
@@ -24,7 +24,7 @@ def current() -> Rank | None:
 
 
 class Ranks:
-    """A gloo group of its own, so that nothing touches the accelerator or crosses the model's collectives."""
+    """A gloo group of the loader's own, so that nothing touches the accelerator or the model's collectives."""
 
     def __init__(self) -> None:
         self._group: Any = dist.new_group(backend="gloo")
@@ -33,7 +33,7 @@ class Ranks:
         self._cell = torch.zeros(1, dtype=torch.int64, device="cpu")
         self._parts: list[torch.Tensor] = []
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: object) -> list[Any]:
         """Every rank's plain data."""
         text = json.dumps(value).encode()
         own = torch.tensor(list(text.ljust(-self.least(-len(text)))), dtype=torch.uint8, device="cpu")
@@ -64,14 +64,29 @@ def _explained() -> Iterator[None]:
         ) from error
 
 
-class Counted:
-    """Stops at a step that all ranks know beforehand."""
+def in_step(
+    batches: Iterator[Any],
+    group: Ranks,
+    lengths: Sequence[int | None],
+    own: int | None,
+    done: int,
+    counters: EpochCounters,
+) -> Iterator[Any]:
+    """The batches after the first ``done``, up to the step at which the first rank runs out."""
+    known = [length for length in lengths if length is not None]
+    if own is None or len(known) < len(lengths):
+        return _Polled(batches, group, counters)
+    return _Counted(batches, own - done, min(known) - done, counters)
+
+
+class _Counted:
+    """One epoch's batches, which stop at a step that all ranks know beforehand."""
 
     def __init__(self, batches: Iterator[Any], own: int, steps: int, counters: EpochCounters) -> None:
         self._batches, self._own, self._left, self._counters = batches, own, steps, counters
         self._extra = own - steps
 
-    def __iter__(self) -> Counted:
+    def __iter__(self) -> _Counted:
         return self
 
     def __next__(self) -> Any:
@@ -83,7 +98,7 @@ class Counted:
         except StopIteration:
             raise RuntimeError(
                 f"The graph's len() promised {self._own} batches, but it ended sooner, and the other ranks "
-                "would wait for this one. Mend __len__, or remove it."
+                "would wait for this one. Fix __len__, or remove it."
             ) from None
         self._left -= 1
         if not self._left:  # a trainer that counts its steps never asks for one more
@@ -91,14 +106,14 @@ class Counted:
         return batch
 
 
-class Polled:
-    """Asks all ranks at each step whether they have a batch."""
+class _Polled:
+    """One epoch's batches, for which all ranks are asked at each step whether they have one."""
 
     def __init__(self, batches: Iterator[Any], ranks: Ranks, counters: EpochCounters) -> None:
         self._batches, self._ranks, self._counters = batches, ranks, counters
         self._ended = False
 
-    def __iter__(self) -> Polled:
+    def __iter__(self) -> _Polled:
         return self
 
     def __next__(self) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.replay import REPLAY_DIFFERS
 from torchdata_ext._epochs import torch_samplers
+from torchdata_ext._epochs.checkpoint import LoaderPosition
 from torchdata_ext._epochs.sampler_draws import SamplerDraws
 from torchdata_ext._plan.digest import digest
 from torchdata_ext._rng.seeding import mix
@@ -21,15 +22,19 @@ class SamplerReader:
     """Gives the sampler's entries, on the consumer's thread. A pass owns it."""
 
     def __init__(
-        self, sampler: Any, entries: Iterator[Any], draws: SamplerDraws, deferred: DeferredWarnings
+        self,
+        sampler: Any,
+        entries: Iterator[Any],
+        draws: SamplerDraws,
+        saved: LoaderPosition,
+        deferred: DeferredWarnings,
     ) -> None:
-        self._deferred = deferred
+        """``saved`` has what the entries must agree with, if the epoch is resumed."""
         self.count = 0  # of the entries read, exceptions included
         self.first: int | None = None  # a fingerprint of the first
-        self._next, self._draws = functools.partial(next, entries, END), draws
-        self._is_known = torch_samplers.draws_only_at_first(sampler)
-        self._digest = 0
-        self._expected: list[int] | None = None
+        self._next, self._draws, self._deferred = functools.partial(next, entries, END), draws, deferred
+        self._is_known, self._digest = torch_samplers.draws_only_at_first(sampler), 0
+        self._expected_first, self._expected = saved.first, saved.sampler
 
     def read(self) -> Any:
         """The next entry, or ``END``."""
@@ -62,11 +67,14 @@ class SamplerReader:
         self._next, self._expected = functools.partial(next, iter(()), END), None
 
     def saved(self) -> list[int] | None:
-        """For ``expect`` in a resumed run."""
         return None if self._is_known else [self.count, self._digest]
 
-    def expect(self, saved: list[int] | None) -> None:
-        self._expected = saved
+    def require_same_start(self) -> None:
+        if None not in (self._expected_first, self.first) and self._expected_first != self.first:
+            raise ValueError(
+                "The sampler gives other indices than when the state was saved. Make its order depend only "
+                "on random generators and set_epoch(), or resume from the end of an epoch."
+            )
 
     def _warn(self) -> None:
         self._expected = None

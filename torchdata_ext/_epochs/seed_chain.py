@@ -7,31 +7,36 @@ those seeds is taken, and the first after each ``torch.manual_seed``; otherwise 
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
-
 from torchdata_ext._compat import torchdata_compat
-from torchdata_ext._rng.seeding import ReseedWatch, SavedStates, global_mark
+from torchdata_ext._compat.torchdata_compat import SeedGenerator, SeedGeneratorState
+from torchdata_ext._rng import reseed_watch, seeding
+from torchdata_ext._rng.generators import SavedStates
+from torchdata_ext._rng.reseed_watch import ReseedWatch
 
 
 class SeedChain:
-    def __init__(self, state: Any = None) -> None:
+    """The state from which a graph's next epoch draws its seeds. The reading service owns it."""
+
+    def __init__(self, state: SeedGeneratorState | None = None) -> None:
         self.state = state  # the generator's, after the latest epoch's draws
         self._watch = ReseedWatch()
-        self._made_at: int | None = None  # torch's generator when ``saved`` made a state that is still unused
+        self._made_at: int | None = (
+            None  # a checksum of torch's generator, if ``saved`` has made the first state
+        )
 
-    def saved(self) -> Any:
+    def saved(self) -> SeedGeneratorState:
         if self.state is None:
             before = SavedStates()
             self.state = torchdata_compat.unseeded_generator_state()
             before.restore()
             self._watch.reseeded()
-            self._made_at = global_mark()
+            self._made_at = reseed_watch.checksum()
         return self.state
 
-    def draw(self, generator: Any, shared: int, local: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        unmoved, self._made_at = self._made_at is not None and self._made_at == global_mark(), None
+    def draw(
+        self, generator: SeedGenerator, shared: int, local: int
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        unmoved, self._made_at = self._made_at is not None and self._made_at == reseed_watch.checksum(), None
         if (
             (not self._step() or unmoved)
             and self.state is not None
@@ -45,12 +50,13 @@ class SeedChain:
         self.state = torchdata_compat.generator_state(generator)
         return seeds
 
-    def resume(self, generator: Any) -> None:
+    def resume(self, generator: SeedGenerator) -> None:
         """For an epoch that has drawn its seeds in an earlier run."""
+        assert self.state is not None
         self._step()
         torchdata_compat.set_generator_state(generator, self.state)
 
     def _step(self) -> bool:
         reseeded = self._watch.reseeded()
-        torch.empty((), dtype=torch.int64, device="cpu").random_()  # as torch's DataLoader does
+        seeding.draw_seed()  # or an unseeded loader would offer the same seed again
         return reseeded

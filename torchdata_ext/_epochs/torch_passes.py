@@ -14,11 +14,13 @@ from torchdata_ext._engine.errors import FailedBatch
 from torchdata_ext._engine.replay import DeliveredDigests
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.stats import EpochCounters
-from torchdata_ext._epochs.passes import Pass
+from torchdata_ext._epochs.checkpoint import LoaderPosition
+from torchdata_ext._epochs.loader_passes import LoaderPass
 from torchdata_ext._epochs.sampler_draws import SamplerDraws
 from torchdata_ext._epochs.sampler_reader import END, SamplerReader
 from torchdata_ext._plan.digest import digest
-from torchdata_ext._rng import seeding
+from torchdata_ext._rng import generators, seeding
+from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._system import heap
 from torchdata_ext._transport import codec
 
@@ -28,7 +30,7 @@ _OTHER_DRAWS = (
 )
 
 
-class TorchPass(Pass):
+class TorchPass(LoaderPass):
     """An epoch with workers. A resumed one loads its earlier batches again, to bring them to their states."""
 
     reader: SamplerReader
@@ -36,42 +38,38 @@ class TorchPass(Pass):
     def __init__(
         self,
         engine: Engine,
-        position: dict[str, Any] | None,
+        position: LoaderPosition,
         torchs: TorchIterator,
-        reach: int,
+        ahead: int,
         deferred: DeferredWarnings,
     ) -> None:
         super().__init__(engine, position)
-        assert engine.plan.fetching is not None
-        self.supply, self.torchs, self.reach = SamplerFeed(), torchs, reach
-        self._is_stream, self._deferred = engine.plan.fetching.is_stream, deferred
-        self._sent = self._taken = 0
+        self.feed, self.torchs, self.ahead = SamplerFeed(), torchs, ahead
+        self.digests = DeliveredDigests()  # the engine starts from the first batch in any case
+        self._is_stream, self._deferred, self._to_replay = engine.plan.head is None, deferred, self.taken
+        self._sent = self._received = 0
         self._sampler_ended = False
-        self._to_replay = self.done + len(self.also_done)
-        self.expected: int | None = None  # the digest of those batches
 
     def send_entry(self) -> None:
         if not self._sampler_ended:
             entry = self.reader.read()
             self._sampler_ended = entry is END
-            self.supply.groups.append(
+            self.feed.groups.append(
                 m.Exhausted() if entry is END else m.Group([codec.dumps_for_workers(entry)], 0)
             )
             self._sent += entry is not END
-            self.supply.wake()
+            self.feed.wake()
 
-    def next(self) -> Any:
+    def __next__(self) -> Any:
         while True:
-            if self._sent == self._taken:  # the sampler has raised at every attempt to read on
-                self.supply.groups.append(m.Exhausted())
-                self.supply.wake()
-            batch = next(self._batches)
-            number, self._taken = self._taken if self._is_stream else self.counters.latest, self._taken + 1
-            is_new = number >= self.done and number not in self.also_done
-            if is_new:
-                self._note_taken(number)
-            else:
-                self._note_replayed(batch)
+            if self._sent == self._received:  # the sampler has raised at every attempt to read on
+                self.feed.groups.append(m.Exhausted())
+                self.feed.wake()
+            batch = next(self.batches)
+            number = self._received if self._is_stream else self.start.counters.latest
+            self._received += 1
+            is_new = number >= self.position.batches and number not in self.position.also
+            self._note_taken(number) if is_new else self._note_replayed(batch)
             try:
                 self.send_entry()
             except Exception as error:  # torch loses the batch too
@@ -85,63 +83,58 @@ class TorchPass(Pass):
         super().stop(keep_workers)
 
     def _note_replayed(self, batch: Any) -> None:
-        self.counters.batches -= type(batch) is not FailedBatch
+        self.start.counters.batches -= type(batch) is not FailedBatch
         self._to_replay -= 1
-        delivered = self.engine.delivered
         if self._to_replay or not self.engine.plan.in_order:
             return
-        delivered.expected = self.expected
+        self.digests.expected = self.position.digest
         if self._is_stream:
-            delivered.check_replay(self._deferred)
-        elif delivered.replay_differs():
+            self.digests.check_replay(self._deferred)
+        elif self.digests.replay_differs():
             self._deferred.warn_once("draws", _OTHER_DRAWS)
             self._deferred.flush()
 
 
-class TorchInlinePass(Pass):
+class TorchInlinePass(LoaderPass):
     """An epoch without workers, which torch's own iterator loads on the caller's generators."""
 
     reader: SamplerReader
 
-    def __init__(
-        self, engine: Engine, position: dict[str, Any] | None, torchs: TorchIterator, epoch: seeding.Epoch
-    ) -> None:
+    def __init__(self, engine: Engine, position: LoaderPosition, torchs: TorchIterator, epoch: Epoch) -> None:
         super().__init__(engine, position)
-        assert engine.plan.fetching is not None
-        self._torchs, self._is_stream = torchs, engine.plan.fetching.is_stream
+        self._torchs, self.is_replayed = torchs, engine.plan.head is None  # only a stream is
         self._seed, self._digest = seeding.mix(torchs.base_seed, epoch.stream_number), 0
-        self.counters, engine.delivered = EpochCounters(epoch.number), DeliveredDigests()
-        engine.history.append(self.counters)
+        self.counters, self.digests = EpochCounters(epoch.number), DeliveredDigests()
 
-    def replay(self, expected: int | None, draws: SamplerDraws, deferred: DeferredWarnings) -> None:
+    def replay(self, draws: SamplerDraws, deferred: DeferredWarnings) -> None:
         """Go to the saved place."""
-        if not self._is_stream:
-            self.reader.pass_over(self.done)
+        if not self.is_replayed:
+            self.reader.pass_over(self.position.batches)
             return
         with draws, contextlib.suppress(StopIteration):
-            for number in range(self.done):
+            for number in range(self.position.batches):
                 self._load(next(self._torchs.entries), number)
-        self.engine.delivered.expected = expected
-        self.engine.delivered.check_replay(deferred)
+        self.digests.expected = self.position.digest
+        self.digests.check_replay(deferred)
 
-    def next(self) -> Any:
+    def __next__(self) -> Any:
         started = time.perf_counter()
         try:
             if (entry := self.reader.read()) is END:
                 raise StopIteration
-            batch = self._load(entry, self.done)
+            batch = self._load(entry, self.position.batches)
         except StopIteration:
             self.counters.complete = True
             raise
         except Exception as error:
-            batch = FailedBatch(error, self.done)
+            batch = FailedBatch(error, self.position.batches)
         self.counters.note_wait(time.perf_counter() - started)
         self.counters.batches += type(batch) is not FailedBatch
-        self.done += 1
+        self.position.batches += 1
         return batch
 
     def _load(self, entry: Any, number: int) -> Any:
-        outer = seeding.seed_rng(seeding.mix(self._seed, number))
+        outer = generators.seed_rng(seeding.mix(self._seed, number))
         try:
             batch = self._torchs.load(entry)
         except StopIteration:
@@ -149,10 +142,10 @@ class TorchInlinePass(Pass):
         except Exception as error:
             batch = FailedBatch(error, number)
         finally:
-            seeding.seed_rng(outer)
-        if self._is_stream:
+            generators.seed_rng(outer)
+        if self.is_replayed:
             self._digest = seeding.mix(self._digest, digest(batch))
-            self.engine.delivered.note_shard(self._digest)
+            self.digests.note_shard(self._digest)
         return batch
 
     def stop(self, keep_workers: bool) -> None:

@@ -33,7 +33,7 @@ def digest(value: Any, objects: bool = True, most: int = _SAMPLED) -> int:
 
 
 class _Digester:
-    """One walk over a value."""
+    """One walk over a value, for one call of ``digest``."""
 
     def __init__(self, objects: bool, most: int) -> None:
         self._objects, self._most, self._containers = objects, most, 0

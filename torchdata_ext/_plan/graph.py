@@ -18,7 +18,6 @@ from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
 from torchdata_ext._compat import pipes_compat, torch_compat
 from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES
 from torchdata_ext._plan import set_epoch_calls
-from torchdata_ext._stages.meter import Timer
 
 Pipe = Any
 _CONTAINERS = (list, tuple, set, dict, deque)
@@ -172,7 +171,7 @@ def random_pipes(root: Pipe) -> tuple[list[Pipe], list[Pipe]]:
 
 
 def function_name(fn: object) -> str:
-    while isinstance(fn, (functools.partial, Timer)):  # a partial or a timer
+    while isinstance(fn, functools.partial):
         fn = fn.func
     fn = default_collate if fn is torch_compat.collate else fn
     return getattr(fn, "__name__", type(fn).__name__)

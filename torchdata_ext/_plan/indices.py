@@ -22,6 +22,8 @@ _Order = range | np.ndarray | FeistelPermutation  # a range starts at 0
 
 
 class Indices(IterDataPipe):
+    """The pipe of a map-style dataset's indices, with which a ``from_dataset`` graph starts."""
+
     _cheap = True
 
     def __init__(self, length: int) -> None:

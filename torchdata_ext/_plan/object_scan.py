@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from torchdata_ext._plan import graph, set_epoch_calls
 from torchdata_ext._plan.attributes import attributes
-from torchdata_ext._rng.generators import GENERATORS, is_own
+from torchdata_ext._rng.generators import GENERATORS, AnyGenerator, is_own
 from torchdata_ext._transport.codec import ATOMS
 
 _DATA_RUN = 64
@@ -36,7 +36,7 @@ _PART_NAMES = ("dataset", "datasets")  # where wrappers keep what they wrap
 
 
 class NotUserData:
-    """Marks a class that holds nothing of the user's."""
+    """Marks a class of ours that holds nothing of the user's, so that a scan leaves it out."""
 
 
 class Derived:
@@ -47,12 +47,14 @@ class Derived:
 
 
 class UserObjectScan:
-    """What the search finds from ``roots``. It holds those objects for as long as it lives."""
+    """What the search finds from ``roots``. It holds those objects for as long as its maker holds it."""
 
     def __init__(self, roots: Iterable[object]) -> None:
-        self.generators: list[Any] = []
-        self.indirect_generators: list[Any] = []  # those of them behind a module or a library's class
-        self.uses_opencv = False  # whose generator has no object
+        self.generators: list[AnyGenerator] = []
+        self.indirect_generators: list[
+            AnyGenerator
+        ] = []  # those of them behind a module or a library's class
+        self.uses_opencv = False  # OpenCV has a global generator, but no object for it
         self.hooked: list[Any] = []  # they load or transform, and have a ``set_epoch`` or a ``release``
         self.with_epochs: list[Any] = []  # all that have a ``set_epoch``
         self.parts: set[int] = set()  # the ids of the roots, and of what wrappers hold as their datasets

@@ -13,7 +13,8 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.object_scan import NotUserData
-from torchdata_ext._rng.seeding import PrivateRandomState, following
+from torchdata_ext._rng.generators import PrivateRandomState
+from torchdata_ext._rng.seeding import following
 from torchdata_ext._system import read_ahead
 from torchdata_ext._transport.codec import ATOMS
 
@@ -187,3 +188,16 @@ class Junction(IterDataPipe):
 def flow(root: graph.Pipe) -> list[str]:
     """The names of a graph's pipes, sources first."""
     return [graph.name(pipe) for pipe in reversed(graph.pipes(root)) if not isinstance(pipe, SharedDraws)]
+
+
+def groups(items: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
+    """Lists of ``size`` items. Unlike a generator, this holds none of them once it has given them."""
+    ended = False
+
+    def take() -> list[Any] | None:
+        nonlocal ended
+        group = [] if ended else list(itertools.islice(items, size))
+        ended = len(group) < size
+        return group if group and not (ended and drop_last) else None
+
+    return iter(take, None)

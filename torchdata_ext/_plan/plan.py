@@ -1,113 +1,195 @@
-"""What runs where, and why."""
+"""The three kinds of plan. Each says what runs where, and why."""
 
 from __future__ import annotations
 
+import abc
 import dataclasses
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 from torchdata_ext._plan import graph, pipes, sharding
-from torchdata_ext._plan.branch import Branch
 from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank, SamplerHead, TorchFetcher
 from torchdata_ext._plan.tail import Tail
-from torchdata_ext._plan.torch_fetching import TorchFetcher
+
+Job = Tail | Branch | HeadProcess | TorchFetcher  # what one process is given to run
+_Place = tuple[str, Sequence[str]]  # a heading of ``describe``, and the stages under it
+_HERE = "the calling process"
 
 
-@dataclasses.dataclass
-class Plan:
-    """Pooled plans have a head and a tail. Replicas have a replica, and a head if they dispatch."""
+@dataclasses.dataclass(kw_only=True)
+class Plan(abc.ABC):
+    """What the three kinds have in common. An ``Engine`` owns one."""
 
     reason: str
     workers: int
-    head: Branch | None = None
-    head_is_cheap: bool = False
-    tail: Tail | None = None
-    replica: Branch | None = None
+    head: SamplerHead | CheapHead | HeadProcess | None = None  # what runs once, and feeds the workers
     warnings: list[str] = dataclasses.field(default_factory=list)
     caches: bool = False  # the graph holds memory on purpose
-    rank: sharding.Rank = dataclasses.field(default_factory=sharding.Rank)  # whose share it gives
+    rank: Rank = dataclasses.field(default_factory=Rank)  # whose share it gives
     in_order: bool = True
-    source: str = ""  # what supplies the items of a pooled plan that has no head
-    fetching: TorchFetcher | None = None  # for mode="torch", which has no other part
     survives_errors: bool = False  # a batch's exception does not end the epoch
 
     @property
-    def mode(self) -> str:
-        if self.fetching is not None:
-            return "torch"
-        return (
-            "replicas" if self.tail is None or (self.tail.in_turn and self.tail.splits_anything) else "pooled"
-        )
+    @abc.abstractmethod
+    def mode(self) -> str: ...
+
+    @property
+    @abc.abstractmethod
+    def job(self) -> Job:
+        """What each worker runs."""
+
+    @abc.abstractmethod
+    def _worker_place(self) -> _Place: ...
+
+    def _remark(self) -> str | None:
+        return None
 
     @property
     def interchangeable(self) -> bool:
         """Whether any worker can do any other's work."""
-        return self.tail is not None and not self.tail.in_turn
+        return False
+
+    @property
+    def batches_for_all_workers(self) -> int:
+        """How many batches must be in flight for every worker to have work."""
+        return self.workers
+
+    @property
+    def head_branch(self) -> Branch | None:
+        return self.head.branch if isinstance(self.head, (CheapHead, HeadProcess)) else None
 
     def roots(self) -> list[Any]:
-        """All of the user's that the plan runs."""
-        parts = self.head, self.tail, self.replica, self.fetching
-        return [root for part in parts if part is not None for root in part.roots()]
+        """The user's objects that the plan runs, from which a ``UserObjectScan`` finds the rest."""
+        return [*(self.head_branch.roots() if self.head_branch else ()), *self.job.roots()]
 
     def length(self, offset: int = 0) -> int:
-        """How many batches an epoch has. Raises TypeError if the graph does not know."""
-        if self.tail is not None:
-            assert self.head is not None
-            head, count = self.head.root, len(self.head.root)
-            if offset:
-                everything = len(head.source_datapipe) if self.rank.total > 1 else count
-                count = len(range(offset + self.rank.number, everything, self.rank.total))
-            whole, rest = divmod(count, self.tail.batch_size)
-            return whole + bool(rest and not self.tail.drop_last)
-        assert self.replica is not None
+        """How many batches an epoch has, without its first ``offset`` items."""
+        raise TypeError("Only the sampler knows how many batches this plan has")
+
+    def describe(self, afterwards: Sequence[str] = ()) -> str:
+        places: list[_Place] = []
+        if isinstance(self.head, SamplerHead):
+            places.append((f"Once, in {_HERE}", [self.head.name]))
+        elif self.head is not None:
+            where = "a process of its own" if isinstance(self.head, HeadProcess) and self.workers else _HERE
+            places.append((f"Once, in {where}", pipes.flow(self.head.branch.root)))
+        where, stages = self._worker_place()
+        places += [(f"In {where if self.workers else _HERE}", stages), (f"Then in {_HERE}", afterwards)]
+        lines = [f"Plan: {self.mode}, because {self.reason}."]
+        for place, names in places:
+            lines += [f"{place}:", *(f"    {name}" for name in names)] if names else []
+        if self.workers and (remark := self._remark()):
+            lines.append(remark)
+        lines += [f"Warning: {warning}" for warning in self.warnings]
+        return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+
+
+@dataclasses.dataclass(kw_only=True)
+class PooledPlan(Plan):
+    """A plan whose head gives items in order, and whose workers share the loading of each batch."""
+
+    head: SamplerHead | CheapHead | HeadProcess
+    tail: Tail
+
+    @property
+    def mode(self) -> str:
+        return "replicas" if self.tail.in_turn and self.tail.splits_anything else "pooled"
+
+    @property
+    def job(self) -> Tail:
+        return self.tail
+
+    @property
+    def interchangeable(self) -> bool:
+        return not self.tail.in_turn
+
+    @property
+    def batches_for_all_workers(self) -> int:
+        tasks = 1 if self.tail.whole_because else math.ceil(self.tail.batch_size / self.tail.grain)
+        return math.ceil(self.workers / tasks)
+
+    def length(self, offset: int = 0) -> int:
+        if isinstance(self.head, SamplerHead):
+            return super().length()
+        head = self.head.branch.root
+        count = len(head)
+        if offset:
+            everything = len(head.source_datapipe) if self.rank.total > 1 else count
+            count = len(range(offset + self.rank.number, everything, self.rank.total))
+        whole, rest = divmod(count, self.tail.batch_size)
+        return whole + bool(rest and not self.tail.drop_last)
+
+    def _worker_place(self) -> _Place:
+        where = "{} workers, in turn" if self.tail.in_turn else "whichever of {} workers is free"
+        return where.format(self.workers), self.tail.flow()
+
+    def _remark(self) -> str | None:
+        if self.tail.whole_because:
+            return (
+                f"One worker loads and collates each batch, because {self.tail.whole_because}. "
+                "mode='pooled' lets workers share a batch all the same."
+            )
+        stacked = "Samples of one shape are written straight into the rows of shared batches."
+        return stacked if self.tail.stacks else None
+
+
+@dataclasses.dataclass(kw_only=True)
+class ReplicaPlan(Plan):
+    """A plan whose workers each run a shard of the graph. It has a head only if the graph dispatches."""
+
+    head: HeadProcess | None = None
+    replica: Branch
+
+    @property
+    def mode(self) -> str:
+        return "replicas"
+
+    @property
+    def job(self) -> Branch:
+        return self.replica
+
+    @property
+    def batches_for_all_workers(self) -> int:
+        return 1  # each worker makes its next batch unasked
+
+    def length(self, offset: int = 0) -> int:
         return sum(len(self._shard(index)) for index in range(self.replica.copies or 1))
 
     def _shard(self, index: int) -> Pipe:
-        assert self.replica is not None
         root, count = graph.clone(self.replica.root), self.replica.copies or 1
         for pipe in graph.pipes(root):
             if isinstance(pipe, pipes.Junction) and self.head is not None:
                 pipe.port = pipes.Port(pipe.port.label)
-                pipe.port.length = range(index, len(self.head.root), count).__len__
+                pipe.port.length = range(index, len(self.head.branch.root), count).__len__
         sharding.by_worker(root, count, index, self.replica.rank)
         return root
 
-    def describe(self, afterwards: Sequence[str] = ()) -> str:
-        here = "the calling process"
-        places: list[tuple[str, Sequence[str]]] = [(f"Once, in {here}", [self.source] if self.source else [])]
-        if self.head is not None:
-            where = here if self.head_is_cheap or not self.workers else "a process of its own"
-            places.append((f"Once, in {where}", pipes.flow(self.head.root)))
-        if self.tail is not None:
-            where = (
-                f"{self.workers} workers, in turn"
-                if self.tail.in_turn
-                else f"whichever of {self.workers} workers is free"
-            )
-            where = where if self.workers else here
-            places.append((f"In {where}", self.tail.flow()))
-        if self.replica is not None:
-            where = f"each of {self.workers} workers, on its own shard" if self.workers else here
-            places.append((f"In {where}", pipes.flow(self.replica.root)))
-        if self.fetching is not None:
-            where = f"{self.workers} workers, in turn" if self.workers else here
-            places.append((f"In {where}", self.fetching.flow()))
-        places.append((f"Then in {here}", afterwards))
-        lines = [f"Plan: {self.mode}, because {self.reason}."]
-        for place, names in places:
-            lines += [f"{place}:", *(f"    {name}" for name in names)] if names else []
-        if self.tail is not None and self.tail.whole_because and self.workers:
-            lines.append(
-                f"One worker loads and collates each batch, because {self.tail.whole_because}. "
-                "mode='pooled' lets workers share a batch all the same."
-            )
-        elif self.tail is not None and self.tail.stacks and self.workers:
-            lines.append("Samples of one shape are written straight into the rows of shared batches.")
-        if self.replica is not None and self.workers:
-            lines.append(
-                "Each worker also holds the batch that it is building, outside the budget. "
-                "The order of batches depends on the number of workers."
-            )
-        lines += [f"Warning: {warning}" for warning in self.warnings]
-        return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+    def _worker_place(self) -> _Place:
+        return f"each of {self.workers} workers, on its own shard", pipes.flow(self.replica.root)
+
+    def _remark(self) -> str:
+        return (
+            "Each worker also holds the batch that it is building, outside the budget. "
+            "The order of batches depends on the number of workers."
+        )
+
+
+@dataclasses.dataclass(kw_only=True)
+class TorchPlan(Plan):
+    """The plan of ``mode="torch"``, whose workers run torch's own fetcher on the sampler's entries."""
+
+    fetcher: TorchFetcher
+
+    @property
+    def mode(self) -> str:
+        return "torch"
+
+    @property
+    def job(self) -> TorchFetcher:
+        return self.fetcher
+
+    def _worker_place(self) -> _Place:
+        return f"{self.workers} workers, in turn", self.fetcher.flow()

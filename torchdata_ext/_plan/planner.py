@@ -1,32 +1,49 @@
-"""Choose a plan for a graph."""
+"""Chooses a plan for a graph."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 from torch.utils.data import IterDataPipe, MapDataPipe
 
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan import graph, pipes, rewrite, sharding, tail
-from torchdata_ext._plan.branch import Branch
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.plan import Plan
+from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank
+from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """What a plan depends on besides the graph. The service makes one from its arguments."""
+
     workers: int
     mode: str
     init_fn: Callable[..., Pipe] | None = None
     reset_fn: Callable[..., Pipe] | None = None
     obstacle: str | None = None  # a reason not to pool that showed only at run time
-    rank: sharding.Rank = dataclasses.field(default_factory=sharding.Rank)
+    rank: Rank = dataclasses.field(default_factory=Rank)
     chained: bool = False  # an earlier reading service changes the graph at each epoch
 
     @property
     def resets(self) -> bool:
         return self.chained or self.reset_fn is not None
+
+
+class GraphPlanner:
+    """A graph and the request that its latest plan was made for. The service's epochs own it."""
+
+    def __init__(self, root: Pipe, request: Request) -> None:
+        self.root, self.request = root, request
+
+    def replan(self, **changes: Any) -> Plan | None:
+        """A plan for the request with these changes, or None if they change nothing."""
+        request = dataclasses.replace(self.request, **changes)
+        plan = None if request == self.request else make_plan(self.root, request)
+        self.request = request
+        return plan
 
 
 def as_iterable(root: object) -> Pipe:
@@ -68,10 +85,11 @@ def make_plan(original: Pipe, request: Request) -> Plan:
         sharding.refuse_repeats_across_ranks(root)
     head, ending = tail.split(root)
     obstacle = _obstacle(head, ending, points, request)
+    plan: Plan
     if obstacle is None:
         ending.rank = rank if sharding.filters(head) else None
         if request.mode == "auto":
-            ending.split_only_unseen()
+            ending.split_only_if_safe()
         plan = _pooled(head, ending, bool(points), request.workers)
     elif request.mode == "pooled":
         raise ValueError(
@@ -116,7 +134,7 @@ def _obstacle(head: Pipe, ending: tail.Tail, points: list[Pipe], request: Reques
     return None
 
 
-def _pooled(head: Pipe, ending: tail.Tail, sharded: bool, workers: int) -> Plan:
+def _pooled(head: Pipe, ending: tail.Tail, sharded: bool, workers: int) -> PooledPlan:
     cheap = rewrite.is_cheap(head)
     for pipe in graph.pipes(head):
         if cheap and isinstance(pipe, pipes.Elements):
@@ -124,22 +142,21 @@ def _pooled(head: Pipe, ending: tail.Tail, sharded: bool, workers: int) -> Plan:
     reason = (
         "every stage after the sharding point is stateless" if sharded else "the graph's ending is stateless"
     )
-    return Plan(reason, workers, Branch(head), cheap, ending)
-
-
-def _replicas(root: Pipe, reason: str, request: Request) -> Plan:
-    plan = Plan(reason, request.workers)
-    dispatched = _dispatched_part(root) if request.workers else None
-    if dispatched is not None:
-        plan.head = Branch(dispatched, reset_fn=request.reset_fn, keeps_pipes=request.resets)
-        root = graph.replace(root, dispatched, pipes.Junction("dispatched items"))
-    if request.workers > 1:
-        plan.warnings, alone = _duplication(root)
-        plan.workers = 1 if alone else plan.workers
-    plan.replica = Branch(
-        root, max(1, plan.workers), request.init_fn, request.reset_fn, request.resets, request.rank
+    once = (
+        CheapHead(Branch(head)) if cheap else HeadProcess(Branch(head), ending.batch_size, ending.drop_last)
     )
-    return plan
+    return PooledPlan(reason=reason, workers=workers, head=once, tail=ending)
+
+
+def _replicas(root: Pipe, reason: str, request: Request) -> ReplicaPlan:
+    head, dispatched = None, _dispatched_part(root) if request.workers else None
+    if dispatched is not None:
+        head = HeadProcess(Branch(dispatched, reset_fn=request.reset_fn, keeps_pipes=request.resets))
+        root = graph.replace(root, dispatched, pipes.Junction("dispatched items"))
+    warnings, alone = _duplication(root) if request.workers > 1 else ([], False)
+    workers = 1 if alone else request.workers
+    replica = Branch(root, max(1, workers), request.init_fn, request.reset_fn, request.resets, request.rank)
+    return ReplicaPlan(reason=reason, workers=workers, head=head, replica=replica, warnings=warnings)
 
 
 def _dispatched_part(root: Pipe) -> Pipe | None:

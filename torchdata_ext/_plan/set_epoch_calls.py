@@ -99,7 +99,9 @@ class _WatchedMethod:
         return operator.getitem, ([self.function], 0)
 
 
-def _call_and_record(function: Any, obj: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_and_record(
+    function: types.FunctionType, obj: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     record, outer = find(obj), getattr(_thread, "calling", None)
     if record is None or record.pid != os.getpid() or outer in (0, record.history.token):
         return function(obj, *args, **kwargs)
@@ -120,14 +122,14 @@ def _digest_of(obj: object) -> int:
     return digest(set_epoch_analysis.named_values(obj), objects=False)
 
 
-def _generators_of(obj: object) -> list[Any]:
+def _generators_of(obj: object) -> list[generators.AnyGenerator]:
     return [*generators.GLOBALS, *filter(generators.is_own, set_epoch_analysis.named_values(obj))]
 
 
 def _call_again(obj: Any, arguments: bytes) -> None:
     args, kwargs, drawn, (began_with, ended_with) = pickle.loads(arguments)
     begins_alike = _digest_of(obj) == began_with
-    before = [generators.get_state(generator) for generator in generators.GLOBALS]
+    before = generators.SavedStates()
     for number, generator in enumerate(_generators_of(obj)):
         if number in drawn:
             generators.set_state(generator, drawn[number])
@@ -138,8 +140,7 @@ def _call_again(obj: Any, arguments: bytes) -> None:
             "call, so items may be lost or repeated. Derive all that it does from its argument, or pass "
             "hooks=False to keep such calls from the workers."
         )
-    for generator, state in zip(generators.GLOBALS, before, strict=True):
-        generators.set_state(generator, state)
+    before.restore()
 
 
 def _note(obj: object, record: Record, within: int | None, arguments: tuple[Any, ...]) -> None:

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from typing import NamedTuple
 
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES
 from torchdata_ext._plan import graph, rewrite, tail
 from torchdata_ext._plan.datasets import Divided, SelfSharded, Streamed
 from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.parts import Rank
 from torchdata_ext._plan.pipes import Junction
 
 _GROUPS = SHARDING_PRIORITIES
-
-
-class Rank(NamedTuple):
-    number: int = 0
-    total: int = 1
 
 
 def filters(root: Pipe) -> list[Pipe]:

@@ -1,15 +1,49 @@
-"""Reading and setting the states of Python's, NumPy's and torch's random generators."""
+"""The one place that seeds, saves and restores Python's, NumPy's and torch's random generators."""
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import json
 import random
-from typing import Any
+import zlib
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
+from torchdata_ext._compat import random_compat, torch_compat
+from torchdata_ext._rng import twister
+from torchdata_ext._rng.seeding import mix, mix_all
+
+AnyGenerator: TypeAlias = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+State = Any  # of one generator, in the form that its own class uses
+
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-GLOBALS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
+GLOBALS = (random_compat.PYTHON, random_compat.NUMPY, torch.default_generator)
+_INT64 = (1 << 63) - 1  # torch draws from a seed's low 32 bits, and a sample may return ``initial_seed()``
+
+# What ``rng()`` gives: None outside the user's loading code, else a seed, or the generator once it is made.
+RngSource: TypeAlias = int | np.random.Generator | None
+_running: list[RngSource] = [None]
+
+
+def rng() -> np.random.Generator:
+    """Return the running sample's own NumPy generator.
+
+    Its draws depend on the loader's seed, the epoch and the sample's position alone, and no two samples of
+    an epoch share them. A stream has one such generator for each worker and epoch.
+    """
+    found = _running[0]
+    if found is None:
+        raise RuntimeError(
+            "torchdata_ext.rng() was called outside a sample. Call it in a dataset's __getitem__ or "
+            "__iter__, a map or a collate function, while a torchdata_ext loader runs that code."
+        )
+    if isinstance(found, int):
+        found = _running[0] = np.random.default_rng(found)
+    return found
 
 
 def is_own(value: object) -> bool:
@@ -19,7 +53,69 @@ def is_own(value: object) -> bool:
     return seedable and not any(value is generator for generator in GLOBALS)
 
 
-def get_state(generator: Any) -> Any:
+# ---- seeding
+
+
+def reseed(generator: AnyGenerator, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        set_state(generator, type(generator.bit_generator)(seed).state)
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed & _INT64)
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    else:
+        twister.seed_legacy(generator, seed)
+
+
+def seed_rng(source: RngSource) -> RngSource:
+    """Set what ``rng()`` draws from, and return what it drew from before."""
+    before, _running[0] = _running[0], source
+    return before
+
+
+def seed_globals(seed: int) -> None:
+    # NumPy and torch run the same algorithm on 32 bits, so each gets its own half of the seed.
+    random.seed(seed)
+    twister.seed_legacy(GLOBALS[1], seed)
+    torch.default_generator.manual_seed(seed & _INT64)
+    _running[0] = seed
+
+
+def seed_globals_as_torch(base_seed: int, worker: int) -> None:
+    """Seed them as torch does in a worker that starts."""
+    random.seed(base_seed + worker)
+    torch.manual_seed(base_seed + worker)
+    np.random.seed(torch_compat.numpy_seed(base_seed, worker))
+
+
+def seeded_in_turn(twisters: twister.Twisters, stream: int, positions: range) -> Iterator[int]:
+    """Seed the global generators for each position as the iterator reaches it, and give its seed."""
+    seed_torch = torch.default_generator.manual_seed
+    seeds = mix_all(stream, np.arange(positions.start, positions.stop, positions.step, dtype=np.uint64))
+    for seed in twisters.in_turn(seeds):
+        seed_torch(seed & _INT64)
+        _running[0] = seed
+        yield seed
+
+
+class StreamGenerators:
+    """Generators that a stream's code owns. Its runner reseeds each with a hash of its first state."""
+
+    def __init__(self, generators: Sequence[AnyGenerator]) -> None:
+        self.generators = list(generators)
+        self.salts = list(map(state_digest, generators))
+
+    def seed(self, seed: int, but: Container[int] = ()) -> None:
+        """``but`` has the ids of generators to leave as they are."""
+        for generator, salt in zip(self.generators, self.salts, strict=True):
+            if id(generator) not in but:
+                reseed(generator, mix(seed, salt))
+
+
+# ---- one generator's state
+
+
+def get_state(generator: AnyGenerator) -> State:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
@@ -27,7 +123,7 @@ def get_state(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def set_state(generator: Any, state: Any) -> None:
+def set_state(generator: AnyGenerator, state: State) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
@@ -36,8 +132,86 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def plain(state: Any) -> Any:
+def plain(state: State) -> object:
     """A state as lists and numbers, which can be compared."""
     if isinstance(state, dict):
         return [plain(value) for value in state.values()]
     return state.tolist() if isinstance(state, (np.ndarray, torch.Tensor)) else state
+
+
+def state_digest(generator: AnyGenerator) -> int:
+    state = repr(plain(get_state(generator))).encode()
+    return int.from_bytes(hashlib.blake2b(state, digest_size=8).digest(), "little")
+
+
+def state_bytes(state: State) -> bytes:
+    if isinstance(state, torch.Tensor):
+        return state.numpy().tobytes()
+    return json.dumps(state, default=np.ndarray.tolist, separators=(",", ":")).encode()
+
+
+def encode_state(state: State) -> str:
+    """A state as a checkpoint stores it."""
+    return base64.b85encode(zlib.compress(state_bytes(state))).decode()
+
+
+def decode_state(generator: AnyGenerator, text: str) -> State:
+    data = zlib.decompress(base64.b85decode(text))
+    if isinstance(generator, torch.Generator):
+        return torch.tensor(list(data), dtype=torch.uint8, device="cpu")
+    state = json.loads(data)
+    return (state[0], tuple(state[1]), state[2]) if isinstance(generator, random.Random) else state
+
+
+# ---- saving and restoring several
+
+
+class SavedStates:
+    """The states of the global generators, ``rng()`` and ``owned``, for its maker to put back later."""
+
+    __slots__ = "_globals", "_owned"
+
+    def __init__(self, owned: Sequence[AnyGenerator] = (), with_globals: bool = True) -> None:
+        self._globals = (
+            (twister.snapshot(), torch.default_generator.get_state(), _running[0]) if with_globals else None
+        )
+        self._owned = {id(generator): (generator, get_state(generator)) for generator in owned}
+
+    def add(self, generator: AnyGenerator) -> None:
+        """Save one more, unless it is saved already."""
+        if id(generator) not in self._owned:
+            self._owned[id(generator)] = generator, get_state(generator)
+
+    def restore(self) -> None:
+        if self._globals is not None:
+            twisters, torch_state, _running[0] = self._globals
+            twister.restore(twisters)
+            torch.default_generator.set_state(torch_state)
+        for generator, state in self._owned.values():
+            set_state(generator, state)
+
+    def marks(self) -> tuple[object, ...]:
+        """For each of ``GLOBALS``, a value that is equal for equal states."""
+        return (*self._globals[0], self._globals[1].numpy().tobytes()) if self._globals else ()
+
+
+def all_marks(owned: Sequence[AnyGenerator]) -> list[object]:
+    """A value that changes with every draw from the global generators, ``rng()`` or ``owned``."""
+    made = [_running[0]] if isinstance(_running[0], np.random.Generator) else []
+    return [*SavedStates().marks(), *(plain(get_state(generator)) for generator in (*owned, *made))]
+
+
+class PrivateRandomState:
+    """Random numbers for its owner's code alone: ``with`` swaps them in, and afterwards back out."""
+
+    def __init__(self, seed: int, owned: Sequence[AnyGenerator] = ()) -> None:
+        self._owned = owned
+        self._other = SavedStates(owned)
+        seed_globals(seed)
+        self._swap()
+
+    def _swap(self, *_: object) -> None:
+        other, self._other = self._other, SavedStates(self._owned)
+        other.restore()
+
+    __enter__ = __exit__ = _swap

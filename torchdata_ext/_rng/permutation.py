@@ -19,6 +19,8 @@ _STEPS = np.arange(_BLOCK, dtype=np.int64)
 
 
 class FeistelPermutation:
+    """A permutation of ``range(length)`` for one pass of a shuffle, which owns it."""
+
     def __init__(self, length: int, generator: np.random.RandomState) -> None:
         self.length, self._base = length, math.isqrt(length - 1) + 1
         self._tables = list(generator.randint(self._base, size=(_ROUNDS, self._base), dtype=np.int64))

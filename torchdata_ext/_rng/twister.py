@@ -1,4 +1,4 @@
-"""Give Python's and NumPy's global generators new states quickly.
+"""The fast path of ``generators``: new states for Python's and NumPy's global Mersenne Twisters.
 
 Seeding them takes longer than loading a tiny sample. Here the states for many seeds are made at once, by
 multiplying each seed with fixed odd numbers. A state is written straight into a generator whose layout
@@ -7,63 +7,28 @@ proves to be the expected one, and through its public methods otherwise, to the 
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import mmap
 import pickle
-import random
-import struct
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchdata_ext._compat.random_compat import (
+    HAS_GAUSS,
+    NUMPY,
+    PYTHON,
+    PYTHON_STATE,
+    STATE_BYTES,
+    bit_generator,
+    numpy_state,
+)
+
 _WORDS, _BLOCK, _ALL = 624, 32, slice(None)
-_BYTES = 4 + 4 * _WORDS  # with the position, which Python keeps before the words and NumPy after them
-_PYTHON, _NUMPY = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
 _ONE, _HALF = np.uint64(1), np.uint64(32)
 
 # A row: padding, Python's position and words, NumPy's words and position, padding.
 _FACTORS = np.pad(np.frombuffer(np.random.RandomState(0).bytes(8 * _WORDS), "<u8") | _ONE, 1)
-
-
-def _memory(address: int, size: int) -> memoryview:
-    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
-
-
-def _python_state() -> memoryview | None:
-    start = object.__basicsize__
-    if random.Random.__basicsize__ < start + _BYTES:
-        return None
-    memory = _memory(id(_PYTHON) + start, _BYTES)
-    *words, position = _PYTHON.getstate()[1]
-    return memory if memory.cast("I").tolist() == [position, *words] else None
-
-
-def _numpy_has_gauss() -> memoryview | None:
-    """The flag for a spare normal. It is found in another generator, by the number that follows it."""
-    probe, spare, size = np.random.RandomState(0), 0.123456789, np.random.RandomState.__basicsize__
-    state: Any = probe.get_state(legacy=False)
-    probe.set_state({**state, "has_gauss": 1, "gauss": spare})
-    memory = _memory(id(probe), size)
-    at = memory.tobytes().find(struct.pack("d", spare)) - 8
-    if type(_NUMPY) is not type(probe) or at < 0 or memory[at : at + 4].cast("i")[0] != 1:
-        return None
-    return _memory(id(_NUMPY) + at, 4).cast("i")
-
-
-@functools.lru_cache(maxsize=1)  # which also keeps the memory's owner alive
-def _numpy_state(bits: Any) -> memoryview | None:
-    if type(bits) is not np.random.MT19937:
-        return None
-    with bits.lock:
-        memory, state = _memory(bits.ctypes.state_address, _BYTES), bits.state["state"]
-        return memory if memory.cast("I").tolist() == [*state["key"].tolist(), state["pos"]] else None
-
-
-PYTHON_STATE = _python_state() if sys.implementation.name == "cpython" else None
-HAS_GAUSS = _numpy_has_gauss() if sys.implementation.name == "cpython" else None
 
 
 class Snapshot(NamedTuple):
@@ -75,9 +40,9 @@ class Snapshot(NamedTuple):
 
 def snapshot() -> Snapshot:
     """Copy the states as bytes where their layout is known, which is many times quicker than asking."""
-    python = _PYTHON.getstate() if PYTHON_STATE is None else (bytes(PYTHON_STATE), _PYTHON.gauss_next)
-    bits = _NUMPY._bit_generator
-    memory = _numpy_state(bits)
+    python = PYTHON.getstate() if PYTHON_STATE is None else (bytes(PYTHON_STATE), PYTHON.gauss_next)
+    bits = bit_generator(NUMPY)
+    memory = numpy_state(bits)
     if memory is None or HAS_GAUSS is None or HAS_GAUSS[0]:  # a spare normal lies outside those bytes
         return Snapshot(python, pickle.dumps(np.random.get_state(legacy=False)))
     return Snapshot(python, (bits, bytes(memory)))
@@ -85,27 +50,27 @@ def snapshot() -> Snapshot:
 
 def restore(saved: Snapshot) -> None:
     if PYTHON_STATE is None:
-        _PYTHON.setstate(saved.python)
+        PYTHON.setstate(saved.python)
     else:
-        PYTHON_STATE[_ALL], _PYTHON.gauss_next = saved.python
+        PYTHON_STATE[_ALL], PYTHON.gauss_next = saved.python
     if isinstance(saved.numpy, bytes):
         np.random.set_state(pickle.loads(saved.numpy))
         return
     bits, words = saved.numpy
-    memory = _numpy_state(bits)
+    memory = numpy_state(bits)
     assert memory is not None and HAS_GAUSS is not None
     with bits.lock:
         memory[_ALL], HAS_GAUSS[0] = words, 0
 
 
 class Twisters:
-    """Has room for the states of a block of seeds. Only the pages in use take memory."""
+    """Room for the states of a block of seeds, owned by a ``SampleRandomness``."""
 
     def __init__(self) -> None:
         memory = mmap.mmap(-1, 2 * _BLOCK * _FACTORS.nbytes, mmap.MAP_PRIVATE)
         self._rows, self._scratch = np.frombuffer(memory, np.uint64).reshape(2, _BLOCK, -1)
         rows = [row.data.cast("B") for row in self._rows]
-        self._states = [(row[4 : 4 + _BYTES], row[4 + _BYTES : -4]) for row in rows]
+        self._states = [(row[4 : 4 + STATE_BYTES], row[4 + STATE_BYTES : -4]) for row in rows]
 
     def _make(self, seeds: np.ndarray) -> np.ndarray:
         rows, scratch = self._rows[: len(seeds)], self._scratch[: len(seeds)]
@@ -117,8 +82,8 @@ class Twisters:
 
     def in_turn(self, seeds: np.ndarray) -> Iterator[int]:
         """Set both generators from each of these well-mixed 64-bit seeds as it is reached, and give it."""
-        bits = _NUMPY._bit_generator
-        python, numpy, has_gauss, lock = PYTHON_STATE, _numpy_state(bits), HAS_GAUSS, bits.lock
+        bits = bit_generator(NUMPY)
+        python, numpy, has_gauss, lock = PYTHON_STATE, numpy_state(bits), HAS_GAUSS, bits.lock
         for start in range(0, len(seeds), _BLOCK):
             block = seeds[start : start + _BLOCK]
             words = self._make(block)
@@ -128,7 +93,7 @@ class Twisters:
                     yield seed
                 continue
             for seed, (for_python, for_numpy) in zip(block.tolist(), self._states, strict=False):
-                python[_ALL], _PYTHON.gauss_next = for_python, None
+                python[_ALL], PYTHON.gauss_next = for_python, None
                 with lock:  # NumPy draws without the GIL
                     numpy[_ALL], has_gauss[0] = for_numpy, 0
                 yield seed
@@ -136,16 +101,16 @@ class Twisters:
 
 def _set_slowly(row: np.ndarray, seed: int) -> None:
     python, numpy = row[2:-2].reshape(2, _WORDS).tolist()
-    _PYTHON.setstate((3, (*python, _WORDS), None))
-    if type(_NUMPY._bit_generator) is np.random.MT19937:
+    PYTHON.setstate((3, (*python, _WORDS), None))
+    if type(bit_generator(NUMPY)) is np.random.MT19937:
         np.random.set_state(("MT19937", numpy, _WORDS, 0, 0.0))
     else:
-        seed_legacy(_NUMPY, seed)
+        seed_legacy(NUMPY, seed)
 
 
 def seed_legacy(generator: Any, seed: int) -> None:
     """Seed a ``RandomState``. With another bit generator, ``seed()`` would keep its spare normal."""
-    if isinstance(bits := generator._bit_generator, np.random.MT19937):
+    if isinstance(bits := bit_generator(generator), np.random.MT19937):
         generator.seed(seed >> 32)
     else:
         generator.set_state({**type(bits)(seed).state, "has_gauss": 0, "gauss": 0.0})

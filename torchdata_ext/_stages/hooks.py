@@ -39,7 +39,7 @@ def _takes(obj: object, hook: str, *args: object) -> bool:
 
 
 class Hooks:
-    """The hooks of the objects in one scan. The runner of that scan owns it."""
+    """The hooks of the objects that one scan has found. The runner of those objects owns it."""
 
     def __init__(self, scan: UserObjectScan) -> None:
         self._scan, self._policy = scan, HookOrders().policy

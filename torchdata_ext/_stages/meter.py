@@ -6,16 +6,21 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from torchdata_ext._plan import graph
 from torchdata_ext._transport.measure import size_of
 
 
 class ProbeStats(NamedTuple):
+    """What has passed one probe. ``stats()`` hands it to the user."""
+
     items: int
     bytes: int
     seconds: float  # spent on making them, in the stages before the probe that run in its process
 
 
 class Reading(NamedTuple):
+    """A ``Meter``'s figures at one moment, which a worker sends to the loader."""
+
     stages: dict[str, float]  # seconds
     unsharded: tuple[str, ...]  # the stages before the sharding point
     probes: dict[str, ProbeStats]
@@ -23,10 +28,16 @@ class Reading(NamedTuple):
 
 
 class Timer:
+    """A stage's function, with the seconds spent in it. A ``Meter`` owns it."""
+
     __slots__ = "func", "seconds"
 
     def __init__(self, func: Callable[..., Any]) -> None:
         self.func, self.seconds = func, 0.0
+
+    @property
+    def __name__(self) -> str:
+        return graph.function_name(self.func)
 
     def __call__(self, *values: Any) -> Any:
         started = perf_counter()
@@ -36,7 +47,7 @@ class Timer:
 
 
 class Count:
-    """A probe's function."""
+    """A probe's function, which counts the items that it passes on. The probe or its ``Meter`` owns it."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -49,6 +60,8 @@ class Count:
 
 
 class Meter:
+    """The timers and probes of the stages in one process. The runner of those stages owns it."""
+
     def __init__(self) -> None:
         self._timers: dict[str, Timer] = {}
         self._unsharded: list[str] = []

@@ -1,76 +1,109 @@
-"""Reseeding, for each sample, the generators that the user's look-ups, maps and collate function own."""
+"""Everything random that a sample or a batch of a pooled plan can reach, seeded from its position."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torchdata_ext._plan import datasets
 from torchdata_ext._plan.object_scan import UserObjectScan
-from torchdata_ext._rng import seeding
-from torchdata_ext._rng.generators import get_state, set_state
+from torchdata_ext._plan.tail import Tail
+from torchdata_ext._rng import generators, seeding
+from torchdata_ext._rng.generators import AnyGenerator
+from torchdata_ext._rng.twister import Twisters
+from torchdata_ext._stages import lookups
+from torchdata_ext._stages.epoch import Epoch
 
-_Salted = list[tuple[Any, int]]
+_Salted = list[tuple[AnyGenerator, int]]
 
 
-class OwnedGenerators:
-    """The generators in one tail's scan. Its runner owns this.
+class SampleRandomness:
+    """Seeds the global generators, ``rng()`` and the user's own generators. A ``TailRunner`` owns it.
 
-    A generator's draws follow from the sample's seed and from its place among the others, never from its
-    first state, which may have come from the system's entropy. Those in equal states share a place, so
-    that an image and its mask still get the same augmentation.
+    The draws of a generator that the user's code owns follow from the sample's seed and from its place among
+    the others, never from its first state, which may have come from the system's entropy. Those in equal
+    states share a place, so that an image and its mask still get the same augmentation.
     """
 
-    def __init__(
-        self, scan: UserObjectScan, loading: Sequence[Any], collating: Sequence[Any], restores: bool
-    ) -> None:
+    def __init__(self, tail: Tail, in_caller: bool) -> None:
+        self._tail, self._twisters = tail, Twisters()
+        self._saved = generators.SavedStates(with_globals=False) if in_caller else None
+        self._rank, self._ranks = tail.rank or (0, 1)
+        self._sample_stream = self._batch_stream = self._first = 0
+
+    def find_generators(self, scan: UserObjectScan) -> None:
         places: dict[int, int] = {}
-        self._all = [(g, places.setdefault(seeding.state_digest(g), len(places))) for g in scan.generators]
+        self._all = [(g, places.setdefault(generators.state_digest(g), len(places))) for g in scan.generators]
         self._by_id = {id(generator): (generator, salt) for generator, salt in self._all}
-        self._opencv = sys.modules["cv2"].setRNGSeed if scan.uses_opencv else None
-        self._before: dict[int, tuple[Any, Any]] | None = {} if restores else None
-        self.any = bool(self._all) or scan.uses_opencv
-        self._dataset = datasets.with_parts(loading[0]) if loading and self._all else None
+        self._seed_opencv = sys.modules["cv2"].setRNGSeed if scan.uses_opencv else None
+        self.has_owned = bool(self._all) or scan.uses_opencv
+        loading = self._tail.loading()
+        self._dataset = lookups.with_parts(loading[0]) if loading and self._all else None
         self._of_maps = self._reached(loading[1:] if self._dataset is not None else loading)
-        self._of_batches = self._reached(collating)
+        self._of_batches = self._reached(self._tail.collating())
         self._of_parts: dict[int, tuple[Any, _Salted]] = {}
 
     def _reached(self, roots: Sequence[Any]) -> _Salted:
         found = UserObjectScan(roots).generators if self._all else ()
         return [self._by_id[id(generator)] for generator in found if id(generator) in self._by_id]
 
-    def knows(self, generator: object) -> bool:
-        return id(generator) in self._by_id
+    def unknown_generators(self) -> list[AnyGenerator]:
+        """Those that the user's code has made while it loaded, and that nothing reseeds."""
+        return [g for g in UserObjectScan(self._tail.roots()).generators if id(g) not in self._by_id]
 
-    def seed_all(self, seed: int) -> None:
-        self._seed(self._all, seed)
+    def begin(self, epoch: Epoch) -> None:
+        """Take the epoch's seeds, and seed everything for its ``set_epoch`` hooks."""
+        seed = (epoch.shared if self._tail.rank else epoch.local)[0]
+        self._sample_stream = seeding.mix(seed, seeding.SAMPLES)
+        self._batch_stream = seeding.mix(seed, seeding.BATCHES)
+        self._first = epoch.offset + self._rank
+        self._seed(self._all, self._seed_globals(self._batch_stream, -1))
 
-    def seed_batch(self, seed: int) -> None:
-        self._seed(self._of_batches, seed)
+    def in_turn(self, position: int, count: int) -> Iterator[int]:
+        """Seed the global generators for each of these samples as it is reached, and give its seed."""
+        first = self._first + position * self._ranks
+        positions = range(first, first + count * self._ranks, self._ranks)
+        return generators.seeded_in_turn(self._twisters, self._sample_stream, positions)
 
-    def seed_sample(self, index: Any, seed: int) -> None:
-        """Of a concatenated dataset's generators, seed only those of the part that has this index."""
+    def seed_owned(self, index: Any, seed: int) -> None:
+        """Seed a sample's other generators: of a concatenation's, only those of the part with this index."""
         if self._dataset is not None:
             part = self._dataset
-            with contextlib.suppress(LookupError, TypeError, ValueError):  # the look-up itself will tell
-                part = datasets.part_of(part, index)
+            with contextlib.suppress(LookupError, TypeError, ValueError):  # the look-up will raise it again
+                part = lookups.part_of(part, index)
             if id(part) not in self._of_parts:
                 self._of_parts[id(part)] = part, self._reached([part])
             self._seed(self._of_parts[id(part)][1], seed)
         self._seed(self._of_maps, seed)
 
-    def _seed(self, generators: _Salted, seed: int) -> None:
-        before = self._before
-        for generator, salt in generators:
-            if before is not None and id(generator) not in before:
-                before[id(generator)] = generator, get_state(generator)
-            seeding.reseed(generator, seeding.mix(seed, salt))
-        if self._opencv is not None:
-            self._opencv(seed >> 33)
+    def seed_chunk(self, indices: list[Any], position: int) -> None:
+        """Seed everything for one call of ``__getitems__``."""
+        seed = self._seed_globals(~self._sample_stream, position)
+        for index in indices if self.has_owned else ():
+            self.seed_owned(index, seed)
+
+    def seed_batch(self, number: int) -> None:
+        self._seed(self._of_batches, self._seed_globals(self._batch_stream, number))
+
+    def _seed_globals(self, stream: int, position: int) -> int:
+        seed = seeding.mix(stream, self._first + position * self._ranks)
+        generators.seed_globals(seed)
+        return seed
+
+    def _seed(self, owned: _Salted, seed: int) -> None:
+        for generator, salt in owned:
+            if self._saved is not None:
+                self._saved.add(generator)
+            generators.reseed(generator, seeding.mix(seed, salt))
+        if self._seed_opencv is not None:
+            self._seed_opencv(seed >> 33)
 
     def restore(self) -> None:
-        """In the calling process, put back the generators that were seeded since the last call."""
-        while self._before:
-            set_state(*self._before.popitem()[1])
+        """In the calling process, put back the user's generators that were seeded since the last call."""
+        if self._saved is not None and self._all:
+            self._saved.restore()
+            self._saved = generators.SavedStates(with_globals=False)
+
+    def release(self) -> None:
+        self._twisters = Twisters()

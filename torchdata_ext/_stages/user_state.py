@@ -15,8 +15,7 @@ from torchdata_ext._plan import set_epoch_analysis, set_epoch_calls
 from torchdata_ext._plan.attributes import attributes
 from torchdata_ext._plan.digest import digest
 from torchdata_ext._plan.object_scan import UserObjectScan, in_library
-from torchdata_ext._rng.generators import GENERATORS
-from torchdata_ext._rng.seeding import state_digest
+from torchdata_ext._rng.generators import GENERATORS, state_digest
 from torchdata_ext._stages.hooks import keeps_own_epochs
 
 _DATA = (list, tuple, dict, set, deque, np.ndarray, torch.Tensor)
@@ -41,14 +40,14 @@ def fingerprint(scan: UserObjectScan) -> int:
 
 
 class StateWatch:
-    """DeferredWarnings state that a worker carries from one epoch into the next. That worker owns it.
+    """Notices state that a worker carries from one epoch into the next. That worker owns it.
 
     All the data of a stream counts. Elsewhere only numbers do, since a container that grows in a map is a
     cache or a leak.
     """
 
-    def __init__(self, scan: Callable[[], UserObjectScan]) -> None:
-        self._scan = scan
+    def __init__(self, roots: Callable[[], list[Any]]) -> None:
+        self._roots = roots
         self._first = self._read()
 
     def changed(self) -> bool:
@@ -56,7 +55,7 @@ class StateWatch:
         return any(now.get(place, first) != first for place, first in self._first.items())
 
     def _read(self) -> dict[tuple[int, str], int]:
-        scan = self._scan()
+        scan = UserObjectScan(self._roots())
         objects = [obj for obj in _instances(scan) if type(obj).__module__.partition(".")[0] not in _LOADING]
         streams = [obj for obj in objects if _is_stream(obj, scan)]
         # A library's stream with set_epoch and state_dict gives what its epoch decides.

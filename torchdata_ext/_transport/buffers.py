@@ -1,4 +1,4 @@
-"""Shared buffers in the loader's process, and who may touch them when.
+"""The life of a shared buffer: it is created, claimed for a batch, lent to views, and reused or freed.
 
 Ownership is reference counting, so no order of events can reuse a buffer that somebody still uses:
 
@@ -11,33 +11,44 @@ pool closes its descriptor and forgets it, and each field's pages are freed when
 A forked process, such as another loader's worker, inherits the views that are alive. Such a buffer is never
 reused or emptied; the kernel frees it when the last process unmaps it.
 
-Finalizers run on any thread at any moment. They take no lock and only append to ``Returns.events``.
+Finalizers run on any thread at any moment. They take no lock and only append to ``ReturnQueue.events``.
 """
 
 from __future__ import annotations
 
 import io
+import itertools
 import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 
-from torchdata_ext._system import forks, shm
+from torchdata_ext._system import forks, resources, shm
 
 COPY_BELOW_BYTES = 64 << 10  # a smaller field is copied out, so that keeping it pins nothing
 _MOST_LENT = 16_000  # beyond this many kept buffers fields are copied: Linux allows 65,530 mappings
+_KEPT_AFTER_BATCHES = 16  # a batch that outlives this many later ones is being kept
+_PARTLY_KEPT_AFTER_BATCHES = 2  # the same, once some of its fields are gone
+_UNUSED_AFTER_TAKES = 256  # a free buffer that so many requests passed over is not needed
+_RETURN_GRACE_S = 0.01
 
-_lent: set[int] = set()
+_lent: set[int] = set()  # the addresses of all pools' buffers that have a lease
 
 
-def _on_death(obj: object, callback: Callable[..., object], *args: Any) -> None:
+def create_file(size: int) -> io.FileIO:
+    """The memory of a new buffer. A worker whose result fits nowhere makes one, and the pool adopts it."""
+    return shm.create(shm.whole_pages(size))
+
+
+def _on_death(obj: object, callback: Callable[..., object], *args: object) -> None:
     weakref.finalize(obj, callback, *args).atexit = False  # type: ignore[misc]
 
 
 class Buffer:
+    """One shared file, mapped into the loader's process. The pool owns it until it is disowned."""
+
     def __init__(self, number: int, file: io.FileIO) -> None:
         self.number = number
         self.file = file
@@ -94,8 +105,8 @@ class Buffer:
             self.mapping.unmap()
 
 
-class Returns:
-    """What other threads tell the pool: ``(buffer, batch number)`` if lent, ``(buffer, 0)`` if free."""
+class ReturnQueue:
+    """What other threads tell a pool: ``(buffer, batch number)`` if lent, ``(buffer, 0)`` if free."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self.events: deque[tuple[Buffer, int]] = deque()
@@ -119,9 +130,9 @@ class Returns:
 
 
 class Claim:
-    """The sole use of a buffer, for as long as this object lives."""
+    """The sole use of a buffer, held by a batch in flight and then by the views of that batch."""
 
-    def __init__(self, buffer: Buffer, returns: Returns) -> None:
+    def __init__(self, buffer: Buffer, returns: ReturnQueue) -> None:
         self.buffer = buffer
         _on_death(self, returns.give_back, buffer)
 
@@ -130,3 +141,113 @@ class Claim:
         if size < COPY_BELOW_BYTES or len(_lent) >= _MOST_LENT:
             return self.buffer.mapping.copy(offset, size)
         return self.buffer.lease(offset, size, self)
+
+
+class BufferPool:
+    """The buffers of one loader. Only the scheduler's thread uses it; others write to ``returns``."""
+
+    def __init__(self, wake: Callable[[], None], forget: Callable[[int], None]) -> None:
+        self.returns = ReturnQueue(wake)
+        self.free_bytes = 0
+        self._forget = forget
+        self._numbers = itertools.count()
+        self._buffers: dict[int, Buffer] = {}  # all that hold a descriptor
+        self._free: dict[Buffer, int] = {}  # oldest first -> the count of takes when it came back
+        self._lent: dict[Buffer, int] = {}  # oldest first -> its batch's number
+        self._takes = 0
+        self._lent_at = 0.0
+        self._most = max(8, min(256, resources.descriptor_limit() // 8))
+
+    @property
+    def crowded(self) -> bool:
+        """Whether batches in flight hold as many descriptors as they should."""
+        return len(self._buffers) - len(self._free) - len(self._lent) >= self._most
+
+    def price(self, size: int) -> int:
+        """The size of the buffer that ``take`` would give."""
+        found = self._fit(size)
+        return found.size if found else shm.whole_pages(size)
+
+    def take(self, size: int) -> Claim:
+        self._takes += 1
+        buffer = self._fit(size)
+        if buffer is None:
+            self.trim(self.free_bytes - size)  # those that do not fit make room
+            return self.adopt(create_file(size))
+        self._unfree(buffer)
+        return Claim(buffer, self.returns)
+
+    def adopt(self, file: io.FileIO) -> Claim:
+        buffer = Buffer(next(self._numbers), file)
+        self._buffers[buffer.number] = buffer
+        return Claim(buffer, self.returns)
+
+    def expected_by(self, size: int) -> float:
+        """Until when a buffer of this size is worth waiting for.
+
+        A training loop drops one batch just after it receives the next. Waiting that moment saves a buffer.
+        """
+        if len(set(self._lent.values())) != 2 or self._fit(size) or not _fits(next(iter(self._lent)), size):
+            return 0.0
+        return self._lent_at + _RETURN_GRACE_S
+
+    def collect(self, now: float) -> None:
+        """Take in what came back, and let go of what the consumer keeps."""
+        events = self.returns.events
+        while events:
+            buffer, batch = events.popleft()
+            if buffer.disowned:
+                buffer.free_unleased()
+            elif batch:
+                self._lent[buffer], self._lent_at = batch, now
+            elif buffer.exclusive:
+                self._lent.pop(buffer, None)
+                self._free[buffer] = self._takes
+                self.free_bytes += buffer.size
+            else:
+                self._disown(buffer)
+        for buffer, batch in list(self._lent.items()):
+            whole = len(buffer.leases) == buffer.leases_made
+            patience = _KEPT_AFTER_BATCHES if whole else _PARTLY_KEPT_AFTER_BATCHES
+            if self.returns.batches - batch > patience or len(self._lent) > self._most:
+                self._disown(buffer)
+
+    def trim(self, most_bytes: int) -> None:
+        """Release the oldest free buffers until the rest take at most ``most_bytes``."""
+        while self._free:
+            buffer, since = next(iter(self._free.items()))
+            unused = self._takes - since > _UNUSED_AFTER_TAKES or len(self._free) > self._most
+            if self.free_bytes <= most_bytes and not unused:
+                return
+            self._disown(buffer)
+
+    def release(self) -> int:
+        """Let go of every buffer, and return the bytes that this frees. No worker may be writing."""
+        self.collect(0.0)
+        freed = self.free_bytes
+        for buffer in list(self._buffers.values()):
+            self._disown(buffer)
+        self.collect(0.0)
+        return freed
+
+    def _fit(self, size: int) -> Buffer | None:
+        return next((buffer for buffer in reversed(self._free) if _fits(buffer, size)), None)
+
+    def _unfree(self, buffer: Buffer) -> None:
+        del self._free[buffer]
+        self.free_bytes -= buffer.size
+
+    def _disown(self, buffer: Buffer) -> None:
+        buffer.disowned = True
+        if buffer in self._free:
+            self._unfree(buffer)
+            buffer.free_unleased()
+        elif self._lent.pop(buffer, None):
+            buffer.free_unleased()
+        del self._buffers[buffer.number]
+        buffer.file.close()
+        self._forget(buffer.number)
+
+
+def _fits(buffer: Buffer, size: int) -> bool:
+    return size <= buffer.size <= shm.whole_pages(size + size // 2)

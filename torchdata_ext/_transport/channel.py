@@ -30,10 +30,14 @@ Files = list[io.FileIO]
 
 
 class HasFileno(Protocol):
+    """Anything with a descriptor that a message can carry. The sender keeps owning it."""
+
     def fileno(self) -> int: ...
 
 
 class Channel:
+    """One end of the socket between two processes. One thread of that process owns it at a time."""
+
     def __init__(self, sock: socket.socket, *, blocking: bool) -> None:
         sock.setblocking(blocking)
         sock.set_inheritable(False)

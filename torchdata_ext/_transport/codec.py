@@ -145,6 +145,8 @@ def _reduce(obj: Any, writable: bool) -> Any:
 
 
 class _Pickler(pickle.Pickler):
+    """The pickler of one ``pack`` call."""
+
     writable = False
 
     def reducer_override(self, obj: Any) -> Any:
@@ -152,6 +154,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _CloudPickler(cloudpickle.CloudPickler):
+    """The pickler of one ``pack`` call whose object has a lambda or a local class."""
+
     writable = False
 
     def reducer_override(self, obj: Any) -> Any:
@@ -173,6 +177,8 @@ class _IntroducingPickler(_CloudPickler):
 
 
 class Packed(NamedTuple):
+    """A pickle and its large arrays, which still belong to the object that was packed."""
+
     stream: bytes
     arrays: list[memoryview]
 

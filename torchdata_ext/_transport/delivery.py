@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import DataChunk
 
 from torchdata_ext._transport import payloads, rows
-from torchdata_ext._transport.buffers import Claim, Returns
+from torchdata_ext._transport.buffers import Claim, ReturnQueue
 from torchdata_ext._transport.payloads import Payload
 
 
 class BatchSlice(NamedTuple):
-    """Consecutive samples of a batch, from one task.
+    """Consecutive samples of a batch, as one task's reply brings them.
 
-    The payload holds a list. For a *loose* row that is the whole sample; for any other row, the plain leaves
-    of a sample whose arrays are in the batch's rows.
+    The payload holds a list. For a *loose* row, which is not in the batch's rows, that has the whole sample.
+    For any other row it has the sample's plain leaves, and its arrays are in the rows.
     """
 
     start: int
@@ -28,23 +28,27 @@ class BatchSlice(NamedTuple):
 
 
 class RowBuffer(NamedTuple):
+    """The buffer that holds one batch's rows, and their layout. The scheduler assigns it."""
+
     layout: bytes
     buffer: int
 
 
-def entries(pieces: Iterable[BatchSlice], read: payloads.Read) -> list[Any]:
-    return [entry for piece in pieces for entry in piece.payload.open(read)]
+def entries(slices: Iterable[BatchSlice], read: payloads.Read) -> list[Any]:
+    return [entry for part in slices for entry in part.payload.open(read)]
 
 
 class Delivery(NamedTuple):
+    """A finished batch on its way to the consumer, whose views take over its claims."""
+
     content: Payload | list[BatchSlice]
-    rows: RowBuffer | None  # with pieces: all are in these rows; without it all are loose
+    rows: RowBuffer | None  # where the slices' arrays are; None if all their samples are loose
     claims: dict[int, Claim]
     nbytes: int
     number: int  # the batch's, in its epoch
     digest: int = 0  # of its stream, up to and with this batch
 
-    def open(self, returns: Returns) -> Any:
+    def open(self, returns: ReturnQueue) -> Any:
         try:
             return self._build(self._read)
         finally:
@@ -53,7 +57,7 @@ class Delivery(NamedTuple):
     def _read(self, buffer: int, offset: int, size: int) -> np.ndarray:
         return self.claims[buffer].read(offset, size)
 
-    def _build(self, read: Callable[[int, int, int], np.ndarray]) -> Any:
+    def _build(self, read: payloads.Read) -> Any:
         if isinstance(self.content, Payload):
             return self.content.open(read)
         found = entries(self.content, read)

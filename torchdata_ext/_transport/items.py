@@ -14,6 +14,8 @@ _SLOT_BYTES = 40  # a list entry and a small object
 
 
 class Boxed(NamedTuple):
+    """One pickled item, which the scheduler holds until its batch is finished."""
+
     data: bytes
 
 

@@ -7,7 +7,6 @@ and written at the end.
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -18,24 +17,26 @@ import torch
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._system import shm
 from torchdata_ext._transport import codec, payloads, rows
+from torchdata_ext._transport.buffers import create_file
 from torchdata_ext._transport.channel import Files, close_all
 from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
+from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
 
 class RowBatch:
     """One batch on its way into a shared buffer. The worker that loads it owns it."""
 
     def __init__(
-        self, buffers: payloads.WorkerBuffers, layout: bytes, count: int, room: payloads.BufferRange | None
+        self, buffers: WorkerBuffers, layout: bytes, count: int, space: payloads.BufferRange | None
     ) -> None:
-        """Without a ``room`` that fits, it makes a buffer, which travels with the reply."""
+        """Without a ``space`` that fits, it makes a buffer, which travels with the reply."""
         self.layout, self.nbytes = layout, rows.layout(layout).size(count)
         self.files: Files = []
-        if room is not None and self.nbytes <= room.size:
-            buffers.prepare(room.buffer, 0, self.nbytes)
-            self._buffer, self._rows = room.buffer, rows_in(buffers, RowBuffer(layout, room.buffer), count)
+        if space is not None and self.nbytes <= space.size:
+            buffers.prepare(space.buffer, 0, self.nbytes)
+            self._buffer, self._rows = space.buffer, buffers.rows_of(RowBuffer(layout, space.buffer), count)
         else:
-            self._buffer, self.files = payloads.NEW_BUFFER, [shm.create(shm.whole_pages(self.nbytes))]
+            self._buffer, self.files = payloads.NEW_BUFFER, [create_file(self.nbytes)]
             self._rows = rows.Rows(rows.layout(layout), count, shm.Mapping(self.files[0]).view)
         self._plain: list[Any] = []  # for each row, the leaves that are no arrays
         self._kept: dict[int, Any] = {}
@@ -50,7 +51,7 @@ class RowBatch:
         samples.clear()
 
     def finish(self) -> BatchSlice | None:
-        """None if the samples differ in structure. The piece's payload names the buffer that has the rows."""
+        """None if the samples differ in structure. The slice's payload names the buffer that has the rows."""
         for row, sample in self._kept.items():
             self._plain[row] = self._rows.write(row, sample)
             if self._plain[row] is None:
@@ -73,16 +74,6 @@ class RowBatch:
 
     def close(self) -> None:
         close_all(self.files)
-
-
-def rows_in(buffers: payloads.WorkerBuffers, target: RowBuffer, size: int) -> rows.Rows:
-    """A batch's rows in a buffer. They are kept for the buffer's next use."""
-    views = buffers.views(target.buffer)
-    if (target.layout, size) not in views:
-        read = functools.partial(buffers.read, target.buffer)
-        views.clear()
-        views[target.layout, size] = rows.Rows(rows.layout(target.layout), size, read)
-    return views[target.layout, size]
 
 
 def _most_references(values: Iterable[Any]) -> int:

@@ -39,6 +39,8 @@ def layout(description: bytes) -> Layout:
 
 
 class Layout:
+    """Where the fields of samples of one structure lie in a batch. Each process caches a few."""
+
     def __init__(self, root: structure.Node) -> None:
         self.root = root
         self.fields = [leaf for leaf in structure.leaves(root) if isinstance(leaf, structure.Array)]
@@ -93,7 +95,7 @@ def _collate_ints(column: Sequence[int]) -> Any:
 
 
 class Rows:
-    """A batch's rows in a worker."""
+    """Writable views of one batch's rows. A worker's ``WorkerBuffers`` or ``RowBatch`` owns it."""
 
     def __init__(self, layout: Layout, rows: int, read: Read) -> None:
         self.layout = layout

@@ -17,6 +17,8 @@ _DEEPEST = 32  # containers; every function here recurses, some on the scheduler
 
 
 class Array(NamedTuple):
+    """A leaf of a ``Layout`` that is a tensor or an array, and so goes into rows."""
+
     dtype: torch.dtype
     numpy_dtype: np.dtype | None  # None for a tensor
     shape: tuple[int, ...]
@@ -24,10 +26,14 @@ class Array(NamedTuple):
 
 
 class Plain(NamedTuple):
+    """A leaf of a ``Layout`` that holds no array, and so travels in the message."""
+
     cls: type
 
 
 class Container(NamedTuple):
+    """A dict, list or tuple of a ``Layout`` that has an array somewhere in it."""
+
     cls: type
     keys: tuple[Any, ...] | None  # None for a sequence
     children: tuple[Any, ...]

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.object_scan import NotUserData, UserObjectScan
-from torchdata_ext._rng import seeding
+from torchdata_ext._rng import generators, seeding
 from torchdata_ext._system import read_ahead
 
 
@@ -27,7 +27,7 @@ class Isolation(NotUserData):
         """Call this before a loader has reseeded the function's generators: their first states count."""
         name = hashlib.blake2b(graph.function_name(fn).encode(), digest_size=8).digest()
         return cls(
-            int.from_bytes(name, "little"), seeding.StreamGenerators(UserObjectScan([fn]).generators).salts
+            int.from_bytes(name, "little"), generators.StreamGenerators(UserObjectScan([fn]).generators).salts
         )
 
     def __reduce__(self) -> Any:
@@ -45,20 +45,20 @@ class Isolation(NotUserData):
             return fn(item)
         if self._owned is None:
             self._owned = UserObjectScan([fn]).generators
-        owned, saved = self._owned, seeding.SavedStates(self._owned)
+        owned, saved = self._owned, generators.SavedStates(self._owned)
         try:
             self._seed(seeding.mix(seed, self._salt), owned)
             if not background or self._draws_in_threads:
                 return fn(item)
-            before = seeding.all_marks(owned)
+            before = generators.all_marks(owned)
             result = fn(item)
-            self._draws_in_threads = seeding.all_marks(owned) != before
+            self._draws_in_threads = generators.all_marks(owned) != before
             return result
         finally:
             saved.restore()
 
     def _seed(self, seed: int, owned: list[Any]) -> None:
-        seeding.seed_globals(seed)
+        generators.seed_globals(seed)
         for index, generator in enumerate(owned):
             salt = self._owned_salts[index] if index < len(self._owned_salts) else index
-            seeding.reseed(generator, seeding.mix(seed, salt))
+            generators.reseed(generator, seeding.mix(seed, salt))

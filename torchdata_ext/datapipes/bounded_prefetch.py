@@ -9,7 +9,7 @@ from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.object_scan import NotUserData, UserObjectScan
 from torchdata_ext._plan.pipes import Junction
-from torchdata_ext._rng import seeding
+from torchdata_ext._rng import generators
 from torchdata_ext._system import read_ahead
 from torchdata_ext._transport.measure import size_of
 from torchdata_ext.datapipes._bounded import Bounded
@@ -58,12 +58,12 @@ class BoundedPrefetch(Bounded):
             yield from self.source
             return
         watched = self._watched()
-        before = None if watched is None else seeding.all_marks(watched)
+        before = None if watched is None else generators.all_marks(watched)
         self._holder = reader = _Reader(self.source, _queued_size)
         wait_s = None
         try:
             item = reader.take()
-            if watched is None or seeding.all_marks(watched) == before:
+            if watched is None or generators.all_marks(watched) == before:
                 reader.allow(self._limit())
             while item is not read_ahead.END:
                 yield item

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, IterDataPipe
 
-from torchdata_ext._plan.datasets import Indexed, Streamed, loads_many
+from torchdata_ext._plan.datasets import Streamed, loads_many
 from torchdata_ext._plan.indices import Indices, Permutation
 from torchdata_ext._plan.pipes import Lookup
+from torchdata_ext._stages.lookups import Indexed
 
 _CONTROLS = ("set_shuffle", "set_seed", "apply_sharding")
 

@@ -9,16 +9,20 @@ from typing import Any
 
 from torchdata_ext._compat.torch_compat import Accelerator
 from torchdata_ext._engine import messages as m
+from torchdata_ext._engine.consumer.runner import Runner
+from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch, raised_here
-from torchdata_ext._engine.replay import DeliveredDigests, DigestingIterator
-from torchdata_ext._engine.scheduling.feeds import SamplerFeed
+from torchdata_ext._engine.replay import DigestingIterator
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._engine.stats import EpochCounters, Usage
-from torchdata_ext._plan import branch, pipes
-from torchdata_ext._plan.plan import Plan
-from torchdata_ext._plan.tail import StageError, TailRunner
-from torchdata_ext._rng.seeding import Epoch, PrivateRandomState
+from torchdata_ext._engine.stats import Usage
+from torchdata_ext._plan import pipes
+from torchdata_ext._plan.parts import Branch, HeadProcess
+from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
+from torchdata_ext._plan.tail import StageError
+from torchdata_ext._rng.generators import PrivateRandomState
+from torchdata_ext._stages.branch_runner import BranchRunner, Raised
+from torchdata_ext._stages.tail_runner import TailRunner
 from torchdata_ext._system import heap
 from torchdata_ext._system.usage import ProcessCounters
 
@@ -26,45 +30,36 @@ _ACCOUNT_EVERY = 16  # batches
 _END: Any = object()
 
 
-class InlineRunner:
-    """Runs a plan on the consumer's thread. The engine owns it."""
+class InlineRunner(Runner):
+    """Runs a plan on the consumer's thread, with generators of its own that it swaps in for each step."""
 
     def __init__(
         self, plan: Plan, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
     ) -> None:
-        source = plan.head or plan.replica or branch.Branch(pipes.Elements((), False))
-        self._plan, self._settings, self._deferred, self._device = plan, settings, deferred, device
+        super().__init__(plan, settings, deferred, device)
+        source = plan.replica if isinstance(plan, ReplicaPlan) else plan.head_branch
         with PrivateRandomState(0):
-            self._source = branch.BranchRunner(source)
-        self._tail = TailRunner(plan.tail) if plan.tail else None
+            self._source = BranchRunner(source or Branch(pipes.Elements((), False)))
+        self._tail = TailRunner(plan.tail) if isinstance(plan, PooledPlan) else None
         self._source_draws, self._tail_draws = (
             PrivateRandomState(0, self._source.generators),
             PrivateRandomState(0),
         )
-        self._runs_user_code = plan.replica is not None or (plan.head is not None and not plan.head_is_cheap)
-        self._group_size = plan.tail.batch_size if plan.tail else 1
-        self._results: Any = None
-        self._supply: SamplerFeed | None = None
-        self._index, self._to_replay, self._cpu_s = 0, 0, 0.0
-        self._counters, self._delivered = EpochCounters(0), DeliveredDigests()
+        self._runs_user_code = isinstance(plan, ReplicaPlan) or isinstance(plan.head, HeadProcess)
+        self._group_size = self._tail.tail.batch_size if self._tail else 1
+        self._results: Any = None  # the source's iterator, during an epoch
 
-    def begin(
-        self,
-        epoch: Epoch,
-        skip: int,
-        supply: SamplerFeed | None,
-        counters: EpochCounters,
-        delivered: DeliveredDigests,
-    ) -> None:
-        start = skip * self._group_size
-        self._to_replay = start if self._runs_user_code else 0
+    def begin(self, start: EpochStart) -> None:
+        epoch, self._counters, self._delivered, self._sampler = start
+        self._index, self._cpu_s = start.digests.skipped, 0.0
+        skipped = self._index * self._group_size
+        self._to_replay = skipped if self._runs_user_code else 0
         with self._source_draws:
-            results = self._source.begin(epoch, start - self._to_replay)
+            results = self._source.begin(epoch, skipped - self._to_replay)
         if self._tail is not None:
             with self._tail_draws:
                 self._tail.begin(epoch)
-        self._results, self._supply = DigestingIterator(results) if self._runs_user_code else results, supply
-        self._index, self._counters, self._delivered, self._cpu_s = skip, counters, delivered, 0.0
+        self._results = DigestingIterator(results) if self._runs_user_code else results
 
     def next(self) -> Any:
         started, cpu_before = time.perf_counter(), time.thread_time()
@@ -73,8 +68,8 @@ class InlineRunner:
                 self._replay()
             result = self._next_of_stream() if self._tail is None else self._next_batch(self._tail)
         except StageError as error:
-            result = branch.Raised(error)
-        if type(result) is branch.Raised:
+            result = Raised(error)
+        if type(result) is Raised:
             return self._failed(raised_here(result.error))
         self._counters.note_wait(time.perf_counter() - started)
         self._cpu_s += time.thread_time() - cpu_before
@@ -91,7 +86,7 @@ class InlineRunner:
         count, self._to_replay = self._to_replay, 0
         self._delivered.start_replay()
         with self._source_draws:
-            for _ in branch.groups(itertools.islice(self._results, count), self._group_size, False):
+            for _ in pipes.groups(itertools.islice(self._results, count), self._group_size, False):
                 self._note_digest()
         self._delivered.check_replay(self._deferred)
 
@@ -116,18 +111,18 @@ class InlineRunner:
     def _next_batch(self, runner: TailRunner) -> Any:
         tail, count = runner.tail, runner.tail.batch_size
         items: Iterable[Any]
-        if self._supply is not None:
-            while isinstance(group := self._supply.take(), m.Group) and not group.items:
+        if self._sampler is not None:
+            while isinstance(group := self._sampler.take(), m.Group) and not group.items:
                 self._index += 1
             if not isinstance(group, (m.Group, Exception)):
                 raise StopIteration
             if isinstance(group, Exception):
                 self._counters.latest, self._index = self._index, self._index + 1
-                return branch.Raised(group)
+                return Raised(group)
             items, count = group.items, len(group.items)
         elif self._runs_user_code:
             items = self._head_items(count)
-        else:  # a worker would get copies
+        else:  # they are copied, as they would be on their way to a worker
             items = list(map(pipes.copied, itertools.islice(self._results, count)))
             if len(items) < (count if tail.drop_last else 1):
                 raise StopIteration
@@ -141,7 +136,7 @@ class InlineRunner:
                     self._note_digest()
                 return runner.join(samples, self._counters.latest)
             finally:
-                runner.owned.restore()
+                runner.randomness.restore()
 
     def _account(self) -> None:
         self._source.look_at_buffers()
@@ -167,12 +162,3 @@ class InlineRunner:
         if not keep:
             heap.trim()
         return None
-
-    def close(self) -> None:
-        self.end(wait=True)
-
-    def worker_links(self) -> list[Any]:
-        return []
-
-    def gauges(self) -> dict[str, Any]:
-        return {}

@@ -9,159 +9,149 @@ from collections import deque
 from typing import Any
 
 from torchdata_ext._compat.torch_compat import Accelerator
-from torchdata_ext._engine.consumer.pinning import PinMemoryThread, Pinned
-from torchdata_ext._engine.coordinator.shared_epoch import LOOK_AT_NOTICES, Run
+from torchdata_ext._engine.consumer.pinning import PinMemoryThread
+from torchdata_ext._engine.consumer.runner import STOPPED, Runner
+from torchdata_ext._engine.coordinator.shared_epoch import EpochStart, PinnedBatch, SharedEpoch, Signal
 from torchdata_ext._engine.coordinator.thread import SchedulerThread
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch, with_text_of_traceback
-from torchdata_ext._engine.processes.handle import Link
+from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.processes.pool import STOP_GRACE_S
-from torchdata_ext._engine.replay import DeliveredDigests
-from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._engine.stats import EpochCounters
-from torchdata_ext._plan.plan import Plan
-from torchdata_ext._rng.seeding import Epoch
+from torchdata_ext._engine.stats import Stats
+from torchdata_ext._plan.plan import Plan, PooledPlan, TorchPlan
 from torchdata_ext._transport.delivery import Delivery
 
-STOPPED = (
-    "This epoch was ended early, by an error, an interrupt, finalize_iteration() or shutdown(). "
-    "Call iter(loader) for a new one."
-)
 
+class ParallelRunner(Runner):
+    """Asks the scheduler's thread for each epoch, and opens the batches that it publishes."""
 
-class ParallelRunner:
+    _shared: SharedEpoch  # the latest epoch
+
     def __init__(
         self, plan: Plan, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
     ) -> None:
-        self._plan, self._settings, self._deferred, self._device = plan, settings, deferred, device
-        self._pump = SchedulerThread(plan, settings, deferred, copies=2 if device else 1)
-        self._pinners: deque[PinMemoryThread] = deque(maxlen=1)  # the latest epoch's
+        super().__init__(plan, settings, deferred, device)
+        self._scheduler = SchedulerThread(plan, settings, deferred, copies=2 if device else 1)
+        self._pinning: deque[PinMemoryThread] = deque(maxlen=1)  # the latest epoch's
         # Unlike atexit's, this runs before multiprocessing ends its children, and also in a child.
-        self.close = multiprocessing.util.Finalize(self, _close, (self._pump, self._pinners), exitpriority=10)
-        self._run: Run | None = None
-        self._discard, self._delivered = 0, DeliveredDigests()
-
-    def begin(
-        self,
-        epoch: Epoch,
-        skip: int,
-        supply: SamplerFeed | None,
-        counters: EpochCounters,
-        delivered: DeliveredDigests,
-    ) -> None:
-        settings, pump, pooled = self._settings, self._pump, self._plan.tail is not None
-        limit = settings.growth_limit_bytes(self._plan.caches)
-        run = Run(
-            epoch, skip if pooled else 0, supply, counters, settings.budget_bytes(), limit, delivered.expected
+        self._close = multiprocessing.util.Finalize(
+            self, _close, (self._scheduler, self._pinning), exitpriority=10
         )
-        self._discard, self._delivered = 0 if pooled else skip, delivered
-        if supply is not None:
-            supply.wake = pump.waker.wake
-        counters.budget_bytes = run.budget_bytes
-        pump.runs.append(run)
-        self._run = run
-        pump.waker.wake()
-        if not pump.thread.is_alive():
+        self._pooled = isinstance(plan, PooledPlan)
+        self._to_replay = 0  # batches of a resumed epoch; only a pooled plan can start after them
+
+    def begin(self, start: EpochStart) -> None:
+        settings, scheduler = self._settings, self._scheduler
+        shared = SharedEpoch(start, settings.budget_bytes(), settings.growth_limit_bytes(self._plan.caches))
+        self._to_replay = 0 if self._pooled else start.digests.skipped
+        if start.sampler is not None:
+            start.sampler.wake = scheduler.waker.wake
+        start.counters.budget_bytes = shared.budget_bytes
+        scheduler.requests.append(shared)
+        self._shared = shared
+        scheduler.waker.wake()
+        if not scheduler.thread.is_alive():
             raise RuntimeError("The loader's scheduler has stopped. Make a new loader.")
         if self._device is not None:
-            self._pinners.append(PinMemoryThread(self._device, run, pump.pool.returns))
-        run.started.wait()
+            self._pinning.append(PinMemoryThread(self._device, shared.ready, scheduler.buffers.returns))
+        shared.started.wait()
 
-    def next(self) -> Any:
-        if self._discard:
-            self._delivered.start_replay()
-            try:
-                while self._discard:
-                    self._discard -= 1
-                    self._take(opened=False)
-            except StopIteration:
-                self._discard = 0
-                self._delivered.check_replay(self._deferred)
-                raise
-            self._delivered.check_replay(self._deferred)
-        return self._take(opened=True)
+    def _replay(self) -> None:
+        count, self._to_replay, digests = self._to_replay, 0, self._shared.start.digests
+        digests.start_replay()
+        try:
+            for _ in range(count):
+                self.next(opened=False)
+        except StopIteration:
+            digests.check_replay(self._deferred)
+            raise
+        digests.check_replay(self._deferred)
 
-    def _take(self, opened: bool) -> Any:
-        run, pump = self._run, self._pump
-        if run is None or run.stopped:
+    def next(self, opened: bool = True) -> Any:
+        if self._to_replay:
+            self._replay()
+        shared, scheduler = self._shared, self._scheduler
+        if shared.stopped:
             raise RuntimeError(STOPPED)
-        ready = self._pinners[0].ready if self._pinners else run.ready
+        _, counters, digests, _ = shared.start
+        ready = self._pinning[0].ready if self._pinning else shared.ready
         started = time.monotonic()
         if self._settings.timeout is not None and ready.empty():
-            run.waiting_since = started
-            pump.waker.wake()
-        while (entry := ready.get()) is LOOK_AT_NOTICES:
+            shared.waiting_since = started
+            scheduler.waker.wake()
+        while (entry := ready.get()) is Signal.WARNING:
             self._deferred.flush()
-        run.waiting_since = None
+        shared.waiting_since = None
         waited_s = time.monotonic() - started
-        run.counters.note_wait(waited_s)
+        counters.note_wait(waited_s)
         self._deferred.flush()
-        if run.stopped or entry is None:
-            ready.put(None)  # for the thread that it was meant for
+        if shared.stopped or entry is Signal.STOPPED:
+            ready.put(Signal.STOPPED)  # the pinning thread, or another consumer, may be waiting for it too
             raise RuntimeError(STOPPED)
         if isinstance(entry, Exception):
             try:
                 raise entry
             finally:
                 del entry  # or the error's traceback would hold the error, and with it the loader
-        if not isinstance(entry, (Delivery, Pinned, FailedBatch)):
+        if not isinstance(entry, (Delivery, PinnedBatch, FailedBatch)):
             raise StopIteration
-        (self._delivered.note_head if self._plan.tail else self._delivered.note_shard)(entry.digest)
-        batch, run.counters.latest = entry, entry.number
+        (digests.note_head if self._pooled else digests.note_shard)(entry.digest)
+        batch, counters.latest = entry, entry.number
         if opened and not isinstance(entry, FailedBatch):
             try:
-                batch = entry.open(pump.pool.returns) if isinstance(entry, Delivery) else entry.batch
-                run.counters.bytes += entry.nbytes
+                batch = entry.open(scheduler.buffers.returns) if isinstance(entry, Delivery) else entry.batch
+                counters.bytes += entry.nbytes
             except Exception as error:  # the leaves that are no arrays are collated only now
                 batch = FailedBatch(with_text_of_traceback(error), entry.number)
-        run.taken.append(waited_s)
-        pump.waker.wake()
+        shared.taken.append(waited_s)
+        scheduler.waker.wake()
         if type(batch) is FailedBatch and not self._plan.survives_errors:
             raise batch.error
         return batch
 
     def end(self, wait: bool) -> Exception | None:
-        """Stop the epoch. Return what its release raised."""
-        run, pinner = self._run, next(iter(self._pinners), None)
-        if run is None:
+        if not hasattr(self, "_shared"):
             return None
-        run.stopped = True
-        self._pump.waker.wake()
-        # The cycle collector can end an epoch from any thread.
-        if not wait or threading.current_thread() in (self._pump.thread, pinner and pinner.thread):
+        shared, thread, pinning = self._shared, self._scheduler.thread, next(iter(self._pinning), None)
+        shared.stopped = True
+        self._scheduler.waker.wake()
+        # The cycle collector can end an epoch from any thread, and none may wait for itself.
+        if not wait or threading.current_thread() in (thread, pinning and pinning.thread):
             return None
         # Torch's workers may take long over the batches that they were given. The next epoch waits for that.
-        limit_s = STOP_GRACE_S if self._plan.fetching else None
-        if self._pump.thread.is_alive() and not run.released.wait(limit_s):
+        limit_s = STOP_GRACE_S if isinstance(self._plan, TorchPlan) else None
+        if thread.is_alive() and not shared.released.wait(limit_s):
             return None
-        if pinner is not None and self._device is not None:
-            pinner.thread.join()
+        if pinning is not None and self._device is not None:
+            pinning.thread.join()
             if self._settings.between_epochs != "keep":
                 self._device.release()
-        error, run.release_error = run.release_error, None
+        error, shared.release_error = shared.release_error, None
         return error
 
-    def worker_links(self) -> list[Link]:
-        return self._pump.crew.links[: self._plan.workers]
+    def close(self) -> None:
+        self._close()
 
-    def gauges(self) -> dict[str, Any]:
-        pump = self._pump
-        nbytes, batches = pump.in_flight
-        return {
-            "worker_pids": tuple(link.pid for link in self.worker_links() if link.alive),
-            "prefetch_batches": pump.window.size,
-            "bytes_in_flight": nbytes,
-            "batches_in_flight": batches,
-        }
+    def workers(self) -> list[WorkerHandle]:
+        return self._scheduler.pool.workers.copy()
+
+    def stats(self) -> Stats:
+        nbytes, batches = self._scheduler.in_flight
+        pids, depth = (
+            tuple(worker.pid for worker in self.workers() if worker.alive),
+            self._scheduler.prefetch.size,
+        )
+        return Stats(
+            worker_pids=pids, prefetch_batches=depth, bytes_in_flight=nbytes, batches_in_flight=batches
+        )
 
 
-def _close(pump: SchedulerThread, pinners: deque[PinMemoryThread]) -> None:
-    pump.closing.set()
-    pump.waker.wake()
-    if threading.current_thread() is not pump.thread:
-        pump.thread.join()
-        for pinner in pinners:
-            if threading.current_thread() is not pinner.thread:
-                pinner.thread.join()
-        pump.waker.close()
+def _close(scheduler: SchedulerThread, pinning: deque[PinMemoryThread]) -> None:
+    scheduler.closing.set()
+    scheduler.waker.wake()
+    if threading.current_thread() is not scheduler.thread:
+        for thread in (scheduler.thread, *(one.thread for one in pinning)):
+            if thread is not threading.current_thread():
+                thread.join()
+        scheduler.waker.close()

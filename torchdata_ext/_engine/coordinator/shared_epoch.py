@@ -7,44 +7,92 @@ one writer; the consumer wakes the scheduler after it writes.
 from __future__ import annotations
 
 import dataclasses
+import enum
 import queue
-import threading
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
+from torchdata_ext._engine.replay import DeliveredDigests
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.stats import EpochCounters
-from torchdata_ext._rng.seeding import Epoch
+from torchdata_ext._stages.epoch import Epoch
 
-LOOK_AT_NOTICES: Any = object()  # among the batches: a warning that cannot wait for the next one
+
+class Latch:
+    """A flag that is set once. Unlike ``threading.Event``, it has no lock that an interrupt could leave held."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._token: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def set(self) -> None:
+        self.is_set = True
+        self._token.put(None)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        try:
+            if not self.is_set:
+                self._token.get(timeout=seconds)
+        except queue.Empty:
+            pass
+        finally:
+            if self.is_set:  # for any other thread that waits
+                self._token.put(None)
+        return self.is_set
+
+
+class Signal(enum.Enum):
+    """What the consumer may find among its batches."""
+
+    WARNING = enum.auto()  # there is one that cannot wait for the next batch
+    STOPPED = enum.auto()  # nothing more will come
+
+
+class PinnedBatch(NamedTuple):
+    """What the pinning thread makes of a ``Delivery`` for the consumer."""
+
+    batch: Any
+    nbytes: int
+    number: int
+    digest: int
+
+
+ReadyQueue: TypeAlias = "queue.SimpleQueue[Outcome | PinnedBatch | Signal]"
+
+
+class EpochStart(NamedTuple):
+    """What an epoch is run with. The consumer makes it, and it stands for that epoch from then on."""
+
+    epoch: Epoch
+    counters: EpochCounters
+    digests: DeliveredDigests  # it also says how many batches an earlier run has delivered
+    sampler: SamplerFeed | None
 
 
 @dataclasses.dataclass
-class Run:
-    epoch: Epoch
-    skip: int  # batches of a pooled plan that an earlier run has delivered
-    supply: SamplerFeed | None
-    counters: EpochCounters
-    budget_bytes: int
-    growth_limit: int | None
-    skipped_digest: int | None = None  # of a head's items for those batches
+class SharedEpoch:
+    """The consumer's request for an epoch, and the scheduler's answers. The ``ParallelRunner`` owns it."""
 
-    # Written by the consumer.
+    start: EpochStart
+    budget_bytes: int
+    growth_limit_bytes: int | None
+
+    # The consumer writes these.
     taken: deque[float] = dataclasses.field(default_factory=deque)  # how long it waited for each batch
     waiting_since: float | None = None
     stopped: bool = False
 
-    # Written by the scheduler. ``ready`` gets deliveries, then Exhausted or an exception; None once stopped.
-    ready: queue.SimpleQueue[Any] = dataclasses.field(default_factory=queue.SimpleQueue)
-    started: threading.Event = dataclasses.field(default_factory=threading.Event)
-    released: threading.Event = dataclasses.field(default_factory=threading.Event)
+    # The scheduler writes these.
+    ready: ReadyQueue = dataclasses.field(default_factory=queue.SimpleQueue)
+    started: Latch = dataclasses.field(default_factory=Latch)
+    released: Latch = dataclasses.field(default_factory=Latch)
     release_error: Exception | None = None
 
 
-def abandon(ready: queue.SimpleQueue[Any]) -> None:
+def abandon(ready: ReadyQueue) -> None:
     """Drop what nobody will take, and wake whoever waits."""
     try:
         while True:
             ready.get_nowait()
     except queue.Empty:
-        ready.put(None)
+        ready.put(Signal.STOPPED)

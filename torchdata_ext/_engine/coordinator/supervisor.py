@@ -1,4 +1,4 @@
-"""Keeps a crew at work through one epoch: enlists workers, and replaces the dead and the bloated."""
+"""Keeps the workers at work through one epoch, and replaces those that die or grow too much."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ import time
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
-from torchdata_ext._engine.coordinator.shared_epoch import LOOK_AT_NOTICES, Run
+from torchdata_ext._engine.coordinator.shared_epoch import SharedEpoch, Signal
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import WorkerError
 from torchdata_ext._engine.processes import exit_report
-from torchdata_ext._engine.processes.handle import Link
+from torchdata_ext._engine.processes.fork_server import Role
+from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.processes.pool import WorkerPool
+from torchdata_ext._engine.scheduling.interfaces import TaskSource
 from torchdata_ext._engine.scheduling.scheduler import Scheduler
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._plan.plan import Plan
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport.channel import close_all
 
@@ -23,27 +24,24 @@ _STACK_DUMP_S = 2.0
 _STALL_S = 4.0  # without any progress, after a worker has died
 
 
-def retire(link: Link, event: str, deferred: DeferredWarnings) -> bool:
+def retire(worker: WorkerHandle, event: str, deferred: DeferredWarnings) -> bool:
     """Have a worker that has grown replaced, unless that would lose state. Say whether it will be."""
-    link.retiring = not link.stateful
-    if link.stateful:
+    worker.retiring = not worker.stateful
+    if worker.stateful:
         deferred.warn_once(
             "kept",
             f"{event}, but it is not replaced, because it holds state from earlier epochs that a new worker "
             "would lack. Look for a leak. With between_epochs='restart', each epoch has new workers.",
         )
-    return link.retiring
+    return worker.retiring
 
 
-def retire_if_over(link: Link, run: Run, workers: int, deferred: DeferredWarnings) -> None:
-    growth, limit = link.growth.latest - link.growth.at_start, run.growth_limit
+def retire_if_over(worker: WorkerHandle, shared: SharedEpoch, deferred: DeferredWarnings) -> None:
+    growth, limit = worker.growth.latest - worker.growth.at_start, shared.growth_limit_bytes
     if limit is not None and growth > limit:
-        run.counters.grown = max(run.counters.grown, growth)
-        event = (
-            f"{exit_report.who(link, workers)} grew by {format_size(growth)}, past the "
-            f"worker_memory_limit of {format_size(limit)}"
-        )
-        if retire(link, event, deferred):
+        shared.start.counters.grown = max(shared.start.counters.grown, growth)
+        event = f"{worker.name} grew by {format_size(growth)}, past the worker_memory_limit of {format_size(limit)}"
+        if retire(worker, event, deferred):
             deferred.warn_once(
                 "limit",
                 f"{event}. Such workers are replaced, and no batch changes. "
@@ -52,188 +50,184 @@ def retire_if_over(link: Link, run: Run, workers: int, deferred: DeferredWarning
 
 
 class Supervisor:
+    """Stands between the workers and the scheduler for one epoch. The scheduler's thread owns it."""
+
     def __init__(
         self,
-        crew: WorkerPool,
+        pool: WorkerPool,
         scheduler: Scheduler,
-        run: Run,
-        serial: int,
-        plan: Plan,
+        shared: SharedEpoch,
         settings: Settings,
         deferred: DeferredWarnings,
     ) -> None:
-        self._crew, self._scheduler, self._run, self._serial = crew, scheduler, run, serial
-        self._plan, self._settings, self._deferred = plan, settings, deferred
-        self._deaths = 0
+        self._pool, self._scheduler, self._shared = pool, scheduler, shared
+        self._plan, self._settings, self._deferred = scheduler.context.plan, settings, deferred
+        self._counters = shared.start.counters
+        self._deaths = self._replayed = 0
+        self._deadly: set[tuple[Role, int, int]] = set()  # where processes have died
         self._under_way = False
-        self._last_ready = 0.0
-        self._replayed = 0
+        self._timeout_from = 0.0  # the timeout counts from no earlier than this
         self._progress: tuple[object, float] = None, 0.0  # a mark of it, and when to look again
 
-    def enlist(self) -> None:
-        """Bring workers into the epoch: all together at its start, so that a broken one always shows."""
-        links = self._crew.links
+    def _source(self, worker: WorkerHandle) -> TaskSource:
+        return (self._scheduler.head_feed if worker.role is Role.HEAD else None) or self._scheduler
+
+    def bring_workers_in(self) -> None:
+        """Start and begin workers. At an epoch's start they wait for each other, so a broken one shows."""
         if self._scheduler.done:
             return
-        for link in links:
-            if link.retiring and link.alive and not link.tasks:
-                self._crew.dismiss([link])
-                self._run.counters.restarts += 1
-        self._crew.fill(self._under_way)
-        self._under_way = self._under_way or all(link.ready for link in links)
-        for link in links if self._under_way else ():
-            if link.ready and link.alive and not link.begun:
-                self._begin(link)
+        for worker in self._pool.all:
+            if worker.retiring and worker.alive and not worker.unanswered:
+                self._pool.dismiss([worker])
+                self._counters.restarts += 1
+        self._pool.fill(self._under_way)
+        self._under_way = self._under_way or all(worker.ready for worker in self._pool.all)
+        for worker in self._pool.all if self._under_way else ():
+            if worker.ready and worker.alive and not worker.begun:
+                self._begin(worker)
 
-    def _begin(self, link: Link) -> None:
-        scheduler = self._scheduler
-        link.begun, skip = True, scheduler.begin(link)
-        if skip is None:
+    def _begin(self, worker: WorkerHandle) -> None:
+        worker.begun, replay = True, self._source(worker).join(worker)
+        if replay is None:
             return
-        if link.lacks_state and (obstacle := scheduler.cannot_replace(link)):
-            event = f"Worker {link.slot} died or was stopped since the last epoch began."
-            scheduler.fail(None, WorkerError(f"{event} {obstacle}"))
+        if worker.lacks_state and (obstacle := self._scheduler.cannot_replace()):
+            event = f"Worker {worker.slot} died or was stopped since the last epoch began."
+            self._scheduler.fail(None, WorkerError(f"{event} {obstacle}"))
             return
-        if self._plan.fetching is not None:
-            link.stateful = True  # every batch moves its generators
-        elif link.lacks_state and not skip:  # otherwise the replay shows whether that state mattered
+        if isinstance(replay, m.TorchReplay):
+            worker.stateful = True  # every batch moves its generators
+        elif (
+            worker.lacks_state and not replay.results
+        ):  # otherwise the replay shows whether that state mattered
             self._deferred.warn_once(
                 "replay",
-                f"{exit_report.who(link, self._plan.workers)} replaces one that held state from earlier "
-                "epochs, such as a counter or a shuffled list, so items may be lost or repeated. Derive that "
-                "state from the epoch given to set_epoch(), or save it with a state_dict() of its own.",
+                f"{worker.name} replaces one that held state from earlier epochs, such as a counter or a "
+                "shuffled list, so items may be lost or repeated. Derive that state from the epoch given to "
+                "set_epoch(), or save it with a state_dict() of its own.",
             )
-        link.lacks_state = False
-        link.send(m.Begin(self._serial, self._run.epoch, skip, scheduler.replay(link)))
+        worker.lacks_state = False
+        worker.send(m.Begin(self._scheduler.context.serial, self._shared.start.epoch, replay))
 
-    def hear(self, link: Link, dead: bool) -> None:
-        inbox = link.channel.inbox
+    def hear(self, worker: WorkerHandle, dead: bool) -> None:
+        """Take a worker's messages, and then its death if it has died."""
+        inbox = worker.channel.inbox
         while inbox:
             message, files = inbox.popleft()
-            if isinstance(message, m.Ready):
-                link.started(message.memory)
-                self._last_ready = time.monotonic()
-            elif isinstance(message, m.Notice):
+            if isinstance(message, m.Reply):
+                self._note_reply(worker, message)
+                self._source(worker).on_reply(worker, message, files)
+            elif isinstance(message, m.NeedItems):
+                self._scheduler.on_need(worker)
+            elif isinstance(message, m.Ready):
+                worker.started(message.memory)
+                self._timeout_from = time.monotonic()
+            elif isinstance(message, m.Warn):
                 self._deferred.warn_once(*message)
-            elif isinstance(message, m.Broken):
-                self._scheduler.fail(None, message.failure.rebuild())
-            else:
-                if isinstance(message, m.Reply):
-                    self._note_reply(link, message)
-                self._scheduler.on_message(link, message, files)
+            elif isinstance(message, m.StartFailed):
+                self._scheduler.fail(None, message.error.rebuild())
             close_all(files)
         if dead:
-            self._bury(link)
+            self._on_death(worker)
 
-    def _note_reply(self, link: Link, reply: m.Reply) -> None:
-        self._run.counters.messages += 1
-        link.growth.note(reply.memory)
-        link.stateful |= reply.stateful
-        if self._run.stopped:  # torch's workers are finishing, and each batch has the whole timeout
-            self._last_ready = time.monotonic()
+    def _note_reply(self, worker: WorkerHandle, reply: m.Reply) -> None:
+        self._counters.messages += 1
+        worker.unanswered -= 1
+        worker.growth.note(reply.memory)
+        worker.stateful |= reply.stateful
+        if self._shared.stopped:  # torch's workers are finishing, and each batch has the whole timeout
+            self._timeout_from = time.monotonic()
         if reply.usage is not None:
-            self._run.counters.parts[link.pid] = reply.usage
-        if self._plan.interchangeable and link.slot < self._plan.workers:
-            retire_if_over(link, self._run, self._plan.workers, self._deferred)
+            self._counters.parts[worker.pid] = reply.usage
+        if self._plan.interchangeable and worker.role is Role.WORKER:
+            retire_if_over(worker, self._shared, self._deferred)
 
-    def _doing(self, link: Link) -> str:
-        position = link.status.cells[status.POSITION]
-        if position != status.NOWHERE:
-            return self._scheduler.doing(link, position)
-        return "waiting for work" if link.ready else "starting"
+    def _doing(self, worker: WorkerHandle) -> str:
+        if (position := worker.status.position) != status.NOWHERE:
+            return self._source(worker).doing(position)
+        return "waiting for work" if worker.ready else "starting"
 
-    def _bury(self, link: Link) -> None:
-        scheduler, code = self._scheduler, self._crew.stop(link)
+    def _on_death(self, worker: WorkerHandle) -> None:
+        scheduler, code = self._scheduler, self._pool.stop(worker)
         if scheduler.done:
             return
-        position = link.status.cells[status.POSITION]
-        event = (
-            f"{exit_report.who(link, self._plan.workers)} {exit_report.how(code)} while {self._doing(link)}."
-        )
+        position, most = worker.status.position, self._settings.max_restarts
+        # A pooled position means the same item in every worker; a replica's is within its own shard.
+        place = worker.role, 0 if self._plan.interchangeable else worker.slot, position
+        event = f"{worker.name} {exit_report.how(code)} while {self._doing(worker)}."
         self._deaths += 1
-        scheduler.on_lost(link)
-        if not link.ready and code is not None and code > 0:
+        self._source(worker).on_lost(worker)
+        if not worker.ready and code is not None and code > 0:
             verdict = "It cannot start."
-        elif obstacle := scheduler.cannot_replace(link):
+        elif obstacle := scheduler.cannot_replace():
             verdict = obstacle
-        elif position != status.NOWHERE and scheduler.killed_before(link, position):
+        elif position != status.NOWHERE and place in self._deadly:
             verdict = "The same item has now killed two workers."
-        elif self._deaths > self._settings.max_restarts:
-            verdict = (
-                f"That is death {self._deaths} of this epoch, and max_restarts={self._settings.max_restarts}."
-            )
+        elif self._deaths > most:
+            verdict = f"That is death {self._deaths} of this epoch, and max_restarts={most}."
         else:
-            self._run.counters.restarts += 1
-            self._deferred.warn(
-                f"{event} It is replaced and its work is done again. {exit_report.last_reading(link)}"
-            )
+            self._deadly.add(place)
+            self._counters.restarts += 1
+            reading = exit_report.last_reading(worker)
+            self._deferred.warn(f"{event} It is replaced and its work is done again. {reading}")
             return
-        error = WorkerError(
-            f"{event} {verdict} {exit_report.last_reading(link)} {exit_report.advice(link, code)}"
-        )
+        details = exit_report.last_reading(worker), exit_report.advice(worker, code)
+        error = WorkerError(" ".join([event, verdict, *details]))
         if position == status.NOWHERE:
             scheduler.fail(None, error)
         else:
-            scheduler.give_up(link, position, error)
+            self._source(worker).give_up(worker, position, error)
 
     def deadline(self) -> float | None:
         """When the consumer will have waited too long."""
-        since, timeout = self._run.waiting_since, self._settings.timeout
+        since, timeout = self._shared.waiting_since, self._settings.timeout
         if since is None or timeout is None or not self._scheduler.starved:
             return None
-        starting = not all(link.ready for link in self._crew.living)
-        return max(since, self._last_ready) + timeout + _START_UP_S * starting
+        starting = not all(worker.ready for worker in self._pool.living)
+        return max(since, self._timeout_from) + timeout + _START_UP_S * starting
 
     def time_out(self) -> None:
-        living, awaited = self._crew.living, self._scheduler.awaited()
-        replayed = self._scheduler.replayed + sum(link.status.cells[status.REPLAYED] for link in living)
+        living = self._pool.living
+        replayed = self._scheduler.replayed + sum(worker.status.replayed for worker in living)
         if replayed != self._replayed:  # a replay may take long, as long as it moves
-            self._replayed, self._last_ready = replayed, time.monotonic()
+            self._replayed, self._timeout_from = replayed, time.monotonic()
             return
-        busy = [link for link in living if not link.ready or link.busy]
-        stuck = [link for link in living if link in awaited] or busy
-        lines = [
-            f"No batch came within timeout={self._settings.timeout:g} s. Fix the item, or raise timeout.",
-            *self._stacks(stuck, "was"),
-        ]
-        for link in stuck:
-            self._crew.stop(link)
+        busy = [worker for worker in living if not worker.ready or worker.busy]
+        stuck = [worker for worker in living if self._source(worker).is_awaited(worker)] or busy
+        event = f"No batch came within timeout={self._settings.timeout:g} s. Fix the item, or raise timeout."
+        lines = [event, *self._stacks(stuck, "was")]
+        for worker in stuck:
+            self._pool.stop(worker)
         self._scheduler.fail(None, WorkerError("\n".join(lines)))
 
-    def _stacks(self, links: list[Link], verb: str) -> list[str]:
-        doing = [self._doing(link) for link in links]
-        asked = [link for link in links if link.status.cells[status.PHASE] != status.STARTING]
-        for link in asked:
-            link.send_signal(status.DUMP_SIGNAL)
+    def _stacks(self, workers: list[WorkerHandle], verb: str) -> list[str]:
+        doing = [self._doing(worker) for worker in workers]
+        asked = [worker for worker in workers if worker.status.phase != status.STARTING]
+        for worker in asked:
+            worker.send_signal(status.DUMP_SIGNAL)
         deadline = time.monotonic() + _STACK_DUMP_S
-        for link in asked:
-            link.status.await_stack(deadline)
+        for worker in asked:
+            worker.status.await_stack(deadline)
         return [
-            f"{exit_report.who(link, self._plan.workers)} {verb} {task}. {exit_report.stack(link)}"
-            for link, task in zip(links, doing, strict=True)
+            f"{w.name} {verb} {task}. {exit_report.stack(w)}" for w, task in zip(workers, doing, strict=True)
         ]
 
     def watch_for_lost_locks(self, now: float) -> float | None:
         """Warn if nothing moves after a worker's death. Return when to call this again at the latest."""
-        if not self._crew.may_have_lost_a_lock or self._scheduler.done:
+        if not self._pool.may_have_lost_a_lock or self._scheduler.done:
             return None
         before, due = self._progress
         if now < due:
             return due
-        busy = [link for link in self._crew.living if link.busy]
-        places = [
-            (link.pid, link.status.cells[status.POSITION], link.status.cells[status.REPLAYED])
-            for link in busy
-        ]
-        mark = self._run.counters.messages, places
+        busy = [worker for worker in self._pool.living if worker.busy]
+        mark = self._counters.messages, [(w.pid, w.status.position, w.status.replayed) for w in busy]
         if mark == before and busy and self._scheduler.starved:
-            self._crew.may_have_lost_a_lock = False
+            self._pool.may_have_lost_a_lock = False
             event = (
                 f"No worker has moved for {_STALL_S:g} s, after one died or was killed. If that one held a "
                 "lock or wrote to a queue that the workers share, they may wait for ever. Pass timeout to "
                 "make that an error, or max_restarts=0 to end the epoch at a worker's death."
             )
             self._deferred.warn("\n".join([event, *self._stacks(busy[:2], "is")]))
-            self._run.ready.put(LOOK_AT_NOTICES)
+            self._shared.ready.put(Signal.WARNING)
         self._progress = mark, now + _STALL_S
         return self._progress[1]

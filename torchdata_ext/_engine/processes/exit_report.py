@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 import signal
 
-from torchdata_ext._engine.processes.handle import Link
+from torchdata_ext._engine.processes.handle import WorkerHandle
+from torchdata_ext._engine.worker import loop
 from torchdata_ext._system.sizes import format_size
 
-
-def who(link: Link, workers: int) -> str:
-    return f"{'The head process' if link.slot == workers else f'Worker {link.slot}'} (pid {link.pid})"
+# Below the worker's loop, a forked process still has the frames that its parent had.
+_LOOP_FILE = re.escape(loop.__name__.replace(".", "/") + ".py")
+_FROM_THE_LOOP_DOWN = re.compile(rf'(?m)^  File ".*{_LOOP_FILE}".*\n(?:  .*\n?)*')
 
 
 def how(code: int | None) -> str:
@@ -21,29 +23,29 @@ def how(code: int | None) -> str:
     return f"was killed by {signal.Signals(-code).name if known else f'signal {-code}'}"
 
 
-def last_reading(link: Link) -> str:
-    if not link.ready:
+def last_reading(worker: WorkerHandle) -> str:
+    if not worker.ready:
         return "It gave no memory reading."
-    latest, growth = link.growth.latest, max(0, link.growth.latest - link.growth.at_start)
+    latest, growth = worker.growth.latest, max(0, worker.growth.latest - worker.growth.at_start)
     return f"Its last memory reading was {format_size(latest)}, {format_size(growth)} above its start."
 
 
-def advice(link: Link, code: int | None) -> str:
+def advice(worker: WorkerHandle, code: int | None) -> str:
     if code == -signal.SIGKILL:
         return (
             "SIGKILL usually means that the system ran out of memory: "
             "lower num_workers, memory_budget or worker_memory_limit."
         )
-    if not link.ready and code is not None and code > 0:
+    if not worker.ready and code is not None and code > 0:
         return (
             "Its traceback is on stderr. Under 'spawn' and 'forkserver' a script must keep its work "
             "under `if __name__ == '__main__':`."
         )
     if code is None:
         return "Its parent process died too, so the cause is not known."
-    return stack(link) or "Run with num_workers=0 to see the fault in the calling process."
+    return stack(worker) or "Run with num_workers=0 to see the fault in the calling process."
 
 
-def stack(link: Link) -> str:
-    text = link.status.stack()
+def stack(worker: WorkerHandle) -> str:
+    text = _FROM_THE_LOOP_DOWN.sub("", worker.status.stack()).strip()
     return text and f"Its stack:\n{text}"

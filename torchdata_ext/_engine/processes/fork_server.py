@@ -4,42 +4,51 @@ It is forked once, before the loader starts a thread, and then runs no user code
 forked safely at any time, whatever threads or CUDA state the training process has gained since, and it
 starts from the same state as the worker that it replaces.
 
-The template collects a worker only when asked, so until then the worker's pid cannot be reused.
+The server collects a worker only when asked, so until then the worker's pid cannot be reused.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import multiprocessing
 import os
 import signal
 import socket
 import traceback
-from typing import Any
+from typing import cast
 
 from torchdata_ext._compat import multiprocessing_compat
-from torchdata_ext._engine.job import Job
 from torchdata_ext._engine.worker import loop
+from torchdata_ext._engine.worker.worker_signals import Handlers
+from torchdata_ext._plan.plan import Job
 from torchdata_ext._system import inherited_pages
 from torchdata_ext._transport.channel import Channel, HasFileno, close_all
 
 _ANSWER_TIMEOUT_S = 60.0
-_NUDGE_S = 0.25  # after which a template that may have been stopped is continued
+_NUDGE_S = 0.25  # a server that is silent for so long gets SIGCONT, in case it has been stopped
+
+
+class Role(enum.Enum):
+    """Which of a plan's jobs a process runs."""
+
+    WORKER = enum.auto()
+    HEAD = enum.auto()
 
 
 class ForkServerLost(Exception):
-    pass
+    """Tells the pool that the fork server has died or does not answer."""
 
 
 class ForkServer:
-    """The loader's handle on that process. The forker owns it."""
+    """The loader's handle on that process. The launcher owns it."""
 
-    def __init__(self, jobs: list[Job], handlers: dict[int, Any]) -> None:
+    def __init__(self, jobs: dict[Role, Job], handlers: Handlers) -> None:
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours, blocking=True)
         ours.settimeout(_NUDGE_S)
         self._process = multiprocessing.get_context("fork").Process(
-            target=_serve, args=(theirs, jobs, handlers), name="torchdata_ext template", daemon=True
+            target=_serve, args=(theirs, jobs, handlers), name="torchdata_ext fork server", daemon=True
         )
         inherited_pages.forget_lookups()
         try:
@@ -48,11 +57,11 @@ class ForkServer:
         except BaseException:
             self._channel.close()
             raise
-        self._pid: Any = self._process.pid
+        self._pid = cast(int, self._process.pid)
 
-    def fork(self, job: int, sock: socket.socket) -> int:
-        answer = self._ask(("fork", job), [sock])
-        if isinstance(answer, OSError):
+    def fork(self, role: Role, sock: socket.socket) -> int:
+        answer = self._ask(("fork", role), [sock])
+        if isinstance(answer, OSError):  # the fork has failed
             raise answer
         return answer
 
@@ -64,7 +73,7 @@ class ForkServer:
     def lost(self) -> bool:
         return self._channel.socket.fileno() < 0
 
-    def _ask(self, request: tuple[str, int], files: list[HasFileno]) -> Any:
+    def _ask(self, request: tuple[str, Role | int], files: list[HasFileno]) -> int:
         if self.lost:
             raise ForkServerLost
         with contextlib.suppress(EOFError, OSError):
@@ -84,7 +93,7 @@ class ForkServer:
             multiprocessing_compat.collect(self._process)
 
 
-def _serve(sock: socket.socket, jobs: list[Job], handlers: dict[int, Any]) -> None:
+def _serve(sock: socket.socket, jobs: dict[Role, Job], handlers: Handlers) -> None:
     channel = Channel(sock, blocking=True)
     _plugs = loop.prepare_fork(handlers)
     while True:

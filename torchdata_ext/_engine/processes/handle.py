@@ -7,21 +7,24 @@ import io
 import os
 import select
 import socket
-from collections import deque
-from typing import Any
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
+from torchdata_ext._engine.processes.fork_server import Role
 from torchdata_ext._engine.processes.growth import MemoryGrowth
-from torchdata_ext._engine.processes.launcher import ForkLauncher, SpawnLauncher
+from torchdata_ext._engine.processes.launcher import Launcher
 from torchdata_ext._system import forks, shm
 from torchdata_ext._transport.buffers import Buffer
 from torchdata_ext._transport.channel import Channel
 
+_ORPHAN_EXIT_S = 10.0
 
-class Link:
-    def __init__(self, slot: int, job: int, launcher: ForkLauncher | SpawnLauncher) -> None:
-        self.slot = slot
+
+class WorkerHandle:
+    """Starts one process, and holds its channel, status page and lifeline. The ``WorkerPool`` owns it."""
+
+    def __init__(self, launcher: Launcher, role: Role, slot: int, workers: int) -> None:
+        self.role, self.slot = role, slot
         self.alive = True
         self.exit_code: int | None = None
         self.ready = False  # it has started up
@@ -29,42 +32,39 @@ class Link:
         self.retiring = False  # it gets no more tasks, and is replaced once it is idle
         self.stateful = False  # the user's objects in it hold state from earlier epochs
         self.lacks_state = False  # it replaces such a worker
-        self.tasks: deque[Any] = deque()  # the scheduler's records of what awaits a reply
+        self.unanswered = 0  # tasks
         self.growth = MemoryGrowth()
         self._attached: set[int] = set()
         self._pidfd: io.FileIO | None = None
+        name = "the head process" if role is Role.HEAD else f"worker {slot}"
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             near, far = socket.socketpair()
             theirs.enter_context(far)
             self.channel = Channel(ours.enter_context(near), blocking=False)
-            child = launcher.start(job, far)
+            child = launcher.start(role, far)
             ours.callback(child.reap)
-            self.pid, self._reap = child.pid, child.reap
-            # Made after the start, so that no child inherits the far end.
+            self.pid, self._reap, self.name = child.pid, child.reap, f"{name.capitalize()} (pid {child.pid})"
+            # The lifeline is made after the start, so that no child inherits its far end.
             near, far = socket.socketpair()
             self._lifeline = forks.private(ours.enter_context(near))
             # macOS may shut down a socket in flight that no process has open, so it stays until `started`.
             self._far_lifeline = forks.private(ours.enter_context(far))
             page = theirs.enter_context(shm.create(status.BYTES))
-            self.status = status.Status(page)
-            self.status.cells[status.POSITION] = status.NOWHERE
-            self.channel.send(m.Setup(slot), [page, far, *child.files])
+            self.status = status.StatusPage.open(page)
+            self.status.position = status.NOWHERE
+            self.channel.send(m.Setup(slot, workers, name), [page, far, *child.files])
             with contextlib.suppress(AttributeError, OSError):
                 self._pidfd = forks.private(io.FileIO(os.pidfd_open(self.pid)))
             ours.pop_all()
 
     @property
-    def _recalled(self) -> bool:
-        return bool(self.status.cells[status.RECALLED])
-
-    @property
     def available(self) -> bool:
-        return self.begun and not self.retiring and not (self._recalled and self.tasks)
+        return self.begun and not self.retiring and not (self.status.recalled and self.unanswered)
 
     @property
     def busy(self) -> bool:
         """Whether it is in the user's code."""
-        return self.status.cells[status.PHASE] in (status.WORKING, status.RELEASING)
+        return self.status.phase in (status.WORKING, status.RELEASING)
 
     @property
     def sentinel(self) -> int | None:
@@ -77,9 +77,13 @@ class Link:
         self.growth.started(memory)
 
     def send(self, message: object) -> None:
-        if self._recalled and not self.tasks:
-            self.status.cells[status.RECALLED] = 0
+        if self.status.recalled and not self.unanswered:
+            self.status.recalled = False
         self.channel.put(message)
+
+    def submit(self, task: m.Task) -> None:
+        self.send(task)
+        self.unanswered += 1
 
     def recall(self, positions: range) -> bool:
         """If the worker is loading one of these, have it decline its later tasks, and say that it will.
@@ -87,11 +91,10 @@ class Link:
         It leaves its position before it replies, and looks for a recall after that. Here the order is the
         reverse, so at least one of the two sees the other's mark.
         """
-        cells = self.status.cells
-        if cells[status.POSITION] in positions:
-            cells[status.RECALLED] = 1
+        if self.status.position in positions:
+            self.status.recalled = True
             status.fence()
-        return self._recalled and cells[status.POSITION] in positions
+        return bool(self.status.recalled) and self.status.position in positions
 
     def attach(self, buffer: Buffer) -> None:
         if buffer.number not in self._attached:
@@ -105,14 +108,14 @@ class Link:
 
     def ask_to_exit(self) -> bool:
         """Have it exit after its current sample. Say whether it has run any of the user's code."""
-        self.status.cells[status.CANCELLED] = status.DISMISSED
+        self.status.cancelled = status.ALL_EPOCHS
         status.fence()
         with contextlib.suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_RDWR)
-        return self.status.cells[status.PHASE] != status.STARTING
+        return self.status.phase != status.STARTING
 
     def send_signal(self, number: int) -> None:
-        if self.alive:  # so it has not been collected, and the pid is still its own
+        if self.alive:  # then it has not been collected, so the pid is still its own
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
@@ -127,10 +130,10 @@ class Link:
         self.alive = self.begun = False
         self._far_lifeline.close()
         code = self.exit_code = self._reap()
-        if code is None:  # its parent is gone
+        if code is None:  # its parent is gone, so only closing its lifeline can end it
             with contextlib.suppress(OSError):
                 self._lifeline.shutdown(socket.SHUT_WR)
-            self.await_exit(10.0)
+            self.await_exit(_ORPHAN_EXIT_S)
         self.channel.close()
         self._lifeline.close()
         if self._pidfd is not None:

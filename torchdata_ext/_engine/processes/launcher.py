@@ -14,35 +14,38 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torchdata_ext._compat import multiprocessing_compat
-from torchdata_ext._engine import job as jobs
-from torchdata_ext._engine.processes.fork_server import ForkServer, ForkServerLost
+from torchdata_ext._engine import job_pickling
+from torchdata_ext._engine.processes.fork_server import ForkServer, ForkServerLost, Role
 from torchdata_ext._engine.worker import loop, worker_signals
 from torchdata_ext._plan.object_scan import UserObjectScan
+from torchdata_ext._plan.plan import Job
 from torchdata_ext._stages import user_state
 from torchdata_ext._system import forks, inherited_pages
 from torchdata_ext._transport import codec
 
 
 class Child(NamedTuple):
+    """A process that a launcher has started, for its ``WorkerHandle`` to keep."""
+
     pid: int
     files: list[io.FileIO]  # for its Setup message
     reap: Callable[[], int | None]  # kills it unless it is dead; returns its exit code if that is known
 
 
 class ForkLauncher:
-    """Forks workers from a template process. The crew owns it.
+    """Forks workers from a fork server. The ``WorkerPool`` owns it.
 
-    The first ``direct`` workers are forked from this process, as torch's are, and a template is made only
+    The first ``direct`` workers are forked from this process, as torch's are, and a server is started only
     for a replacement. That saves its 5 MiB, but it then starts from this process as it is by that time.
     """
 
-    def __init__(self, work: list[jobs.Job], direct: int) -> None:
-        self._jobs, self._direct = work, direct
-        self._template: ForkServer | None = None
+    def __init__(self, jobs: dict[Role, Job], direct: int) -> None:
+        self._jobs, self._direct = jobs, direct
+        self._server: ForkServer | None = None
         self._look_at_objects() if direct else self.renew()
 
     def _scan(self) -> UserObjectScan:
-        return UserObjectScan(root for job in self._jobs for root in job.part.roots())
+        return UserObjectScan(root for job in self._jobs.values() for root in job.roots())
 
     def _look_at_objects(self) -> None:
         scan = self._scan()
@@ -51,70 +54,81 @@ class ForkLauncher:
         self._handlers = worker_signals.timer_handlers(scan.names)
 
     def renew(self) -> None:
-        """Make a template of the user's objects as they are now."""
+        """Start a fork server that has the user's objects as they are now."""
         self._look_at_objects()
         with worker_signals.blocked():
-            self._template = ForkServer(self._jobs, self._handlers)
+            self._server = ForkServer(self._jobs, self._handlers)
 
     @property
-    def needs_template(self) -> bool:
-        return not self._direct and (self._template is None or self._template.lost)
+    def needs_server(self) -> bool:
+        return not self._direct and (self._server is None or self._server.lost)
 
     def outdated(self) -> bool:
-        """Whether a new template would have other data than the first workers got."""
+        """Whether a new fork server would have other data than the first workers got."""
         return user_state.fingerprint(self._scan()) != self._fingerprint
 
-    def start(self, job: int, sock: socket.socket) -> Child:
-        if (template := self._template) is None:
+    def start(self, role: Role, sock: socket.socket) -> Child:
+        if (server := self._server) is None:
             self._direct -= 1
             inherited_pages.forget_lookups()
             with worker_signals.blocked():
-                return _start("fork", _forked, (sock, self._jobs[job], self._handlers), [])
-        pid = template.fork(job, sock)
+                return _start("fork", _forked, (sock, self._jobs[role], self._handlers), [])
+        pid = server.fork(role, sock)
 
         def reap() -> int | None:
             try:
-                return template.reap(pid)
+                return server.reap(pid)
             except ForkServerLost:
                 return None  # closing its lifeline ends it
 
         return Child(pid, [], reap)
 
     def close(self) -> None:
-        if self._template is not None:
-            self._template.close()
+        if self._server is not None:
+            self._server.close()
 
 
 class SpawnLauncher:
-    def __init__(self, work: list[jobs.Job], method: str) -> None:
-        self._jobs, self._method = work, method
-        multiprocessing.resource_tracker.ensure_running()  # its start would lift the block on SIGINT
-        if method == "forkserver":  # not later from the scheduler's thread, whose block it would pass on
+    """Starts workers under ``"spawn"`` and ``"forkserver"``, from a pickle. The ``WorkerPool`` owns it."""
+
+    def __init__(self, jobs: dict[Role, Job], method: str) -> None:
+        self._jobs, self._method = jobs, method
+        multiprocessing.resource_tracker.ensure_running()  # starting it later would lift the block on SIGINT
+        if method == "forkserver":  # started from the scheduler's thread, it would inherit that block
             multiprocessing.forkserver.ensure_running()
-        self._saved: list[jobs.Saved | None] = []
+        self._saved: dict[Role, job_pickling.PickledJob | None] = {}
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
-            for saved in map(jobs.save, work):
-                self._saved.append(saved)
+            for role, job in jobs.items():
+                saved = self._saved[role] = job_pickling.save(job)
                 if saved:
                     forks.private(saved.file)
             on_error.pop_all()
 
-    def start(self, job: int, sock: socket.socket) -> Child:
-        saved = self._saved[job]
-        arguments = (sock, None, saved.segments) if saved else (sock, jobs.Inherited(self._jobs[job]), [])
+    def start(self, role: Role, sock: socket.socket) -> Child:
+        saved = self._saved[role]
+        arguments = (
+            (sock, None, saved.segments)
+            if saved
+            else (sock, job_pickling.PickledAtStart(self._jobs[role]), [])
+        )
         survived = worker_signals.meant_for_the_caller()
-        # A fork server would pass the block on to the user's own processes.
+        # Not under multiprocessing's fork server, which would pass the block on to the user's own processes.
         with worker_signals.blocked() if self._method == "spawn" else contextlib.nullcontext():
             return _start(self._method, _spawned, (survived, *arguments), [saved.file] if saved else [])
 
     def close(self) -> None:
         while self._saved:
-            if saved := self._saved.pop():
+            if saved := self._saved.popitem()[1]:
                 saved.file.close()
 
 
-def _start(method: str, target: Callable[..., None], arguments: Any, files: list[io.FileIO]) -> Child:
+Launcher = ForkLauncher | SpawnLauncher
+
+
+def _start(
+    method: str, target: Callable[..., None], arguments: tuple[object, ...], files: list[io.FileIO]
+) -> Child:
     context: Any = multiprocessing.get_context(method)
     process = context.Process(target=target, args=arguments, name="torchdata_ext worker", daemon=True)
     multiprocessing_compat.start(process)
@@ -128,7 +142,7 @@ def _start(method: str, target: Callable[..., None], arguments: Any, files: list
     return Child(process.pid, files, reap)
 
 
-def _forked(sock: socket.socket, job: jobs.Job, handlers: dict[int, Any]) -> None:
+def _forked(sock: socket.socket, job: Job, handlers: worker_signals.Handlers) -> None:
     _plugs = loop.prepare_fork(handlers)
     loop.main(sock, job)
 
@@ -139,10 +153,10 @@ def _spawned(survived: set[int], sock: socket.socket, job: bytes | None, shared_
     loop.main(sock, job)
 
 
-def launcher(work: list[jobs.Job], method: str | None, direct: int) -> ForkLauncher | SpawnLauncher:
+def make_launcher(jobs: dict[Role, Job], method: str | None, direct: int) -> Launcher:
     method = (
         method
         or multiprocessing.get_start_method(allow_none=True)
         or multiprocessing.get_all_start_methods()[0]
     )
-    return ForkLauncher(work, direct) if method == "fork" else SpawnLauncher(work, method)
+    return ForkLauncher(jobs, direct) if method == "fork" else SpawnLauncher(jobs, method)

@@ -7,34 +7,30 @@ import select
 import time
 
 from torchdata_ext._engine.errors import CANNOT_REBUILD, WorkerError
-from torchdata_ext._engine.job import Job
-from torchdata_ext._engine.processes.fork_server import ForkServerLost
-from torchdata_ext._engine.processes.handle import Link
-from torchdata_ext._engine.processes.launcher import ForkLauncher, launcher
+from torchdata_ext._engine.processes.fork_server import ForkServerLost, Role
+from torchdata_ext._engine.processes.handle import WorkerHandle
+from torchdata_ext._engine.processes.launcher import ForkLauncher, make_launcher
 from torchdata_ext._engine.processes.waker import Waker
-from torchdata_ext._plan.plan import Plan
+from torchdata_ext._plan.parts import HeadProcess
+from torchdata_ext._plan.plan import Plan, TorchPlan
 
 STOP_GRACE_S = 5.0  # for a worker to finish its sample and run its finalizers, as under torch
-_TEMPLATE_TRIES = 5
+_FORK_SERVER_TRIES = 5
 _LONGEST_WAIT_S = 86_400.0  # poll takes a 32-bit count of milliseconds
 
 
 class WorkerPool:
-    """``links`` is indexed by slot: the workers, then the head process if there is one."""
+    """A plan's workers, and its head process if it has one. The scheduler's thread owns it."""
 
     def __init__(self, plan: Plan, method: str | None) -> None:
-        part = plan.tail or plan.replica or plan.fetching
-        assert part is not None
-        jobs = [Job(part, plan.workers)]
-        if plan.head is not None and not plan.head_is_cheap:
-            groups = (plan.tail.batch_size, plan.tail.drop_last) if plan.tail else (1, False)
-            jobs.append(Job(plan.head, plan.workers, groups))
-        self.links: list[Link] = []
-        self._workers, self._slots = plan.workers, plan.workers + len(jobs) - 1
-        self._interchangeable = plan.interchangeable
+        self.workers: list[WorkerHandle] = []  # by slot; a replacement takes its predecessor's
+        self.head: WorkerHandle | None = None
         self.may_have_lost_a_lock = False  # a worker has died or been killed
-        self._as_torch = plan.fetching is not None
-        self._launcher = launcher(jobs, method, direct=plan.workers if self._as_torch else 0)
+        self._plan, self._as_torch = plan, isinstance(plan, TorchPlan)
+        jobs = {Role.WORKER: plan.job}
+        if isinstance(plan.head, HeadProcess):
+            jobs[Role.HEAD] = plan.head
+        self._launcher = make_launcher(jobs, method, direct=plan.workers if self._as_torch else 0)
         if self._as_torch and isinstance(
             self._launcher, ForkLauncher
         ):  # from the caller's thread, as torch does
@@ -45,39 +41,51 @@ class WorkerPool:
                 raise
 
     @property
-    def living(self) -> list[Link]:
-        return [link for link in self.links if link.alive]
+    def all(self) -> list[WorkerHandle]:
+        return self.workers if self.head is None else [*self.workers, self.head]
+
+    @property
+    def living(self) -> list[WorkerHandle]:
+        return [worker for worker in self.all if worker.alive]
 
     def fill(self, mid_epoch: bool) -> None:
-        """Start a process for each slot that has none. They start up side by side."""
+        """Start each process that is missing or dead. They start up side by side."""
         failures = 0
-        while (slot := self._empty_slot()) is not None:
-            if isinstance(self._launcher, ForkLauncher) and self._launcher.needs_template:
+        while (vacancy := self._vacancy()) is not None:
+            if isinstance(self._launcher, ForkLauncher) and self._launcher.needs_server:
                 if mid_epoch and self._can_do_without_more():
                     return
                 self._renew(self._launcher, mid_epoch, failures := failures + 1)
                 continue
+            role, slot, old = vacancy
             with contextlib.suppress(ForkServerLost):
-                link = Link(slot, int(slot == self._workers), self._launcher)
-                link.lacks_state = any(old.stateful or old.lacks_state for old in self.links[slot : slot + 1])
-                self.links[slot : slot + 1] = [link]
+                new = WorkerHandle(self._launcher, role, slot, self._plan.workers)
+                new.lacks_state = old is not None and (old.stateful or old.lacks_state)
+                if role is Role.HEAD:
+                    self.head = new
+                else:
+                    self.workers[slot : slot + 1] = [new]
 
-    def _empty_slot(self) -> int | None:
-        slots = range(self._slots)
-        return next((slot for slot in slots if slot == len(self.links) or not self.links[slot].alive), None)
+    def _vacancy(self) -> tuple[Role, int, WorkerHandle | None] | None:
+        """The role and slot of a process to start, and its predecessor."""
+        for worker in self.workers:
+            if not worker.alive:
+                return Role.WORKER, worker.slot, worker
+        if len(self.workers) < self._plan.workers:
+            return Role.WORKER, len(self.workers), None
+        lacks_head = isinstance(self._plan.head, HeadProcess) and not (self.head and self.head.alive)
+        return (Role.HEAD, 0, self.head) if lacks_head else None
 
     def _can_do_without_more(self) -> bool:
-        workers, head = self.links[: self._workers], self.links[self._workers :]
-        return (
-            self._interchangeable and any(link.alive for link in workers) and all(link.alive for link in head)
-        )
+        has_worker = any(worker.alive for worker in self.workers)
+        return self._plan.interchangeable and has_worker and (self.head is None or self.head.alive)
 
-    def _renew(self, forker: ForkLauncher, mid_epoch: bool, failures: int) -> None:
-        """Replace a dead template. All workers of one epoch must have the same dataset."""
+    def _renew(self, launcher: ForkLauncher, mid_epoch: bool, failures: int) -> None:
+        """Replace a dead fork server. All workers of one epoch must have the same dataset."""
         advice = "The system has probably run out of memory: lower num_workers or memory_budget."
-        if failures >= _TEMPLATE_TRIES:
+        if failures >= _FORK_SERVER_TRIES:
             raise WorkerError(f"The process that forks the workers died {failures} times in a row. {advice}")
-        if forker.outdated():
+        if launcher.outdated():
             if self._as_torch:
                 raise WorkerError(
                     f"A worker died, and the dataset has changed since it started. {CANNOT_REBUILD}"
@@ -88,48 +96,51 @@ class WorkerPool:
                     f"since they started, so a new worker cannot finish this epoch. {advice}"
                 )
             self.dismiss(self.living)
-        forker.renew()
+        launcher.renew()
 
     def forget(self, buffer: int) -> None:
-        for link in self.links:
-            link.forget(buffer)
+        for worker in self.all:
+            worker.forget(buffer)
 
-    def wait(self, waker: Waker, seconds: float | None) -> list[tuple[Link, bool]]:
-        """Send what is queued, then sleep until a link has news. Return those, and which are dead."""
+    def wait(self, waker: Waker, seconds: float | None) -> list[tuple[WorkerHandle, bool]]:
+        """Send what is queued, then sleep until a worker has news. Return those, and which are dead."""
         poller, owners = select.poll(), {}
         poller.register(waker, select.POLLIN)
-        for link in self.living:
-            channel = link.channel
+        for worker in self.living:
+            channel = worker.channel
             channel.flush()
-            owners[channel.socket.fileno()] = link
+            owners[channel.socket.fileno()] = worker
             poller.register(channel.socket, select.POLLIN | (select.POLLOUT if channel.backlog else 0))
-            if link.sentinel is not None:
-                owners[link.sentinel] = link
-                poller.register(link.sentinel, select.POLLIN)
-        news: dict[Link, bool] = {}
+            if worker.sentinel is not None:
+                owners[worker.sentinel] = worker
+                poller.register(worker.sentinel, select.POLLIN)
+        news: dict[WorkerHandle, bool] = {}
         for fd, _ in poller.poll(None if seconds is None else 1000 * min(max(0.0, seconds), _LONGEST_WAIT_S)):
             if fd not in owners:
                 waker.clear()
                 continue
-            link = owners[fd]
-            exited = fd == link.sentinel
-            while not link.channel.ended and link.channel.read() and exited:
-                pass  # all that it sent before it died
-            news[link] = news.get(link, False) or exited or link.channel.ended
+            worker = owners[fd]
+            exited = fd == worker.sentinel
+            while not worker.channel.ended and worker.channel.read() and exited:
+                pass  # read all that it sent before it died
+            news[worker] = news.get(worker, False) or exited or worker.channel.ended
         return list(news.items())
 
-    def dismiss(self, links: list[Link]) -> None:
+    def dismiss(self, workers: list[WorkerHandle]) -> None:
         """Let workers finish their sample and exit by themselves, and kill those that take too long."""
-        waited_for = [link for link in links if link.ask_to_exit()]
+        waited_for = [worker for worker in workers if worker.ask_to_exit()]
         deadline = time.monotonic() + STOP_GRACE_S
-        for link in waited_for:
-            link.await_exit(deadline - time.monotonic())
-        for link in links:
-            self.stop(link)
+        for worker in waited_for:
+            worker.await_exit(deadline - time.monotonic())
+        for worker in workers:
+            self.stop(worker)
 
-    def stop(self, link: Link) -> int | None:
+    def dismiss_head(self) -> None:
+        self.dismiss([worker for worker in self.living if worker is self.head])
+
+    def stop(self, worker: WorkerHandle) -> int | None:
         """End a worker at once, and return its exit code."""
-        code = link.stop()
+        code = worker.stop()
         self.may_have_lost_a_lock |= code != 0
         return code
 

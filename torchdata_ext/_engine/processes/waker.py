@@ -1,41 +1,44 @@
-"""Wake a thread that waits in ``poll``, from any thread or finalizer."""
+"""Wakes a thread that waits in ``poll``, from any thread or finalizer, without a lock."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import socket
-import threading
+import weakref
 
 from torchdata_ext._system import forks, sockets
 
 
-class Waker:
-    def __init__(self) -> None:
-        self._reader, self._writer = map(forks.private, socket.socketpair())
-        self._reader.setblocking(False)
-        self._writer.setblocking(False)
-        self._receiver = sockets.Receiver(self._reader, 4096, 0)
-        self._lock = threading.RLock()  # keeps a write off a descriptor that is being closed
-        self._pid = os.getpid()
-        self.napping = False  # the thread will soon look for news by itself
+class _SocketPair:
+    """Closes when its last user lets go of it, so that no thread can write to a reused descriptor."""
 
-    def fileno(self) -> int:
-        return self._reader.fileno()
+    def __init__(self) -> None:
+        self.reader, self.writer = map(forks.private, socket.socketpair())
+        for end in (self.reader, self.writer):
+            end.setblocking(False)
+            weakref.finalize(self, end.close).atexit = False  # type: ignore[misc]
+
+
+class Waker:
+    """What the scheduler's thread, which owns it, polls beside its workers."""
+
+    def __init__(self) -> None:
+        self.napping = False  # the thread will soon look for news by itself
+        self._pair: _SocketPair | None = _SocketPair()
+        self.fileno, self._pid = self._pair.reader.fileno, os.getpid()
+        self._receiver = sockets.Receiver(self._pair.reader, 4096, 0)
 
     def wake(self) -> None:
-        if not self.napping and self._pid == os.getpid():
-            with self._lock:
-                try:  # noqa: SIM105
-                    sockets.send(self._writer, b"\0")
-                except OSError:  # full, so the thread will wake; or closed
-                    pass
+        if not self.napping and self._pid == os.getpid() and (pair := self._pair) is not None:
+            try:  # noqa: SIM105
+                sockets.send(pair.writer, b"\0")
+            except OSError:  # the socket is full, so the thread will wake anyway
+                pass
 
     def clear(self) -> None:
         with contextlib.suppress(BlockingIOError):
             self._receiver.receive()
 
     def close(self) -> None:
-        with self._lock:
-            self._writer.close()
-            self._reader.close()
+        self._pair = None

@@ -1,117 +1,130 @@
-"""Where a scheduler gets the head's items, a group at a time."""
+"""Where a scheduler gets the head's items, a group at a time. There is one feed for each kind of head."""
 
 from __future__ import annotations
 
+import abc
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import ExceptionWrapper
 from torchdata_ext._engine.scheduling.budget import Budget, SizeEstimate
-from torchdata_ext._engine.scheduling.scheduler import DEEPEST_QUEUE, Context
+from torchdata_ext._engine.scheduling.interfaces import DEEPEST_QUEUE, TaskSource, Worker
+from torchdata_ext._transport.channel import Files
 
-Taken = m.Group | m.Exhausted | Exception | None  # None: not yet
+Fed = m.Group | m.Exhausted | Exception
 
 
-class LocalFeed:
-    """A cheap head, run on demand in the scheduler's thread."""
+class Feed(abc.ABC):
+    """The groups of one epoch, for the scheduler that owns it."""
+
+    @abc.abstractmethod
+    def take(self) -> Fed | None:
+        """The next group, or None if it is not there yet. An empty group stands for no batch."""
+
+    def request(self, ahead: int, starving: bool) -> None:  # noqa: B027
+        """Have up to ``ahead`` groups made in advance, and one in any case if nothing else can move."""
+
+
+class LocalFeed(Feed):
+    """Runs a cheap head on demand, on the scheduler's thread."""
 
     def __init__(self, groups: Iterator[m.Group]) -> None:
         self._groups = groups
 
-    def take(self) -> Taken:
+    def take(self) -> Fed:
         try:
             return next(self._groups, m.Exhausted())
         except Exception as error:
             return error
 
-    def request(self, ahead: int, starving: bool) -> None:
-        """Nothing is made in advance."""
 
-
-class SamplerFeed:
-    """Groups that the consumer's thread makes ahead of need. An empty group stands for no batch."""
+class SamplerFeed(Feed):
+    """A sampler's entries. The consumer's thread appends to ``groups``, and then calls ``wake``."""
 
     def __init__(self) -> None:
-        self.groups: deque[m.Group | m.Exhausted | Exception] = deque()
-        self.wake: Callable[[], None] = lambda: None  # call it after adding
+        self.groups: deque[Fed] = deque()
+        self.wake: Callable[[], None] = lambda: None
 
-    def take(self) -> Taken:
+    def take(self) -> Fed | None:
         return self.groups.popleft() if self.groups else None
-
-    def request(self, ahead: int, starving: bool) -> None:
-        """The consumer decides how far ahead it is."""
 
 
 class _Request(NamedTuple):
+    """A group that a ``RemoteFeed`` has asked for, and the bytes that it has charged for it."""
+
     number: int
     reserved: int
-    unit: None = None
 
 
-class RemoteFeed:
-    """A head in a process of its own. Its groups count against the budget from when they are asked for."""
+class RemoteFeed(Feed, TaskSource):
+    """Asks the head's process for groups, which count against the budget from then on."""
 
-    def __init__(self, context: Context, budget: Budget, skip: int = 0, digest: int | None = None) -> None:
-        self.received, self._digest = skip, digest
-        self._context, self._budget = context, budget
+    def __init__(self, serial: int, budget: Budget, start: m.Replay, task_text: str) -> None:
+        self.received = start  # what a new head process would have to replay
+        self._serial, self._budget, self._task_text = serial, budget, task_text
+        self._head: Worker | None = None
         self._size = SizeEstimate()
+        self._requests: deque[_Request] = deque()
         self._waiting: deque[m.Group] = deque()
         self._end: m.Exhausted | Exception | None = None
 
-    @property
-    def ended(self) -> bool:
-        return self._end is not None
-
-    def replay(self) -> m.Replay:
-        return m.Replay(self._digest, self._context.head_began_with)
-
-    def take(self) -> Taken:
+    def take(self) -> Fed | None:
         if not self._waiting:
             return self._end
         self._budget.charged -= self._waiting[0].nbytes
         return self._waiting.popleft()
 
     def request(self, ahead: int, starving: bool) -> None:
-        """Have up to ``ahead`` groups waiting or on their way; one regardless, if nothing else can move."""
-        link, budget = self._context.links[self._context.workers], self._budget
-        while link.available and not self.ended and len(link.tasks) < DEEPEST_QUEUE:
-            coming, size = len(link.tasks) + len(self._waiting), self._size.value
-            urgent = starving and not coming
+        head, budget, requests = self._head, self._budget, self._requests
+        while head is not None and head.available and self._end is None and len(requests) < DEEPEST_QUEUE:
+            coming, size = len(requests) + len(self._waiting), self._size.value
+            urgent, number = starving and not coming, self.received.results + len(requests)
             if not urgent and (coming >= ahead or size is None or size > budget.free):
                 return
-            if link.tasks and link.tasks[-1].number != self.received + len(link.tasks) - 1:
-                return  # one was handed back; so will the rest be
+            if requests and requests[-1].number != number - 1:
+                return  # the head has declined one, and so will decline the rest
             budget.charged += size or 0
             allowance = None if urgent else (size or 0) + budget.free // (2 * DEEPEST_QUEUE)
-            number = self.received + len(link.tasks)
-            link.send(m.Emit(number, None, allowance))
-            link.tasks.append(_Request(number, size or 0))
-
-    def on_reply(self, link: Any, reply: m.Reply) -> None:
-        self._budget.charged -= link.tasks.popleft().reserved
-        if isinstance(reply.result, ExceptionWrapper):
-            self._end = self._end or reply.result.rebuild()
-        elif isinstance(reply.result, m.Exhausted):
-            self._end = reply.result
-        else:
-            self._size.observe(reply.sample_bytes)
-            if isinstance(reply.result, m.Group):
-                if not self.received and self._context.head_began_with is None:
-                    self._context.head_began_with = reply.result.first
-                self._digest = reply.result.digest
-                self._waiting.append(reply.result)
-                self._budget.charged += reply.result.nbytes
-                self.received += 1
-
-    def on_lost(self, link: Any) -> None:
-        while link.tasks:
-            self._budget.charged -= link.tasks.pop().reserved
-
-    def give_up(self, error: Exception) -> None:
-        self._end = error
+            head.submit(m.Emit(self._serial, number, None, allowance))
+            requests.append(_Request(number, size or 0))
 
     def discard(self) -> None:
+        """Give the budget back all that this has charged."""
+        self.on_lost(self._head)
         while self._waiting:
             self.take()
+
+    def join(self, worker: Worker) -> m.Replay | None:
+        self._head = worker
+        return self.received if self._end is None else None
+
+    def on_reply(self, worker: Worker, reply: m.Reply, files: Files) -> None:
+        result, received = reply.result, self.received
+        self._budget.charged -= self._requests.popleft().reserved
+        if isinstance(result, ExceptionWrapper):
+            self._end = self._end or result.rebuild()
+        elif isinstance(result, m.Exhausted):
+            self._end = result
+        elif isinstance(result, m.Declined):
+            self._size.observe(result.nbytes)
+        elif isinstance(result, m.Group):
+            self._size.observe(result.nbytes)
+            first = result.first if not received.results and received.first is None else received.first
+            self.received = m.Replay(received.results + 1, result.digest, first)
+            self._waiting.append(result)
+            self._budget.charged += result.nbytes
+
+    def on_lost(self, worker: Worker | None) -> None:
+        while self._requests:
+            self._budget.charged -= self._requests.pop().reserved
+
+    def is_awaited(self, worker: Worker) -> bool:
+        return bool(self._requests)
+
+    def doing(self, position: int) -> str:
+        return self._task_text.format(position)
+
+    def give_up(self, worker: Worker, position: int, error: Exception) -> None:
+        self._end = error

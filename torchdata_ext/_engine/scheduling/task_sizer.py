@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import math
 
-from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.scheduling.budget import SizeEstimate
-from torchdata_ext._engine.scheduling.scheduler import DEEPEST_QUEUE
+from torchdata_ext._engine.scheduling.interfaces import DEEPEST_QUEUE
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._transport import rows
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
 
 _TASK_S = 0.008  # long enough that its messages cost little
 _LONGEST_TASK_S = 0.032  # if even the slowest recent samples would fit
-_SLOWEST_FADES = 1 - 1 / 128  # for each task
+_SLOWEST_FADES = 1 - 1 / 128  # for each task, so that one slow sample is forgotten
 _SHORTEST_TASK_S = 0.001  # not worth splitting, even for an idle worker
-_QUEUE_S = 0.016
+_QUEUE_S = 0.016  # of work to keep queued for each worker
 _LOOSE_TASK_BYTES = 4 << 20  # samples outside rows wait in the worker's heap until the task ends
-_SETTLED_BATCHES = 4
+_SETTLED_BATCHES = 4  # of one shape, after which a layout that has changed is used again
 
 
 class TaskSizer:
+    """Sizes a pooled plan's tasks by the time and bytes of its samples. The scheduler's thread owns it."""
+
     def __init__(self, tail: Tail, workers: int, timed: bool = False) -> None:
         self.seconds: float | None = None  # for one sample
         self.loose = SizeEstimate()  # bytes of a whole sample
@@ -28,40 +29,43 @@ class TaskSizer:
         self.task_s = 0.0  # what the latest task is expected to take
         self.depth = 2  # tasks to keep queued for a worker
         self.indivisible = tail.in_turn  # samples cannot leave the worker that loads them
-        self._tail, self._workers = tail, workers
+        self.tail, self._workers = tail, workers
         # A timeout must come after every batch before the one that hangs, and a bundle would hold some back.
         regular = not tail.sizes_vary and tail.batch_size % tail.grain == 0
         self._can_bundle = tail.only_joins and regular and not timed
         self._slowest_s = 1e-7
         self._layout: bytes | None = None
-        self._doubt = -1  # samples that must still agree before the layout is used; -1 before the first
+        self._unconfirmed = -1  # samples that must still agree before the layout is used; -1 before the first
 
     @property
     def layout(self) -> bytes | None:
         """The layout to give the next batch its rows by. Shapes that keep changing get none."""
-        return self._layout if self._doubt == 0 else None
+        return self._layout if self._unconfirmed == 0 else None
 
-    def observe(self, reply: m.Reply, samples: int, loose: int) -> None:
-        seconds = reply.busy_s / samples
+    def observe(
+        self, busy_s: float, samples: int, sample_bytes: int, loose: bool, layout: bytes | None
+    ) -> None:
+        """Learn from a task that has loaded so many samples. ``loose`` says that some are not in rows."""
+        seconds = busy_s / samples
         self.seconds = seconds if self.seconds is None else self.seconds + (seconds - self.seconds) / 8
         self._slowest_s = max(seconds, self._slowest_s * _SLOWEST_FADES, 1e-7)
-        (self.loose if loose else self.plain).observe(reply.sample_bytes)
-        if not (loose and self._tail.stacks):
+        (self.loose if loose else self.plain).observe(sample_bytes)
+        if not (loose and self.tail.stacks):
             return
-        if self._doubt < 0:
-            self._layout, self._doubt = reply.layout, 0
-        elif _same(reply.layout, self._layout):
-            self._doubt = max(0, self._doubt - samples)
+        if self._unconfirmed < 0:
+            self._layout, self._unconfirmed = layout, 0
+        elif _same(layout, self._layout):
+            self._unconfirmed = max(0, self._unconfirmed - samples)
         else:
-            self._layout, self._doubt = reply.layout, _SETTLED_BATCHES * self._tail.batch_size
+            self._layout, self._unconfirmed = layout, _SETTLED_BATCHES * self.tail.batch_size
 
-    def chunk(self, size: int, window: int, loose: bool) -> int:
+    def chunk(self, size: int, prefetch_depth: int, loose: bool) -> int:
         """How many samples of a batch of ``size`` the next task gets."""
-        grain = self._tail.grain
+        grain = self.tail.grain
         if self.indivisible or self.seconds is None:
             return size if self.indivisible else grain
         seconds = max(self.seconds, 1e-7)
-        shared = max(window * size / (2 * self._workers), _SHORTEST_TASK_S / seconds)
+        shared = max(prefetch_depth * size / (2 * self._workers), _SHORTEST_TASK_S / seconds)
         most = min(max(_TASK_S / seconds, _LONGEST_TASK_S / self._slowest_s), shared)
         if loose:
             most = min(most, _LOOSE_TASK_BYTES / max(1, self.loose.value or 0))
@@ -69,13 +73,13 @@ class TaskSizer:
         self._expect(even * seconds)
         return math.ceil(even / grain) * grain
 
-    def bundle(self, window: int) -> int:
+    def bundle(self, prefetch_depth: int) -> int:
         """How many batches the next task may get, if they go into rows. Each counts as a task of its own."""
-        tail, plain = self._tail, self.plain.value
+        tail, plain = self.tail, self.plain.value
         if self.seconds is None or plain is None or self.indivisible or not self._can_bundle:
             return 1
         batch_s = max(self.seconds, 1e-7) * tail.batch_size
-        count = min(int(_TASK_S / batch_s), DEEPEST_QUEUE // 2, window // (4 * self._workers))
+        count = min(int(_TASK_S / batch_s), DEEPEST_QUEUE // 2, prefetch_depth // (4 * self._workers))
         if count < 2 or plain * tail.batch_size >= COPY_BELOW_BYTES:
             return 1
         self._expect(batch_s)

@@ -1,4 +1,4 @@
-"""The plan of ``mode="torch"``: the sampler's entry n goes to worker n modulo their count.
+"""The scheduler of ``mode="torch"``: the sampler's entry n goes to worker n modulo their count.
 
 A worker's generators run on, so it must make exactly the batches that torch's would, in the same order:
 all that the consumer has read from the sampler, even after a ``break``, and no others.
@@ -7,47 +7,39 @@ all that the consumer has read from the sampler, even after a ``break``, and no 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import CANNOT_REBUILD
 from torchdata_ext._engine.scheduling.budget import Budget
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
-from torchdata_ext._engine.scheduling.replicas import ReplicaScheduler, Turn
-from torchdata_ext._engine.scheduling.scheduler import Context, Link
-from torchdata_ext._transport import rows
+from torchdata_ext._engine.scheduling.interfaces import SchedulerContext, Worker
+from torchdata_ext._engine.scheduling.replicas import ReplicaScheduler, ShardBatch
+from torchdata_ext._engine.scheduling.scheduler import Outcome
 from torchdata_ext._transport.channel import Files
-from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
+from torchdata_ext._transport.payloads import BufferRange
 
 _MOST_LOGGED_BYTES = 8 << 20
 
 
 class TorchScheduler(ReplicaScheduler):
-    """Serves one epoch. The scheduler's thread owns it."""
+    """Gives the sampler's entries to the workers in turn, and logs them while a replay could rebuild one."""
 
     def __init__(
-        self,
-        context: Context,
-        budget: Budget,
-        publish: Callable[[Any], None],
-        supply: SamplerFeed,
-        first: bool,
+        self, context: SchedulerContext, budget: Budget, publish: Callable[[Outcome], None], feed: SamplerFeed
     ) -> None:
-        """``first`` says that the workers are new, so that a replay of this epoch can rebuild one."""
         super().__init__(context, budget, publish, None)
-        self._supply = supply
-        self._spare: list[Any] = []  # entries that a stream which has ended did not use
-        self._fed_out = self.draining = False
-        self._log: list[list[Any]] | None = [[] for _ in range(context.workers)] if first else None
+        self._feed, self._fed_out, self.draining = feed, False, False
+        self._entries: dict[int, bytes] = {}  # of the batches that have not come, by index
+        self._spare: list[bytes] = []  # entries that a stream which has ended did not use
+        # Only in the workers' first epoch do this epoch's entries decide their whole state.
+        self._log: list[list[bytes]] | None = [[] for _ in self._tasks] if context.serial == 1 else None
         self._logged_bytes = 0
 
-    def begin(self, link: Link) -> int | None:
-        return None if link.slot in self._lost_for_good else self._received[link.slot]
+    def join(self, worker: Worker) -> m.TorchReplay | None:
+        replay = m.TorchReplay(self._log[worker.slot] if self._log else (), self._digests[worker.slot])
+        return None if worker.slot in self._lost_for_good else replay
 
-    def replay(self, link: Link) -> m.Replay:
-        return m.Replay(self._digests[link.slot], entries=self._log[link.slot] if self._log else ())
-
-    def cannot_replace(self, link: Link) -> str | None:
+    def cannot_replace(self) -> str | None:
         return CANNOT_REBUILD if self._log is None else None
 
     def drain(self) -> None:
@@ -62,55 +54,46 @@ class TorchScheduler(ReplicaScheduler):
 
     def _exhausted(self) -> bool:
         """A replacement must join this epoch even if nothing is left, since no later one can rebuild it."""
-        links = (link for link in self.context.links if link.slot not in self._lost_for_good)
-        return self._all_dealt() and not any(link.lacks_state for link in links)
+        workers = (worker for worker in self.context.workers if worker.slot not in self._lost_for_good)
+        return self._all_given_out() and not any(worker.lacks_state for worker in workers)
 
-    def _all_dealt(self) -> bool:
-        used_up = self.draining and not (self._spare or self._supply.groups)
+    def _all_given_out(self) -> bool:
+        used_up = self.draining and not (self._spare or self._feed.groups)
         return self._fed_out or used_up or not self._rotation
 
-    def _open_one(self) -> Turn | None:
-        if self._all_dealt():
+    def _open_one(self) -> ShardBatch | None:
+        if self._all_given_out():
             return None
-        group = m.Group([self._spare.pop()], 0) if self._spare else self._supply.take()
+        group = m.Group([self._spare.pop()], 0) if self._spare else self._feed.take()
         if not isinstance(group, m.Group):
             self._fed_out = group is not None
             return None
-        unit = super()._open_one()
-        assert unit is not None
-        (unit.entry,) = group.items
-        return unit
+        (self._entries[self._index],) = group.items
+        return super()._open_one()
 
-    def _may_start_unsized(self, unit: Turn, link: Link) -> bool:
-        return not link.tasks
+    def _task(self, batch: ShardBatch, space: BufferRange | None, allowance: int | None) -> m.Fetch:
+        return m.Fetch(self.context.serial, batch.number, space, allowance, self._entries[batch.index])
 
-    def _accept(self, unit: Turn, reply: m.Reply, files: Files) -> None:
-        self._remember(unit)
-        piece = reply.result
-        if not isinstance(piece, BatchSlice):
-            super()._accept(unit, reply, files)
-            return
-        assert reply.layout is not None
-        payload = self._receive(unit, piece.payload, files)
-        self.context.output.observe(reply.sample_bytes)
-        row_bytes = rows.layout(reply.layout).row_bytes * piece.length
-        self._complete(
-            unit, [piece._replace(payload=payload)], RowBuffer(reply.layout, payload.buffer), row_bytes
-        )
+    def _may_start_unsized(self, batch: ShardBatch) -> bool:
+        return not self._tasks[batch.slot]
 
-    def _remember(self, unit: Turn) -> None:
-        self._logged_bytes += len(unit.entry)
+    def _accept(self, batch: ShardBatch, result: m.Emitted | m.EmittedRows | m.Skipped, files: Files) -> None:
+        self._remember(batch.slot, self._entries.pop(batch.index))
+        super()._accept(batch, result, files)
+
+    def _remember(self, slot: int, entry: bytes) -> None:
+        self._logged_bytes += len(entry)
         if self._log is not None and self._logged_bytes <= _MOST_LOGGED_BYTES:
-            self._log[unit.slot].append(unit.entry)
+            self._log[slot].append(entry)
         else:
             self._log = None
 
     def _drop(self, slot: int) -> None:
-        unused = [unit for unit in self._open if unit.slot == slot and unit.outcome is None]
+        unused = [self._entries.pop(b.index) for b in self._open if b.slot == slot and b.outcome is None]
         if unused:  # a replay must run the stream to its end too
-            self._remember(unused[0])
-        self._spare += [unit.entry for unit in unused]
+            self._remember(slot, unused[0])
+        self._spare += unused
         super()._drop(slot)
 
-    def doing(self, link: Link, position: int) -> str:
+    def doing(self, position: int) -> str:
         return f"making its batch {position}"

@@ -1,4 +1,4 @@
-"""A worker's end of its channel. A prefetching pipe asks for dispatched items from a thread of its own."""
+"""A worker's end of its channel."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from torchdata_ext._transport.channel import Channel, Files, HasFileno
 
 
 class WorkerConnection:
+    """Lets a worker's loop, which owns it, share its channel with the thread of a prefetching pipe."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._sending = threading.Lock()
         self._changed = threading.Condition()
         self._reading = False
-        self._orders: deque[tuple[Any, Files]] = deque()
-        self._deals: deque[m.Deal] = deque()
+        self._messages: deque[tuple[object, Files]] = deque()
+        self._dispatched: deque[m.DispatchedItems] = deque()
         self._ends = 0  # the End messages that have come
         self._begun_at = 0  # their count when the epoch being served began
 
@@ -26,32 +28,32 @@ class WorkerConnection:
         with self._sending:
             self._channel.send(message, files)
 
-    def receive(self) -> tuple[Any, Files]:
-        """The next message that is no Deal."""
-        if not self._orders:
-            self._await(self._orders.__len__)
-        return self._orders.popleft()
+    def receive(self) -> tuple[object, Files]:
+        """The next message other than DispatchedItems."""
+        if not self._messages:
+            self._await(self._messages.__len__)
+        return self._messages.popleft()
 
     def begin_epoch(self) -> None:
         with self._changed:
-            self._begun_at = self._ends - sum(isinstance(order, m.End) for order, _ in self._orders)
+            self._begun_at = self._ends - sum(isinstance(message, m.End) for message, _ in self._messages)
 
-    def dealt(self) -> Iterator[Any]:
-        """The boxed items that the loader deals to this worker, until they or the epoch end."""
+    def dispatched(self) -> Iterator[Any]:
+        """The boxed items that the loader dispatches to this worker, until they or the epoch end."""
         epoch = self._begun_at
         while True:
-            with self._changed:  # so that no Need follows the epoch's Ended
+            with self._changed:  # so that no NeedItems follows the epoch's Ended
                 if self._ends != epoch:
                     return
-                self.send(m.Need())
-            self._await(lambda: self._deals or self._ends != epoch)
+                self.send(m.NeedItems())
+            self._await(lambda: self._dispatched or self._ends != epoch)
             with self._changed:
-                items = self._deals.popleft().items if self._ends == epoch else None
-            if items is None:
+                items = self._dispatched.popleft().items if self._ends == epoch else []
+            if not items:
                 return
             yield from items
 
-    def _await(self, arrived: Callable[[], Any]) -> None:
+    def _await(self, arrived: Callable[[], object]) -> None:
         """Read until ``arrived``, or wait while another thread reads."""
         while True:
             with self._changed:
@@ -70,11 +72,11 @@ class WorkerConnection:
                         self._sort(entry)
                     self._changed.notify_all()
 
-    def _sort(self, entry: tuple[Any, Files]) -> None:
-        if isinstance(entry[0], m.Deal):
-            self._deals.append(entry[0])
+    def _sort(self, entry: tuple[object, Files]) -> None:
+        if isinstance(entry[0], m.DispatchedItems):
+            self._dispatched.append(entry[0])
             return
-        self._orders.append(entry)
+        self._messages.append(entry)
         if isinstance(entry[0], m.End):
             self._ends += 1
-            self._deals.clear()
+            self._dispatched.clear()

@@ -1,37 +1,64 @@
-"""What the roles of a worker share. ``Host`` is what they need of its loop."""
+"""The interface between a worker's loop and the handler that does one plan's tasks."""
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine.errors import CannotPool, Unsendable, unsendable
-from torchdata_ext._plan import branch
-from torchdata_ext._transport import codec, items, payloads
+from torchdata_ext._engine import status
+from torchdata_ext._engine.errors import Unsendable, unsendable
+from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._stages.meter import Meter
+from torchdata_ext._stages.user_state import StateWatch
+from torchdata_ext._transport import codec
 from torchdata_ext._transport.channel import Files
+from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
-Answer = tuple[m.Reply, Files]
+Answer = tuple[m.Result, Files]
+_Task = TypeVar("_Task")
+_Replay = TypeVar("_Replay")
 
 
 class Cancelled(BaseException):
-    """The epoch was abandoned."""
+    """Unwinds a task whose epoch has been abandoned. The worker's loop catches it."""
 
 
 class Host(Protocol):
-    name: str
-    buffers: payloads.WorkerBuffers
+    """What a handler needs of the loop that owns it."""
 
-    @property
-    def recalled(self) -> bool: ...
+    name: str
+    buffers: WorkerBuffers
+    page: status.StatusPage
 
     def check(self, position: int, cancellable: bool = True) -> None: ...
-
-    def replayed(self) -> None: ...
 
     def warn(self, topic: str, text: str) -> None: ...
 
     def dispatched(self) -> Iterator[Any]: ...
+
+
+class TaskHandler(abc.ABC, Generic[_Task, _Replay]):
+    """Does the tasks of one kind of plan. A worker's loop owns one for its whole life."""
+
+    meter: Meter
+    state: StateWatch | None = None  # if the user's objects may carry state that a new worker would lack
+
+    @abc.abstractmethod
+    def begin(self, epoch: Epoch, replay: _Replay) -> None: ...
+
+    @abc.abstractmethod
+    def run(self, task: _Task) -> Answer: ...
+
+    @abc.abstractmethod
+    def end(self, release: bool) -> None: ...
+
+    def look_ahead(self) -> None:
+        """Use the time after a reply."""
+
+    def close(self) -> None:
+        """Let an unfinished stream's ``finally`` clauses run."""
 
 
 def pack(value: Any, stage: str, shown: Any) -> codec.Packed:
@@ -40,22 +67,3 @@ def pack(value: Any, stage: str, shown: Any) -> codec.Packed:
     except Exception as error:
         fix = "End the graph with a map that turns it into tensors, arrays or plain data."
         raise Unsendable(unsendable(shown, stage, error, fix)) from None
-
-
-def boxed_groups(source: Iterator[Any], size: int, drop_last: bool, stage: str) -> Iterator[m.Group]:
-    """Gather a head's items into the groups that become batches."""
-
-    def box(item: Any) -> Any:
-        if type(item) is int:
-            return item
-        try:
-            return items.box(item)
-        except Exception as error:
-            fix = (
-                "Move sharding_filter() or sharding_round_robin_dispatch() before the stage that makes it, "
-                "or use sharding_filter() with mode='replicas'."
-            )
-            raise CannotPool(unsendable(item, stage, error, fix)) from None
-
-    for group in branch.groups(map(box, source), size, drop_last):
-        yield m.Group(group, items.size(group))

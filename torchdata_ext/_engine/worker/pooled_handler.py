@@ -7,22 +7,25 @@ import pickle
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import ExceptionWrapper, Unsendable
-from torchdata_ext._engine.job import Job
-from torchdata_ext._engine.worker.handler import Answer, Cancelled, Host, pack
+from torchdata_ext._engine.worker.handler import Answer, Cancelled, Host, TaskHandler, pack
 from torchdata_ext._plan import splitting
-from torchdata_ext._plan.tail import Tail, TailRunner
+from torchdata_ext._plan.tail import Tail
+from torchdata_ext._rng.generators import AnyGenerator
+from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._stages.tail_runner import TailRunner
+from torchdata_ext._stages.user_state import StateWatch
 from torchdata_ext._transport import codec, delivery, items, payloads, rows
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
 from torchdata_ext._transport.measure import added_size
-from torchdata_ext._transport.row_batch import rows_in
+from torchdata_ext._transport.payloads import BufferRange, Payload
 
-_LONGEST_BUNDLE_S = 0.05  # then the batches that are done are sent, and the rest handed back
+_LONGEST_BUNDLE_S = 0.05  # then the batches that are done are sent, and the rest declined
 _LATE_GENERATOR = (
     "Loading has made a random generator and kept it, so its draws depend on which worker gets which sample, "
     "not on the seed. Make it in __init__, use torchdata_ext.rng(), or pass mode='replicas'."
@@ -33,57 +36,51 @@ def _no_rows(row: int, sample: Any) -> None:
     return None
 
 
-class Pooled:
-    def __init__(self, host: Host, job: Job, slot: int) -> None:
-        assert isinstance(job.part, Tail)
-        self._host, self._tail = host, job.part
-        self._runner = TailRunner(job.part, slot)
-        self.meter = self._runner.meter
-        self._halted = -1
-        # Generators that loading has made, once they have been looked for. One worker's draws are in order.
-        self._made: list[Any] | None = None if job.workers > 1 and not job.part.in_turn else []
+class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
+    """Runs a tail on whichever items it is sent, and holds nothing between tasks."""
+
+    def __init__(self, host: Host, tail: Tail, setup: m.Setup) -> None:
+        self._host, self._tail, self._runner = host, tail, TailRunner(tail, setup.slot)
+        self.meter, self.state = self._runner.meter, StateWatch(tail.roots) if tail.in_turn else None
+        self._halted = -1  # the revision of the task that went over its allowance
+        # The generators that loading has made, or None until they have been looked for after the first task.
+        # They do no harm where the order of a worker's samples is fixed.
+        self._made: list[AnyGenerator] | None = None if setup.workers > 1 and not tail.in_turn else []
         self._has_loaded = False
-        self._last_stage = ["the source", *job.part.flow()][-1]
-        self._last_item_stage = job.part.item_stages[-1].name if job.part.item_stages else "the source"
+        self._last_stage = ["the source", *tail.flow()][-1]
+        self._last_item_stage = tail.item_stages[-1].name if tail.item_stages else "the source"
 
-    def roots(self) -> list[Any]:
-        return self._tail.roots()
-
-    def begin(self, begin: m.Begin) -> None:
+    def begin(self, epoch: Epoch, replay: m.Replay) -> None:
         self._halted = -1
-        self._runner.begin(begin.epoch)
+        self._runner.begin(epoch)
 
     def look_ahead(self) -> None:
-        """A pooled worker holds nothing between tasks."""
         if self._made is None and self._has_loaded:
-            self._made = self._runner.new_generators()
+            self._made = self._runner.randomness.unknown_generators()
 
     def end(self, release: bool) -> None:
-        if self._made:  # one that is still there was not made for a single sample
+        if self._made:  # a generator that is still there at the end was not made for a single sample
             made, self._made = self._made, []
-            if set(map(id, made)) & set(map(id, self._runner.new_generators())):
+            if set(map(id, made)) & set(map(id, self._runner.randomness.unknown_generators())):
                 self._host.warn("generator", _LATE_GENERATOR)
         if release:
             self._runner.release()
-
-    def close(self) -> None:
-        """It has nothing open."""
 
     def run(self, task: m.Load | m.LoadSeveral | m.Finish) -> Answer:
         return self._load_several(task) if isinstance(task, m.LoadSeveral) else self._attempt(task)
 
     def _attempt(self, task: m.Load | m.Finish, samples: Iterator[Any] | None = None) -> Answer:
-        if self._host.recalled or (task.allowance is not None and task.revision <= self._halted):
-            return m.Reply(None), []
+        if self._host.page.recalled or (task.allowance is not None and task.revision <= self._halted):
+            return m.Declined(), []
         try:
-            reply, files = self._load(task, samples) if isinstance(task, m.Load) else self._finish(task)
+            result, files = self._load(task, samples) if isinstance(task, m.Load) else self._finish(task)
         except Cancelled:
             raise
         except BaseException as error:
-            return m.Reply(ExceptionWrapper.capture(error, self._host.name)), []
-        if reply.halted:
+            return ExceptionWrapper.capture(error, self._host.name), []
+        if isinstance(result, (m.Loaded, m.Finished)) and result.halted:
             self._halted = task.revision
-        return reply, files
+        return result, files
 
     def _samples(self, boxed: list[Any], position: int) -> Iterator[Any]:
         return self._runner.samples(items.unbox_all(boxed), position, len(boxed))
@@ -92,26 +89,27 @@ class Pooled:
         size, limits = self._tail.batch_size, (task.allowance, task.revision, False)
         # Boxed items are left to their own batch, since opening one can fail.
         samples = self._samples(task.items, task.batch * size) if items.all_ints(task.items) else None
-        results: list[Any] = []
+        leaves: list[bytes] = []
+        others: list[m.Result] = []
         largest, overdue_at = 0, time.monotonic() + _LONGEST_BUNDLE_S
         for number, buffer in enumerate(task.buffers):
             chunk, target = task.items[number * size : (number + 1) * size], RowBuffer(task.layout, buffer)
-            load = m.Load(task.batch + number, size, 0, chunk, target, None, False, *limits)
-            reply, files = self._attempt(load, samples)
-            piece = reply.result
-            if reply.halted or not isinstance(piece, BatchSlice) or piece.loose or piece.payload.spans:
-                results.append(reply)
+            load = m.Load(task.serial, task.batch + number, size, 0, chunk, target, None, False, *limits)
+            result, files = self._attempt(load, samples)
+            part = result.content if isinstance(result, m.Loaded) and not result.halted else None
+            if not isinstance(part, BatchSlice) or part.loose or part.payload.spans:
+                others.append(result)
                 break
-            results.append(piece.payload.stream)
-            largest = max(largest, reply.sample_bytes)
+            leaves.append(part.payload.stream)
+            largest = max(largest, cast(m.Loaded, result).sample_bytes)
             if time.monotonic() > overdue_at:
                 break
-        results += [m.Reply(None)] * (len(task.buffers) - len(results))
-        return m.Reply(m.Several(results), largest), files
+        others += [m.Declined()] * (len(task.buffers) - len(leaves) - len(others))
+        return m.LoadedSeveral(leaves, largest, others), files
 
     def _load(self, task: m.Load, samples: Iterator[Any] | None) -> Answer:
         host, tail = self._host, self._tail
-        target = None if task.rows is None else rows_in(self._host.buffers, task.rows, task.size)
+        target = None if task.rows is None else host.buffers.rows_of(task.rows, task.size)
         plain_bytes = target and target.layout.plain_bytes
         if task.rows is not None and target is not None:
             for offset, row_bytes in target.large_fields:
@@ -147,51 +145,46 @@ class Pooled:
                     break
         described = rows.describe(entries[loose[0] - task.start]) if loose and tail.stacks else None
         per_sample = largest if halted else -(-held // len(entries))
-        result: BatchSlice | payloads.Payload
         if task.finish and len(entries) == task.size:
             host.check(status.finishing(task.batch))
-            result, files = self._send(self._runner.join(entries, task.batch), task.room)
-            halted = halted or (task.allowance is not None and result.extent > task.allowance)
-        elif task.finish and (refusal := self._refuse_to_send(entries)):  # the budget has cut it short
+            payload, files = self._send(self._runner.join(entries, task.batch), task.space)
+            return m.Loaded(payload, per_sample, halted or _is_over(payload, task), described), files
+        if task.finish and (refusal := self._refuse_to_send(entries)):  # the budget has cut it short
             return refusal
-        else:
-            try:
-                numbers_only = plain_bytes and not loose
-                packed = (
-                    codec.Packed(pickle.dumps(entries, 5), [])
-                    if numbers_only
-                    else pack(entries, self._last_item_stage, entries[0])
-                )
-            except Unsendable:
-                if tail.only_joins:
-                    raise
-                return m.Reply(m.Indivisible("its samples cannot be pickled")), []
-            payload, files = host.buffers.place(packed, task.room)
-            result = BatchSlice(task.start, len(entries), payload, frozenset(loose))
-            per_sample = max(per_sample, -(-payload.extent // len(entries)))
-        return m.Reply(result, per_sample, halted, described), files
+        try:
+            if plain_bytes and not loose:  # numbers alone, for which plain pickle is quicker
+                packed = codec.Packed(pickle.dumps(entries, 5), [])
+            else:
+                packed = pack(entries, self._last_item_stage, entries[0])
+        except Unsendable:
+            if tail.only_joins:
+                raise
+            return m.Indivisible("its samples cannot be pickled"), []
+        payload, files = host.buffers.place(packed, task.space)
+        part = BatchSlice(task.start, len(entries), payload, frozenset(loose))
+        return m.Loaded(part, max(per_sample, -(-payload.extent // len(entries))), halted, described), files
 
     def _refuse_to_send(self, samples: list[Any]) -> Answer | None:
         """An answer, if the user's code could tell that these samples have left this worker."""
         if self._tail.splits_anything:
             return None
         odd = splitting.not_plain(samples, () if self._tail.only_joins else self._runner.scan.objects)
-        return (m.Reply(m.Indivisible(f"its samples hold {odd}")), []) if odd else None
+        return (m.Indivisible(f"its samples hold {odd}"), []) if odd else None
 
-    def _send(self, batch: Any, room: payloads.BufferRange | None) -> tuple[payloads.Payload, Files]:
-        return self._host.buffers.place(pack(batch, self._last_stage, batch), room)
+    def _send(self, batch: Any, space: BufferRange | None) -> tuple[Payload, Files]:
+        return self._host.buffers.place(pack(batch, self._last_stage, batch), space)
 
     def _finish(self, task: m.Finish) -> Answer:
         buffers = self._host.buffers
         self._host.check(status.finishing(task.batch))
         # The user's functions may keep what they are given, and these buffers will be used again.
         read: payloads.Read = buffers.read if self._tail.only_joins else lambda *at: buffers.read(*at).copy()
-        entries = delivery.entries(task.pieces, read)
-        loose = {row for piece in task.pieces for row in piece.loose}
+        entries = delivery.entries(task.slices, read)
+        loose = {row for part in task.slices for row in part.loose}
         if task.rows is None:
             batch = self._runner.join(entries, task.batch)
         else:
-            target = rows_in(self._host.buffers, task.rows, len(entries))
+            target = buffers.rows_of(task.rows, len(entries))
             for row in sorted(loose):  # loaded before the layout was known
                 if (plain := target.write(row, entries[row])) is not None:
                     entries[row] = plain
@@ -204,6 +197,10 @@ class Pooled:
                 batch = self._runner.transform(collated, task.batch)
             else:
                 payload, files = self._send(entries, None)
-                return m.Reply(BatchSlice(0, len(entries), payload, frozenset())), files
-        payload, files = self._send(batch, task.room)
-        return m.Reply(payload, halted=task.allowance is not None and payload.extent > task.allowance), files
+                return m.Finished(BatchSlice(0, len(entries), payload, frozenset())), files
+        payload, files = self._send(batch, task.space)
+        return m.Finished(payload, _is_over(payload, task)), files
+
+
+def _is_over(payload: Payload, task: m.Load | m.Finish) -> bool:
+    return task.allowance is not None and payload.extent > task.allowance

@@ -8,84 +8,87 @@ from typing import Any
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import ExceptionWrapper
-from torchdata_ext._engine.job import Job
+from torchdata_ext._engine.head_groups import boxed_groups
 from torchdata_ext._engine.replay import REPLAY_DIFFERS, DigestingIterator
-from torchdata_ext._engine.worker.handler import Answer, Cancelled, Host, boxed_groups, pack
-from torchdata_ext._plan import branch, graph, pipes
+from torchdata_ext._engine.worker.handler import Answer, Cancelled, Host, TaskHandler, pack
+from torchdata_ext._plan import graph, pipes
+from torchdata_ext._plan.parts import Branch, HeadProcess
+from torchdata_ext._stages.branch_runner import BranchRunner, Raised
+from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._stages.user_state import StateWatch
 from torchdata_ext._transport import codec, items, payloads
 
+_Held = codec.Packed | m.Group | m.Exhausted | m.Skipped | ExceptionWrapper
 _END: Any = object()
 _READ_ONCE = "A source that can be read only once cannot be replayed. It needs a state_dict() of its own."
-_LOOK_EVERY = 64  # results
+_LOOK_EVERY = 64  # results, between looks at the size of shuffle buffers
 
 
-class Stream:
-    """A replica or a head. It makes each result before it is asked, and holds that one alone."""
+class StreamHandler(TaskHandler[m.Emit, m.Replay]):
+    """Runs a replica or a head. It makes each result before it is asked for it, and holds that one alone."""
 
-    def __init__(self, host: Host, job: Job, slot: int) -> None:
-        assert isinstance(job.part, branch.Branch)
-        self._host, self._groups = host, job.groups
-        for pipe in graph.pipes(job.part.root):
+    def __init__(self, host: Host, job: Branch | HeadProcess, setup: m.Setup) -> None:
+        self._host, self._head = host, job if isinstance(job, HeadProcess) else None
+        branch = job.branch if isinstance(job, HeadProcess) else job
+        for pipe in graph.pipes(branch.root):
             if isinstance(pipe, pipes.Junction):
                 pipe.port.open = lambda: map(items.unbox, host.dispatched())
-        self._stage = graph.name(job.part.root)
-        self._runner = branch.BranchRunner(job.part, 0 if job.groups else slot)
-        self.meter = self._runner.meter
+        self._stage, self._runner = graph.name(branch.root), BranchRunner(branch, setup.slot)
+        self.meter, self.state = self._runner.meter, StateWatch(lambda: [self._runner.root])
         self._source = DigestingIterator(iter(()))
         self._results: Iterator[Any] = self._source
-        self._number = 0
-        self._begin: m.Begin | None = None
-        self._next: codec.Packed | m.Group | m.Exhausted | m.Skipped | ExceptionWrapper | None = None
+        self._number = 0  # of the result that is held, or is made next
+        self._to_replay: tuple[Epoch, m.Replay] | None = None
+        self._held: _Held | None = None
 
-    def roots(self) -> list[Any]:
-        return [self._runner.root]
+    def begin(self, epoch: Epoch, replay: m.Replay) -> None:
+        self._to_replay, self._number, self._held = (epoch, replay), replay.results, None
+        self._open(epoch, replay)
 
-    def begin(self, begin: m.Begin) -> None:
-        self._begin, self._number, self._next = begin, begin.skip, None
-        self._open(begin)
-
-    def _open(self, begin: m.Begin) -> None:
-        self._results = self._source = DigestingIterator(self._runner.begin(begin.epoch), begin.replay.first)
-        if self._groups is not None:
-            self._results = boxed_groups(self._source, *self._groups, self._stage)
+    def _open(self, epoch: Epoch, replay: m.Replay) -> None:
+        self._results = self._source = DigestingIterator(self._runner.begin(epoch), replay.first)
+        if self._head is not None:
+            self._results = boxed_groups(
+                self._source, self._head.group_size, self._head.drop_last, self._stage
+            )
 
     def _peek(self) -> int | None:
         self._results = itertools.chain(list(itertools.islice(self._results, 1)), self._results)
         return self._source.first
 
-    def _replay(self, begin: m.Begin) -> None:
-        if begin.replay.first is not None and (found := self._peek()) != begin.replay.first:
+    def _replay(self, epoch: Epoch, replay: m.Replay) -> None:
+        if replay.first is not None and (found := self._peek()) != replay.first:
             self._runner.stop()
-            self._open(begin)
+            self._open(epoch, replay)
             if found is not None and self._peek() == found:  # its items differ only between processes
                 self._source.sought = None
-        for replayed in range(begin.skip):
+        for replayed in range(replay.results):
             self._host.check(replayed)
             if next(self._results, _END) is _END:
-                raise RuntimeError(
-                    f"{self._stage} gave {begin.skip} results, but only {replayed} when it was replayed. "
-                    + _READ_ONCE
+                problem = (
+                    f"{self._stage} gave {replay.results} results, but only {replayed} when it was replayed."
                 )
-            self._host.replayed()
-        if begin.skip and begin.replay.digest not in (None, self._source.value):
+                raise RuntimeError(f"{problem} {_READ_ONCE}")
+            self._host.page.replayed += 1
+        if replay.results and replay.digest not in (None, self._source.value):
             self._host.warn("replay", REPLAY_DIFFERS.format("The stream"))
 
     def look_ahead(self) -> None:
-        if self._next is not None:
+        if self._held is not None:
             return
         try:
-            begin, self._begin = self._begin, None
-            if begin is not None:
-                self._replay(begin)
+            to_replay, self._to_replay = self._to_replay, None
+            if to_replay is not None:
+                self._replay(*to_replay)
             self._host.check(self._number)
-            self._next = self._make()
+            self._held = self._make()
         except Cancelled:
             raise
         except BaseException as error:
-            self._next = ExceptionWrapper.capture(error, self._host.name)
+            self._held = ExceptionWrapper.capture(error, self._host.name)
 
-    def _make(self) -> codec.Packed | m.Group | m.Exhausted | m.Skipped:
-        result: Any = next(self._results, _END)
+    def _make(self) -> _Held:
+        result = next(self._results, _END)
         if self._number % _LOOK_EVERY == 0:
             self._runner.look_at_buffers()
         if result is _END:
@@ -93,30 +96,30 @@ class Stream:
             if self._source.sought is not None:
                 raise RuntimeError(f"{self._stage} gave other items when it was replayed. {_READ_ONCE}")
             return m.Exhausted()
-        if type(result) is branch.Raised:
-            return m.Skipped(ExceptionWrapper.capture(result.error, self._host.name))
-        if self._groups:
+        if type(result) is Raised:
+            return m.Skipped(ExceptionWrapper.capture(result.error, self._host.name), self._source.value)
+        if self._head is not None:
             return result._replace(digest=self._source.value, first=self._source.first)
         return pack(result, self._stage, result)
 
+    def run(self, task: m.Emit) -> Answer:
+        held = self._held
+        assert held is not None
+        if isinstance(held, (m.Exhausted, ExceptionWrapper)):
+            return held, []
+        size = payloads.extent(held) if isinstance(held, codec.Packed) else getattr(held, "nbytes", 0)
+        if task.number != self._number or (task.allowance is not None and size > task.allowance):
+            return m.Declined(size), []
+        self._held, self._number = None, self._number + 1
+        if not isinstance(held, codec.Packed):
+            return held, []
+        payload, files = self._host.buffers.place(held, task.space)
+        return m.Emitted(payload, self._source.value), files
+
     def end(self, release: bool) -> None:
         self._results = self._source = DigestingIterator(iter(()))
-        self._next = None
+        self._held = None
         self._runner.release() if release else self._runner.stop()
 
     def close(self) -> None:
         self.end(release=False)
-
-    def run(self, task: m.Emit) -> Answer:
-        result = self._next
-        if isinstance(result, (m.Exhausted, ExceptionWrapper)):
-            return m.Reply(result), []
-        assert result is not None
-        size = payloads.extent(result) if isinstance(result, codec.Packed) else getattr(result, "nbytes", 0)
-        if task.number != self._number or (task.allowance is not None and size > task.allowance):
-            return m.Reply(None, size), []
-        self._next, self._number = None, self._number + 1
-        if not isinstance(result, codec.Packed):
-            return m.Reply(result, size, digest=self._source.value), []
-        payload, files = self._host.buffers.place(result, task.room)
-        return m.Reply(payload, size, digest=self._source.value), files

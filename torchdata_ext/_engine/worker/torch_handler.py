@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import CANNOT_REBUILD, ExceptionWrapper, WorkerError
-from torchdata_ext._engine.job import Job
-from torchdata_ext._engine.worker.handler import Answer, Host, pack
+from torchdata_ext._engine.worker.handler import Answer, Host, TaskHandler, pack
 from torchdata_ext._plan.datasets import loads_many
 from torchdata_ext._plan.digest import digest
-from torchdata_ext._plan.torch_fetching import TorchFetcher
-from torchdata_ext._rng import seeding
+from torchdata_ext._plan.parts import TorchFetcher, WorkerSetup
+from torchdata_ext._rng import generators, seeding
+from torchdata_ext._stages import worker_setup
+from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.meter import Meter
 from torchdata_ext._transport import codec, payloads, rows
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
 from torchdata_ext._transport.channel import close_all
+from torchdata_ext._transport.payloads import BufferRange
 from torchdata_ext._transport.row_batch import RowBatch
 
 
@@ -36,43 +38,47 @@ class _Uncollated(NamedTuple):
 _Result = codec.Packed | RowBatch | _Uncollated | m.Skipped
 
 
-class TorchWorker:
-    """The role of one worker. That worker's loop owns it."""
+class TorchHandler(TaskHandler[m.Fetch, m.TorchReplay]):
+    """Runs torch's own fetcher, seeded as torch seeds it."""
 
-    def __init__(self, host: Host, job: Job, slot: int) -> None:
-        assert isinstance(job.part, TorchFetcher)
-        self._host, self._part, self._slot = host, job.part, slot
-        self.meter = Meter()
-        self._stage = ", ".join(job.part.flow())
+    def __init__(self, host: Host, fetcher: TorchFetcher, setup: m.Setup) -> None:
+        self._host, self._fetcher, self._setup = host, fetcher, setup
+        self.meter, self._stage = Meter(), ", ".join(fetcher.flow())
         self._load_timed = self.meter.timed(self._stage, self._load)
         self._fetch: Callable[[Any], Any]
         self._started = self._diverged = self._row_by_row = False
         self._number = self._digest = self._seed = 0
         self._held: _Result | m.Exhausted | None = None
 
-    def begin(self, begin: m.Begin) -> None:
-        part, (base_seed,), (shared_seed,) = self._part, begin.epoch.shared, begin.epoch.local
+    def begin(self, epoch: Epoch, replay: m.TorchReplay) -> None:
+        fetcher, slot, (base_seed,), (shared_seed,) = (
+            self._fetcher,
+            self._setup.slot,
+            epoch.shared,
+            epoch.local,
+        )
         if self._started:
-            torch_compat.seed_pipes_as_torch(part.dataset, shared_seed)
+            torch_compat.seed_pipes_as_torch(fetcher.dataset, shared_seed)
         else:
-            part.start_worker(self._slot, base_seed, shared_seed)
-        stacks = part.batches and torch_compat.is_default_collate(part.collate_fn)
-        self._fetch, self._started = part.open(self._collate_small if stacks else part.collate_fn), True
-        self._row_by_row = stacks and not (part.is_stream or loads_many(part.dataset, through_concat=False))
-        self._number, self._digest, self._held = 0, 0, None
-        self._seed = seeding.mix(seeding.mix(base_seed, begin.epoch.stream_number), self._slot)
+            setup = WorkerSetup(fetcher.dataset, self._setup.workers, base_seed, fetcher.init_fn)
+            worker_setup.set_up_as_torch(setup, slot, shared_seed)
+        stacks = fetcher.batches and torch_compat.is_default_collate(fetcher.collate_fn)
+        collate = self._collate_small if stacks else fetcher.collate_fn
+        self._fetch = torch_compat.fetcher(fetcher.dataset, fetcher.batches, collate, fetcher.drop_last).fetch
+        self._row_by_row = stacks and not (
+            fetcher.is_stream or loads_many(fetcher.dataset, through_concat=False)
+        )
+        self._started, self._number, self._digest, self._held = True, 0, 0, None
+        self._seed = seeding.mix(seeding.mix(base_seed, epoch.stream_number), slot)
         self.meter.reset()
-        for entry in begin.replay.entries:
-            close_all(self.run(m.Emit(self._number, None, None, entry), cancellable=not part.persistent)[1])
-            self._host.replayed()
-        self._diverged |= begin.replay.digest not in (None, self._digest)
+        for entry in replay.entries:
+            close_all(self.run(m.Fetch(0, self._number, None, None, entry), not fetcher.persistent)[1])
+            self._host.page.replayed += 1
+        self._diverged |= replay.digest != self._digest
         if self._diverged:
             raise WorkerError(
                 f"A worker died, and its replacement made other batches of the same items. {CANNOT_REBUILD}"
             )
-
-    def look_ahead(self) -> None:
-        """Torch loads only what the sampler has given."""
 
     def end(self, release: bool) -> None:
         """As under torch, an unfinished stream stays open until the next epoch."""
@@ -81,42 +87,38 @@ class TorchWorker:
     def close(self) -> None:
         del self._fetch
 
-    def run(self, task: m.Emit, cancellable: bool = True) -> Answer:
+    def run(self, task: m.Fetch, cancellable: bool = True) -> Answer:
         if task.number != self._number and not isinstance(self._held, m.Exhausted):
-            return m.Reply(None), []
+            return m.Declined(), []
         if self._held is None:
             self._host.check(self._number, cancellable)
             self._held = self._make(task)
         if isinstance(result := self._held, m.Exhausted):
-            return m.Reply(result), []
+            return result, []
         size = payloads.extent(result) if isinstance(result, codec.Packed) else getattr(result, "nbytes", 0)
         if task.allowance is not None and size > task.allowance:
-            return m.Reply(None, size), []
+            return m.Declined(size), []
         self._held, self._number = None, self._number + 1
-        reply, files = self._deliver(result, task.room)
-        return reply._replace(sample_bytes=size, digest=self._digest), files
+        return self._deliver(result, task.space)
 
-    def _make(self, task: m.Emit) -> _Result | m.Exhausted:
-        seeding.seed_rng(seeding.mix(self._seed, self._number))
+    def _make(self, task: m.Fetch) -> _Result | m.Exhausted:
+        generators.seed_rng(seeding.mix(self._seed, self._number))
         try:
             batch = self._load_timed(pickle.loads(task.entry), task)
         except Exception as error:
-            return (
-                m.Exhausted()
-                if isinstance(error, StopIteration) and self._part.is_stream
-                else self._skipped(error)
-            )
+            ended = isinstance(error, StopIteration) and self._fetcher.is_stream
+            return m.Exhausted() if ended else self._skipped(error)
         return batch if type(batch) in (RowBatch, _Uncollated) else self._packed(batch)
 
-    def _load(self, entry: Any, task: m.Emit) -> Any:
+    def _load(self, entry: Any, task: m.Fetch) -> Any:
         if not (self._row_by_row and type(entry) is list and entry):
             return self._fetch(entry)
-        dataset, rest = self._part.dataset, entry[1:]
+        dataset, rest = self._fetcher.dataset, entry[1:]
         samples = [dataset[entry[0]]]
         layout, size = _large_layout(samples[0], len(entry))
         if layout is None or (task.allowance is not None and size > task.allowance):
             return self._collate_small(samples + [dataset[index] for index in rest])
-        batch = RowBatch(self._host.buffers, layout, len(entry), task.room)
+        batch = RowBatch(self._host.buffers, layout, len(entry), task.space)
         try:
             batch.take(samples)
             for index in rest:
@@ -130,37 +132,34 @@ class TorchWorker:
         layout, size = (
             _large_layout(samples[0], len(samples)) if type(samples) is list and samples else (None, 0)
         )
-        return self._part.collate_fn(samples) if layout is None else _Uncollated(samples, layout, size)
+        return self._fetcher.collate_fn(samples) if layout is None else _Uncollated(samples, layout, size)
 
     def _packed(self, batch: Any) -> codec.Packed:
         self._digest = seeding.mix(self._digest, digest(batch))
         return pack(batch, self._stage, batch)
 
     def _skipped(self, error: Exception) -> m.Skipped:
-        return m.Skipped(
-            ExceptionWrapper.capture(error, f"{self._host.name}, in {self._stage}", as_torch=True)
-        )
+        where = f"{self._host.name}, in {self._stage}"
+        return m.Skipped(ExceptionWrapper.capture(error, where, as_torch=True), self._digest)
 
-    def _deliver(self, result: _Result, room: payloads.BufferRange | None) -> Answer:
+    def _deliver(self, result: _Result, space: BufferRange | None) -> Answer:
         if isinstance(result, _Uncollated):
-            samples, result = (
-                result.samples,
-                RowBatch(self._host.buffers, result.layout, len(result.samples), room),
-            )
+            samples = result.samples
+            result = RowBatch(self._host.buffers, result.layout, len(samples), space)
             result.take(samples.copy())  # the list may be the dataset's own
         if isinstance(result, RowBatch):
-            if (piece := result.finish()) is not None:
+            if (part := result.finish()) is not None:
                 self._digest = seeding.mix(self._digest, digest(result.values()))
-                return m.Reply(piece, layout=result.layout), result.files
+                return m.EmittedRows(part, result.layout, result.nbytes, self._digest), result.files
             try:
-                batch = self._part.collate_fn(result.samples())
+                batch = self._fetcher.collate_fn(result.samples())
             except Exception as error:
-                return m.Reply(self._skipped(error)), []
+                return self._skipped(error), []
             result = self._packed(batch)
         if isinstance(result, m.Skipped):
-            return m.Reply(result), []
-        payload, files = self._host.buffers.place(result, room)
-        return m.Reply(payload), files
+            return result, []
+        payload, files = self._host.buffers.place(result, space)
+        return m.Emitted(payload, self._digest), files
 
 
 def _large_layout(sample: Any, count: int) -> tuple[bytes | None, int]:

@@ -12,6 +12,8 @@ import signal
 from collections.abc import Collection, Iterator
 from typing import Any
 
+Handlers = dict[int, Any]  # by signal
+
 _WARNINGS = {signal.SIGUSR1, signal.SIGUSR2}  # a handler for these may come after the workers have started
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT, signal.SIGCHLD}
 _TIMERS = {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}
@@ -48,7 +50,7 @@ def outlive(numbers: Collection[int]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
-def timer_handlers(names: Collection[str]) -> dict[int, Any]:
+def timer_handlers(names: Collection[str]) -> Handlers:
     """The handlers that forked workers keep, as under torch, if the user's code may set a timer."""
     needed = "alarm" in names or "setitimer" in names
     return {number: signal.getsignal(number) for number in _handled() & _TIMERS if needed}

@@ -1,4 +1,4 @@
-"""A worker's own account of an epoch."""
+"""What a worker reports of its own time and memory."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ _FRESH_S = 0.002
 
 
 class WorkerStats:
+    """A worker's account of the running epoch. Its loop owns it."""
+
     def __init__(self, is_head: bool, forked: bool) -> None:
         self.busy_s = 0.0
         self._is_head = is_head
@@ -41,7 +43,7 @@ class WorkerStats:
         return self.report(meter)
 
     def report(self, meter: Meter, released: int | None = None) -> Usage:
-        """The last report of an epoch says what was ``released``."""
+        """Only the last report of an epoch has ``released``, the bytes that ending it has freed."""
         counters, growth = usage.counters(), self._latest - self._at_start
         return Usage(
             meter.read(),

@@ -1,67 +1,38 @@
-"""A part of a graph that is iterated as it stands: a head, a replica, or what stays with the caller."""
+"""Runs a part of a graph as it stands: a head, a replica, or the pipes that stay with the caller."""
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterDataPipe
 
 from torchdata_ext._compat import pipes_compat, torch_compat, torchdata_compat
-from torchdata_ext._plan import graph, rewrite, sharding
+from torchdata_ext._plan import graph, pipes, rewrite, sharding
 from torchdata_ext._plan.datasets import Divided, Streamed
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.indices import items_from
 from torchdata_ext._plan.object_scan import UserObjectScan
+from torchdata_ext._plan.parts import Branch
 from torchdata_ext._plan.pipes import PerItem, SharedDraws
 from torchdata_ext._plan.tail import Stage
-from torchdata_ext._rng import seeding
+from torchdata_ext._rng import generators, seeding
+from torchdata_ext._rng.generators import StreamGenerators
+from torchdata_ext._stages import worker_setup
+from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.hooks import Hooks
 from torchdata_ext._stages.meter import Count, Meter
 
 
-@dataclasses.dataclass
-class Branch:
-    root: Pipe
-    copies: int | None = None  # how many workers run a shard of it; None if it runs once
-    init_fn: Callable[..., Pipe] | None = None
-    reset_fn: Callable[..., Pipe] | None = None
-    keeps_pipes: bool = False  # a function that is called at each epoch may look for the user's pipes
-    rank: sharding.Rank = dataclasses.field(default_factory=sharding.Rank)  # that ``distributed`` asks for
-    setup: Callable[[int], list[Any]] | None = (
-        None  # as a tail's; returns the global generators that it chose
-    )
-    survives_errors: bool = False  # an exception takes the place of one result, and later ones follow
-
-    def roots(self) -> list[Any]:
-        """All of the user's that this runs."""
-        return [self.root, self.init_fn, self.reset_fn]
-
-
-def groups(items: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
-    """Lists of ``size`` items. Unlike a generator, this holds none of them once it has given them."""
-    ended = False
-
-    def take() -> list[Any] | None:
-        nonlocal ended
-        group = [] if ended else list(itertools.islice(items, size))
-        ended = len(group) < size
-        return group if group and not (ended and drop_last) else None
-
-    return iter(take, None)
-
-
 class Raised(NamedTuple):
-    """An exception in the place of a result."""
+    """An exception in the place of a result, which whoever reads the results raises."""
 
     error: Exception
 
 
 class ErrorsAsResults:
-    """Gives an iterator's exceptions as results, for a reader that must count or outlive them."""
+    """Gives an iterator's exceptions as results, for an owner that must count or outlive them."""
 
     def __init__(self, results: Iterator[Any]) -> None:
         self._results = results
@@ -81,63 +52,70 @@ class ErrorsAsResults:
         return getattr(self._results, name)
 
 
-def _lean(root: Pipe) -> tuple[Iterator[Any], Iterator[Any]]:
+def _iterate_without_keeping(root: Pipe) -> tuple[Iterator[Any], Iterator[Any]]:
     """Iterate a graph whose ending keeps no batch that it has passed on; return its source's iterator too."""
     kind = pipes_compat.kind(root)
     if kind == "batch":
-        items, source = _lean(root.datapipe)
-        return map(root.wrapper_class, groups(items, root.batch_size, root.drop_last)), source
+        items, source = _iterate_without_keeping(root.datapipe)
+        return map(root.wrapper_class, pipes.groups(items, root.batch_size, root.drop_last)), source
     if kind in ("map", "collate"):
-        items, source = _lean(root.datapipe)
+        items, source = _iterate_without_keeping(root.datapipe)
         return map(Stage(graph.name(root), pipes_compat.map_function(root)).apply, items), source
     source = iter(root)
     return source, source
 
 
 class BranchRunner:
+    """Seeds, iterates and releases one branch. The process or thread that runs the branch owns it."""
+
     def __init__(self, branch: Branch, worker: int = 0) -> None:
         self._branch, self._worker = branch, worker
         self._items: Iterator[Any] | None = None
         self.root = branch.root
         if branch.copies is not None:
             sharding.by_worker(self.root, branch.copies, worker, branch.rank)
-        chosen = branch.setup(worker) if branch.setup else []
+        chosen = worker_setup.set_up(branch.setup, worker) if branch.setup else []
         if branch.init_fn is not None:
             self.root = _pipe_from(branch.init_fn(self.root, self._info()), "worker_init_fn")
             self.root = self.root if branch.keeps_pipes else rewrite.simplify(self.root)
-        for point in sharding.filters(self.root):
-            divides = point.num_of_instances > 1 and branch.copies is not None
-            if divides and not (rewrite.is_cheap(point) or sharding.dispatched(point)):
-                self.root = graph.replace(self.root, point, SharedDraws(point))
-        for point in sharding.own_sharders(self.root) if branch.copies is not None else ():
-            for source in graph.inputs(point):
-                if isinstance(source, IterDataPipe) and not (
-                    rewrite.is_cheap(source) or sharding.dispatched(source)
-                ):
-                    self.root = graph.replace(self.root, source, SharedDraws(source))
+        if branch.copies is not None:
+            self._share_draws()
         sharding.end_empty_cycles(self.root)
         self._running = self.root
         self.scan = UserObjectScan([self.root])
         self._hooks = Hooks(self.scan)
+        self._sort_generators(chosen)
+        self.meter = Meter()
+        self._attach_meter(set(graph.up_to(self.root, graph.shards)))
+
+    def _share_draws(self) -> None:
+        """Give the user's code before each sharding point the same random numbers in all workers."""
+        for point in sharding.filters(self.root):
+            if point.num_of_instances > 1 and not (rewrite.is_cheap(point) or sharding.dispatched(point)):
+                self.root = graph.replace(self.root, point, SharedDraws(point))
+        for point in sharding.own_sharders(self.root):
+            for source in (pipe for pipe in graph.inputs(point) if isinstance(pipe, IterDataPipe)):
+                if not (rewrite.is_cheap(source) or sharding.dispatched(source)):
+                    self.root = graph.replace(self.root, source, SharedDraws(source))
+
+    def _sort_generators(self, seeded_by_init_fn: list[generators.AnyGenerator]) -> None:
+        """Group the generators that the user's code owns by the seed that they get in each epoch."""
         shared, local = graph.random_pipes(self.root)
         for pipe in (*shared, *local):
             if pipes_compat.kind(pipe) in ("shuffle", "index_shuffle"):
                 pipes_compat.chain_seeds(pipe, seeding.following)
         seeded = {id(value) for pipe in (*shared, *local) for value in vars(pipe).values()}
-        points = filter(graph.shards, graph.pipes(self.root))
-        early = {id(generator) for generator in UserObjectScan(points).generators}
         self.generators = [g for g in self.scan.generators if id(g) not in seeded]
+        before_sharding = set(
+            map(id, UserObjectScan(filter(graph.shards, graph.pipes(self.root))).generators)
+        )
         # A dataset that divides itself may count on a generator being alike in all workers and ranks, or on
         # its being different. Reseeding from its initial state and the epoch's number alone keeps both true.
-        divided = UserObjectScan(
-            pipe for pipe in graph.pipes(self.root) if isinstance(pipe, Divided)
-        ).generators
-        self._owned_apart = seeding.StreamGenerators([*divided, *chosen])
+        divided = UserObjectScan(p for p in graph.pipes(self.root) if isinstance(p, Divided)).generators
+        self._by_epoch_number = StreamGenerators([*divided, *seeded_by_init_fn])
         rest = [g for g in self.generators if not any(g is other for other in divided)]
-        self._owned_early = seeding.StreamGenerators([g for g in rest if id(g) in early])
-        self._owned_late = seeding.StreamGenerators([g for g in rest if id(g) not in early])
-        self.meter = Meter()
-        self._attach_meter(set(graph.up_to(self.root, graph.shards)))
+        self._by_shared_seed = StreamGenerators([g for g in rest if id(g) in before_sharding])
+        self._by_worker_seed = StreamGenerators([g for g in rest if id(g) not in before_sharding])
 
     def _attach_meter(self, unsharded: set[int]) -> None:
         self._shuffles = []
@@ -161,13 +139,13 @@ class BranchRunner:
     def _info(self) -> Any:
         return torchdata_compat.service_worker_info(self._branch.copies or 1, self._worker)
 
-    def global_seed(self, epoch: seeding.Epoch) -> int:
+    def global_seed(self, epoch: Epoch) -> int:
         """The seed for the global generators of the process that runs this."""
         if self._branch.copies is None:
             return seeding.mix(epoch.shared[0], seeding.SHARED)
         return seeding.mix(seeding.mix(epoch.local[0], seeding.LOCAL), self._worker)
 
-    def prepare(self, epoch: seeding.Epoch) -> None:
+    def prepare(self, epoch: Epoch) -> None:
         """Seed the pipes and tell them the epoch. The global generators are not touched."""
         shared_seed = seeding.mix(epoch.shared[0], seeding.SHARED)
         for pipe in graph.pipes(self.root):
@@ -185,15 +163,15 @@ class BranchRunner:
             if graph.has_method(pipe, "_share"):
                 pipe._share(self._branch.copies or 1)
 
-    def begin(self, epoch: seeding.Epoch, start: int = 0) -> Iterator[Any]:
+    def begin(self, epoch: Epoch, start: int = 0) -> Iterator[Any]:
         """Seed everything, and return the items; for a head, those from number ``start``."""
-        seeding.seed_globals(self.global_seed(epoch))
+        generators.seed_globals(self.global_seed(epoch))
         kept = self._hooks.own_generators(epoch.hooks)
         if epoch.unchecked:
             kept = set(map(id, self.scan.indirect_generators))
-        self._owned_early.seed(seeding.mix(epoch.shared[0], seeding.SHARED), kept)
-        self._owned_late.seed(self.global_seed(epoch), kept)
-        self._owned_apart.seed(epoch.stream_number, kept)
+        self._by_shared_seed.seed(seeding.mix(epoch.shared[0], seeding.SHARED), kept)
+        self._by_worker_seed.seed(self.global_seed(epoch), kept)
+        self._by_epoch_number.seed(epoch.stream_number, kept)
         self.prepare(epoch)
         self._running = self.root
         if epoch.reset_fn is not None and self._branch.copies is not None:
@@ -207,7 +185,7 @@ class BranchRunner:
             self._share_limits(self._running)
         if self._branch.copies is None:
             return items_from(self._running, start, epoch.offset)
-        items, self._items = _lean(self._running)
+        items, self._items = _iterate_without_keeping(self._running)
         return ErrorsAsResults(items) if self._branch.survives_errors else items
 
     def stop(self) -> None:

@@ -1,4 +1,4 @@
-"""What a worker is to run, and how it gets there when it cannot be inherited by a fork.
+"""How a job reaches a process that cannot inherit it by a fork. The loader saves it, and a worker loads it.
 
 A job is pickled without the bulk of its data: memory maps go by path, and shared memory by descriptor.
 """
@@ -6,34 +6,26 @@ A job is pickled without the bulk of its data: memory maps go by path, and share
 from __future__ import annotations
 
 import collections
-import dataclasses
 import io
 import operator
 import pickle
-from typing import Any, ClassVar, NamedTuple
+from typing import IO, Any, ClassVar, NamedTuple
 
 import cloudpickle
 
 from torchdata_ext._compat import multiprocessing_compat
 from torchdata_ext._plan import set_epoch_calls
-from torchdata_ext._plan.branch import Branch
-from torchdata_ext._plan.tail import Tail
-from torchdata_ext._plan.torch_fetching import TorchFetcher
+from torchdata_ext._plan.plan import Job
 from torchdata_ext._system import segments, shm
 from torchdata_ext._transport import codec, proxies
 from torchdata_ext._transport.memory_maps import MemoryMaps
 from torchdata_ext._transport.shared_objects import SharedObjects
 
 
-@dataclasses.dataclass
-class Job:
-    part: Tail | Branch | TorchFetcher
-    workers: int
-    groups: tuple[int, bool] | None = None  # for a head: the size of its groups, and drop_last
-
-
 class _JobPickler(cloudpickle.CloudPickler):
-    def __init__(self, file: Any) -> None:
+    """Pickles one job, and after it the classes and ``set_epoch`` records that it has met."""
+
+    def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, protocol=5)
         self.classes: list[type] = []
         self._watched: list[tuple[object, int, int]] = []
@@ -59,17 +51,21 @@ class _JobPickler(cloudpickle.CloudPickler):
 
 
 class _SpawningPickler(_JobPickler):
+    """The same while a process starts, when multiprocessing's own objects may be pickled too."""
+
     dispatch_table: ClassVar[Any] = collections.ChainMap(
         multiprocessing_compat.START_REDUCERS, _JobPickler.dispatch_table
     )
 
 
-class Saved(NamedTuple):
+class PickledJob(NamedTuple):
+    """A job in a shared file, for all workers. The launcher owns it."""
+
     file: io.FileIO
     segments: list[segments.Segment | SharedObjects]  # a process must receive these before it loads the file
 
 
-def save(job: Job) -> Saved | None:
+def save(job: Job) -> PickledJob | None:
     """Pickle ``job`` once for all workers. Return None if that is allowed only while a process starts."""
     file = shm.create(0)
     try:
@@ -87,10 +83,10 @@ def save(job: Job) -> Saved | None:
             f"The graph cannot be pickled for its workers ({error}). {fix}, "
             "or pass multiprocessing_context='fork'."
         ) from error
-    return Saved(file, [*listed.values(), pickler.shared_objects])
+    return PickledJob(file, [*listed.values(), pickler.shared_objects])
 
 
-class Inherited:
+class PickledAtStart:
     """A job that is pickled anew while each process starts, which is when multiprocessing allows it."""
 
     def __init__(self, job: Job) -> None:

@@ -1,0 +1,75 @@
+"""What the schedulers need of a worker, and what the event loop needs of them."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from torchdata_ext._engine import messages as m
+from torchdata_ext._engine.scheduling.budget import SizeEstimate
+from torchdata_ext._engine.scheduling.prefetch_depth import PrefetchDepth
+from torchdata_ext._plan.plan import Plan
+from torchdata_ext._transport.buffers import Buffer, BufferPool
+from torchdata_ext._transport.channel import Files
+
+DEEPEST_QUEUE = 16  # tasks for one worker
+
+
+class Worker(Protocol):
+    """Whatever takes tasks and answers each in order: a ``WorkerHandle``, or a simulated one in the tests."""
+
+    slot: int
+    lacks_state: bool
+
+    @property
+    def available(self) -> bool: ...
+
+    def submit(self, task: m.Task) -> None: ...
+
+    def send(self, message: m.DispatchedItems) -> None: ...
+
+    def attach(self, buffer: Buffer) -> None: ...
+
+    def recall(self, positions: range) -> bool: ...
+
+
+class TaskSource(abc.ABC):
+    """What sends a process its tasks, and is told what becomes of them: a scheduler, or a head's feed."""
+
+    @abc.abstractmethod
+    def join(self, worker: Worker) -> m.Replay | m.TorchReplay | None:
+        """A process joins the epoch. Return what it must replay first, or None if it is not needed."""
+
+    @abc.abstractmethod
+    def on_reply(self, worker: Worker, reply: m.Reply, files: Files) -> None: ...
+
+    @abc.abstractmethod
+    def on_lost(self, worker: Worker) -> None:
+        """The process is dead, so its tasks must be done again."""
+
+    @abc.abstractmethod
+    def is_awaited(self, worker: Worker) -> bool:
+        """Whether the consumer's next batch depends on this process."""
+
+    @abc.abstractmethod
+    def doing(self, position: int) -> str:
+        """Words for what a process is on, given the position in its status page."""
+
+    @abc.abstractmethod
+    def give_up(self, worker: Worker, position: int, error: Exception) -> None:
+        """Fail where the batch that a lost process was on would come."""
+
+
+@dataclasses.dataclass
+class SchedulerContext:
+    """What the schedulers of successive epochs share. The scheduler's thread owns it."""
+
+    plan: Plan
+    workers: Sequence[Worker]  # by slot
+    buffers: BufferPool
+    prefetch: PrefetchDepth
+    warn_once: Callable[[str, str], None]
+    serial: int = 0  # of the running epoch, from 1
+    output: SizeEstimate = dataclasses.field(default_factory=SizeEstimate)  # of a finished batch's payload

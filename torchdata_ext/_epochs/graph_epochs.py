@@ -1,0 +1,272 @@
+"""The epochs of a graph under the service: its seeds, the pipes that stay with the caller, and its ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torchdata_ext._compat import pipes_compat, torchdata_compat
+from torchdata_ext._compat.torchdata_compat import SeedGenerator
+from torchdata_ext._engine.consumer.engine import Engine
+from torchdata_ext._engine.consumer.runner import NOT_STARTED
+from torchdata_ext._engine.replay import CheckedReplay, DeliveredDigests
+from torchdata_ext._engine.settings import Settings
+from torchdata_ext._engine.stats import Usage
+from torchdata_ext._epochs import checkpoint, ranks
+from torchdata_ext._epochs.checkpoint import GraphCheckpoint, GraphPosition, State
+from torchdata_ext._epochs.epochs import Epochs, Pass, Progress
+from torchdata_ext._epochs.seed_chain import SeedChain
+from torchdata_ext._plan import graph, planner, sharding, signature
+from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.parts import Branch, CheapHead
+from torchdata_ext._plan.pipes import Junction, flow
+from torchdata_ext._plan.plan import PooledPlan
+from torchdata_ext._plan.planner import GraphPlanner
+from torchdata_ext._plan.signature import passes_on
+from torchdata_ext._stages.branch_runner import BranchRunner
+
+
+class GraphPass(Pass[GraphPosition]):
+    """One epoch of a graph, counted after the caller's own pipes and after the ranks have agreed."""
+
+    @property
+    def only_peeked(self) -> bool:
+        return super().only_peeked and not self.position.offset
+
+
+class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
+    """Plans one graph, and runs all its epochs on one engine. The reading service owns it."""
+
+    def __init__(self, root: Pipe, settings: Settings, seeds: SeedChain) -> None:
+        """Plan ``root``, which is left as it is. Nothing starts before the first epoch."""
+        super().__init__()
+        root = graph.clone(planner.as_iterable(root))
+        self._signature, self.seeds = signature(root), seeds
+        self._seed_counts = [max(1, len(pipes)) for pipes in graph.random_pipes(root)]
+        # With no sharding point, one is added for several ranks. The order must not depend on that.
+        self._undivided = not (sharding.filters(root) or any(map(graph.is_sharding_point, graph.pipes(root))))
+        self._own_shares = bool(sharding.own_sharders(root))
+        # torchdata's distributed service has told such a pipe its rank, which cannot be read back from it.
+        self._by_rank = settings.distributed or (
+            self._own_shares and torchdata_compat.after_distributed_service()
+        )
+        inner = Junction("batches")
+        caller, rest, self._divisible = planner.split_off_caller(root, inner)
+        self._caller = BranchRunner(Branch(caller))
+        self._caller_pipes = [pipe for pipe in graph.pipes(caller) if pipe is not inner]
+        self._synced = any(pipes_compat.kind(pipe) == "fullsync" for pipe in self._caller_pipes)
+        self._one_to_one = all(map(passes_on, self._caller_pipes))
+        self._planner = GraphPlanner(rest, planner.Request(**self._request_fields(settings)))
+        plan = planner.make_plan(rest, self._planner.request)
+        replicas = functools.partial(
+            self._planner.replan, obstacle="the items before the sharding point cannot be pickled"
+        )
+        self.engine = Engine(plan, settings, self._deferred, self.history, [self._caller.root], replicas)
+        engine = weakref.proxy(self.engine)  # the engine can reach this pipe, and must not be in a cycle
+        inner.port.open, inner.port.length = lambda: engine.batches(), lambda: engine.plan.length()
+        if settings.num_workers and not self._divisible:
+            self._deferred.warn(
+                "A pipe that cannot be replicated does not read exactly one replicable input, so the graph "
+                "runs in the calling process. Move that pipe to the end of the graph."
+            )
+        self._ranks: ranks.Ranks | None = None
+        self._caller_is_running = self._has_started = False
+
+    def _request_fields(self, settings: Settings) -> dict[str, Any]:
+        functions = {"init_fn": settings.worker_init_fn, "reset_fn": settings.worker_reset_fn}
+        return {"workers": settings.num_workers if self._divisible else 0, "mode": settings.mode, **functions}
+
+    def _replan(self, **changes: Any) -> None:
+        if (plan := self._planner.replan(**changes)) is not None:
+            self.engine.configure(plan, self.engine.settings)
+
+    def update(self, settings: Settings) -> None:
+        """Take arguments that were changed before the first epoch."""
+        if not self.history and settings != self.engine.settings:
+            plan = self._planner.replan(**self._request_fields(settings))
+            self.engine.configure(plan or self.engine.plan, settings)
+
+    def _shard(self) -> None:
+        """Plan for this rank. The process group may have come up after the loader was made."""
+        if self._by_rank and (rank := ranks.current()) is not None:
+            self._replan(rank=rank)
+
+    def output(self) -> Junction:
+        """The pipe that gives each epoch's batches."""
+        pipe = Junction("batches")
+        pipe.port.open, pipe.port.length = self._open, self._length
+        return pipe
+
+    def _open(self) -> Iterator[Any]:
+        if self._current is None or not self._has_started:
+            raise RuntimeError(NOT_STARTED)
+        return self._current
+
+    def _length(self) -> int:
+        self._shard()
+        length, request = len(self._caller.root), self._planner.request
+        if (rank := request.rank).total > 1 and self.engine.settings.even_ranks and self._one_to_one:
+            # A filter gives out items from the first rank on, so the last has the fewest.
+            for number in range(0 if self._own_shares else rank.total - 1, rank.total):
+                other = dataclasses.replace(request, rank=rank._replace(number=number))
+                length = min(length, planner.make_plan(self._planner.root, other).length())
+        return length
+
+    # ---- epochs
+
+    def start(self, generator: SeedGenerator, reset_fn: bytes | None) -> None:
+        engine = self.engine
+        self._end(engine.finish_last)
+        if engine.settings.distributed and ranks.current() is None:
+            raise RuntimeError(
+                "distributed=True needs a process group. Call torch.distributed.init_process_group() before "
+                "iterating, or pass distributed=False."
+            )
+        self._shard()
+        if reset_fn is not None:
+            self._replan(chained=True)
+        position, self._has_started = self._next_position(generator), False
+        self._count_epoch()
+        current = GraphPass(engine, position)
+        current.is_replayed = not (self._one_to_one and isinstance(engine.plan.head, CheapHead))
+        self._current, self.pending = current, None
+        lengths = self._agree(position, generator)
+        epoch = self._count.numbered(engine.settings.hooks, position.shared, position.local)
+        epoch = engine.with_hooks(
+            epoch._replace(reset_fn=reset_fn, offset=position.offset, unchecked=position.unchecked)
+        )
+        if position.ranks > 1:  # so that any rank's checkpoint serves all
+            epoch = epoch.on_rank(position.rank)
+        self._caller.prepare(epoch)
+        self._caller_is_running = True
+        # If the caller's pipes make other batches of the engine's, a resumed epoch replays through them.
+        counters = engine.begin(epoch, current.digests if self._one_to_one else DeliveredDigests()).counters
+        batches = iter(self._caller.root) if self._caller_pipes else engine.batches()
+        if not self._one_to_one:
+            batches = CheckedReplay(batches, current.digests, self._deferred)
+        if lengths is not None and self._ranks is not None:
+            own = lengths[self._planner.request.rank.number]
+            batches = ranks.in_step(batches, self._ranks, lengths, own, position.batches, counters)
+        current.batches, self._has_started = batches, True
+
+    def _next_position(self, generator: SeedGenerator) -> GraphPosition:
+        (number, total), saved = self.engine.plan.rank, self.pending and self.pending.position
+        if saved is None:
+            shared, local = self.seeds.draw(generator, *self._seed_counts)
+            shared = local if self._undivided else shared
+            return GraphPosition(shared=shared, local=local, ranks=total, rank=number, unchecked=False)
+        if saved.ranks != total:
+            saved = dataclasses.replace(saved, offset=self._items_used(saved), batches=0, digest=None)
+        self.seeds.resume(generator)
+        return dataclasses.replace(
+            saved, ranks=total, rank=number, digest=saved.digest if saved.rank == number else None
+        )
+
+    def _items_used(self, saved: GraphPosition) -> int:
+        """How many of the head's items all the ranks of a saved run have used."""
+        plan = self.engine.plan
+        if not (saved.batches or saved.offset):
+            return 0
+        head = plan.head_branch and plan.head_branch.root
+        if not (isinstance(plan, PooledPlan) and sharding.filters(head) in ([], [head]) and self._one_to_one):
+            raise ValueError(
+                f"{checkpoint.other_value('world size', saved.ranks, plan.rank.total)} Only a pooled plan with "
+                "one sharding_filter() resumes with another in mid-epoch."
+            )
+        return saved.offset + saved.batches * plan.tail.batch_size * saved.ranks
+
+    def _agree(self, position: GraphPosition, generator: SeedGenerator) -> Sequence[int | None] | None:
+        """Take the first rank's seeds. Return each rank's number of batches, if they are to end together."""
+        plan, settings = self.engine.plan, self.engine.settings
+        if plan.rank.total == 1 or not (settings.distributed or self._synced):
+            return None
+        self._ranks = self._ranks or ranks.Ranks()
+        even, length = settings.distributed and settings.even_ranks and not self._synced, None
+        with contextlib.suppress(TypeError, NotImplementedError):
+            length = plan.length(position.offset) if even and self._one_to_one else None
+        place = self._count.epoch, position.offset, position.batches if even else 0
+        gathered = self._ranks.gather(((position.shared, position.local, self.seeds.state), place, length))
+        seeds, places, lengths = zip(*gathered, strict=True)
+        if any(other != places[0] for other in places):
+            where = "; ".join(f"rank {r}: epoch {p[0]}, batch {p[2]}" for r, p in enumerate(places))
+            raise RuntimeError(
+                f"The ranks stand at different places ({where}). Load one state on all of them."
+            )
+        position.shared, position.local, self.seeds.state = seeds[0]
+        torchdata_compat.set_generator_state(generator, seeds[0][2])
+        return lengths if even else None
+
+    def _end(self, end_engine: Callable[[], None]) -> None:
+        """End the engine's epoch, and then release the caller's pipes."""
+        try:
+            end_engine()
+        finally:
+            if self._caller_is_running and not self.engine.detached:
+                self._caller_is_running = False
+                self.history[-1].local_parts["caller"] = Usage(self._caller.meter.read())
+                if self._current is not None:  # this drops the pipes' iterators, and raises if it is used
+                    self._current.batches = self.engine.batches()
+                self._caller.stop() if self.engine.settings.between_epochs == "keep" else self._caller.release()
+
+    def end(self) -> None:
+        self._end(self.engine.end)
+
+    def close(self) -> None:
+        try:
+            self._end(self.engine.close)
+        finally:
+            if self._ranks is not None and not self.engine.detached:
+                self._ranks.close()
+                self._ranks = None
+
+    def each_caller_pipe(self, method: str, *, sources_first: bool) -> None:
+        for pipe in reversed(self._caller_pipes) if sources_first else self._caller_pipes:
+            if graph.has_method(pipe, method):
+                getattr(pipe, method)()
+
+    # ---- checkpoints and reports
+
+    def save(self, progress: Progress) -> State:
+        plan = self.engine.plan
+        own = {
+            "graph": self._signature,
+            "mode": plan.mode,
+            "workers": plan.workers,
+            "seeds": self.seeds.saved(),
+        }
+        return self._save(progress, functools.partial(GraphCheckpoint, **own))
+
+    def load(self, state: State) -> None:
+        saved = checkpoint.from_fields(GraphCheckpoint, GraphPosition, state)
+        checkpoint.require_same("graph", saved.graph, self._signature)
+        if (
+            saved.mode == "replicas"
+            and self.engine.settings.mode == "auto"
+            and isinstance(self.engine.plan, PooledPlan)
+        ):
+            self._replan(obstacle="the run that is resumed used replicas")
+        plan, conflict = self.engine.plan, None
+        if saved.mode != plan.mode:
+            conflict = checkpoint.other_value("mode", saved.mode, plan.mode)
+        elif not isinstance(plan, PooledPlan) and max(1, saved.workers) != max(1, plan.workers):
+            conflict = checkpoint.other_value("num_workers", saved.workers, plan.workers)
+        self._load(dataclasses.replace(saved, mode=plan.mode, workers=plan.workers), conflict)
+        if conflict:
+            self._deferred.warn(f"{conflict} Later epochs will differ from those of the saved run.")
+
+    def explain(self) -> str:
+        self._shard()
+        plan, group = self.engine.plan, ranks.current()
+        text = plan.describe(flow(self._caller.root)[1:])
+        if plan.rank.total > 1:
+            text += f"\nThis is share {plan.rank.number} of {plan.rank.total}, one for each rank."
+        elif group is not None and group.total > 1:
+            text += (
+                f"\nA process group of {group.total} ranks is up, but nothing shards by rank, so each "
+                "reads the whole graph. Pass distributed=True, unless each rank has data of its own."
+            )
+        return text + self.engine.describe_limits()

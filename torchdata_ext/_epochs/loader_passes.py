@@ -1,0 +1,133 @@
+"""One epoch of a DataLoader, under way.
+
+A sampler is read on the consumer's thread, a fixed number of batches ahead, as torch reads it. So it draws
+from the caller's generators as it does there, and timing decides nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from torchdata_ext._compat import torch_compat
+from torchdata_ext._engine import messages as m
+from torchdata_ext._engine.consumer.engine import Engine
+from torchdata_ext._engine.errors import FailedBatch
+from torchdata_ext._engine.scheduling.feeds import Fed, SamplerFeed
+from torchdata_ext._epochs.checkpoint import LoaderPosition
+from torchdata_ext._epochs.epochs import Pass
+from torchdata_ext._epochs.sampler_reader import SamplerReader
+from torchdata_ext._plan import torch_loader
+from torchdata_ext._transport import items
+
+_READ_AHEAD = 16  # batches for each worker. With 32, tiny samples load 10% faster, but peak above torch
+
+
+def torchs_read_ahead(loader: DataLoader) -> int:
+    return max(1, loader.prefetch_factor or 2) * loader.num_workers
+
+
+class LoaderPass(Pass[LoaderPosition]):
+    """An epoch of a DataLoader. As it stands it serves an ``IterableDataset``, which has no sampler."""
+
+    reader: SamplerReader | None = None
+
+    @property
+    def taken(self) -> int:
+        return self.position.batches + len(self.position.also)
+
+    @property
+    def only_peeked(self) -> bool:
+        return not self.ended and self.taken <= 1
+
+    def _note_taken(self, number: int) -> None:
+        position = self.position
+        position.also.append(number)
+        while position.batches in position.also:
+            position.also.remove(position.batches)
+            position.batches += 1
+
+    def saved_position(self, unused_batches: int) -> LoaderPosition:
+        position, reader = super().saved_position(unused_batches), self.reader
+        position.also, position.sampler = sorted(position.also), reader.saved() if reader else None
+        position.first = reader.first if reader and self.engine.plan.head else None
+        return position
+
+    def drop_iterators(self) -> None:
+        if self.reader is not None:
+            self.reader.close()
+
+    def stop(self, keep_workers: bool) -> None:
+        if not keep_workers:
+            self.drop_iterators()
+            self.engine.close()
+        elif self.engine.current is self.start:
+            self.engine.end()
+
+
+class SampledPass(LoaderPass):
+    """An epoch of a map-style dataset, which reads the sampler and feeds its indices to the engine."""
+
+    reader: SamplerReader
+    is_replayed = False
+
+    def __init__(
+        self, engine: Engine, position: LoaderPosition, reader: SamplerReader, loader: DataLoader
+    ) -> None:
+        super().__init__(engine, position)
+        self.reader, self.feed, self._collate = reader, SamplerFeed(), loader.collate_fn
+        self._whole = torch_loader.fetches_whole_batches(loader)
+        # A sampler may draw when it ends, so its end is read no further ahead than torch would read it.
+        self._end_ahead = torchs_read_ahead(loader)
+        self._ahead = max(
+            self._end_ahead, engine.settings.fixed_prefetch() or _READ_AHEAD * loader.num_workers
+        )
+        self._exhausted = False
+        self._empty: set[int] = set()  # a batch of no indices needs no worker
+        self._length = float("inf")
+        with contextlib.suppress(TypeError, NotImplementedError):
+            self._length = len(torch_compat.index_sampler(loader))
+
+    @property
+    def only_peeked(self) -> bool:
+        return super().only_peeked and self.position.batches < self._length
+
+    def __next__(self) -> Any:
+        self.read_ahead(coming=1)
+        if (number := self.position.batches) not in self._empty:
+            batch = next(self.batches)
+            self._note_taken(self.start.counters.latest)
+            return batch
+        self._empty.remove(number)
+        self._note_taken(number)
+        self.feed.wake()
+        try:
+            return self._collate([])
+        except Exception as error:
+            return FailedBatch(error, number)
+
+    def read_ahead(self, coming: int) -> None:
+        """Fill the feed for the moment at which ``coming`` more batches have been taken."""
+        taken = self.taken + coming
+        while not self._exhausted:
+            number = self.reader.count
+            if number >= taken + (self._ahead if number + 1 < self._length else self._end_ahead):
+                return
+            try:
+                group = self._group(number)
+            except Exception as error:
+                group = error
+            self._exhausted = isinstance(group, m.Exhausted)
+            delivered = number in self.position.also and not self._exhausted
+            self.feed.groups.append(m.Group([], 0) if delivered else group)
+
+    def _group(self, number: int) -> Fed:
+        entry = self.reader.read()
+        if entry is END:
+            return m.Exhausted()
+        keys = [entry] if self._whole else list(entry)
+        if not keys and number not in self.position.also:
+            self._empty.add(number)
+        return m.Group(items.box_all(keys) if self.engine.plan.workers else keys, 0)

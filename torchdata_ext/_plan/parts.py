@@ -1,0 +1,96 @@
+"""The parts of a plan, each of which one process runs. ``tail`` has one more."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
+
+from torchdata_ext._compat import pipes_compat
+from torchdata_ext._plan import graph
+from torchdata_ext._plan.graph import Pipe
+
+
+class Rank(NamedTuple):
+    """One of the training processes, whose share of the items a plan gives."""
+
+    number: int = 0
+    total: int = 1
+
+
+@dataclasses.dataclass
+class WorkerSetup:
+    """What each worker of a DataLoader's plan does when it starts: ``get_worker_info()`` and ``init_fn``."""
+
+    dataset: Any
+    workers: int
+    base_seed: int
+    init_fn: Callable[[int], Any] | None
+
+
+@dataclasses.dataclass
+class Branch:
+    """A part of a graph that is iterated as it stands. A plan owns it, and a ``BranchRunner`` runs it."""
+
+    root: Pipe
+    copies: int | None = None  # how many workers run a shard of it; None if it runs once
+    init_fn: Callable[..., Pipe] | None = None
+    reset_fn: Callable[..., Pipe] | None = None
+    keeps_pipes: bool = False  # a function that is called at each epoch may look for the user's pipes
+    rank: Rank = dataclasses.field(default_factory=Rank)  # the share that ``distributed`` asks for
+    setup: WorkerSetup | None = None
+    survives_errors: bool = False  # an exception takes the place of one result, and later ones follow
+
+    def roots(self) -> list[Any]:
+        return [self.root, self.init_fn, self.reset_fn]
+
+
+class SamplerHead(NamedTuple):
+    """A plan's head that is a DataLoader's sampler, which the consumer's thread reads."""
+
+    name: str
+
+
+class CheapHead(NamedTuple):
+    """A plan's head that only orders what it holds, so the scheduler's thread can run it."""
+
+    branch: Branch
+
+
+class HeadProcess(NamedTuple):
+    """A plan's head with the user's code in it. If there are workers, it gets a process of its own."""
+
+    branch: Branch
+    group_size: int = 1  # it sends its items in groups, one for each batch
+    drop_last: bool = False
+
+    def roots(self) -> list[Any]:
+        return self.branch.roots()
+
+
+@dataclasses.dataclass
+class TorchFetcher:
+    """The arguments that torch gives its workers. A plan under ``mode="torch"`` owns it."""
+
+    dataset: Any
+    batches: bool  # the sampler gives lists of indices
+    collate_fn: Callable[[Any], Any]
+    drop_last: bool
+    init_fn: Callable[[int], Any] | None
+    persistent: bool  # the workers' generators run on into the next epoch
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    def roots(self) -> list[Any]:
+        return [self.dataset, self.collate_fn, self.init_fn]
+
+    def flow(self) -> list[str]:
+        name = type(pipes_compat.unwrap_pipe(self.dataset)).__name__
+        return [
+            name if self.is_stream else f"{name}[index]",
+            f"collate({graph.function_name(self.collate_fn)})",
+        ]

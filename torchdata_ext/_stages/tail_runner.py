@@ -1,0 +1,105 @@
+"""Runs a tail: the look-up and maps of each sample, then the collation and maps of each batch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from time import perf_counter
+from typing import Any
+
+from torchdata_ext._compat import torch_compat
+from torchdata_ext._plan.object_scan import UserObjectScan
+from torchdata_ext._plan.tail import Stage, Tail, apply_stages, stage_error
+from torchdata_ext._stages import worker_setup
+from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._stages.hooks import Hooks
+from torchdata_ext._stages.meter import Meter, Timer
+from torchdata_ext._stages.randomness import SampleRandomness
+
+
+class TailRunner:
+    """Runs a tail for a worker, or for the consumer's thread. The same position gives the same sample."""
+
+    def __init__(self, tail: Tail, worker: int | None = None) -> None:
+        """``worker`` is None in the calling process."""
+        self.tail, self.meter = tail, Meter()
+        if tail.setup is not None and worker is not None:
+            worker_setup.set_up(tail.setup, worker)
+        self.randomness = SampleRandomness(tail, in_caller=worker is None)
+        self._scan_objects()
+        self._hooks = Hooks(self.scan)
+        self._many, item_stages = None, tail.item_stages
+        if item_stages and item_stages[0].many:
+            self._many = self._timed([Stage(item_stages[0].name, item_stages[0].many)])
+            item_stages = item_stages[1:]
+        # ``samples`` times these itself, since calling a Timer takes a fifth as long as a tiny sample does.
+        self._item_stages = [
+            (name, fn if isinstance(fn, Timer) else Timer(fn)) for name, fn, _ in self._timed(item_stages)
+        ]
+        joiner = [Stage(tail.batcher or "", tail.wrapper)]
+        if tail.stacks:
+            joiner = self._timed([Stage("collate(default_collate)", torch_compat.collate)])
+        self._batch_stages = joiner + self._timed(tail.batch_stages)
+
+    def _scan_objects(self) -> None:
+        self.scan = UserObjectScan(self.tail.roots())
+        self.randomness.find_generators(self.scan)
+        self.scan.let_go_of_data()
+
+    def _timed(self, stages: list[Stage]) -> list[Stage]:
+        return [Stage(stage.name, self.meter.timed(stage.name, stage.fn)) for stage in stages]
+
+    def begin(self, epoch: Epoch) -> None:
+        self.meter.reset()
+        self.randomness.begin(epoch)
+        try:
+            called = self._hooks.set_epoch(epoch.number, epoch.hooks)
+        finally:
+            self.randomness.restore()
+        if called:
+            self._scan_objects()  # a hook may have made generators, or exchanged a dataset's parts
+
+    def release(self) -> None:
+        self.randomness.release()
+        self._hooks.release()
+
+    def samples(self, items: Iterable[Any], position: int, count: int) -> Iterator[Any]:
+        """Load up to ``count`` items, each as it is reached. The first has this position in the epoch."""
+        if self._many is None:
+            items, values = itertools.tee(items) if isinstance(items, Iterator) else (items, items)
+        else:
+            values = self._fetched(self._many, items := list(items), position)
+        stages, randomness = self._item_stages, self.randomness
+        if not stages:
+            yield from values
+            return
+        for item, value, seed in zip(items, values, randomness.in_turn(position, count)):  # noqa: B905
+            if randomness.has_owned:
+                randomness.seed_owned(item, seed)
+            for name, timer in stages:
+                started = perf_counter()
+                try:
+                    value = timer.func(value)
+                except (Exception, SystemExit) as error:
+                    raise stage_error(name, "item", item) from error
+                timer.seconds += perf_counter() - started
+            yield value
+
+    def _fetched(self, many: list[Stage], items: list[Any], position: int) -> Iterator[Any]:
+        grain = self.tail.grain
+        for start in range(0, len(items), grain):
+            chunk = items[start : start + grain]
+            self.randomness.seed_chunk(chunk, position + start)
+            yield from apply_stages(many, chunk, "items", chunk)
+
+    def join(self, samples: list[Any], index: int) -> Any:
+        """Make batch number ``index`` of its samples."""
+        if self.tail.batcher is None:
+            return samples[0]
+        self.randomness.seed_batch(index)
+        return apply_stages(self._batch_stages, samples, "batch", index)
+
+    def transform(self, collated: Any, index: int) -> Any:
+        """As ``join``, for a batch that is collated already."""
+        self.randomness.seed_batch(index)
+        return apply_stages(self._batch_stages[1:], collated, "batch", index)
