@@ -6,6 +6,7 @@ any picture has a mask, only those that have one are used.
 
 import os
 import random
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,20 +15,7 @@ from tqdm import tqdm
 from torchdata_ext._demo.records import DemoError, Example
 from torchdata_ext._demo.samples import decode
 
-_SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".avif",
-    ".tif",
-    ".tiff",
-    ".bmp",
-    ".gif",
-    ".ppm",
-    ".pgm",
-}
+_PICTURE_SUFFIX = re.compile(r"\.(jpe?g|jfif|png|webp|avif|tiff?|bmp|gif|ppm|pgm)")
 _FIX = (
     "give --images a folder of JPEG, PNG, WebP, TIFF, BMP or GIF files, or leave it out to use generated ones"
 )
@@ -37,9 +25,8 @@ def read(folder: Path, limit: int) -> tuple[list[Example], list[str]]:
     """Return up to `limit` examples that decode, and sentences that say what was used and what was not."""
     folder = Path(os.path.abspath(os.path.expanduser(folder)))
     if not os.path.isdir(folder):
-        raise DemoError(
-            f"{folder} {'is not a folder' if os.path.exists(folder) else 'was not found'}: {_FIX}"
-        )
+        problem = "is not a folder" if os.path.exists(folder) else "was not found"
+        raise DemoError(f"{folder} {problem}: {_FIX}")
     found = [Example(picture, _mask_of(picture)) for picture in _pictures(folder)]
     if not found:
         raise DemoError(f"found no pictures in {folder}: {_FIX}")
@@ -68,7 +55,7 @@ def _pictures(folder: Path) -> Iterator[Path]:
         for name in sorted(names):
             path = Path(parent, name)
             wanted = not name.startswith(".") and not name.lower().endswith("_mask.png")
-            if wanted and path.suffix.lower() in _SUFFIXES and os.path.isfile(path):
+            if wanted and _PICTURE_SUFFIX.fullmatch(path.suffix.lower()) and os.path.isfile(path):
                 yield path
 
 

@@ -11,12 +11,8 @@ WIDTH = 80
 
 def render(stock: list[Row] | None, ours: list[Row], memory_note: str) -> str:
     """`stock` is None if that run failed."""
-    lines = [
-        "",
-        " " * 5
-        + "".join(f"{title:>{2 * _CELL + 3}}" for title in ("peak memory, MiB", "time, s", "mean loss")),
-        _line("epoch", [("stock", "ours")] * 3),
-    ]
+    titles = "".join(f"{title:>{2 * _CELL + 3}}" for title in ("peak memory, MiB", "time, s", "mean loss"))
+    lines = ["", " " * 5 + titles, _line("epoch", [("stock", "ours")] * 3)]
     for number, row in enumerate(ours):
         theirs = _cells(stock[number]) if stock else ("-", "-", "-")
         lines.append(_line(str(number + 1), list(zip(theirs, _cells(row), strict=True))))

@@ -4,7 +4,6 @@ import pickle
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -19,7 +18,7 @@ from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
 from torchdata.datapipes.iter import IterableWrapper
 
 
-def _loader(job: Job) -> Any:
+def _loader(job: Job) -> DataLoader2:
     pipe = IterableWrapper(job.examples).shuffle().sharding_filter().map(load).batch(BATCH_SIZE).collate()
     if job.service == "stock":
         return DataLoader2(pipe, reading_service=MultiProcessingReadingService(num_workers=job.workers))
@@ -48,7 +47,8 @@ def train(job: Job, reply: Path) -> None:
     steps = job.epochs * len(job.examples) // BATCH_SIZE
     epochs = []
     label = f"{job.service:>5}"
-    with tqdm(total=steps, desc=label, unit="batch", file=sys.stdout, mininterval=_redraw_s()) as progress:
+    redraw_s = 0.1 if sys.stdout.isatty() else 5.0  # a log file keeps every redraw, so it gets fewer
+    with tqdm(total=steps, desc=label, unit="batch", file=sys.stdout, mininterval=redraw_s) as progress:
         for number in range(1, job.epochs + 1):
             start = time.monotonic()
             losses = []
@@ -63,10 +63,6 @@ def train(job: Job, reply: Path) -> None:
             epochs.append(Epoch(start, time.monotonic(), sum(losses) / len(losses)))
     reply.write_bytes(pickle.dumps(epochs))  # first, so that the workers' exit is not taken for a failure
     loader.shutdown()
-
-
-def _redraw_s() -> float:
-    return 0.1 if sys.stdout.isatty() else 5.0  # a log keeps every redraw
 
 
 if __name__ == "__main__":

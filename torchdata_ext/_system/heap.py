@@ -15,13 +15,8 @@ _LARGEST_HEAP_BLOCK = 32 << 20  # the most that glibc accepts
 _OBJECTS_BETWEEN_SWEEPS = 4
 _SWEEP_FROM_BYTES = 4 << 20
 
-
-def _glibc() -> ctypes.CDLL | None:
-    library = ctypes.CDLL(None)
-    return library if hasattr(library, "gnu_get_libc_version") else None
-
-
-GLIBC = _glibc()
+_libc = ctypes.CDLL(None)
+GLIBC = _libc if hasattr(_libc, "gnu_get_libc_version") else None
 
 
 def trim() -> None:

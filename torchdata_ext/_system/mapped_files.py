@@ -6,8 +6,6 @@ import bisect
 import dataclasses
 import mmap
 import os
-import stat
-from typing import Any
 
 _MAPS = "/proc/self/maps"
 _SMAPS = "/proc/self/smaps"
@@ -23,7 +21,7 @@ class Region:
     offset: int
     access: int  # one of mmap.ACCESS_*
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         status = os.stat(self.path)
         size = min(self.size, status.st_size - self.offset)
         return _map_again, (self.path, status.st_ino, self.offset, size, self.access)
@@ -58,7 +56,7 @@ class MappedFiles:
         if region is None or end > region.address + region.size:
             return None
         if region not in self._usable:
-            self._usable[region] = _is_regular(region.path) and not self._differs(region)
+            self._usable[region] = os.path.isfile(region.path) and not self._differs(region)
         return region if self._usable[region] else None
 
     def _differs(self, region: Region) -> bool:
@@ -67,13 +65,6 @@ class MappedFiles:
         if self._written is None:
             self._written = _written_mappings()
         return any(0 <= address - region.address < region.size for address in self._written)
-
-
-def _is_regular(path: str) -> bool:
-    try:
-        return stat.S_ISREG(os.stat(path).st_mode)
-    except OSError:
-        return False
 
 
 def _read_regions() -> list[Region]:

@@ -26,7 +26,7 @@ from torch.utils.data import get_worker_info
 
 from torchdata_ext._compat import worker_info
 
-END: Any = object()
+END = object()
 _GRACE_S = 1.0
 _SIGNAL_CHECK_S = 0.25  # Python misses a signal that comes just before it blocks, until it next wakes
 
@@ -129,7 +129,7 @@ class ReadAhead:
 
     # ---- the thread's side
 
-    def _run(self, source: Iterable[Any], measure: Callable[[Any], int], info: Any) -> None:
+    def _run(self, source: Iterable[Any], measure: Callable[[Any], int], info: object) -> None:
         _thread.reader = self
         worker_info.set_for_this_thread(info)
         items, error = None, None

@@ -117,13 +117,13 @@ def _memory_limits(process: str) -> Iterator[tuple[int, int]]:
     """Yield the use, without page cache, and the limit for each limit on a process."""
     for folder in _cgroups("memory", process):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
-            limit = _number(folder / limit_file)
+            limit = read_int(folder / limit_file)
             if limit is None or limit >= _UNLIMITED_BYTES:
                 continue
             words = read(folder / "memory.stat").split()
             stat = dict(zip(words[::2], words[1::2], strict=False))
             cache = sum(int(stat.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))
-            yield max(0, (_number(folder / usage_file) or 0) - cache), limit
+            yield max(0, (read_int(folder / usage_file) or 0) - cache), limit
 
 
 def _cgroups(controller: str, process: str = "self") -> Iterator[Path]:
@@ -161,6 +161,6 @@ def read(path: Path | str) -> str:
         return ""
 
 
-def _number(path: Path) -> int | None:
+def read_int(path: Path | str) -> int | None:
     text = read(path).strip()
     return int(text) if text.isdigit() else None

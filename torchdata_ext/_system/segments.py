@@ -23,7 +23,7 @@ _MOST_INHERITED = 128  # a fork server passes on fewer than 256 descriptors, the
 
 _open: weakref.WeakValueDictionary[bytes, Segment] = weakref.WeakValueDictionary()
 _received: list[Segment] = []
-_sent: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+_sent: weakref.WeakKeyDictionary[object, dict[int, Any]] = weakref.WeakKeyDictionary()
 _thread = threading.local()
 
 
@@ -38,7 +38,7 @@ class Segment:
         self.view = mapping.view(0, mapping.size).data
         _open[self.token] = self
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         """Valid only where ``can_send()``, or for a pickle that is opened here while the segment lives."""
         listed, child = getattr(_thread, "listed", None), multiprocessing.context.get_spawning_popen()
         if listed is not None:
@@ -68,14 +68,11 @@ def handle_for_child(fd: int) -> Any:
     handles = _sent.setdefault(child, {})  # a descriptor may be named to a child only once
     if fd not in handles:
         crowded = len(handles) >= _MOST_INHERITED and getattr(child, "method", "") == "forkserver"
-        handles[fd] = _handle(fd, crowded)
+        if crowded and os.path.islink("/proc/self"):
+            handles[fd] = _Link(f"/proc/{os.readlink('/proc/self')}/fd/{fd}", os.fstat(fd).st_ino)
+        else:
+            handles[fd] = multiprocessing.reduction.DupFd(fd)
     return handles[fd]
-
-
-def _handle(fd: int, crowded: bool) -> Any:
-    if crowded and os.path.islink("/proc/self"):
-        return _Link(f"/proc/{os.readlink('/proc/self')}/fd/{fd}", os.fstat(fd).st_ino)
-    return multiprocessing.reduction.DupFd(fd)
 
 
 def find(token: bytes) -> Segment | None:

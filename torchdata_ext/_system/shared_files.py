@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
 from torchdata_ext._system import resources, smaps
@@ -31,9 +31,11 @@ def shm_usage(pid: int) -> tuple[int, int] | None:
 
 def unmapped_bytes(shared_pss: Mapping[int, int], tmpfs: Collection[int]) -> int:
     """Given each process's PSS of shared memory, by pid, return what they hold beyond it."""
-    files = _named_files(shared_pss)
-    for pid in shared_pss:
-        files.update(_open_files(pid))
+    files: dict[smaps.FileId, int] = {}
+    for path in _held_paths(shared_pss):
+        with suppress(OSError):
+            status = os.stat(path)
+            files[status.st_dev, status.st_ino] = status.st_blocks * _BLOCK_BYTES
     held = sum(files.values())
     if not held:
         return 0
@@ -50,28 +52,16 @@ def _mapped_bytes(pid: int, pss: int, files: Collection[smaps.FileId], tmpfs: Co
     return smaps.shared_pss(pid, tmpfs, files)
 
 
-def _open_files(pid: int) -> dict[smaps.FileId, int]:
-    files: dict[smaps.FileId, int] = {}
-    folder = f"{resources.PROC}/{pid}/fd"
-    with suppress(OSError):
-        for descriptor in os.listdir(folder):
-            with suppress(OSError):
-                # The name first: a stat of any other file could wait for a network filesystem.
-                if os.readlink(link := f"{folder}/{descriptor}").startswith(_SHARED_FILES):
-                    _add(files, link)
-    return files
-
-
-def _named_files(pids: Collection[int]) -> dict[smaps.FileId, int]:
-    files: dict[smaps.FileId, int] = {}
+def _held_paths(pids: Collection[int]) -> Iterator[str]:
+    """Yield a path to each shared-memory file that these processes keep alive, by name or by descriptor."""
     with suppress(OSError):
         for name in os.listdir(_SHM):
             if (match := _TORCH_SEGMENT.match(name)) and int(match[1]) in pids:
+                yield f"{_SHM}/{name}"
+    for pid in pids:
+        with suppress(OSError), os.scandir(f"{resources.PROC}/{pid}/fd") as links:
+            for link in links:
                 with suppress(OSError):
-                    _add(files, f"{_SHM}/{name}")
-    return files
-
-
-def _add(files: dict[smaps.FileId, int], path: str) -> None:
-    status = os.stat(path)
-    files[status.st_dev, status.st_ino] = status.st_blocks * _BLOCK_BYTES
+                    # Filter by name, because a stat of any other file could wait for a network filesystem.
+                    if os.readlink(link).startswith(_SHARED_FILES):
+                        yield link.path

@@ -10,12 +10,14 @@ import os
 import sys
 import tempfile
 import weakref
-from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 
+from torchdata_ext._system import resources
+
 PAGE = mmap.PAGESIZE
+HUGE_PAGE = resources.read_int("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size") or 0  # 0 without them
 NAME = "torchdata_ext"
 _MADV_POPULATE_READ = 22  # Linux 5.14; older kernels refuse it, and the pages are faulted in on use
 _MADV_COLLAPSE = 25  # Linux 6.1
@@ -27,16 +29,6 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
-
-def _huge_page() -> int:
-    try:
-        return int(Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").read_text())
-    except (OSError, ValueError):
-        return 0
-
-
-HUGE_PAGE = _huge_page()  # 0 if there are none
 
 
 def whole_pages(size: int) -> int:
@@ -72,7 +64,7 @@ class Exporter:
 
     def __init__(self, address: int, size: int, owner: object) -> None:
         self._owner = owner
-        self.__array_interface__: dict[str, Any] = {
+        self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
             "shape": (size,),
@@ -86,6 +78,19 @@ def _mmap(address: int | None, size: int, access: int, flags: int, fd: int) -> i
         code = ctypes.get_errno()
         raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
     return found
+
+
+def map_read_only(file: BinaryIO, size: int, advice: int) -> ctypes.Array[ctypes.c_char]:
+    """Map the start of a file until the returned buffer is collected. ``advice`` is a ``MADV_*``."""
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == _FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, f"Cannot map {size} bytes: {os.strerror(code)}", file.name)
+    buffer = (ctypes.c_char * size).from_address(address)
+    # Not unmapped at exit, when a thread may still be reading.
+    weakref.finalize(buffer, _libc.munmap, address, size).atexit = False  # type: ignore[misc]
+    _libc.madvise(address, size, advice)  # only a hint, so a refusal is ignored
+    return buffer
 
 
 def _map(file: io.FileIO, size: int) -> int:

@@ -7,9 +7,9 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _KEYBOARD = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 _SI_KERNEL = 0x80  # Linux's si_code for a signal that no process sent
@@ -38,7 +38,7 @@ class Inbox:
         self.set_handler(number, lambda *_: None)
         self._numbers.append(number)
 
-    def set_handler(self, number: int, handler: Any) -> None:
+    def set_handler(self, number: int, handler: Callable[..., object] | int) -> None:
         """Until the catching ends."""
         self._undo.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
 

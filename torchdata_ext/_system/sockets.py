@@ -12,7 +12,6 @@ import os
 import socket
 import struct
 import sys
-from typing import Any
 
 SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
 _CONTROL = struct.Struct("Nii")  # struct cmsghdr
@@ -65,14 +64,13 @@ class Receiver:
 
     def receive(self) -> tuple[memoryview, list[bytes], int]:
         """Return the data, valid until the next call, each control message's payload, and the flags."""
-        extra: list[Any]
         if not self._native:
-            size, extra, flags, _ = self._socket.recvmsg_into([self._view], len(self._control))
-            return self._view[:size], [payload for _, _, payload in extra], flags
-        header, extra = self._header, []
+            size, messages, flags, _ = self._socket.recvmsg_into([self._view], len(self._control))
+            return self._view[:size], [payload for _, _, payload in messages], flags
+        header, payloads = self._header, []
         header.control_size = len(self._control)
         size = _checked(_libc.recvmsg(self._socket.fileno(), header, 0))
         if header.control_size:  # a stream socket gives one message at most
             end = _CONTROL.unpack_from(self._control)[0]
-            extra.append(bytes(self._control[_CONTROL.size : end]))
-        return self._view[:size], extra, header.flags
+            payloads.append(bytes(self._control[_CONTROL.size : end]))
+        return self._view[:size], payloads, header.flags

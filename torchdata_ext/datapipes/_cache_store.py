@@ -22,7 +22,6 @@ import os
 import struct
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -65,7 +64,7 @@ class Store(NotUserData):
         size = min(max(max_bytes, _NODE.size), _LARGEST_BYTES)
         return Store(segment or segments.Segment(shm.create(size), token))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         if segments.can_send():
             return Store, (self._segment,)
         return Store.open, (self._size, self._segment.token)
@@ -96,7 +95,10 @@ class Store(NotUserData):
     def put(self, digest: bytes, value: Packed) -> None:
         """Add an entry if it fits. Nothing is ever evicted."""
         sizes = [len(value.stream), *map(len, value.arrays)]
-        parts: list[Any] = [struct.pack(f"={len(sizes)}Q", *sizes) + value.stream, *value.arrays]
+        parts: list[bytes | memoryview] = [
+            struct.pack(f"={len(sizes)}Q", *sizes) + value.stream,
+            *value.arrays,
+        ]
         with self._writing():
             found, link = self._find(digest)
             nodes, value_bytes = _TOTALS.unpack_from(self._segment.view, _TOTALS_AT)

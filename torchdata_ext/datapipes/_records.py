@@ -34,7 +34,7 @@ _PRIVATE_BELOW_BYTES = 1 << 16  # not worth a descriptor
 
 # The main script's classes and functions, by the names under which records refer to them. A worker may be
 # sent these by value, and then cannot find them by name.
-Names = dict[tuple[str, str], Any]
+Names = dict[tuple[str, str], object]
 
 
 class Records(NotUserData):
@@ -60,10 +60,9 @@ class Records(NotUserData):
 
     def _spans(self, indices: range) -> tuple[np.ndarray, np.ndarray]:
         offsets = np.frombuffer(self.view, "<u8", self.count + 1, self._table)
-        rising = indices if indices.step > 0 else indices[::-1]
-        picked = slice(rising.start, rising.stop, rising.step) if rising else slice(0)
-        direction = slice(None, None, 1 if indices.step > 0 else -1)
-        return offsets[:-1][picked][direction], offsets[1:][picked][direction]
+        stop = indices.stop if indices.stop >= 0 else None  # a slice would count a negative stop from the end
+        picked = slice(indices.start, stop, indices.step) if indices else slice(0)
+        return offsets[:-1][picked], offsets[1:][picked]
 
     def size(self, indices: range) -> int:
         """The bytes of a buffer of these records alone."""
@@ -77,10 +76,10 @@ class Records(NotUserData):
         parts = [self.view[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
         return Records(len(indices), b"".join([*parts, table.tobytes()]))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Records:
+    def __deepcopy__(self, memo: dict[int, object]) -> Records:
         return self
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: Any) -> tuple[object, ...]:
         memory = self._memory
         if isinstance(memory, bytes):
             return _restore, (_VERSION, None, self.count, memory)

@@ -21,10 +21,6 @@ class _Reader(read_ahead.ReadAhead, NotUserData):
     pass
 
 
-def _queued_size(item: Any) -> int:
-    return size_of(item) + _SLOT_BYTES
-
-
 class BoundedPrefetch(Bounded):
     """Reads up to ``max_bytes``, plus one item, ahead in a thread (functional name: ``bounded_prefetch``).
 
@@ -52,14 +48,13 @@ class BoundedPrefetch(Bounded):
 
     def __iter__(self) -> Iterator[Any]:
         # Only one thread may use the service's channels, which read ahead anyway, or the trunk of a fork.
-        if graph.shares_a_source(self.source) or any(
-            isinstance(p, Junction) for p in graph.pipes(self.source)
-        ):
+        upstream = graph.pipes(self.source)
+        if graph.shares_a_source(self.source) or any(isinstance(pipe, Junction) for pipe in upstream):
             yield from self.source
             return
         watched = self._watched()
         before = None if watched is None else generators.all_marks(watched)
-        self._holder = reader = _Reader(self.source, _queued_size)
+        self._holder = reader = _Reader(self.source, lambda item: size_of(item) + _SLOT_BYTES)
         wait_s = None
         try:
             item = reader.take()

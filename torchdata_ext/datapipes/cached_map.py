@@ -21,7 +21,7 @@ from torchdata_ext.datapipes._bounded import check_source
 from torchdata_ext.datapipes._cache_store import Store
 from torchdata_ext.datapipes._isolation import Isolation
 
-_MISSING: Any = object()
+_MISSING = object()
 
 
 class CacheInfo(NamedTuple):

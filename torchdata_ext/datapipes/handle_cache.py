@@ -115,12 +115,11 @@ class HandleCache(Generic[K, H]):
 
 
 def _close(handle: object) -> None:
-    close = getattr(handle, "close", None)
-    if close is not None:
+    if (close := getattr(handle, "close", None)) is not None:
         close()
 
 
-def _close_all(handles: OrderedDict[Any, Any]) -> None:
+def _close_all(handles: OrderedDict[K, H]) -> None:
     with contextlib.ExitStack() as stack:  # a close that fails does not keep the others open
         while handles:
             stack.callback(_close, handles.popitem()[1])
@@ -137,5 +136,4 @@ def _after_fork_in_child() -> None:
         cache._disown()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork_in_child)
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import ast
-import ctypes
 import math
 import mmap
 import operator
 import os
 import re
-import sys
-import weakref
 import zipfile
 from collections.abc import Sequence
 from typing import Any, BinaryIO, Literal, NamedTuple
@@ -20,15 +17,17 @@ import torch
 from numpy.typing import DTypeLike
 from torch.utils.data import Dataset
 
+from torchdata_ext._system import shm
+
 _STATE_VERSION = 1
 _OWN_ATTRIBUTES = ("_path", "_layout", "_advice", "_array")
-_ADVICE = {"normal": "MADV_NORMAL", "random": "MADV_RANDOM", "sequential": "MADV_SEQUENTIAL"}
+_ADVICE = {"normal": mmap.MADV_NORMAL, "random": mmap.MADV_RANDOM, "sequential": mmap.MADV_SEQUENTIAL}
 _NPY_MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 20
 
 
 class _Layout(NamedTuple):
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     shape: tuple[int, ...]
     offset: int
     fortran_order: bool
@@ -69,7 +68,7 @@ class MemmapArray(Dataset[Any]):
             raise ValueError(f"advice must be 'normal', 'random' or 'sequential', got {advice!r}")
         self._path = os.path.join(os.getcwd(), os.fsdecode(path))
         self._advice = advice
-        self._array: np.ndarray[Any, Any] | None = None
+        self._array: np.ndarray | None = None
         with open(self._path, "rb") as file:
             self._layout = _find_layout(file, dtype, shape, offset)
 
@@ -79,7 +78,7 @@ class MemmapArray(Dataset[Any]):
         return self._layout.shape
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         """The type of the values that are returned: the file's, in native byte order."""
         return self._layout.dtype.newbyteorder("=")
 
@@ -105,11 +104,7 @@ class MemmapArray(Dataset[Any]):
             "version": _STATE_VERSION,
             "path": self._path,
             "advice": self._advice,
-            "dtype": self._layout.dtype,
-            "shape": self._layout.shape,
-            "offset": self._layout.offset,
-            "fortran_order": self._layout.fortran_order,
-            "is_npy": self._layout.is_npy,
+            **self._layout._asdict(),
             "attributes": {k: v for k, v in vars(self).items() if k not in _OWN_ATTRIBUTES},
         }
 
@@ -120,7 +115,7 @@ class MemmapArray(Dataset[Any]):
         self._layout = _Layout(*(state[name] for name in _Layout._fields))
         vars(self).update(state["attributes"])
 
-    def _map(self) -> np.ndarray[Any, Any]:
+    def _map(self) -> np.ndarray:
         layout = self._layout
         with open(self._path, "rb") as file:
             if layout.is_npy and _read_npy_header(file) != layout:
@@ -131,11 +126,10 @@ class MemmapArray(Dataset[Any]):
             _check_complete(file, layout)
             if layout.end == layout.offset:  # zero bytes cannot be mapped
                 return np.empty(layout.shape, layout.dtype)
-            buffer = _map_file(file, layout.end, self._advice)
+            # Python's mmap keeps a descriptor open, which would limit a dataset to about a thousand files.
+            buffer: Any = shm.map_read_only(file, layout.end, _ADVICE[self._advice])
         order: Literal["C", "F"] = "F" if layout.fortran_order else "C"
-        array: np.ndarray[Any, Any] = np.ndarray(
-            layout.shape, layout.dtype, buffer, layout.offset, None, order
-        )
+        array = np.ndarray(layout.shape, layout.dtype, buffer, layout.offset, order=order)
         array.flags.writeable = False
         return array
 
@@ -195,7 +189,7 @@ def _parse_shape(path: str, shape: Any) -> tuple[int, ...]:
     return dims
 
 
-def _raw_layout(path: str, size: int, dtype: np.dtype[Any], dims: tuple[int, ...], offset: int) -> _Layout:
+def _raw_layout(path: str, size: int, dtype: np.dtype, dims: tuple[int, ...], offset: int) -> _Layout:
     _reject_objects(path, dtype)
     if not isinstance(offset, int | np.integer) or not 0 <= offset < size:
         raise ValueError(f"{path} has {size} bytes, so offset must be from 0 to {size - 1}; got {offset!r}")
@@ -254,7 +248,7 @@ def _read_npy_header(file: BinaryIO) -> _Layout | None:
     return layout
 
 
-def _reject_objects(path: str, dtype: np.dtype[Any]) -> None:
+def _reject_objects(path: str, dtype: np.dtype) -> None:
     if dtype.hasobject:
         raise ValueError(
             f"{path}: an array of Python objects (dtype {dtype}) cannot be mapped. Save it with a numeric or "
@@ -269,27 +263,3 @@ def _check_complete(file: BinaryIO, layout: _Layout) -> None:
             f"{file.name} is truncated: {layout.dtype} of shape {layout.shape} needs {layout.end} bytes, "
             f"but the file has {size}. Write or copy it again."
         )
-
-
-def _map_file(file: BinaryIO, length: int, advice: str) -> Any:
-    """Map the start of a file, read-only, until the returned buffer is collected.
-
-    Python's ``mmap`` keeps a descriptor for each mapping, which would limit a dataset to about a thousand
-    files; the system call needs none.
-    """
-    if sys.platform == "win32" or sys.maxsize < 2**32:
-        return mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ)
-    libc = ctypes.CDLL(None, use_errno=True)
-    region: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
-    libc.mmap.argtypes = [*region, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
-    libc.mmap.restype = ctypes.c_void_p
-    libc.madvise.argtypes = [*region, ctypes.c_int]
-    libc.munmap.argtypes = region
-    address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-    if address == ctypes.c_void_p(-1).value:
-        code = ctypes.get_errno()
-        raise OSError(code, f"Cannot map {length} bytes: {os.strerror(code)}", file.name)
-    buffer = (ctypes.c_char * length).from_address(address)
-    weakref.finalize(buffer, libc.munmap, address, length).atexit = False  # a thread may still be reading
-    libc.madvise(address, length, getattr(mmap, _ADVICE[advice]))  # a hint: a refusal changes no result
-    return buffer

@@ -69,11 +69,11 @@ class _Videos:
     def path(self, video: int) -> str:
         return os.fsdecode(self._paths[video])
 
-    def index(self, video: int) -> VideoIndex:
-        return VideoIndex.unpack(self.packed_indexes[video])
+    def seconds(self, video: int) -> NDArray[np.float64]:
+        return VideoIndex.unpack(self.packed_indexes[video]).seconds()
 
     def open(self, video: int) -> VideoReader:
-        return VideoReader(self.path(video), self.index(video))
+        return VideoReader(self.path(video), VideoIndex.unpack(self.packed_indexes[video]))
 
 
 class VideoFrames(Dataset[torch.Tensor]):
@@ -130,7 +130,7 @@ class VideoFrames(Dataset[torch.Tensor]):
         self._converter = RgbConverter()
         # What the next clip shares with the last one, by (video, frame), so that it need not seek back.
         self._overlap: dict[tuple[int, int], NDArray[np.uint8]] = {}
-        self._times = functools.lru_cache(options.max_open)(functools.partial(_seconds, self._videos))
+        self._times = functools.lru_cache(options.max_open)(self._videos.seconds)
 
     def __len__(self) -> int:
         return int(self._ends[-1])
@@ -146,7 +146,7 @@ class VideoFrames(Dataset[torch.Tensor]):
 
     def _read_clip(self, reader: VideoReader, video: int, frames: list[int]) -> NDArray[np.uint8]:
         known, self._overlap = self._overlap, {}
-        clip: np.ndarray[Any, Any] = np.empty(0, np.uint8)
+        clip: np.ndarray = np.empty(0, np.uint8)
         for time, frame in enumerate(frames):
             image = known.get((video, frame))
             if image is None:
@@ -234,10 +234,6 @@ def _scan_all(paths: list[str], options: _Options) -> tuple[list[bytes], list[in
     return indexes, counts
 
 
-def _seconds(videos: _Videos, video: int) -> NDArray[np.float64]:
-    return videos.index(video).seconds()
-
-
 def _tolerance(fps: float) -> float:
     return min(_TIME_TOLERANCE_S, 0.25 / fps)
 
@@ -268,7 +264,7 @@ def _check_options(
     return _Options(clip_length, clip_step, stride, fps, size, _positive("max_open", max_open))
 
 
-def _positive(name: str, value: Any) -> int:
+def _positive(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if int(value) < 1:

@@ -11,15 +11,14 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TextIO
 
 import psutil
 
 from torchdata_ext._system import signals
 from torchdata_ext._system.process_tree import UNREADABLE, ProcessTree
-from torchdata_ext.monitor._display import display_for
+from torchdata_ext.monitor._display import Lines, display_for
 from torchdata_ext.monitor._history import History
 from torchdata_ext.monitor._outputs import MonitorError, Outputs
 from torchdata_ext.monitor._pacing import MIN_PAUSE_S, Pacer
@@ -49,9 +48,9 @@ def watch_command(command: list[str], outputs: Outputs) -> int:
                 if received.number in _PASSED_ON and not has_it:
                     child.send_signal(received.number)
 
-        watch = _Watch(ProcessTree(child.pid), sys.stderr)
-        watch.run(inbox.wait, pass_on, lambda: child.poll() is None)
-        saved = watch.finish(outputs)
+        tree, display = ProcessTree(child.pid), display_for(sys.stderr)
+        history = _sample(tree, display, inbox.wait, pass_on, lambda: child.poll() is None)
+        saved = _report(history, display, outputs)
     status = child.returncode if child.returncode >= 0 else _EXIT_SIGNAL_BASE - child.returncode
     return status or int(not saved)
 
@@ -72,13 +71,15 @@ def watch_pid(pid: int, outputs: Outputs) -> int:
         with suppress(AttributeError, OSError):
             exited = os.pidfd_open(pid)
             stack.callback(os.close, exited)
-        watch = _Watch(tree, sys.stdout)
-        watch.run(
+        display = display_for(sys.stdout)
+        history = _sample(
+            tree,
+            display,
             lambda timeout_s: inbox.wait(timeout_s, exited),
             note,
-            lambda: not endings and not watch.display.broken and tree.root_is_alive(),
+            lambda: not endings and not display.broken and tree.root_is_alive(),
         )
-        saved = watch.finish(outputs)
+        saved = _report(history, display, outputs)
     return _EXIT_SIGNAL_BASE + endings[0] if endings else int(not saved)
 
 
@@ -97,55 +98,43 @@ def _start(command: list[str]) -> subprocess.Popen[bytes]:
         raise MonitorError(message, _EXIT_CANNOT_RUN) from None
 
 
-class _Watch:
-    def __init__(self, tree: ProcessTree, stream: TextIO) -> None:
-        self.display = display_for(stream)
-        self._tree = tree
-        self._history = History(tree.pid)
+def _sample(
+    tree: ProcessTree,
+    display: Lines,
+    wait: Callable[[float], list[signals.Received]],
+    on_signal: Callable[[signals.Received], None],
+    keep_going: Callable[[], bool],
+) -> History:
+    """Take and show snapshots while ``keep_going()``, and handle signals in the pauses between them."""
+    history = History(tree.pid)
+    tree.members()  # the first scan reads every process; pausing for its cost would miss short commands
+    pacer = Pacer()  # it counts the drawing too, which happens in this thread
+    due = time.monotonic() + MIN_PAUSE_S  # a command that has just started holds nothing yet
+    try:
+        while keep_going():
+            for received in wait(max(0.0, due - time.monotonic())):
+                on_signal(received)
+                if received.number == signal.SIGTSTP:
+                    display.clear()
+                    signals.suspend()
+                if received.number in (*_JOB_CONTROL, signal.SIGWINCH) and history.snapshots:
+                    display.show(history.snapshots[-1])
+            if time.monotonic() >= due:
+                snapshot = take_snapshot(tree, history.now())
+                if snapshot.processes:
+                    history.add(snapshot)
+                    display.show(snapshot)
+                due = time.monotonic() + pacer.pause_s()
+    finally:
+        display.clear()
+    return history
 
-    def run(
-        self,
-        wait: Callable[[float], list[signals.Received]],
-        handle: Callable[[signals.Received], None],
-        goes_on: Callable[[], bool],
-    ) -> None:
-        try:
-            for timeout_s in self._sample_when_due():
-                if not goes_on():
-                    return
-                for received in wait(timeout_s):
-                    handle(received)
-                    self._mend_display(received.number)
-        finally:
-            self.display.clear()
 
-    def finish(self, outputs: Outputs) -> bool:
-        """Write the files and the summary, and return whether every file was written."""
-        failures = outputs.write(self._history)
-        self.display.summarise(self._history.snapshots)
-        for failure in failures:
-            with suppress(OSError):
-                print(f"torchdata-ext: {failure}", file=sys.stderr)
-        return not failures
-
-    def _sample_when_due(self) -> Iterator[float]:
-        """Yield the time until the next sample, for ever. The pause pays for the drawing too."""
-        self._tree.members()  # the first scan reads every process; paying for it would skip short commands
-        pacer = Pacer()
-        due = time.monotonic() + MIN_PAUSE_S  # a command that has just started holds nothing yet
-        while True:
-            yield max(0.0, due - time.monotonic())
-            while (left_s := due - time.monotonic()) > 0:
-                yield left_s
-            snapshot = take_snapshot(self._tree, self._history.now())
-            if snapshot.processes:
-                self._history.add(snapshot)
-                self.display.show(snapshot)
-            due = time.monotonic() + pacer.pause_s()
-
-    def _mend_display(self, number: int) -> None:
-        if number == signal.SIGTSTP:
-            self.display.clear()
-            signals.suspend()
-        if number in (*_JOB_CONTROL, signal.SIGWINCH) and self._history.snapshots:
-            self.display.show(self._history.snapshots[-1])
+def _report(history: History, display: Lines, outputs: Outputs) -> bool:
+    """Write the files and the summary, and return whether every file was written."""
+    failures = outputs.write(history)
+    display.summarise(history.snapshots)
+    for failure in failures:
+        with suppress(OSError):
+            print(f"torchdata-ext: {failure}", file=sys.stderr)
+    return not failures

@@ -51,7 +51,11 @@ def diagnose(history: Sequence[EpochCounters], fixed_window: int | None) -> Diag
     # A glance at one batch says less than the epoch before it.
     latest = next((epoch for epoch in reversed(epochs) if epoch.counters.batches > 1), epochs[-1])
     earlier = epochs[: epochs.index(latest)]
-    return Diagnosis((*_stalls(latest, earlier, fixed_window), *_slowdown(latest, earlier), *_memory(epochs)))
+    stall = []
+    if latest.stalled:  # only the most specific cause of the consumer's waits is reported
+        cause = _serial(latest) or _limits(latest, fixed_window) or _storage(latest, earlier)
+        stall.append(cause or _bottleneck(latest))
+    return Diagnosis((*stall, *_slowdown(latest, earlier), *_memory(epochs)))
 
 
 class _Epoch:
@@ -69,12 +73,6 @@ class _Epoch:
     def slowest(self, names: Sequence[str] | None = None) -> str:
         name = max(self.stages if names is None else names, key=self.stages.__getitem__, default=None)
         return "" if name is None else f" The slowest stage is {name}, with {self.stages[name]:.2f} s."
-
-
-def _stalls(epoch: _Epoch, earlier: list[_Epoch], fixed_window: int | None) -> Iterator[Finding]:
-    """At most one finding: the most specific cause of the consumer's waits."""
-    if epoch.stalled:
-        yield _serial(epoch) or _limits(epoch, fixed_window) or _storage(epoch, earlier) or _bottleneck(epoch)
 
 
 def _serial(epoch: _Epoch) -> Finding | None:

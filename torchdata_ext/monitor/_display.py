@@ -66,7 +66,9 @@ class LiveTable(Lines):
     def show(self, snapshot: Snapshot) -> None:
         if signals.in_foreground() is False:
             return
-        columns, rows = size = _size_of(self._stream)
+        columns = rows = 0
+        with suppress(OSError):
+            columns, rows = os.get_terminal_size(self._stream.fileno())
         if rows < _MIN_ROWS:
             self.clear()
             super().show(snapshot)
@@ -74,8 +76,8 @@ class LiveTable(Lines):
         title = f"-- memory at {snapshot.time:.1f} s ".ljust(columns, "-")
         lines = [title, *_table.lines(snapshot, rows * 2 // 3 - 1)]
         text = ""
-        if size != self._size or len(lines) > self._height:
-            self._size, self._height = size, len(lines)
+        if (columns, rows) != self._size or len(lines) > self._height:
+            self._size, self._height = (columns, rows), len(lines)
             text = f"{_RELEASE}{_DOWN_OR_SCROLL * self._height}\x1b[{self._height}A"
         top = rows - self._height
         text += f"{_SAVE}\x1b[1;{top}r\x1b[m\x1b[?7l"  # long lines are cut, not wrapped
@@ -96,11 +98,3 @@ class LiveTable(Lines):
 def display_for(stream: TextIO) -> Lines:
     live = stream.isatty() and os.environ.get("TERM", "dumb") != "dumb"
     return LiveTable(stream) if live else Lines(stream)
-
-
-def _size_of(stream: TextIO) -> tuple[int, int]:
-    try:
-        columns, rows = os.get_terminal_size(stream.fileno())
-    except OSError:
-        return 0, 0
-    return columns, rows

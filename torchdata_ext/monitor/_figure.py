@@ -76,7 +76,7 @@ def draw(snapshots: Sequence[Snapshot], marks: Sequence[Mark]) -> Figure:
 
 def _draw_whole(axes: Axes, snapshots: Sequence[Snapshot], measure: str, dot: str) -> None:
     def series(field: str) -> list[float]:
-        return [(column_sum(snapshot, field) or 0) / _MIB for snapshot in snapshots]
+        return [(column_sum(snapshot.processes, field) or 0) / _MIB for snapshot in snapshots]
 
     times = [snapshot.time for snapshot in snapshots]
     peak = max(map(footprint, snapshots))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,13 +45,13 @@ class Mark(NamedTuple):
     label: str
 
 
-def column_sum(snapshot: Snapshot, field: str) -> int | None:
-    known = [size for process in snapshot.processes if (size := getattr(process, field)) is not None]
+def column_sum(processes: Iterable[ProcessMemory], field: str) -> int | None:
+    known = [size for process in processes if (size := getattr(process, field)) is not None]
     return sum(known) if known else None
 
 
 def footprint(snapshot: Snapshot) -> int:
     """The one figure by which snapshots are compared: RAM held or, without PSS, summed RSS."""
     if snapshot.total_pss is None:
-        return column_sum(snapshot, "rss") or 0
+        return column_sum(snapshot.processes, "rss") or 0
     return snapshot.total_pss + (snapshot.unmapped or 0)

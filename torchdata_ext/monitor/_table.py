@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from torchdata_ext._system.sizes import format_size
@@ -42,9 +42,8 @@ def render(snapshot: Snapshot) -> Table:
     header, *rows = _rows(snapshot)
     body = "".join(_html_row(row, "td") for row in rows)
     notes = "<br>".join(map(html.escape, _notes(snapshot)))
-    table._html = (
-        f"<table><thead>{_html_row(header, 'th')}</thead><tbody>{body}</tbody></table><p>{notes}</p>"
-    )
+    head = _html_row(header, "th")
+    table._html = f"<table><thead>{head}</thead><tbody>{body}</tbody></table><p>{notes}</p>"
     return table
 
 
@@ -62,8 +61,8 @@ def lines(snapshot: Snapshot, max_lines: int | None = None) -> list[str]:
 
 
 def line(snapshot: Snapshot) -> str:
-    sizes = {name: column_sum(snapshot, name) for name in PROCESS_SIZES} | {"unmapped": snapshot.unmapped}
-    figures = " ".join(f"{name}={_mib(size)}" for name, size in sizes.items())
+    sizes = zip(PROCESS_SIZES, _sums(snapshot.processes), strict=True)
+    figures = " ".join(f"{name}={mib}" for name, mib in [*sizes, ("unmapped", _mib(snapshot.unmapped))])
     return f"{snapshot.time:.1f} s: processes={len(snapshot.processes)} {figures} (MiB)"
 
 
@@ -96,10 +95,8 @@ def _as_tree(processes: tuple[ProcessMemory, ...]) -> list[tuple[int, ProcessMem
     return ordered
 
 
-def _sums(processes: Iterable[ProcessMemory]) -> list[str]:
-    columns = ([getattr(process, name) for process in processes] for name in PROCESS_SIZES)
-    known = ([size for size in column if size is not None] for column in columns)
-    return [_mib(sum(sizes) if sizes else None) for sizes in known]
+def _sums(processes: Sequence[ProcessMemory]) -> list[str]:
+    return [_mib(column_sum(processes, name)) for name in PROCESS_SIZES]
 
 
 def _notes(snapshot: Snapshot) -> list[str]:

@@ -107,9 +107,14 @@ class MemoryMonitor:
         first = self.snapshot()
         if first.processes:
             self._history.add(first)
-        stop = threading.Event()
-        arguments = (stop, time.thread_time() - before)
-        thread = threading.Thread(target=self._run, args=arguments, name="torchdata_ext monitor", daemon=True)
+        stop, owed_cpu_s = threading.Event(), time.thread_time() - before
+
+        def sample() -> None:
+            pacer = Pacer(owed_cpu_s)
+            while not stop.wait(pacer.pause_s()) and self.snapshot().processes:
+                pass
+
+        thread = threading.Thread(target=sample, name="torchdata_ext monitor", daemon=True)
         thread.start()
         self._samplers[os.getpid()] = thread, stop
         return self
@@ -130,11 +135,6 @@ class MemoryMonitor:
 
     def _repr_html_(self) -> str:
         return _table.render(self.snapshot())._repr_html_()
-
-    def _run(self, stop: threading.Event, owed_cpu_s: float) -> None:
-        pacer = Pacer(owed_cpu_s)
-        while not stop.wait(pacer.pause_s()) and self.snapshot().processes:
-            pass
 
     def _require_history(self) -> None:
         if not self._history.snapshots:

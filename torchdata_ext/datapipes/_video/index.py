@@ -32,7 +32,7 @@ _HEADER = struct.Struct("<5q")
 class VideoIndex:
     file_bytes: int
     frame_of_packet: NDArray[np.int64]  # a frame number, NO_FRAME or UNKNOWN
-    keyframes: NDArray[Any]  # of KEYFRAME, in the order of the file
+    keyframes: NDArray[np.void]  # of KEYFRAME, in the order of the file
     ticks: NDArray[np.int64]  # when each frame starts, from 0, and when the last one ends
     time_base: tuple[int, int]  # seconds per tick, as a fraction
 

@@ -100,7 +100,7 @@ class _Packets:
             self.regular = False
         self.regular = self.regular and self._apply_probe(probed)
 
-    def _distrust_keyframes(self, seams: NDArray[Any], idr: list[bool] | None) -> None:
+    def _distrust_keyframes(self, seams: NDArray[np.intp], idr: list[bool] | None) -> None:
         """Where parts were joined, or an edit list jumps, the decoder takes references from before the seam.
 
         That ends after a whole group of pictures, but in H.264 only an IDR picture is sure to end it.
@@ -146,14 +146,12 @@ class _Packets:
             frame_of_packet[order] = np.arange(count)
         else:
             frame_of_packet[shown] = UNKNOWN
-            if (
-                self._complete
-            ):  # frames and packets do not pair up: all that is left is to count from the start
+            if self._complete:  # frames and packets do not pair up, so every read must count from the start
                 keyframes, count = keyframes[:0], len(self.decoded)
         time_base = (self._time_base.numerator, self._time_base.denominator)
         return VideoIndex(self._file_bytes, frame_of_packet, keyframes, self._ticks(shown, count), time_base)
 
-    def _order(self, shown: NDArray[Any]) -> NDArray[Any] | None:
+    def _order(self, shown: NDArray[np.intp]) -> NDArray[np.intp] | None:
         """The packet of each frame, or None if the timestamps cannot be relied on for it."""
         if self._complete:
             return np.array(self.decoded) if len(self.decoded) == len(shown) else None
@@ -171,7 +169,7 @@ class _Packets:
         probed = order[order <= max(number or 0 for number in self.decoded)]
         return order if probed.tolist() == self.decoded else None
 
-    def _ticks(self, shown: NDArray[Any], count: int) -> NDArray[np.int64]:
+    def _ticks(self, shown: NDArray[np.intp], count: int) -> NDArray[np.int64]:
         """When each frame starts, from 0, and when the last one ends."""
         stamps = (self._pts if self._timed or not self._can_reorder else self._dts)[shown]
         known = np.flatnonzero(stamps != MISSING)
@@ -191,7 +189,7 @@ class _Packets:
         return ticks.round().astype(np.int64)
 
 
-def _clock_resets(dts: NDArray[np.int64]) -> NDArray[Any]:
+def _clock_resets(dts: NDArray[np.int64]) -> NDArray[np.intp]:
     return np.flatnonzero((dts[1:] < dts[:-1]) & (dts[1:] != MISSING)) + 1
 
 
