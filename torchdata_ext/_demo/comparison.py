@@ -13,7 +13,7 @@ from torchdata_ext._demo.watcher import run_and_watch
 
 
 def compare(settings: Settings) -> None:
-    # Stock batches in each worker. With whole batches for all of them, both runs take the same steps.
+    # The stock service batches in each worker. Whole batches for all of them give both runs equal steps.
     unit = BATCH_SIZE * settings.workers
     samples = math.ceil(settings.samples / unit) * unit
 
@@ -43,6 +43,6 @@ def compare(settings: Settings) -> None:
 
 def _require_dataloader2() -> None:
     try:
-        torchdata_ext.DataLoader2  # noqa: B018  (with a torchdata that has none, this gives the pip command)
+        torchdata_ext.DataLoader2  # noqa: B018  (if torchdata lacks it, the error gives the pip command)
     except ImportError as error:
         raise DemoError(" ".join(str(error).split())) from error

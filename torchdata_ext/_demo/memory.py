@@ -1,6 +1,6 @@
 """The memory of a process and its descendants, with every page counted once.
 
-Summed RSS counts a forked page once for each worker. Summed PSS mends that, but misses shared memory that
+Summed RSS counts a forked page once for each worker. Summed PSS fixes that, but misses shared memory that
 nobody has mapped, such as a batch waiting in a queue, so that is added. Pages of files are left out: they are
 mostly libraries, and their share depends on what else runs on the machine.
 """

@@ -1,6 +1,6 @@
 """Notice from outside that the stock service has failed, and say why.
 
-It does not notice that itself. When a worker dies, or cannot send a batch, it waits for that batch for ever.
+The service does not notice by itself: when a worker dies or cannot send a batch, it waits for ever.
 """
 
 import os
@@ -18,8 +18,8 @@ _LAST_LINE_OF_TRACEBACK = re.compile(r"^([\w.]*(?:Error|Exception)(?::.*)?)\n", 
 _ABOUT_SHARED_MEMORY = re.compile(r"shared memory|No space left", re.IGNORECASE)
 
 
-class Detector:
-    """Watches one training process, and the file that takes its and its workers' standard error."""
+class FailureDetector:
+    """The watcher's check on the stock training process and on its log of standard error."""
 
     def __init__(self, pid: int, log: Path) -> None:
         self._pid, self._log = pid, log
@@ -37,7 +37,7 @@ class Detector:
         return f"{what}, as happens when memory or shared memory runs out. {_shared_memory_advice()}"
 
     def _worker_has_died(self) -> bool:
-        """Nobody collects a dead worker, so it is a zombie at two looks in a row. A helper program is not."""
+        """Whether a child was a zombie twice in a row. Helper programs are reaped; dead workers are not."""
         before, self._dead = self._dead, set()
         with suppress(*UNREADABLE):
             children = psutil.Process(self._pid).children()

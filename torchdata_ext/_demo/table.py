@@ -10,7 +10,7 @@ WIDTH = 80
 
 
 def render(stock: list[Row] | None, ours: list[Row], memory_note: str) -> str:
-    """`stock` is None if that run failed."""
+    """Return the table and its notes. `stock` is None if that run failed."""
     titles = "".join(f"{title:>{2 * _CELL + 3}}" for title in ("peak memory, MiB", "time, s", "mean loss"))
     lines = ["", " " * 5 + titles, _line("epoch", [("stock", "ours")] * 3)]
     for number, row in enumerate(ours):

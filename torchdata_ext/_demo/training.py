@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-import torchdata_ext  # before torchdata, whose version differences it mends
+import torchdata_ext  # before torchdata, whose version differences it fixes
 from torchdata_ext._demo.records import BATCH_SIZE, Epoch, Job
 from torchdata_ext._demo.samples import load
 
@@ -61,7 +61,7 @@ def train(job: Job, reply: Path) -> None:
                 progress.set_postfix(epoch=number, loss=f"{losses[-1]:.3f}", refresh=False)
                 progress.update()
             epochs.append(Epoch(start, time.monotonic(), sum(losses) / len(losses)))
-    reply.write_bytes(pickle.dumps(epochs))  # first, so that the workers' exit is not taken for a failure
+    reply.write_bytes(pickle.dumps(epochs))  # before shutdown, or the workers' exit looks like a failure
     loader.shutdown()
 
 

@@ -24,15 +24,15 @@ def run_and_watch(job: Job, scratch: Path) -> list[Row]:
     request.write_bytes(pickle.dumps(job))
     command = [sys.executable, "-m", "torchdata_ext._demo.training", str(request), str(reply)]
     # The stock service hangs on Ctrl-C and leaves workers behind. A process group lets us end them all.
-    with signals.catching((signal.SIGTERM, signal.SIGHUP)) as inbox, log.open("wb") as errors:
+    with signals.catching((signal.SIGTERM, signal.SIGHUP)) as caught, log.open("wb") as errors:
         # Its output is the progress bar. Its errors are held back, since every worker would repeat them.
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=_STDERR, stderr=errors, start_new_session=True
         )
-        detector = stock_failure.Detector(process.pid, log) if job.service == "stock" else None
+        detector = stock_failure.FailureDetector(process.pid, log) if job.service == "stock" else None
         readings = []
         try:
-            for reading in _watch(process, inbox):
+            for reading in _watch(process, caught):
                 readings.append(reading)
                 reason = detector and detector.reason(process.returncode)
                 if reason and not reply.exists():  # after the reply, workers are meant to end
@@ -51,14 +51,14 @@ def run_and_watch(job: Job, scratch: Path) -> list[Row]:
     return [_row(epoch, readings) for epoch in pickle.loads(reply.read_bytes())]
 
 
-def _watch(process: subprocess.Popen[bytes], inbox: signals.Inbox) -> Iterator[tuple[float, int]]:
+def _watch(process: subprocess.Popen[bytes], caught: signals.SignalQueue) -> Iterator[tuple[float, int]]:
     """Yield the time and the memory at each interval. The last reading is yielded after the process ends."""
     tree = ProcessTree(process.pid)
     while process.returncode is None:
         now, used = time.monotonic(), memory.tree_bytes(tree)
-        for received in inbox.wait(max(0.0, now + memory.INTERVAL_S - time.monotonic())):
-            if received.number != signal.SIGCHLD:  # for which torch's DataLoader leaves a handler behind
-                sys.exit(128 + received.number)  # as a shell reports it, but after cleaning up
+        for received in caught.wait(max(0.0, now + memory.INTERVAL_S - time.monotonic())):
+            if received.number != signal.SIGCHLD:  # torch's DataLoader leaves a SIGCHLD handler installed
+                sys.exit(128 + received.number)  # the shell's status for a signal, after our clean-up
         process.poll()
         yield now, used
 

@@ -20,13 +20,13 @@ from torchdata_ext._epochs import checkpoint, ranks
 from torchdata_ext._epochs.checkpoint import GraphCheckpoint, GraphPosition, State
 from torchdata_ext._epochs.epochs import Epochs, Pass, Progress
 from torchdata_ext._epochs.seed_chain import SeedChain
-from torchdata_ext._plan import graph, planner, sharding, signature
+from torchdata_ext._plan import graph, planner, sharding
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.parts import Branch, CheapHead
 from torchdata_ext._plan.pipes import Junction, flow
 from torchdata_ext._plan.plan import PooledPlan
 from torchdata_ext._plan.planner import GraphPlanner
-from torchdata_ext._plan.signature import passes_on
+from torchdata_ext._plan.signature import passes_on, signature
 from torchdata_ext._stages.branch_runner import BranchRunner
 
 
@@ -154,7 +154,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         current.batches, self._has_started = batches, True
 
     def _next_position(self, generator: SeedGenerator) -> GraphPosition:
-        (number, total), saved = self.engine.plan.rank, self.pending and self.pending.position
+        (number, total), saved = self.engine.plan.rank, self.pending.position if self.pending else None
         if saved is None:
             shared, local = self.seeds.draw(generator, *self._seed_counts)
             shared = local if self._undivided else shared

@@ -18,7 +18,7 @@ from torchdata_ext._engine.errors import FailedBatch
 from torchdata_ext._engine.scheduling.feeds import Fed, SamplerFeed
 from torchdata_ext._epochs.checkpoint import LoaderPosition
 from torchdata_ext._epochs.epochs import Pass
-from torchdata_ext._epochs.sampler_reader import SamplerReader
+from torchdata_ext._epochs.sampler_reader import END, SamplerReader
 from torchdata_ext._plan import torch_loader
 from torchdata_ext._transport import items
 

@@ -1,4 +1,4 @@
-"""What a forked child must let go of, and whether one may still be looking at shared memory."""
+"""Closes resources in forked children, and counts forks, since a child may still read shared memory."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Protocol, TypeVar
 
 
 class Closable(Protocol):
+    """Anything that ``private`` can close in a child, such as a socket."""
+
     def close(self) -> object: ...
 
 
@@ -27,15 +29,15 @@ def count() -> int:
     return _count
 
 
-def _before() -> None:
+def _before_fork() -> None:
     global _count
     _count += 1
 
 
-def _in_child() -> None:
+def _after_fork_in_child() -> None:
     for resource in list(_private):
         resource.close()
     _private.clear()
 
 
-os.register_at_fork(before=_before, after_in_child=_in_child)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

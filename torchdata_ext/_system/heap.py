@@ -1,4 +1,4 @@
-"""This process's heap: its size, and how glibc keeps and returns it. Without glibc, only the size."""
+"""Measures this process's heap and, under glibc, controls when freed memory goes back to the system."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import psutil
 from torchdata_ext._system import resources
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_HEAP_BLOCK = 32 << 20  # the most that glibc accepts
+_MAX_HEAP_BLOCK_BYTES = 32 << 20  # the highest mmap threshold that glibc accepts
 _OBJECTS_BETWEEN_SWEEPS = 4
 _SWEEP_FROM_BYTES = 4 << 20
 
@@ -31,27 +31,27 @@ def reuse_freed_blocks() -> None:
     By default glibc gives the top of the heap back as soon as two samples' worth is free, and the next
     sample faults it in again.
     """
-    chosen = any(name.startswith("MALLOC_") and "THRESHOLD" in name for name in os.environ)
-    if GLIBC is not None and not chosen:
-        GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
-        GLIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK)
+    set_by_user = any(name.startswith("MALLOC_") and "THRESHOLD" in name for name in os.environ)
+    if GLIBC is not None and not set_by_user:
+        GLIBC.mallopt(_M_MMAP_THRESHOLD, _MAX_HEAP_BLOCK_BYTES)
+        GLIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _MAX_HEAP_BLOCK_BYTES)
 
 
 class Sweeper:
-    """Frees the pages of the blocks that a growing number of long-lived objects strands in the heap.
+    """Trims the heap on behalf of an owner whose long-lived small objects are fragmenting it.
 
-    Torch asks for aligned blocks. glibc cuts each from a larger one, and hands the offcuts on both sides to
+    Torch asks for aligned blocks. glibc cuts each from a larger one, and hands the leftovers on both sides to
     the next small requests. While such a neighbour lives, the freed block cannot merge and is too short for
     another aligned request of its size. So each small object that stays can cost a whole sample's memory.
     """
 
     def __init__(self) -> None:
         self._gauge = Gauge()
-        self._count = 0  # the fewest objects since the last look at the heap
+        self._count = 0  # the fewest objects since the heap was last measured
         self._level = self._gauge.read()  # the least memory since the last trim
 
     def note(self, count: int) -> None:
-        """Take the present number of objects. While it does not rise, the heap is left alone."""
+        """Record how many objects the owner has now, and trim if both they and the heap have grown."""
         if self._count <= count < self._count + _OBJECTS_BETWEEN_SWEEPS:
             return
         rose, self._count = count > self._count, count

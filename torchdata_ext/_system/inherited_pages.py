@@ -7,14 +7,14 @@ import itertools
 import sys
 
 _POOL_BYTES, _POOL_HEADER_BYTES = 16 << 10, 48  # CPython keeps small objects in pools, one size in each
-_LARGEST_SMALL_OBJECT = 512
-_MOST_PLUGS = 256  # of each size: about what one worker would put into such holes itself
+_MAX_SMALL_OBJECT_BYTES = 512
+_MAX_FILLERS = 256  # for each size; about as many objects as one worker would put into the gaps itself
 
 
 def forget_lookups() -> None:
     """Empty Python's cache of method lookups, which refers to names all over the heap.
 
-    Each entry that a process evicts changes a reference count. From Python 3.12 on, names have no count.
+    Evicting an entry changes a name's reference count, and so copies a page. From 3.12 names are immortal.
     """
     if sys.version_info < (3, 12):
         sys._clear_type_cache()
@@ -26,15 +26,17 @@ def plug_holes() -> list[object]:
     Call it after ``gc.freeze()``, and keep the result alive.
     """
     gc.collect()  # empties the free lists, which are such gaps too
-    plugs: list[object] = []
+    fillers: list[object] = []
     empty = sys.getsizeof(b"")
-    makers = [iter(object, None), itertools.count(1000)]  # the two sizes below that of any bytes object
+    makers = [iter(object, None), itertools.count(1000)]  # objects and ints are smaller than any bytes
     makers += [
-        map(bytes, itertools.repeat(size - empty)) for size in range(48, _LARGEST_SMALL_OBJECT + 1, 16)
+        map(bytes, itertools.repeat(size - empty)) for size in range(48, _MAX_SMALL_OBJECT_BYTES + 1, 16)
     ]
     for maker in makers:
-        for plug in itertools.islice(maker, _MOST_PLUGS):
-            plugs.append(plug)
-            if id(plug) % _POOL_BYTES == _POOL_HEADER_BYTES:  # a new pool, so no old one has room
+        for filler in itertools.islice(maker, _MAX_FILLERS):
+            fillers.append(filler)
+            if (
+                id(filler) % _POOL_BYTES == _POOL_HEADER_BYTES
+            ):  # it opened a new pool, so the old ones are full
                 break
-    return plugs
+    return fillers

@@ -1,4 +1,4 @@
-"""Which file lies behind an address, so that another process can map it instead of being sent its bytes."""
+"""Finds the file behind an address, so that another process can map it instead of being sent its bytes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SMAPS = "/proc/self/smaps"
 
 @dataclasses.dataclass(eq=False)
 class Region:
-    """A mapped range of a file. It unpickles as an ``mmap.mmap`` of the same range."""
+    """A mapped range of a file, found by ``MappedFiles``, that unpickles as an ``mmap`` of the same range."""
 
     address: int
     size: int
@@ -40,7 +40,7 @@ def _map_again(path: str, inode: int, offset: int, size: int, access: int) -> mm
 
 
 class MappedFiles:
-    """The named files that this process maps at the moment. Only Linux lists them."""
+    """The named files that this process maps when the object is made; only Linux lists them."""
 
     def __init__(self) -> None:
         self.listed = os.path.exists(_MAPS)
@@ -56,10 +56,10 @@ class MappedFiles:
         if region is None or end > region.address + region.size:
             return None
         if region not in self._usable:
-            self._usable[region] = os.path.isfile(region.path) and not self._differs(region)
+            self._usable[region] = os.path.isfile(region.path) and not self._was_modified(region)
         return region if self._usable[region] else None
 
-    def _differs(self, region: Region) -> bool:
+    def _was_modified(self, region: Region) -> bool:
         if region.access != mmap.ACCESS_COPY:
             return False
         if self._written is None:
@@ -91,7 +91,7 @@ def _continues(first: Region, second: Region) -> bool:
 
 
 def _written_mappings() -> list[int]:
-    """Where the mappings start that have pages of their own, as a private one has once it is written to."""
+    """Return the start address of each mapping with anonymous pages, which a write to a private one makes."""
     found, start = [], 0
     with open(_SMAPS, "rb") as lines:
         for line in lines:

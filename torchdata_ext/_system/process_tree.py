@@ -1,4 +1,4 @@
-"""Which processes descend from one, followed over time."""
+"""Tracks the descendants of a process over time."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from contextlib import suppress
 
 import psutil
 
-UNREADABLE = (psutil.Error, OSError)  # gone, or another user's
+UNREADABLE = (psutil.Error, OSError)  # the process has ended, or belongs to another user
 
-# A pid that was ruled out may since have been reused within the tree.
-_SCANS_UNTIL_STRANGERS_ARE_FORGOTTEN = 32
+# Unrelated pids are skipped for this many scans only, because the tree may reuse one of them.
+_RECHECK_UNRELATED_SCANS = 32
 
 
 def exists(pid: int) -> bool:
@@ -25,7 +25,7 @@ def exists(pid: int) -> bool:
 
 
 class ProcessTree:
-    """A process and its descendants. One that was seen once stays a member when its parent dies.
+    """A process and its descendants, including those that were seen once and have since been orphaned.
 
     ``psutil.Process.children`` would lose those orphans, and reads every process of the machine on each call.
     The kernel's ``children`` files skip live processes while others exit; see proc_tid_children(5).
@@ -34,7 +34,7 @@ class ProcessTree:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._members: dict[int, psutil.Process] = {}
-        self._strangers: set[int] = set()
+        self._unrelated: set[int] = set()
         self._scans = 0
         with suppress(*UNREADABLE):
             self._members[pid] = psutil.Process(pid)
@@ -57,23 +57,23 @@ class ProcessTree:
                 if process.is_running():  # false also for a reused pid
                     members.append(process)
         if members:
-            newcomers = self._newcomers({process.pid for process in members})
+            new = self._new_processes({process.pid for process in members})
             for parent in members:  # the list grows as it is walked
-                members += newcomers.pop(parent.pid, [])
-            self._strangers.update(process.pid for others in newcomers.values() for process in others)
+                members += new.pop(parent.pid, [])
+            self._unrelated.update(process.pid for others in new.values() for process in others)
         self._members = {process.pid: process for process in members}
         return members
 
-    def _newcomers(self, known: set[int]) -> dict[int, list[psutil.Process]]:
+    def _new_processes(self, known: set[int]) -> dict[int, list[psutil.Process]]:
         """Return the processes that were not seen before, by the pid of their parent."""
         self._scans += 1
-        if self._scans % _SCANS_UNTIL_STRANGERS_ARE_FORGOTTEN == 0:
-            self._strangers.clear()
+        if self._scans % _RECHECK_UNRELATED_SCANS == 0:
+            self._unrelated.clear()
         by_parent = defaultdict(list)
         with suppress(*UNREADABLE):
             pids = set(psutil.pids())
-            self._strangers &= pids
-            for pid in sorted(pids - known - self._strangers):
+            self._unrelated &= pids
+            for pid in sorted(pids - known - self._unrelated):
                 with suppress(*UNREADABLE):
                     process = psutil.Process(pid)
                     by_parent[process.ppid()].append(process)

@@ -27,14 +27,15 @@ from torch.utils.data import get_worker_info
 from torchdata_ext._compat import worker_info
 
 END = object()
-_GRACE_S = 1.0
+_JOIN_TIMEOUT_S = 1.0
 _SIGNAL_CHECK_S = 0.25  # Python misses a signal that comes just before it blocks, until it next wakes
 
 _thread = threading.local()
 _running: weakref.WeakSet[ReadAhead] = weakref.WeakSet()
-# The cycle collector's latest phase comes last. A callback written in Python would swallow Ctrl-C.
-_phases: OrderedDict[Any, None] = OrderedDict.fromkeys(("start", "stop"))
-_note_phase: Any = _phases.move_to_end
+# The last key is "start" while the garbage collector runs. The gc callback that moves it there is a built-in
+# method, because a callback written in Python would swallow Ctrl-C.
+_gc_phases: OrderedDict[str, None] = OrderedDict.fromkeys(("start", "stop"))
+_note_gc_phase: Callable[..., None] = _gc_phases.move_to_end
 
 
 class _Stopped(BaseException):
@@ -42,7 +43,7 @@ class _Stopped(BaseException):
 
 
 class ReadAhead:
-    """Starts in lockstep. ``allow`` lets it run ahead."""
+    """The thread and queue of one ``bounded_prefetch`` iteration, in lockstep until ``allow`` is called."""
 
     # A generator may be closed after Python has emptied the modules, when no global name can be used.
     _exiting = staticmethod(sys.is_finalizing)
@@ -56,7 +57,7 @@ class ReadAhead:
         self._changed = threading.Condition()
         self._finished = False
         self._consumer_waits = self._wants_turn = self._has_turn = False
-        self._outer: ReadAhead | None = getattr(_thread, "reader", None)  # if the consumer is such a thread
+        self._outer: ReadAhead | None = getattr(_thread, "reader", None)  # set when prefetches are nested
         self._pid = os.getpid()
         self._worker = threading.Thread(
             target=self._run,
@@ -64,8 +65,8 @@ class ReadAhead:
             name="torchdata_ext prefetch",
             daemon=True,
         )
-        if _note_phase not in gc.callbacks:
-            gc.callbacks.append(_note_phase)
+        if _note_gc_phase not in gc.callbacks:
+            gc.callbacks.append(_note_gc_phase)
         _running.add(self)
         self._worker.start()
 
@@ -77,7 +78,7 @@ class ReadAhead:
             self._changed.notify_all()
 
     def take(self) -> Any:
-        """The next item, or ``END``. What the source raised is raised after the items before it."""
+        """Return the next item, or ``END``. An error of the source is raised after the items before it."""
         if self._pid != os.getpid():
             raise RuntimeError("This iterator's thread stayed behind in a fork. Call iter() in this process.")
         with self._changed:
@@ -102,7 +103,7 @@ class ReadAhead:
             if self._error is not None:
                 raise self._error
         finally:
-            self._error = None  # its traceback holds this object
+            self._error = None  # its traceback refers to this object, which would make a cycle
         return END
 
     @property
@@ -112,18 +113,18 @@ class ReadAhead:
     def stop(self, wait_s: float | None = None) -> None:
         """Empty the queue, and wait for the thread, which first finishes the item that it is reading.
 
-        The cycle collector waits only briefly. It runs at any point of any thread, which may hold what is
-        needed to finish that item.
+        A call from the garbage collector waits only briefly, because the collector can interrupt any thread,
+        and that thread may hold a lock that is needed to finish the item.
         """
-        if self._exiting() or self._pid != os.getpid():  # the thread is gone, perhaps with the lock
+        if self._exiting() or self._pid != os.getpid():  # the thread is gone and may have held the lock
             self._queue.clear()
             return
         with self._changed:
             self.stopped, self.held, self._error = True, 0, None
             self._queue.clear()
             self._changed.notify_all()
-        if wait_s is None and list(_phases)[-1] == "start":
-            wait_s = _GRACE_S
+        if wait_s is None and list(_gc_phases)[-1] == "start":
+            wait_s = _JOIN_TIMEOUT_S
         if self._worker is not threading.current_thread():
             self._worker.join(wait_s)
 
@@ -182,7 +183,7 @@ class ReadAhead:
         finally:
             with self._changed:
                 self._has_turn = False
-                if self._queue:  # one turn for each visit, unless the consumer has to wait anyway
+                if self._queue:  # one turn for each take(), unless the consumer has to wait anyway
                     self._consumer_waits = False
                 self._changed.notify_all()
 
@@ -195,9 +196,9 @@ def turn() -> contextlib.AbstractContextManager[None]:
 
 @atexit.register
 def _stop_all() -> None:
-    """A daemon thread that is inside torch when the interpreter ends aborts the process."""
+    """Stop the threads, because one that is inside torch when the interpreter ends aborts the process."""
     for reader in list(_running):
-        reader.stop(_GRACE_S)
+        reader.stop(_JOIN_TIMEOUT_S)
 
 
 os.register_at_fork(after_in_child=lambda: vars(_thread).clear())

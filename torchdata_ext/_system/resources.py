@@ -16,16 +16,18 @@ from torchdata_ext._system import slurm
 
 PROC = Path("/proc")
 
-# (limit, usage, prefix of the keys in memory.stat)
+# Each is a cgroup's limit file, its usage file, and the prefix of the keys in its memory.stat.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.high", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
-_UNLIMITED_BYTES = 2**62  # version 1 writes "no limit" as a number just below 2**63
+_UNLIMITED_BYTES = 2**62  # cgroup v1 writes "no limit" as a number just below 2**63
 
 
 class Memory(NamedTuple):
+    """The bytes of RAM that this process may use, as ``memory()`` reads them."""
+
     total: int
     available: int
 
@@ -51,7 +53,7 @@ def cpus() -> int:
 
 
 def local_ranks() -> int:
-    """How many training processes share this machine, as their launcher tells it."""
+    """How many training processes share this machine, according to their launcher."""
     for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
         if os.environ.get(name, "").isdigit():
             return max(1, int(os.environ[name]))
@@ -59,7 +61,7 @@ def local_ranks() -> int:
     if torch is None or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return slurm.ranks_on_node(world_size=1) or 1
     ranks = torch.distributed.get_world_size()
-    # Lightning's own launcher and torch.multiprocessing.spawn do not tell. Assume a rank for each GPU.
+    # Lightning's own launcher and torch.multiprocessing.spawn set no variable, so assume a rank for each GPU.
     return slurm.ranks_on_node(ranks) or min(ranks, torch.cuda.device_count() or ranks)
 
 
@@ -127,7 +129,7 @@ def _memory_limits(process: str) -> Iterator[tuple[int, int]]:
 
 
 def _cgroups(controller: str, process: str = "self") -> Iterator[Path]:
-    """Yield a process's cgroup folders and their ancestors, for versions 1 and 2."""
+    """Yield a process's cgroup folders and their ancestors, for cgroup v1 and v2."""
     membership = read(PROC / process / "cgroup")
     paths = {}
     for line in membership.splitlines():
@@ -147,7 +149,7 @@ def _cgroups(controller: str, process: str = "self") -> Iterator[Path]:
             parts = own.relative_to(mount[3]).parts
         elif membership == read(PROC / "self/cgroup"):
             parts = ()
-        else:  # another container's, which cannot be seen from here
+        else:  # the cgroup is another container's, and cannot be seen from here
             continue
         for depth in range(len(parts) + 1):
             yield top.joinpath(*parts[:depth])

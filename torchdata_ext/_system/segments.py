@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from torchdata_ext._system import shm
 
-_MOST_INHERITED = 128  # a fork server passes on fewer than 256 descriptors, the user's included
+_MAX_INHERITED_FDS = 128  # a fork server passes on fewer than 256 descriptors, the user's included
 
 _open: weakref.WeakValueDictionary[bytes, Segment] = weakref.WeakValueDictionary()
 _received: list[Segment] = []
@@ -28,7 +28,7 @@ _thread = threading.local()
 
 
 class Segment:
-    """Takes ``file`` over and maps it. ``token`` names the same memory in every process."""
+    """Owns and maps one shared-memory file, which ``token`` identifies in every process."""
 
     def __init__(self, file: io.FileIO, token: bytes | None = None) -> None:
         weakref.finalize(self, file.close).atexit = False  # type: ignore[misc]
@@ -39,7 +39,7 @@ class Segment:
         _open[self.token] = self
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Valid only where ``can_send()``, or for a pickle that is opened here while the segment lives."""
+        """Pickle a reference. Unless ``can_send()``, it opens only here, and while the segment lives."""
         listed, child = getattr(_thread, "listed", None), multiprocessing.context.get_spawning_popen()
         if listed is not None:
             listed[self.token] = self
@@ -48,8 +48,8 @@ class Segment:
         return _known, (self.token,)
 
 
-class _Link(NamedTuple):
-    """A descriptor that the child opens for itself, in its parent's folder of /proc."""
+class _ProcFd(NamedTuple):
+    """A stand-in for ``DupFd``: the child opens the descriptor itself, through its parent's /proc folder."""
 
     path: str
     inode: int
@@ -63,13 +63,13 @@ class _Link(NamedTuple):
 
 
 def handle_for_child(fd: int) -> Any:
-    """What to pickle for the process that this thread is starting. There, ``detach()`` gives a descriptor."""
+    """Return a handle to pickle for the process being started, where its ``detach()`` gives a descriptor."""
     child = multiprocessing.context.get_spawning_popen()
-    handles = _sent.setdefault(child, {})  # a descriptor may be named to a child only once
+    handles = _sent.setdefault(child, {})  # a descriptor may be passed to a child only once
     if fd not in handles:
-        crowded = len(handles) >= _MOST_INHERITED and getattr(child, "method", "") == "forkserver"
-        if crowded and os.path.islink("/proc/self"):
-            handles[fd] = _Link(f"/proc/{os.readlink('/proc/self')}/fd/{fd}", os.fstat(fd).st_ino)
+        too_many = len(handles) >= _MAX_INHERITED_FDS and getattr(child, "method", "") == "forkserver"
+        if too_many and os.path.islink("/proc/self"):
+            handles[fd] = _ProcFd(f"/proc/{os.readlink('/proc/self')}/fd/{fd}", os.fstat(fd).st_ino)
         else:
             handles[fd] = multiprocessing.reduction.DupFd(fd)
     return handles[fd]

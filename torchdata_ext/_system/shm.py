@@ -22,7 +22,7 @@ NAME = "torchdata_ext"
 _MADV_POPULATE_READ = 22  # Linux 5.14; older kernels refuse it, and the pages are faulted in on use
 _MADV_COLLAPSE = 25  # Linux 6.1
 _MAP_FIXED = 0x10
-_FAILED = ctypes.c_void_p(-1).value
+_MAP_FAILED = ctypes.c_void_p(-1).value
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -60,7 +60,7 @@ def write(file: io.FileIO, data: bytes | memoryview, offset: int) -> None:
 
 
 class Exporter:
-    """Shows NumPy a range of addresses. Every array and tensor over the range keeps this object alive."""
+    """Exposes a range of addresses to NumPy; every array over the range keeps it, and so ``owner``, alive."""
 
     def __init__(self, address: int, size: int, owner: object) -> None:
         self._owner = owner
@@ -74,7 +74,7 @@ class Exporter:
 
 def _mmap(address: int | None, size: int, access: int, flags: int, fd: int) -> int:
     found = _libc.mmap(address, size, access, flags, fd, 0)
-    if found == _FAILED:
+    if found == _MAP_FAILED:
         code = ctypes.get_errno()
         raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
     return found
@@ -83,7 +83,7 @@ def _mmap(address: int | None, size: int, access: int, flags: int, fd: int) -> i
 def map_read_only(file: BinaryIO, size: int, advice: int) -> ctypes.Array[ctypes.c_char]:
     """Map the start of a file until the returned buffer is collected. ``advice`` is a ``MADV_*``."""
     address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-    if address == _FAILED:
+    if address == _MAP_FAILED:
         code = ctypes.get_errno()
         raise OSError(code, f"Cannot map {size} bytes: {os.strerror(code)}", file.name)
     buffer = (ctypes.c_char * size).from_address(address)
@@ -94,31 +94,31 @@ def map_read_only(file: BinaryIO, size: int, advice: int) -> ctypes.Array[ctypes
 
 
 def _map(file: io.FileIO, size: int) -> int:
-    """Map a file where huge pages can back it, at a multiple of their size."""
+    """Map a file at an address aligned to the huge page size, so that huge pages can back it."""
     access = mmap.PROT_READ | mmap.PROT_WRITE
     if not 0 < HUGE_PAGE <= size:
         return _mmap(None, size, access, mmap.MAP_SHARED, file.fileno())
-    room = whole_pages(size) + HUGE_PAGE
-    reserved = _mmap(None, room, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    reserved_size = whole_pages(size) + HUGE_PAGE
+    reserved = _mmap(None, reserved_size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
     start = reserved + -reserved % HUGE_PAGE
     try:
         _mmap(start, size, access, mmap.MAP_SHARED | _MAP_FIXED, file.fileno())
     except OSError:
-        _libc.munmap(reserved, room)
+        _libc.munmap(reserved, reserved_size)
         raise
     end = start + whole_pages(size)
     _libc.munmap(reserved, start - reserved)
-    _libc.munmap(end, reserved + room - end)
+    _libc.munmap(end, reserved + reserved_size - end)
     return start
 
 
 class Mapping:
-    """A shared, writable mapping of a whole file. It lasts until the last view of it is gone."""
+    """A shared, writable mapping of a whole file, which lasts until the last view of it is gone."""
 
     def __init__(self, file: io.FileIO) -> None:
         self.size = size_of(file)
         self.address = _map(file, self.size)
-        self._bytes = np.asarray(Exporter(self.address, self.size, None))  # never handed out
+        self._bytes = np.asarray(Exporter(self.address, self.size, None))  # stays private: it has no owner
         self.unmap = weakref.finalize(self, _libc.munmap, self.address, self.size)
         self.unmap.atexit = False  # type: ignore[misc]
 
@@ -137,12 +137,12 @@ class Mapping:
             _libc.madvise(self.address + start, offset + size - start, _MADV_POPULATE_READ)
 
     def make_huge(self, number: int) -> bool:
-        """Back this huge page's range with one, keeping its bytes. False if the kernel has none to give."""
-        self.populate(number * HUGE_PAGE, PAGE)  # it refuses a range with no page at all
+        """Turn the ``number``-th range into a huge page, keeping its bytes. Return False if none is free."""
+        self.populate(number * HUGE_PAGE, PAGE)  # the kernel refuses a range with no page at all
         failed = _libc.madvise(self.address + number * HUGE_PAGE, HUGE_PAGE, _MADV_COLLAPSE)
-        return not failed or ctypes.get_errno() == errno.EAGAIN  # another process is at the same range
+        return not failed or ctypes.get_errno() == errno.EAGAIN  # another process is collapsing the range
 
     def punch(self, offset: int, size: int) -> None:
-        """Free whole pages at once, whoever else maps them. Elsewhere than Linux they go with the file."""
+        """Free whole pages at once, whoever else maps them. Outside Linux they stay until the file goes."""
         if size > 0 and hasattr(mmap, "MADV_REMOVE"):
             _libc.madvise(self.address + offset, size, mmap.MADV_REMOVE)

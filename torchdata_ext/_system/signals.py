@@ -1,4 +1,4 @@
-"""Signals as events to wait for, each with whether the terminal sent it."""
+"""Turns signals into events to wait for, and tells whether the terminal sent each one."""
 
 from __future__ import annotations
 
@@ -15,9 +15,11 @@ _KEYBOARD = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 _SI_KERNEL = 0x80  # Linux's si_code for a signal that no process sent
 
 
-class Received(NamedTuple):
+class ReceivedSignal(NamedTuple):
+    """One signal, as ``SignalQueue.wait`` returns it."""
+
     number: int
-    typed: bool  # the terminal sent it, and so to the whole foreground process group
+    from_terminal: bool  # if so, the whole foreground process group got it too
 
 
 def in_foreground() -> bool | None:
@@ -27,8 +29,8 @@ def in_foreground() -> bool | None:
     return None
 
 
-class Inbox:
-    """Made by `catching`. Whichever thread takes a signal, Python writes its number to ``pipe``."""
+class SignalQueue:
+    """The signals that ``catching`` collects: Python writes each number to ``pipe``, from any thread."""
 
     def __init__(self, pipe: int, undo: ExitStack) -> None:
         self._numbers: list[int] = []
@@ -39,10 +41,10 @@ class Inbox:
         self._numbers.append(number)
 
     def set_handler(self, number: int, handler: Callable[..., object] | int) -> None:
-        """Until the catching ends."""
+        """Install a handler until the ``catching`` block ends."""
         self._undo.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
 
-    def wait(self, timeout_s: float, descriptor: int | None = None) -> list[Received]:
+    def wait(self, timeout_s: float, descriptor: int | None = None) -> list[ReceivedSignal]:
         """Wait for signals, until the time is up or ``descriptor`` is readable."""
         if descriptor is not None or sys.platform != "linux":
             select.select([self._pipe] if descriptor is None else [self._pipe, descriptor], [], [], timeout_s)
@@ -60,19 +62,20 @@ class Inbox:
         overslept = time.monotonic() > deadline and any(each.number == signal.SIGCONT for each in received)
         if info is None or overslept or info.si_signo not in self._numbers:
             return received
-        return [Received(info.si_signo, info.si_signo in _KEYBOARD and info.si_code == _SI_KERNEL), *received]
+        from_terminal = info.si_signo in _KEYBOARD and info.si_code == _SI_KERNEL
+        return [ReceivedSignal(info.si_signo, from_terminal), *received]
 
-    def _drain(self) -> list[Received]:
-        """A handler is not told the sender, so for these signals it is a guess."""
+    def _drain(self) -> list[ReceivedSignal]:
+        """Read the signals in the pipe. It does not record the sender, so ``from_terminal`` is a guess."""
         try:
             numbers = os.read(self._pipe, 256)
         except BlockingIOError:
             return []
-        return [Received(number, number in _KEYBOARD and bool(in_foreground())) for number in numbers]
+        return [ReceivedSignal(number, number in _KEYBOARD and bool(in_foreground())) for number in numbers]
 
 
 @contextmanager
-def catching(numbers: Collection[int]) -> Iterator[Inbox]:
+def catching(numbers: Collection[int]) -> Iterator[SignalQueue]:
     """Catch signals in the main thread. Ignored ones, as under `nohup`, stay ignored for children too."""
     with ExitStack() as stack:
         reader, writer = os.pipe()
@@ -80,11 +83,11 @@ def catching(numbers: Collection[int]) -> Iterator[Inbox]:
             stack.callback(os.close, end)
             os.set_blocking(end, False)
         stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer, warn_on_full_buffer=False))
-        inbox = Inbox(reader, stack)
+        queue = SignalQueue(reader, stack)
         for number in numbers:
             if signal.getsignal(number) != signal.SIG_IGN:
-                inbox.catch(number)
-        yield inbox
+                queue.catch(number)
+        yield queue
 
 
 def suspend() -> None:

@@ -23,7 +23,7 @@ _NAMELESS = (b"/memfd:", b"/dev/zero", b"/SYSV", b"[anon_shmem:")  # on a tmpfs 
 
 
 class Pages(NamedTuple):
-    """Bytes. ``anonymous``, ``file`` and ``shared`` are the parts of ``pss``."""
+    """One process's bytes, from ``pages()``; ``anonymous``, ``file`` and ``shared`` add up to ``pss``."""
 
     rss: int
     pss: int
@@ -35,6 +35,8 @@ class Pages(NamedTuple):
 
 
 class SharedMapping(NamedTuple):
+    """One line of a process's ``maps`` that refers to shared memory."""
+
     file: FileId
     size: int
 
@@ -98,7 +100,7 @@ def _roll_up(pid: int, tmpfs: Collection[int]) -> Counter[bytes]:
 
 
 def _anonymous_pss(fields: Counter[bytes]) -> int:
-    """An estimate for a private file mapping that was partly written to, and exact for any other."""
+    """Return the anonymous part of a mapping's PSS: an estimate if it is a partly written file mapping."""
     return fields[b"Pss"] * fields[b"Anonymous"] // (fields[b"Rss"] or 1)
 
 

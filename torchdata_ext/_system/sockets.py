@@ -1,7 +1,7 @@
 """Calls on non-blocking sockets that keep the GIL.
 
-Python lets go of it around each call. Beside a training loop that is busy in Python, getting it back takes
-5 ms each time, and a scheduler that made two calls for each worker would starve them all.
+Python's own socket methods release the GIL. While the training loop is busy in Python, getting it back takes
+5 ms each time, so a scheduler that made two such calls for each worker would starve them all.
 """
 
 from __future__ import annotations
@@ -14,19 +14,23 @@ import struct
 import sys
 
 SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
-_CONTROL = struct.Struct("Nii")  # struct cmsghdr
-_NATIVE = sys.platform == "linux"  # the structures differ elsewhere
+_CMSGHDR = struct.Struct("Nii")
+_NATIVE = sys.platform == "linux"  # other systems lay these structures out differently
 
 
-class _Vector(ctypes.Structure):
+class _IoVec(ctypes.Structure):
+    """C's ``struct iovec``."""
+
     _fields_ = (("base", ctypes.c_void_p), ("size", ctypes.c_size_t))
 
 
-class _Header(ctypes.Structure):
+class _MsgHdr(ctypes.Structure):
+    """Linux's ``struct msghdr``."""
+
     _fields_ = (
         ("name", ctypes.c_void_p),
         ("name_size", ctypes.c_uint),
-        ("vectors", ctypes.POINTER(_Vector)),
+        ("vectors", ctypes.POINTER(_IoVec)),
         ("vector_count", ctypes.c_size_t),
         ("control", ctypes.c_void_p),
         ("control_size", ctypes.c_size_t),
@@ -36,7 +40,7 @@ class _Header(ctypes.Structure):
 
 _libc = ctypes.PyDLL(None, use_errno=True)
 _libc.send.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int]
-_libc.recvmsg.argtypes = [ctypes.c_int, ctypes.POINTER(_Header), ctypes.c_int]
+_libc.recvmsg.argtypes = [ctypes.c_int, ctypes.POINTER(_MsgHdr), ctypes.c_int]
 _libc.send.restype = _libc.recvmsg.restype = ctypes.c_ssize_t
 
 
@@ -52,15 +56,15 @@ def send(sock: socket.socket, data: bytes) -> int:
 
 
 class Receiver:
-    """``recvmsg_into``, with buffers of its own. A blocking socket lets go of the GIL as usual."""
+    """One channel's ``recvmsg_into`` and its buffers; only a blocking socket releases the GIL."""
 
     def __init__(self, sock: socket.socket, size: int, control_size: int) -> None:
         self._socket, self._native = sock, _NATIVE and sock.gettimeout() == 0
         memory = mmap.mmap(-1, control_size + size, mmap.MAP_PRIVATE)  # only the pages in use take memory
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._control, self._view = memoryview(memory)[:control_size], memoryview(memory)[control_size:]
-        self._vector = _Vector(address + control_size, size)
-        self._header = _Header(None, 0, ctypes.pointer(self._vector), 1, address)
+        self._vector = _IoVec(address + control_size, size)
+        self._header = _MsgHdr(None, 0, ctypes.pointer(self._vector), 1, address)
 
     def receive(self) -> tuple[memoryview, list[bytes], int]:
         """Return the data, valid until the next call, each control message's payload, and the flags."""
@@ -71,6 +75,6 @@ class Receiver:
         header.control_size = len(self._control)
         size = _checked(_libc.recvmsg(self._socket.fileno(), header, 0))
         if header.control_size:  # a stream socket gives one message at most
-            end = _CONTROL.unpack_from(self._control)[0]
-            payloads.append(bytes(self._control[_CONTROL.size : end]))
+            end = _CMSGHDR.unpack_from(self._control)[0]
+            payloads.append(bytes(self._control[_CMSGHDR.size : end]))
         return self._view[:size], payloads, header.flags

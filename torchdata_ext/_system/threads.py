@@ -1,4 +1,4 @@
-"""How a worker shares the CPUs: one thread for each native pool, and no pushing in."""
+"""Limits a worker to one thread in each native pool, and keeps it from preempting the training thread."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def limit_native_pools() -> None:
     """
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
-    os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "True")  # or calling two OpenMP runtimes aborts
+    os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "True")  # otherwise calling two OpenMP runtimes aborts
     loaded = threadpoolctl.ThreadpoolController()
     for pool, names in _VARIABLES.items():
         if any(os.environ.get(name, "1") != "1" for name in names):

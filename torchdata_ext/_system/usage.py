@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from torchdata_ext._system import resources
 
-_SHARE_FOR_PAGE_WALKS = 0.002  # of the time
-_FAULTS_WORTH_A_WALK = 4096
+_PAGE_WALK_TIME_SHARE = 0.002
+_MIN_FAULTS_BETWEEN_WALKS = 4096
 
 
 class ProcessCounters(NamedTuple):
+    """The CPU time, page faults and reads of one process, from ``counters()``, or a sum of several."""
+
     cpu_s: float = 0.0
     queued_s: float = 0.0  # ready to run, but waiting for a CPU
     minor_faults: int = 0
@@ -33,7 +35,7 @@ def counters() -> ProcessCounters:
 
 
 def swapped_in_bytes() -> int:
-    """On the whole machine, since it started."""
+    """Return what the whole machine has read back from swap since it started."""
     return _field("pswpin", _words("vmstat")) * mmap.PAGESIZE
 
 
@@ -46,9 +48,9 @@ def _field(name: str, words: list[str]) -> int:
 
 
 class CopyGauge:
-    """How much inherited memory a forked process has copied by writing to it.
+    """Measures, for a forked worker, how much inherited memory it has copied by writing to it.
 
-    RSS does not show that, and the page walk that does takes milliseconds, so it is made seldom.
+    RSS does not show that, and the page walk that does takes milliseconds, so it is done rarely.
     """
 
     def __init__(self, forked: bool) -> None:
@@ -57,14 +59,14 @@ class CopyGauge:
         self._next_walk = time.monotonic() + 2.0
 
     def read(self, faults: int, growth: int, urgent: bool) -> int:
-        """An ``urgent`` reading is made at once if it is the first."""
+        """Return the copied bytes as of the last walk. The first ``urgent`` walk skips the waiting time."""
         now = time.monotonic()
         due = now >= self._next_walk or (urgent and not self._had_urgent)
-        if self._forked and due and faults - self._faults >= _FAULTS_WORTH_A_WALK:
+        if self._forked and due and faults - self._faults >= _MIN_FAULTS_BETWEEN_WALKS:
             self._had_urgent |= urgent
             started = time.thread_time()
             words = _words("self/smaps_rollup")
             private = 1024 * (_field("Private_Dirty:", words) - _field("Pss_Shmem:", words))
             self._copied, self._faults = max(0, private - max(0, growth)), faults
-            self._next_walk = now + (time.thread_time() - started) / _SHARE_FOR_PAGE_WALKS
+            self._next_walk = now + (time.thread_time() - started) / _PAGE_WALK_TIME_SHARE
         return self._copied

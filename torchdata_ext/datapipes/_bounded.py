@@ -18,7 +18,7 @@ def check_source(source: object, name: str) -> None:
 
 
 class Bounded(IterDataPipe):
-    """Holds items, during an iteration only, in ``_holder``. Copies of the pipe start empty."""
+    """Base of the pipes that hold up to ``max_bytes`` in ``_holder`` while iterated; copies start empty."""
 
     _name: ClassVar[str]
 
@@ -36,7 +36,7 @@ class Bounded(IterDataPipe):
         return 0 if holder is None else holder.held
 
     def _share(self, copies: int) -> None:
-        """The service says how many workers each run a copy."""
+        """Called by the reading service with the number of workers that each run a copy of this pipe."""
         self._copies = copies
 
     def _limit(self) -> int:

@@ -27,14 +27,16 @@ def digest(value: Any) -> bytes:
         hasher.update(b"%x" % value)  # no pickle starts with a digit
     else:
         pickler = _Pickler(types.SimpleNamespace(write=hasher.update), 5)
-        pickler.fast = True  # no memo
+        pickler.fast = True  # no memo, so it does not matter which parts are the same object
         pickler.dump(value)
     return hasher.digest()
 
 
 class _Pickler(pickle.Pickler):
+    """The pickler of ``digest``, which writes equal values as equal bytes."""
+
     def persistent_id(self, obj: Any) -> bytes | None:
-        """Stand a canonical form in for what has several pickles."""
+        """Return a canonical form for the types whose equal values can pickle differently."""
         cls = type(obj)
         if cls in _PLAIN:
             return None

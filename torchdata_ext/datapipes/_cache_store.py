@@ -32,25 +32,27 @@ from torchdata_ext.datapipes._cache_key import DIGEST_BYTES
 
 _CHILDREN = 4
 _WORD_BYTES = 8
-_NODE = struct.Struct(f"={_CHILDREN * _WORD_BYTES}x{DIGEST_BYTES}sQQ")  # digest, value's offset, its parts
+_NODE = struct.Struct(f"={_CHILDREN * _WORD_BYTES}x{DIGEST_BYTES}sQQ")  # digest, value offset, part count
 _NODE_WORDS = _NODE.size // _WORD_BYTES
 _TOTALS = struct.Struct("=QQ")  # nodes, bytes of values
-_TOTALS_AT = _CHILDREN * _WORD_BYTES
-_LARGEST_BYTES = 1 << 42  # of address space; only what is written takes memory
-_WRITERS = 0
+_TOTALS_OFFSET = _CHILDREN * _WORD_BYTES
+_MAX_SIZE_BYTES = 1 << 42  # of address space; only what is written takes memory
+_WRITER_LOCK_BYTE = 0
 
-_threads = threading.Lock()  # a record lock does not keep out the threads of its own process
+_thread_lock = threading.Lock()  # a record lock does not keep out the threads of its own process
 
 
 def _after_fork() -> None:
-    global _threads
-    _threads = threading.Lock()
+    global _thread_lock
+    _thread_lock = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_after_fork)
 
 
 class Store(NotUserData):
+    """One process's handle on the shared cache of a ``cached_map``."""
+
     def __init__(self, segment: segments.Segment) -> None:
         self._segment, self._file = segment, segment.file
         self._size = len(segment.view)
@@ -59,9 +61,9 @@ class Store(NotUserData):
 
     @staticmethod
     def open(max_bytes: int, token: bytes | None = None) -> Store:
-        """The store that ``token`` names, if this process has it. Otherwise an empty one."""
+        """Return the store that ``token`` names if this process has it, and otherwise an empty one."""
         segment = segments.find(token) if token else None
-        size = min(max(max_bytes, _NODE.size), _LARGEST_BYTES)
+        size = min(max(max_bytes, _NODE.size), _MAX_SIZE_BYTES)
         return Store(segment or segments.Segment(shm.create(size), token))
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -70,18 +72,18 @@ class Store(NotUserData):
         return Store.open, (self._size, self._segment.token)
 
     def totals(self) -> tuple[int, int]:
-        """The number of entries, and their bytes with the index's."""
+        """Return the number of entries, and the bytes that they and the index take."""
         with self._writing():
-            nodes, value_bytes = _TOTALS.unpack_from(self._segment.view, _TOTALS_AT)
+            nodes, value_bytes = _TOTALS.unpack_from(self._segment.view, _TOTALS_OFFSET)
         return nodes, nodes * _NODE.size + value_bytes
 
     def get(self, digest: bytes) -> list[np.ndarray] | None:
-        """Fresh copies of the stream and the arrays that were put."""
+        """Return fresh copies of an entry's pickle stream and arrays, or None if there is no entry."""
         node, _ = self._find(digest)
         if not node:
             return None
         _, offset, count = _NODE.unpack_from(self._segment.view, node * _NODE.size)
-        # Read, not mapped: that costs no page faults, and keeps the cache out of each worker's RSS.
+        # Unlike the mapping, pread costs no page faults and keeps the cache out of each worker's RSS.
         sizes = struct.unpack(f"={count}Q", os.pread(self._file.fileno(), count * _WORD_BYTES, offset))
         offset += count * _WORD_BYTES
         parts = [np.empty(size, np.uint8) for size in sizes]
@@ -101,7 +103,7 @@ class Store(NotUserData):
         ]
         with self._writing():
             found, link = self._find(digest)
-            nodes, value_bytes = _TOTALS.unpack_from(self._segment.view, _TOTALS_AT)
+            nodes, value_bytes = _TOTALS.unpack_from(self._segment.view, _TOTALS_OFFSET)
             node, value_bytes = nodes + 1, value_bytes + sum(map(len, parts))
             start = offset = self._size - value_bytes
             self._refused = not found and start < (node + 1) * _NODE.size
@@ -112,11 +114,11 @@ class Store(NotUserData):
                 offset += len(part)
             # These calls also order the writes for a reader on another core.
             shm.write(self._file, _NODE.pack(digest, start, len(sizes)), node * _NODE.size)
-            shm.write(self._file, _TOTALS.pack(node, value_bytes), _TOTALS_AT)
+            shm.write(self._file, _TOTALS.pack(node, value_bytes), _TOTALS_OFFSET)
             self._words[link] = node
 
     def _find(self, digest: bytes) -> tuple[int, int]:
-        """The digest's node, or 0, and the word that does or would point to it."""
+        """Return the digest's node (0 if it has none), and the index of the word that links to that place."""
         words, view, path, node = self._words, self._segment.view, int.from_bytes(digest, "little"), 0
         while True:
             link = node * _NODE_WORDS + path % _CHILDREN
@@ -128,7 +130,7 @@ class Store(NotUserData):
     def loading(self, digest: bytes) -> Iterator[None]:
         """Wait for a process that is loading this entry, or else make others wait for this one.
 
-        Waiting is in vain once the store is full. Those who did wait go on side by side.
+        Nobody waits once the store is full. Processes that did wait continue in parallel, without the lock.
         """
         byte = 1 + (int.from_bytes(digest[:8], "little") >> 2)
         claimed = not self._refused and self._lock(byte, wait=False)
@@ -142,19 +144,19 @@ class Store(NotUserData):
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        with _threads:
+        with _thread_lock:
             try:
-                while not self._lock(_WRITERS, wait=True):
+                while not self._lock(_WRITER_LOCK_BYTE, wait=True):
                     os.sched_yield()
                 yield
             finally:
-                self._unlock(_WRITERS)
+                self._unlock(_WRITER_LOCK_BYTE)
 
     def _lock(self, byte: int, wait: bool) -> bool:
         try:
             fcntl.lockf(self._file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB), 1, byte)
         except OSError as error:
-            # The kernel takes two threads for one, and so may see a deadlock that is none.
+            # The kernel does not tell a process's threads apart, so it may report a false deadlock.
             if error.errno not in (errno.EACCES, errno.EAGAIN, errno.EDEADLK):
                 raise
             return False

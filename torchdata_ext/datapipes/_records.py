@@ -29,7 +29,7 @@ _PROTOCOL = 5
 _SPAN = struct.Struct("<QQ")
 _OFFSET_BYTES = 8
 _CHUNK_BYTES = 1 << 20
-_PRIVATE_BELOW_BYTES = 1 << 16  # not worth a descriptor
+_PRIVATE_BELOW_BYTES = 1 << 16  # a smaller list is not worth a descriptor, and is kept as plain bytes
 
 
 # The main script's classes and functions, by the names under which records refer to them. A worker may be
@@ -38,6 +38,8 @@ Names = dict[tuple[str, str], object]
 
 
 class Records(NotUserData):
+    """The pickled records and their offsets, shared by a ``SharedList`` and all its slices and copies."""
+
     def __init__(self, count: int, memory: segments.Segment | bytes) -> None:
         self.count = count
         self._memory = memory
@@ -65,12 +67,12 @@ class Records(NotUserData):
         return offsets[:-1][picked], offsets[1:][picked]
 
     def size(self, indices: range) -> int:
-        """The bytes of a buffer of these records alone."""
+        """Return the size of the buffer that ``only(indices)`` would make."""
         starts, ends = self._spans(indices)
         return int(ends.sum() - starts.sum()) + _OFFSET_BYTES * (len(indices) + 1)
 
     def only(self, indices: range) -> Records:
-        """A private buffer of these records alone."""
+        """Copy just these records into a private buffer."""
         starts, ends = self._spans(indices)
         table = np.pad(ends - starts, (1, 0)).cumsum(dtype="<u8")
         parts = [self.view[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
@@ -141,6 +143,8 @@ def build(records: Iterable[Any]) -> tuple[Records, Names]:
 
 
 class _Pickler(pickle.Pickler):
+    """The pickler of ``build``, which stores tensors compactly and notes the main script's names."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, _PROTOCOL)
         self.names: Names = {}
@@ -162,6 +166,8 @@ def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...], requires_grad: 
 
 
 class _Unpickler(pickle.Unpickler):
+    """The unpickler of ``Records.load``, which looks the main script's classes up in ``names`` first."""
+
     names: Names
 
     def find_class(self, module: str, name: str) -> Any:

@@ -18,7 +18,7 @@ _SLOT_BYTES = 64
 
 
 class _Reader(read_ahead.ReadAhead, NotUserData):
-    pass
+    """The thread of one ``BoundedPrefetch`` iteration, marked so that scans for user objects skip it."""
 
 
 class BoundedPrefetch(Bounded):
@@ -43,16 +43,17 @@ class BoundedPrefetch(Bounded):
     def reset(self) -> None:
         if (reader := self._holder) is not None:
             reader.stop()
-            if not reader.running:  # or else the next iteration waits for it
+            if not reader.running:  # a thread that still runs is kept, so that the next iteration joins it
                 self._holder = None
 
     def __iter__(self) -> Iterator[Any]:
-        # Only one thread may use the service's channels, which read ahead anyway, or the trunk of a fork.
+        # Start no thread if the source reads the service's channels, which read ahead anyway, or is one
+        # branch of a fork(). Only one thread may use either.
         upstream = graph.pipes(self.source)
         if graph.shares_a_source(self.source) or any(isinstance(pipe, Junction) for pipe in upstream):
             yield from self.source
             return
-        watched = self._watched()
+        watched = self._watched_generators()
         before = None if watched is None else generators.all_marks(watched)
         self._holder = reader = _Reader(self.source, lambda item: size_of(item) + _SLOT_BYTES)
         wait_s = None
@@ -72,19 +73,18 @@ class BoundedPrefetch(Bounded):
         finally:
             reader.stop(wait_s)
 
-    def _watched(self) -> list[Any] | None:
-        """Which of the source's own generators it must leave alone, beside the global ones, to be read ahead.
+    def _watched_generators(self) -> list[Any] | None:
+        """Return the user's generators that, like the global ones, rule out reading ahead if drawn from.
 
-        None without the service. A single copy may run in the calling process, where the service swaps the
-        states of the user's generators around each step.
+        None means that there is no service, and so no check. A single copy may run in the calling process,
+        where the service swaps the states of the user's generators around each step.
         """
         if self._copies != 1:
             return None if self._copies is None else []
         seeded = [pipe for pipe in graph.pipes(self.source) if graph.has_method(pipe, "set_seed")]
         theirs = {id(value) for pipe in seeded for value in vars(pipe).values()}
-        return [
-            generator for generator in UserObjectScan([self.source]).generators if id(generator) not in theirs
-        ]
+        found = UserObjectScan([self.source]).generators
+        return [generator for generator in found if id(generator) not in theirs]
 
 
 pipes_compat.register_functional("bounded_prefetch", BoundedPrefetch)

@@ -21,6 +21,8 @@ _SLOT_BYTES = 16
 
 
 class _Buffer(NotUserData):
+    """The items that one iteration of a ``BoundedShuffle`` holds, with their sizes."""
+
     def __init__(self, seed: int) -> None:
         self.held = 0
         self.dropped = False
@@ -70,7 +72,7 @@ class BoundedShuffle(Bounded):
         return self
 
     def set_seed(self, seed: int) -> BoundedShuffle:
-        """Seed the next iteration, and so the later ones. Without this, torch's global generator does."""
+        """Seed the next iteration and those after it. By default torch's global generator gives the seed."""
         self._seed = operator.index(seed)
         return self
 
@@ -88,7 +90,7 @@ class BoundedShuffle(Bounded):
         try:
             for item in self._shuffled(buffer, self._limit()):
                 yield item
-                del item  # before the next one is loaded
+                del item  # free it before the next one is loaded
                 if buffer.dropped:
                     raise self._interrupted()
         finally:
@@ -97,7 +99,7 @@ class BoundedShuffle(Bounded):
     def _shuffled(self, buffer: _Buffer, limit: int) -> Iterator[Any]:
         for item in self.source:
             size = size_of(item) + _SLOT_BYTES
-            if size > limit:  # making room for it would empty the buffer in vain
+            if size > limit:  # making room for it would empty the buffer and still fail
                 self._warn(size, limit)
                 yield item
             else:

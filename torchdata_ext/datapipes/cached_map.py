@@ -25,6 +25,8 @@ _MISSING = object()
 
 
 class CacheInfo(NamedTuple):
+    """How full a cache is, as ``CachedMap.cache_info`` returns it."""
+
     entries: int
     bytes: int
     max_bytes: int
@@ -77,6 +79,8 @@ class CachedMap(PerItem):
 
 
 class _Cached:
+    """The function that a ``CachedMap`` applies to each item: a look-up, and on a miss the user's ``fn``."""
+
     def __init__(self, fn: Callable[[Any], Any], key: Callable[[Any], Any] | None, store: Store) -> None:
         self.fn, self.key, self.store = fn, key, store
         self._isolation = Isolation.of(fn)
@@ -85,7 +89,7 @@ class _Cached:
         digest = self._digest(item if self.key is None else self.key(item))
         result = self._look_up(digest)
         if result is _MISSING:
-            # The turn comes first: a thread that waited for one with a claim could block another worker.
+            # Take the turn first: waiting for it while holding the entry's lock could block another worker.
             with self._isolation.turn(), self.store.loading(digest):
                 result = self._look_up(digest)
                 if result is _MISSING:
@@ -113,7 +117,7 @@ class _Cached:
         result = self._isolation.call(self.fn, item, int.from_bytes(digest[:8], "little"))
         try:
             packed = codec.pack(result, writable=True)
-            # A miss gives what a hit will, down to the strides, and nothing that ``fn`` may still hold.
+            # Return a copy, so that a miss has the same strides as a hit and shares no memory with ``fn``.
             copy = pickle.loads(packed.stream, buffers=[np.array(part) for part in packed.arrays])
         except Exception as error:
             raise TypeError(

@@ -41,10 +41,12 @@ def from_dataset(dataset: Any) -> IterDataPipe:
 
 
 class DatasetPipe(Lookup):
+    """The pipe that ``from_dataset`` makes of a map-style dataset; it shuffles and shards the indices."""
+
     dataset: Indexed
 
     def __getattr__(self, name: str) -> Any:
-        """The controls of the shuffle or filter that this pipe stands for.
+        """Forward ``set_shuffle``, ``set_seed`` and ``apply_sharding`` to the pipe of indices.
 
         They are plain functions: loaders look for methods, and must find each shuffle or filter only once.
         """

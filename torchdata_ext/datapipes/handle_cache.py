@@ -25,7 +25,7 @@ _OWN_ATTRIBUTES = ("_open_fn", "_max_open", "_handles", "_lock")
 
 _caches: weakref.WeakValueDictionary[int, HandleCache[Any, Any]] = weakref.WeakValueDictionary()
 _inherited: list[object] = []  # the parent's handles, until the first look-up in this process
-_abandoned: list[object] = []  # those that another thread was busy with at the fork: unsafe even to close
+_abandoned: list[object] = []  # handles that another thread was using at the fork, unsafe even to close
 
 
 class HandleCache(Generic[K, H]):

@@ -27,6 +27,8 @@ _MAX_HEADER_BYTES = 1 << 20
 
 
 class _Layout(NamedTuple):
+    """Where and how a ``MemmapArray``'s values are stored in its file."""
+
     dtype: np.dtype
     shape: tuple[int, ...]
     offset: int
@@ -143,7 +145,7 @@ def _copy_out(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, np.ndarray):
         return value.astype(dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
-    # Torch collates lists of the other NumPy scalars, but of these two only as arrays.
+    # Torch collates most NumPy scalars, but bool and uint64 only as arrays.
     return np.array(value) if dtype.kind == "b" or dtype == np.uint64 else value
 
 

@@ -29,7 +29,7 @@ class Probe(PerItem):
         self._count = Count(name)
 
     def stats(self) -> ProbeStats:
-        """What has passed this very object, in this process."""
+        """Return the counts of this copy of the pipe, in this process."""
         return ProbeStats(self._count.items, self._count.bytes, self._count.seconds)
 
     def _function(self) -> Callable[[Any], Any]:

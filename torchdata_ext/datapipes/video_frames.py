@@ -39,6 +39,8 @@ class Location(NamedTuple):
 
 
 class _Options(NamedTuple):
+    """The checked arguments of a ``VideoFrames``."""
+
     clip_length: int | None
     clip_step: int
     stride: int
@@ -59,7 +61,7 @@ class _PackedBytes:
 
 
 class _Videos:
-    """The path and index of each video."""
+    """The path and packed index of each video of a ``VideoFrames``."""
 
     def __init__(self, paths: list[str], packed_indexes: list[bytes]) -> None:
         self.count = len(paths)
@@ -108,7 +110,7 @@ class VideoFrames(Dataset[torch.Tensor]):
         options = _check_options(clip_length, clip_step, stride, fps, size, max_open)
         import_av()
         given = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
-        # Absolute, so that a later chdir does no harm and FFmpeg takes no "name:" for a protocol.
+        # Absolute paths survive a chdir, and FFmpeg does not read "name:" as a protocol.
         files = [os.path.join(os.getcwd(), os.fsdecode(path)) for path in given]
         if not files:
             raise ValueError("paths is empty. If it comes from a pattern, check that the pattern matches.")
@@ -128,7 +130,7 @@ class VideoFrames(Dataset[torch.Tensor]):
         self._ends = np.cumsum(counts, dtype=np.int64)
         self._readers = HandleCache(self._videos.open, options.max_open)
         self._converter = RgbConverter()
-        # What the next clip shares with the last one, by (video, frame), so that it need not seek back.
+        # The images that the next clip shares with the last one, by (video, frame), to save a seek back.
         self._overlap: dict[tuple[int, int], NDArray[np.uint8]] = {}
         self._times = functools.lru_cache(options.max_open)(self._videos.seconds)
 
@@ -172,7 +174,7 @@ class VideoFrames(Dataset[torch.Tensor]):
             self._overlap = {}
 
     def _find(self, index: int) -> tuple[int, list[int]]:
-        """An item's video and the numbers of its frames."""
+        """Return an item's video and the numbers of its frames."""
         try:
             position = operator.index(index)
         except TypeError:

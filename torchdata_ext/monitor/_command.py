@@ -18,7 +18,7 @@ import psutil
 
 from torchdata_ext._system import signals
 from torchdata_ext._system.process_tree import UNREADABLE, ProcessTree
-from torchdata_ext.monitor._display import Lines, display_for
+from torchdata_ext.monitor._display import LineDisplay, display_for
 from torchdata_ext.monitor._history import History
 from torchdata_ext.monitor._outputs import MonitorError, Outputs
 from torchdata_ext.monitor._pacing import MIN_PAUSE_S, Pacer
@@ -26,30 +26,30 @@ from torchdata_ext.monitor._reading import take_snapshot
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _JOB_CONTROL = (signal.SIGTSTP, signal.SIGCONT)
-_PASSED_ON = (*_ENDING, *_JOB_CONTROL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+_FORWARDED = (*_ENDING, *_JOB_CONTROL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 
-# As shells have them.
+# These exit statuses follow the shell's convention.
 _EXIT_CANNOT_RUN = 126
 _EXIT_NOT_FOUND = 127
 _EXIT_SIGNAL_BASE = 128
 
 
 def watch_command(command: list[str], outputs: Outputs) -> int:
-    with signals.catching((*_PASSED_ON, signal.SIGWINCH)) as inbox:
-        inbox.set_handler(signal.SIGCHLD, signal.SIG_DFL)  # ignoring it would lose the exit status
+    with signals.catching((*_FORWARDED, signal.SIGWINCH)) as caught:
+        caught.set_handler(signal.SIGCHLD, signal.SIG_DFL)  # ignoring it would lose the exit status
         child = _start(command)
-        # Not before: a failed start's signal can reach another thread as the handler is being removed, which
-        # Python reports as an error.
-        inbox.catch(signal.SIGCHLD)
+        # Catch SIGCHLD only now. That of a failed start could reach another thread while the handler is being
+        # removed, which Python reports as an error.
+        caught.catch(signal.SIGCHLD)
 
-        def pass_on(received: signals.Received) -> None:
+        def forward(received: signals.ReceivedSignal) -> None:
             with suppress(ProcessLookupError, PermissionError):
-                has_it = received.typed and os.getpgid(child.pid) == os.getpgrp()
-                if received.number in _PASSED_ON and not has_it:
+                delivered = received.from_terminal and os.getpgid(child.pid) == os.getpgrp()
+                if received.number in _FORWARDED and not delivered:
                     child.send_signal(received.number)
 
         tree, display = ProcessTree(child.pid), display_for(sys.stderr)
-        history = _sample(tree, display, inbox.wait, pass_on, lambda: child.poll() is None)
+        history = _sample(tree, display, caught.wait, forward, lambda: child.poll() is None)
         saved = _report(history, display, outputs)
     status = child.returncode if child.returncode >= 0 else _EXIT_SIGNAL_BASE - child.returncode
     return status or int(not saved)
@@ -61,12 +61,12 @@ def watch_pid(pid: int, outputs: Outputs) -> int:
         raise MonitorError(f"no running process has pid {pid}; look the number up with `ps`")
     endings = []
 
-    def note(received: signals.Received) -> None:
+    def note(received: signals.ReceivedSignal) -> None:
         if received.number in _ENDING:
             endings.append(received.number)
 
     with ExitStack() as stack:
-        inbox = stack.enter_context(signals.catching((*_ENDING, *_JOB_CONTROL, signal.SIGWINCH)))
+        caught = stack.enter_context(signals.catching((*_ENDING, *_JOB_CONTROL, signal.SIGWINCH)))
         exited = None  # without a pidfd, the exit is noticed when the next sample is due
         with suppress(AttributeError, OSError):
             exited = os.pidfd_open(pid)
@@ -75,7 +75,7 @@ def watch_pid(pid: int, outputs: Outputs) -> int:
         history = _sample(
             tree,
             display,
-            lambda timeout_s: inbox.wait(timeout_s, exited),
+            lambda timeout_s: caught.wait(timeout_s, exited),
             note,
             lambda: not endings and not display.broken and tree.root_is_alive(),
         )
@@ -85,7 +85,7 @@ def watch_pid(pid: int, outputs: Outputs) -> int:
 
 def _start(command: list[str]) -> subprocess.Popen[bytes]:
     environment = None
-    with suppress(*UNREADABLE):  # as we were given it: importing threadpoolctl, for one, adds a variable
+    with suppress(*UNREADABLE):  # pass on the original environment, without variables that imports added
         environment = psutil.Process().environ() or None
     try:
         # Descriptors that the shell opened are meant for the command.
@@ -100,9 +100,9 @@ def _start(command: list[str]) -> subprocess.Popen[bytes]:
 
 def _sample(
     tree: ProcessTree,
-    display: Lines,
-    wait: Callable[[float], list[signals.Received]],
-    on_signal: Callable[[signals.Received], None],
+    display: LineDisplay,
+    wait: Callable[[float], list[signals.ReceivedSignal]],
+    on_signal: Callable[[signals.ReceivedSignal], None],
     keep_going: Callable[[], bool],
 ) -> History:
     """Take and show snapshots while ``keep_going()``, and handle signals in the pauses between them."""
@@ -130,7 +130,7 @@ def _sample(
     return history
 
 
-def _report(history: History, display: Lines, outputs: Outputs) -> bool:
+def _report(history: History, display: LineDisplay, outputs: Outputs) -> bool:
     """Write the files and the summary, and return whether every file was written."""
     failures = outputs.write(history)
     display.summarise(history.snapshots)

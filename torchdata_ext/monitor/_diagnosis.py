@@ -1,4 +1,4 @@
-"""From a loader's counters to findings in plain words. docs/troubleshooting.md lists the thresholds."""
+"""Turns a loader's counters into findings in words. docs/troubleshooting.md lists the thresholds."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ _STALL_SHARE, _STALL_S = 0.1, 0.1
 _BUSY_SHARE = 0.7
 _LARGE_BYTES = 32 * _MIB
 _DECODED_BYTES = 16 << 10
-_SLOWER = 1.5
+_SLOWDOWN_RATIO = 1.5
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    cause: str  # a fixed name, for programs
+    """One problem that ``diagnose()`` found, with its evidence and the change that should fix it."""
+
+    cause: str  # a stable name that programs can test for
     summary: str
     evidence: str
     change: str
@@ -35,7 +37,7 @@ class Finding:
 
 
 class Diagnosis(tuple[Finding, ...]):
-    """The findings. It is empty for a healthy loader, and prints as text."""
+    """The findings that ``diagnose()`` returns, which print as text; a healthy loader has none."""
 
     def __repr__(self) -> str:
         return "\n\n".join(map(str, self)) or "No findings."
@@ -48,7 +50,7 @@ def diagnose(history: Sequence[EpochCounters], fixed_window: int | None) -> Diag
             "There is nothing to diagnose yet. Iterate the loader first, and for a DataLoader2 call "
             "diagnose() on the loader or on loader.reading_service, which is a copy of your service."
         )
-    # A glance at one batch says less than the epoch before it.
+    # Prefer an epoch of several batches: one that only peeked at a batch says little.
     latest = next((epoch for epoch in reversed(epochs) if epoch.counters.batches > 1), epochs[-1])
     earlier = epochs[: epochs.index(latest)]
     stall = []
@@ -59,6 +61,8 @@ def diagnose(history: Sequence[EpochCounters], fixed_window: int | None) -> Diag
 
 
 class _Epoch:
+    """The figures that ``diagnose`` derives from one epoch's counters; "steady" omits the first batch."""
+
     def __init__(self, counters: EpochCounters) -> None:
         self.counters, self.used, self.seconds = counters, counters.used(), counters.seconds
         self.stages = self.used.reading.stages
@@ -176,13 +180,13 @@ def _slowdown(epoch: _Epoch, earlier: list[_Epoch]) -> Iterator[Finding]:
         key=pace,
         default=None,
     )
-    if best is None or not epoch.stalled or not epoch.stages or pace(epoch) < _SLOWER * pace(best):
+    if best is None or not epoch.stalled or not epoch.stages or pace(epoch) < _SLOWDOWN_RATIO * pace(best):
         return
     now = {name: seconds / epoch.counters.batches for name, seconds in epoch.stages.items()}
     then = {name: best.stages.get(name, 0.0) / best.counters.batches for name in now}
     name = max(now, key=lambda name: now[name] - then[name])
     replaced = sum(other.counters.restarts for other in earlier[earlier.index(best) :])
-    if now[name] > _SLOWER * then[name]:
+    if now[name] > _SLOWDOWN_RATIO * then[name]:
         yield Finding(
             "slowdown",
             f"Epoch {epoch.counters.epoch} is slower than epoch {best.counters.epoch}, in {name}.",

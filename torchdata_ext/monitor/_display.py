@@ -14,12 +14,14 @@ from torchdata_ext.monitor._records import Snapshot, footprint
 _LINE_INTERVAL_S = 1.0
 _MIN_ROWS = 12
 
-_SAVE, _RESTORE = "\x1b7", "\x1b8"  # the cursor, with its colours
+_SAVE, _RESTORE = "\x1b7", "\x1b8"  # save and restore the cursor and its colours
 _DOWN_OR_SCROLL = "\x1bD"
 _RELEASE = f"{_SAVE}\x1b[r{_RESTORE}\x1b[J"  # let the whole screen scroll, and erase below the cursor
 
 
-class Lines:
+class LineDisplay:
+    """The monitor command's display for a pipe or a log: at most one line a second."""
+
     def __init__(self, stream: TextIO) -> None:
         self.broken = False
         self._stream = stream
@@ -31,7 +33,7 @@ class Lines:
             self._write(f"memory at {_table.line(snapshot)}\n")
 
     def clear(self) -> None:
-        """Give the terminal back as it was."""
+        """Restore the terminal. Plain lines leave nothing to restore."""
 
     def summarise(self, snapshots: list[Snapshot]) -> None:
         if not snapshots:
@@ -51,12 +53,12 @@ class Lines:
             pass
         except OSError:  # the reader or the terminal is gone; the command and the files are still wanted
             self.broken = True
-            with suppress(OSError), open(os.devnull, "w") as nowhere:  # or Python's last flush fails too
+            with suppress(OSError), open(os.devnull, "w") as nowhere:  # else the flush at exit fails too
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
-class LiveTable(Lines):
-    """Holds the bottom rows. The others are a scrolling region, where the command's output goes on."""
+class LiveTable(LineDisplay):
+    """The monitor command's display for a terminal: a table at the bottom, with output scrolling above it."""
 
     def __init__(self, stream: TextIO) -> None:
         super().__init__(stream)
@@ -95,6 +97,6 @@ class LiveTable(Lines):
         super().summarise(snapshots)
 
 
-def display_for(stream: TextIO) -> Lines:
+def display_for(stream: TextIO) -> LineDisplay:
     live = stream.isatty() and os.environ.get("TERM", "dumb") != "dumb"
-    return LiveTable(stream) if live else Lines(stream)
+    return LiveTable(stream) if live else LineDisplay(stream)

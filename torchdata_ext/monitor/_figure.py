@@ -34,6 +34,8 @@ _LIMIT_IN_VIEW = 2  # a limit more than this many times the peak would flatten t
 
 
 class _NotebookFigure(Figure):
+    """The figure that ``draw`` makes, which a notebook can show without pyplot."""
+
     def _repr_png_(self) -> bytes:
         picture = io.BytesIO()
         self.savefig(picture, format="png")
@@ -65,7 +67,7 @@ def draw(snapshots: Sequence[Snapshot], marks: Sequence[Mark]) -> Figure:
         axes.grid(axis="y", alpha=0.25)
         handles, labels = axes.get_legend_handles_labels()
         if handles:
-            order = -1 if axes is whole else 1  # as the layers lie
+            order = -1 if axes is whole else 1  # list the layers from the top, as they are stacked
             legend = axes.legend(
                 handles[::order], labels[::order], loc="upper left", bbox_to_anchor=(1, 1), frameon=False
             )

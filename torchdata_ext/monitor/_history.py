@@ -15,7 +15,7 @@ _MIN_SNAPSHOTS = 16  # kept however many processes there are
 
 
 class History:
-    """When full, it keeps the first and last snapshots and the highest of each equal stretch of time."""
+    """One monitor's snapshots and marks; when full it keeps the first, the last and each period's peak."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid

@@ -11,7 +11,7 @@ from torchdata_ext.monitor._history import History
 
 
 class MonitorError(Exception):
-    """One line for the user, and the status to exit with."""
+    """A failure of the monitor command: one line for the user, and the status to exit with."""
 
     def __init__(self, message: str, status: int = 1) -> None:
         super().__init__(message)
@@ -19,6 +19,8 @@ class MonitorError(Exception):
 
 
 class Outputs:
+    """The files named on the monitor's command line, each with the function that writes it."""
+
     def __init__(self, plot: str | None, csv: str | None, json: str | None) -> None:
         self._files: dict[Path, Callable[[History, Path], None]] = {}
         for flag, name, write in (
@@ -29,23 +31,25 @@ class Outputs:
             if name is None:
                 continue
             path = Path(os.path.abspath(os.path.expanduser(name)))
-            fault = "another flag names it too; give each its own" if path in self._files else _fault(path)
-            if fault := fault or (_plot_fault(path) if write is _write_plot else None):
-                raise MonitorError(f"cannot write {flag} {name!r}: {fault}")
+            error = _path_error(path) or (_plot_error(path) if write is _write_plot else None)
+            if path in self._files:
+                error = "another flag names it too; give each its own"
+            if error:
+                raise MonitorError(f"cannot write {flag} {name!r}: {error}")
             self._files[path] = write
 
     def write(self, history: History) -> list[str]:
-        """Write every file that can be written, and say what kept the others from it."""
+        """Write every file that can be written, and return a message for each of the others."""
         failures = []
         for path, write in self._files.items():
             try:
                 write(history, path)
-            except (OSError, RuntimeError) as error:  # the latter when a picture format needs LaTeX
+            except (OSError, RuntimeError) as error:  # RuntimeError means that the format needs LaTeX
                 failures.append(f"could not write {str(path)!r}: {getattr(error, 'strerror', None) or error}")
         return failures
 
 
-def _fault(path: Path) -> str | None:
+def _path_error(path: Path) -> str | None:
     if os.path.isdir(path):
         return "it is a folder; give the name of a file"
     if not os.path.isdir(path.parent):
@@ -55,7 +59,7 @@ def _fault(path: Path) -> str | None:
     return None
 
 
-def _plot_fault(path: Path) -> str | None:
+def _plot_error(path: Path) -> str | None:
     try:
         from torchdata_ext.monitor._figure import file_types
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Space samples by what they cost."""
+"""Spaces the monitor's samples so that they use at most 1% of a core."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ _SHARE_OF_A_CORE = 0.009  # 1% is promised; the rest is room for a sample that c
 
 
 class Pacer:
-    """Belongs to the thread that samples, and charges it for all the CPU time that it uses."""
+    """Owned by the sampling thread; turns all the CPU time that the thread uses into pauses."""
 
     def __init__(self, owed_cpu_s: float = 0.0) -> None:
-        self._paid_until = time.thread_time() - owed_cpu_s
+        self._counted_cpu_s = time.thread_time() - owed_cpu_s
 
     def pause_s(self) -> float:
-        """Return the pause that pays for the work since the last call."""
-        previous, self._paid_until = self._paid_until, time.thread_time()
-        return max(MIN_PAUSE_S, (self._paid_until - previous) / _SHARE_OF_A_CORE)
+        """Return how long to pause to make up for the CPU time used since the last call."""
+        previous, self._counted_cpu_s = self._counted_cpu_s, time.thread_time()
+        return max(MIN_PAUSE_S, (self._counted_cpu_s - previous) / _SHARE_OF_A_CORE)

@@ -12,7 +12,7 @@ TREE_SIZES = ("total_pss", "unmapped", "shm_used", "shm_size", "cgroup_used", "c
 
 @dataclass(frozen=True, slots=True)
 class ProcessMemory:
-    """One process. ``anonymous``, ``file`` and ``shared`` are the parts of ``pss``."""
+    """One process in a ``Snapshot``; ``anonymous``, ``file`` and ``shared`` add up to ``pss``."""
 
     pid: int
     ppid: int | None
@@ -28,7 +28,7 @@ class ProcessMemory:
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """A process tree at one moment. It holds ``total_pss + unmapped`` bytes of RAM."""
+    """The monitor's reading of a process tree, which holds ``total_pss + unmapped`` bytes of RAM."""
 
     time: float
     processes: tuple[ProcessMemory, ...]
@@ -41,6 +41,8 @@ class Snapshot:
 
 
 class Mark(NamedTuple):
+    """A labelled moment in the history, made by ``MemoryMonitor.mark``."""
+
     time: float
     label: str
 

@@ -12,13 +12,13 @@ from torchdata_ext._system.sizes import format_size
 from torchdata_ext.monitor._records import PROCESS_SIZES, ProcessMemory, Snapshot, column_sum
 
 _HEADER = ["pid", "MiB", "RSS", "PSS", "USS", "anon", "file", "shared", "swap"]
-_NAME = 1  # the column, whose heading gives the unit
+_NAME_COLUMN = 1  # its heading gives the unit of the other columns
 _MAX_NAME_CHARS = 24
 _MAX_INDENT = 4
 
 
 class Table(str):
-    """Text that shows as a table at a prompt and in a notebook."""
+    """The text that ``render`` makes, which shows as a table at a prompt and in a notebook."""
 
     _html = ""
 
@@ -33,7 +33,7 @@ class Table(str):
 
 
 def printable(text: str) -> str:
-    """A process chooses its own name, which may hold escape sequences or bytes that are not text."""
+    """Replace what cannot be printed, since a process can put escape sequences or any bytes in its name."""
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
@@ -48,14 +48,14 @@ def render(snapshot: Snapshot) -> Table:
 
 
 def lines(snapshot: Snapshot, max_lines: int | None = None) -> list[str]:
-    """To fit ``max_lines``, the smallest processes are folded into one row."""
+    """Return the table's lines. To fit ``max_lines``, the smallest processes are folded into one row."""
     notes = _notes(snapshot)
     rows = _rows(snapshot, None if max_lines is None else max(1, max_lines - len(notes) - 2))
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
 
     def pad(column: int, cell: str) -> str:
         space = " " * (widths[column] - _width(cell))
-        return cell + space if column == _NAME else space + cell
+        return cell + space if column == _NAME_COLUMN else space + cell
 
     return ["  ".join(pad(*cell) for cell in enumerate(row)) for row in rows] + notes
 
@@ -133,5 +133,5 @@ def _width(text: str) -> int:
 def _html_row(cells: list[str], tag: str) -> str:
     # The classes keep MathJax from reading a name with dollar signs as a formula.
     name = ' style="text-align:left;white-space:pre" class="tex2jax_ignore mathjax_ignore"'
-    inner = (f"<{tag}{name * (n == _NAME)}>{html.escape(cell)}</{tag}>" for n, cell in enumerate(cells))
+    inner = (f"<{tag}{name * (n == _NAME_COLUMN)}>{html.escape(c)}</{tag}>" for n, c in enumerate(cells))
     return f"<tr>{''.join(inner)}</tr>"

@@ -50,7 +50,7 @@ class MemoryMonitor:
         if not self._tree.root_is_alive():
             raise ProcessLookupError(f"No running process has pid {pid}. Look the number up with `ps`.")
         self._history = History(int(pid))
-        # Both by the pid of their owner. A forked child has its parent's lock, perhaps held, and no sampler.
+        # Both are keyed by pid, because a forked child inherits a lock that may be held, and no thread.
         self._locks: dict[int, threading.RLock] = {}
         self._samplers: dict[int, tuple[threading.Thread, threading.Event]] = {}
 

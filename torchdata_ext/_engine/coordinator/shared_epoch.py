@@ -14,12 +14,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torchdata_ext._engine.replay import DeliveredDigests
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
+from torchdata_ext._engine.scheduling.scheduler import Outcome
 from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._stages.epoch import Epoch
 
 
 class Latch:
-    """A flag that is set once. Unlike ``threading.Event``, it has no lock that an interrupt could leave held."""
+    """A flag that is set once, without the lock of a ``threading.Event``, which an interrupt can leave held."""
 
     def __init__(self) -> None:
         self.is_set = False

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+if TYPE_CHECKING:
+    from av import Packet
 
 _OLDEST_AV = 17  # earlier releases give wrong colours when they convert some videos to RGB
-_ATTACHED_PICTURE = 0x400  # AV_DISPOSITION_ATTACHED_PIC: the cover of a song
+_ATTACHED_PICTURE = 0x400  # AV_DISPOSITION_ATTACHED_PIC, which marks cover art
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}  # FFmpeg would render these as a scrolling terminal
 _TS_PACKET_BYTES = (188, 192, 204)
 
@@ -40,7 +43,7 @@ class Container:
 
     def __init__(self, path: str) -> None:
         av = import_av()
-        with open(path, "rb") as file:  # also the usual errors for a missing file or a directory
+        with open(path, "rb") as file:  # this raises the usual errors for a missing file or a directory
             self.file_bytes = os.fstat(file.fileno()).st_size
         if self.file_bytes == 0:
             raise ValueError(f"{path} is empty (0 bytes). Copy it again or leave it out.")
@@ -72,8 +75,8 @@ class Container:
             return stream
         raise ValueError(f"{self.path} has no video stream (its format is {self.format}). Leave it out.")
 
-    def packets(self) -> Iterator[Any]:
-        """The stream's packets from the current position, less empty ones, which would end the decoding."""
+    def packets(self) -> Iterator[Packet]:
+        """Yield the packets from the current position, skipping empty ones, which would end the decoding."""
         av = import_av()
         try:
             # PyAV 18 frees a generator's own packet when it is closed, but not when it is dropped.

@@ -9,10 +9,13 @@ from __future__ import annotations
 import struct
 import zlib
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from av import Packet
 
 # Pickles carry packed indexes to save a scan. Raise this when their layout or meaning changes: those of
 # another format are ignored, and the videos are scanned again.
@@ -22,7 +25,7 @@ NO_FRAME = -1  # the packet shows nothing: cut by an edit list, hidden, or lacki
 UNKNOWN = -2  # the packet shows a frame, but only decoding tells which
 MISSING = -(2**62)  # stands for a timestamp or position that the file does not give
 
-# A keyframe that is not "independent" serves to find one's place, but not to start decoding.
+# A keyframe that is not "independent" can identify the position after a seek, but cannot start a decode.
 KEYFRAME = np.dtype([(name, "<i8") for name in ("packet", "checksum", "pos", "pts", "dts", "independent")])
 
 _HEADER = struct.Struct("<5q")
@@ -30,6 +33,8 @@ _HEADER = struct.Struct("<5q")
 
 @dataclass(frozen=True)
 class VideoIndex:
+    """The packets, keyframes and frame times of one video, made by ``scan`` and used by ``VideoReader``."""
+
     file_bytes: int
     frame_of_packet: NDArray[np.int64]  # a frame number, NO_FRAME or UNKNOWN
     keyframes: NDArray[np.void]  # of KEYFRAME, in the order of the file
@@ -44,7 +49,7 @@ class VideoIndex:
         return self.ticks.astype(np.float64) * self.time_base[0] / self.time_base[1]
 
     def pack(self) -> bytes:
-        """Differences repeat, so that they compress to a byte or two per frame, often much less."""
+        """Compress the index. It stores differences, which repeat, so a frame takes a byte or two at most."""
         header = _HEADER.pack(self.file_bytes, len(self.frame_of_packet), len(self.ticks), *self.time_base)
         steps = np.diff(np.concatenate([self.frame_of_packet, self.ticks]), prepend=0)
         return zlib.compress(header + steps.astype("<i8").tobytes() + self.keyframes.tobytes())
@@ -58,7 +63,7 @@ class VideoIndex:
         return cls(file_bytes, values[:packets], keyframes, values[packets:], (numerator, denominator))
 
 
-def checksum(packet: Any) -> int:
+def checksum(packet: Packet) -> int:
     return packet.size << 32 | zlib.crc32(packet)
 
 

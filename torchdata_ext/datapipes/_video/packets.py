@@ -8,20 +8,25 @@ far it seeks further back, and in the end it opens the file again and counts.
 from __future__ import annotations
 
 from collections import deque
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from torchdata_ext.datapipes._video.container import Container
 from torchdata_ext.datapipes._video.index import MISSING, VideoIndex, checksum, or_missing
 
+if TYPE_CHECKING:
+    from av import Packet
+
 # These have no table of keyframes, but can be read from any byte.
 _STREAM_FORMATS = {"mpegts", "mpeg", "h264", "hevc", "m4v", "mpegvideo", "mjpeg", "jpeg_pipe"}
 _SEEK_BACK_KEYFRAMES = (0, 1, 2, 8, 64)
-_MAX_SKIP_PACKETS = 64  # reading past this many is no dearer than a seek
+_MAX_SKIP_PACKETS = 64  # reading past this many is no more expensive than a seek
 
 
 class PacketCursor:
+    """A ``VideoReader``'s open file, and the exact number of the packet that comes next."""
+
     def __init__(self, path: str, index: VideoIndex) -> None:
         self._path = path
         self._index = index
@@ -33,34 +38,34 @@ class PacketCursor:
         container = Container(self._path)
         if container.file_bytes != self._index.file_bytes:
             container.close()
-            raise self._changed()
+            raise self._changed_error()
         self.container = container
         self.position = 0  # the number of the packet that read() gives next
         self._packets = container.packets()
-        self._unread: deque[Any] = deque()
+        self._unread: deque[Packet] = deque()
 
     def reopen(self) -> None:
         """Go to the first packet, with a new decoder."""
         self.close()
         self._open()
 
-    def read(self) -> Any:
-        """The next packet with its number for a timestamp, which its frame inherits; None at the end."""
+    def read(self) -> Packet | None:
+        """Return the next packet, or None at the end. Its ``pts`` is its number, which frames inherit."""
         packet = self._unread.popleft() if self._unread else next(self._packets, None)
         if (packet is None) != (self.position == len(self._index.frame_of_packet)):
-            raise self._changed()
+            raise self._changed_error()
         if packet is None:
             return None
         if packet.is_keyframe:
             key = self._key_packets.searchsorted(self.position)
             is_listed = key < len(self._key_packets) and self._key_packets[key] == self.position
             if is_listed and self._keyframes["checksum"][key] != checksum(packet):
-                raise self._changed()
+                raise self._changed_error()
         packet.pts = self.position
         self.position += 1
         return packet
 
-    def unread(self, packets: list[Any]) -> None:
+    def unread(self, packets: list[Packet]) -> None:
         self._unread.extendleft(reversed(packets))
         self.position -= len(packets)
 
@@ -75,7 +80,7 @@ class PacketCursor:
             self.read()
 
     def _seek(self, key: int) -> bool:
-        """Go to some keyframe, with luck the given one. After a failure the position is void."""
+        """Go to a keyframe near the given one. After a failure, ``position`` is invalid."""
         pos, pts, dts = (int(self._keyframes[field][key]) for field in ("pos", "pts", "dts"))
         by_byte = self.container.format in _STREAM_FORMATS
         if by_byte:
@@ -93,11 +98,11 @@ class PacketCursor:
                     self.position = found
                     self._unread.append(packet)
                     return True
-        except ValueError:  # the demuxer could not find its feet there
+        except ValueError:  # the demuxer could not resynchronise there
             pass
         return False
 
-    def _recognise(self, packet: Any) -> int | None:
+    def _recognise(self, packet: Packet) -> int | None:
         matches = self._keyframes[self._keyframes["checksum"] == checksum(packet)]
         # A still scene repeats the bytes, and an edit list that shows a part twice repeats the position.
         for field in ("pos", "pts"):
@@ -106,7 +111,7 @@ class PacketCursor:
                 matches = matches[(matches[field] == value) & (value != MISSING)]
         return int(matches["packet"][0]) if len(matches) == 1 else None
 
-    def _changed(self) -> ValueError:
+    def _changed_error(self) -> ValueError:
         return ValueError(f"{self._path} has changed since its frames were counted. Make a new VideoFrames.")
 
     def close(self) -> None:

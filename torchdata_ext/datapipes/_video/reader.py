@@ -3,20 +3,23 @@
 Decoding starts at the last keyframe that is shown no later than the wanted frame. Whatever the decoder gives
 before that keyframe's own picture refers to packets that it has not seen, and is dropped. Every frame carries
 its packet's number, which the index turns into a frame number; where it cannot, frames are counted from the
-keyframe. A keyframe that turns out to be no whole picture is struck off, and an earlier one is used.
+keyframe. A keyframe that turns out not to be a whole picture is dropped, and an earlier one is used.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections import deque
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from torchdata_ext.datapipes._video.container import import_av
 from torchdata_ext.datapipes._video.index import NO_FRAME, UNKNOWN, VideoIndex
 from torchdata_ext.datapipes._video.packets import PacketCursor
+
+if TYPE_CHECKING:
+    from av import Packet, VideoFrame
 
 _MAX_DELAY_PACKETS = 48  # no decoder holds a picture back for longer
 _MAX_LEADING_FRAMES = 16
@@ -26,51 +29,53 @@ _SELF_CONTAINED_CODECS = {"h264", "hevc", "vp8", "vp9", "libdav1d", "mjpeg"}
 
 
 class VideoReader:
+    """The decoder of one open video, which a ``VideoFrames`` keeps in its ``HandleCache``."""
+
     def __init__(self, path: str, index: VideoIndex) -> None:
         self._path = path
         self._index = index
         self._frame_of_packet = index.frame_of_packet
-        self._counts = bool((index.frame_of_packet == UNKNOWN).any())
+        self._must_count = bool((index.frame_of_packet == UNKNOWN).any())
         self._shown = index.frame_of_packet != NO_FRAME
-        self._shown_before = np.concatenate([[0], self._shown.cumsum()]) if self._counts else np.empty(0, int)
+        self._shown_before = np.r_[0, self._shown.cumsum()] if self._must_count else np.empty(0, int)
         self._key_packets = np.ascontiguousarray(index.keyframes["packet"])
         independent = index.keyframes["independent"] != 0
-        self._can_skip = not self._counts and bool(independent.all())
+        self._can_skip = not self._must_count and bool(independent.all())
         self._usable = np.flatnonzero(independent & self._shown[self._key_packets] & (self._key_packets > 0))
         usable_packets = self._key_packets[self._usable]
         # The frame of each usable keyframe. When counting it is a lower bound: some later packets may be
         # shown first.
-        if self._counts:
+        if self._must_count:
             self._key_frames = self._shown_before[usable_packets]
         else:
             self._key_frames = index.frame_of_packet[usable_packets]
 
         self._cursor: PacketCursor | None = None
-        self._ready: deque[Any] = deque()  # decoded and not yet looked at
+        self._ready: deque[VideoFrame] = deque()  # decoded and not yet looked at
         self._recent: deque[int] = deque(maxlen=_MAX_DELAY_PACKETS)  # packets of the last frames counted
         self._frame: Any = None
-        self._number = -1  # of self._frame
+        self._number = -1  # the number of self._frame
         self._drained = False
 
-    def read(self, number: int) -> Any:
-        """The ``av.VideoFrame`` with this number."""
+    def read(self, number: int) -> VideoFrame:
+        """Return the frame with this number."""
         if self._frame is not None and number == self._number:
             return self._frame
         try:
             if self._cursor is None:
                 self._cursor = PacketCursor(self._path, self._index)
                 self._reset()
-                self._prime(self._cursor, number)
-            self._approach(self._cursor, number)
+                self._decode_first_packet(self._cursor, number)
+            self._seek_before(self._cursor, number)
             if not self._decode_until(self._cursor, number):
                 self._cursor.reopen()
                 self._reset()
                 if not self._decode_until(self._cursor, number, skip=False):
-                    raise self._damaged(number, "the decoder leaves out frames")
+                    raise self._damaged_error(number, "the decoder leaves out frames")
         except BaseException as error:
             self.close()  # the position is unknown, so the next read starts afresh
             if isinstance(error, import_av().FFmpegError):
-                raise self._damaged(number, error.strerror) from error
+                raise self._damaged_error(number, error.strerror) from error
             raise
         return self._frame
 
@@ -88,7 +93,7 @@ class VideoReader:
             self._cursor.container.decoder.flush_buffers()
             self._cursor.container.decoder.skip_frame = "DEFAULT"
 
-    def _prime(self, cursor: PacketCursor, number: int) -> None:
+    def _decode_first_packet(self, cursor: PacketCursor, number: int) -> None:
         """Show the decoder the first packet, where a palette or the name of a faulty encoder may be."""
         decoder = cursor.container.decoder
         old_x264_bug = decoder.name == "h264" and "444" in (decoder.pix_fmt or "")
@@ -98,12 +103,12 @@ class VideoReader:
     def _slot_before(self, number: int) -> int:
         return int(self._key_frames.searchsorted(number, side="right")) - 1
 
-    def _approach(self, cursor: PacketCursor, number: int) -> None:
+    def _seek_before(self, cursor: PacketCursor, number: int) -> None:
         """Leave the decoder at a point from which going forward reaches the frame, with little waste."""
         slot, can_continue, failures = self._slot_before(number), number > self._number, 0
         while slot >= 0 and failures < _MAX_FALSE_KEYFRAMES:
             key = int(self._usable[slot])
-            slack = _MAX_LEADING_FRAMES if self._counts else 0
+            slack = _MAX_LEADING_FRAMES if self._must_count else 0
             if can_continue and self._key_packets[key] <= cursor.position + slack:
                 return
             can_continue = False
@@ -122,12 +127,12 @@ class VideoReader:
             self._reset()
 
     def _start_at(self, cursor: PacketCursor, key: int, slot: int) -> bool:
-        """Decode a keyframe's picture and find its number. Returns false if it is no place to start."""
+        """Decode a keyframe's picture and find its number. Return False if decoding cannot start there."""
         cursor.move_to(key)
         self._reset()
         decoder, start = cursor.container.decoder, cursor.position
         number = int(self._key_frames[slot])
-        if self._counts:
+        if self._must_count:
             leading = self._count_leading_frames(cursor)
             if leading is None:
                 return False
@@ -147,11 +152,11 @@ class VideoReader:
     def _count_leading_frames(self, cursor: PacketCursor) -> int | None:
         """How many packets after the keyframe at the cursor are shown before it. Leaves the cursor there.
 
-        Once a frame has followed the keyframe's, all of those have been read. So they are the packets read
-        by then whose frames do not follow it.
+        All such packets have been read by the time the decoder gives a frame after the keyframe's. So count
+        the packets read by then, and subtract the keyframe and the frames that came after it.
         """
         decoder, start = cursor.container.decoder, cursor.position
-        packets: list[Any] = []
+        packets: list[Packet] = []
         decoded: list[int] = []
         while True:
             enough = start in decoded[:-1] or len(packets) == _MAX_DELAY_PACKETS
@@ -166,7 +171,7 @@ class VideoReader:
         decoder.flush_buffers()
         return shown - len(decoded[decoded.index(start) :]) if start in decoded else None
 
-    def _decode_next(self, cursor: PacketCursor) -> list[Any]:
+    def _decode_next(self, cursor: PacketCursor) -> list[VideoFrame]:
         packet = cursor.read()
         self._drained = packet is None
         try:
@@ -178,12 +183,12 @@ class VideoReader:
 
     def _decode_until(self, cursor: PacketCursor, number: int, skip: bool = True) -> bool:
         decoder = cursor.container.decoder
-        # In H.264 a picture that is marked as no reference really is none, so it can be passed over.
+        # In H.264 the mark for a non-reference picture is reliable, so an unwanted one can be skipped.
         skip = skip and self._can_skip and decoder.name == "h264"
         while self._frame is None or self._number != number:
             if self._ready:
                 self._frame = self._ready.popleft()
-                self._number = self._identify(self._frame)
+                self._number = self._frame_number(self._frame)
             elif self._drained or self._number > number + _MAX_DELAY_PACKETS:
                 return False
             else:
@@ -193,21 +198,21 @@ class VideoReader:
                 self._ready.extend(self._decode_next(cursor))
         return True
 
-    def _identify(self, frame: Any) -> int:
+    def _frame_number(self, frame: VideoFrame) -> int:
         packet = frame.pts
-        if not self._counts:
+        if not self._must_count:
             return NO_FRAME if packet is None else int(self._frame_of_packet[packet])
         number = self._number + 1
         if frame.key_frame and len(self._key_packets) and packet is not None:
             # All earlier packets are shown before a keyframe, which is a check on the count.
             leading = sum(earlier > packet for earlier in self._recent)
             if number != self._shown_before[packet] + leading:
-                raise self._damaged(number, "the decoder leaves out frames")
+                raise self._damaged_error(number, "the decoder leaves out frames")
         if packet is not None:
             self._recent.append(packet)
         return number
 
-    def _damaged(self, number: int, cause: str) -> ValueError:
+    def _damaged_error(self, number: int, cause: str) -> ValueError:
         return ValueError(
             f"{self._path} is damaged at or before frame {number} ({cause}). Re-encode it or leave it out."
         )

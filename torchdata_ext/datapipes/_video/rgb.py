@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchdata_ext.datapipes._video.container import import_av
 
+if TYPE_CHECKING:
+    from av import VideoFrame
+
 
 class RgbConverter:
-    """Keeps one scaler, since setting one up costs more than converting a small frame."""
+    """A ``VideoFrames``'s scaler, kept because setting one up costs more than converting a small frame."""
 
     def __init__(self) -> None:
         self._scaler: Any = None
-        self._owner: tuple[Any, ...] = ()
+        self._owner: tuple[object, ...] = ()
 
-    def convert(self, frame: Any, size: tuple[int, int] | None) -> NDArray[np.uint8]:
-        """A view of shape (3, height, width), which may share memory with the frame."""
+    def convert(self, frame: VideoFrame, size: tuple[int, int] | None) -> NDArray[np.uint8]:
+        """Return a view of shape (3, height, width), which may share memory with the frame."""
         # A scaler is not shared with a forked child, nor between kinds of frame, whose settings could stick.
         owner = (os.getpid(), frame.format.name, frame.colorspace, frame.color_range)
         if owner != self._owner:

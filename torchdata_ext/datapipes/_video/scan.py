@@ -1,6 +1,6 @@
 """Building a video's index from its packets, decoding only the first few.
 
-Headers are not believed: their frame counts are often absent or wrong. As a rule each packet shows one
+Headers are not trusted: their frame counts are often absent or wrong. As a rule each packet shows one
 frame. The exceptions are marked by the container (edit lists), marked in the packet's first byte (VP8, VP9),
 or come at the start of a recording that was cut, where a short decode finds them. A file that breaks the
 rule in any other way that can be seen from here is decoded in full, since its frame numbers would be wrong.
@@ -12,7 +12,7 @@ import contextlib
 import re
 from array import array
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,10 +28,13 @@ from torchdata_ext.datapipes._video.index import (
     or_missing,
 )
 
+if TYPE_CHECKING:
+    from av import Packet, VideoCodecContext
+
 # These store when each frame is shown. For the others, FFmpeg's presentation times are guesses.
 _TIMED_FORMATS = {"mov", "matroska", "mpegts", "flv", "nut"}
 _PROBE_FRAMES = 3
-_SEAM_KEYFRAMES = 2
+_KEYFRAMES_AFTER_SPLICE = 2
 _MAX_REORDER_FRAMES = 32
 _MAX_JITTER_FRAMES = 2  # a guessed timestamp may be this far behind without the clock having been reset
 _MAX_UNCODED_VOP_BYTES = 10
@@ -42,7 +45,7 @@ _DEFAULT_FPS = 25
 def scan(path: str) -> VideoIndex:
     with contextlib.closing(Container(path)) as container:
         container.check_complete()
-        packets = _Packets(container)
+        packets = _PacketScan(container)
     if not packets.regular:
         with contextlib.closing(Container(path)) as container:
             packets.decode_all(container)
@@ -51,8 +54,8 @@ def scan(path: str) -> VideoIndex:
     return packets.index()
 
 
-class _Packets:
-    """One pass over a video's packets."""
+class _PacketScan:
+    """The timestamps, keyframes and flags that ``scan`` collects in one pass over a video's packets."""
 
     def __init__(self, container: Container) -> None:
         stream, decoder = container.stream, container.decoder
@@ -62,7 +65,7 @@ class _Packets:
         rate = stream.guessed_rate or stream.average_rate or Fraction(_DEFAULT_FPS)
         self._time_base = Fraction(stream.time_base.numerator, stream.time_base.denominator)
         self._nominal_ticks = max(1, round(Fraction(rate.denominator, rate.numerator) / self._time_base))
-        self._complete = False
+        self._fully_decoded = False
 
         self.decoded: list[int | None] = []  # the packet of each frame that was decoded, in the order shown
         self.regular = True
@@ -94,22 +97,22 @@ class _Packets:
         self._pts, self._dts = np.array(pts, np.int64), np.array(dts, np.int64)
         self._keyframes = np.array(keyframes, "<i8").view(KEYFRAME)
         self._shown = np.array(shown, np.uint8).astype(bool)
-        seams = _clock_resets(self._dts)
-        if len(seams) and container.format in ("mov", "mpegts") and self._can_reorder:
-            self._distrust_keyframes(seams, idr if codec == "h264" else None)
+        splices = _clock_resets(self._dts)
+        if len(splices) and container.format in ("mov", "mpegts") and self._can_reorder:
+            self._mark_dependent_keyframes(splices, idr if codec == "h264" else None)
             self.regular = False
         self.regular = self.regular and self._apply_probe(probed)
 
-    def _distrust_keyframes(self, seams: NDArray[np.intp], idr: list[bool] | None) -> None:
-        """Where parts were joined, or an edit list jumps, the decoder takes references from before the seam.
+    def _mark_dependent_keyframes(self, splices: NDArray[np.intp], idr: list[bool] | None) -> None:
+        """Mark the keyframes after a join or an edit-list jump, where the decoder keeps older references.
 
         That ends after a whole group of pictures, but in H.264 only an IDR picture is sure to end it.
         """
         if idr is not None:
             self._keyframes["independent"] = idr
             return
-        for first in self._keyframes["packet"].searchsorted(seams):
-            self._keyframes["independent"][first : first + _SEAM_KEYFRAMES] = False
+        for first in self._keyframes["packet"].searchsorted(splices):
+            self._keyframes["independent"][first : first + _KEYFRAMES_AFTER_SPLICE] = False
 
     def decode_all(self, container: Container) -> None:
         self.decoded = []
@@ -118,16 +121,16 @@ class _Packets:
         self._decode(container.decoder, None, 0)
         self._shown[:] = False
         self._shown[[number for number in self.decoded if number is not None]] = True
-        self._complete = True
+        self._fully_decoded = True
 
-    def _decode(self, decoder: Any, packet: Any, number: int) -> None:
+    def _decode(self, decoder: VideoCodecContext, packet: Packet | None, number: int) -> None:
         if packet is not None:
             packet.pts = number  # the decoder hands it on to the packet's frame
         with contextlib.suppress(import_av().FFmpegError):  # then the packet shows nothing
             self.decoded += [frame.pts for frame in decoder.decode(packet)]
 
     def _apply_probe(self, probed: int) -> bool:
-        """Hide the packets that a cut left without references. Returns whether the rest behaved."""
+        """Hide the packets that a cut left without references. Return whether the rest gave a frame each."""
         seen = sorted({number for number in self.decoded if number is not None})
         if not seen or len(seen) < len(self.decoded):
             return not self.decoded
@@ -146,14 +149,14 @@ class _Packets:
             frame_of_packet[order] = np.arange(count)
         else:
             frame_of_packet[shown] = UNKNOWN
-            if self._complete:  # frames and packets do not pair up, so every read must count from the start
+            if self._fully_decoded:  # frames and packets do not pair up, so count from the start
                 keyframes, count = keyframes[:0], len(self.decoded)
         time_base = (self._time_base.numerator, self._time_base.denominator)
         return VideoIndex(self._file_bytes, frame_of_packet, keyframes, self._ticks(shown, count), time_base)
 
     def _order(self, shown: NDArray[np.intp]) -> NDArray[np.intp] | None:
         """The packet of each frame, or None if the timestamps cannot be relied on for it."""
-        if self._complete:
+        if self._fully_decoded:
             return np.array(self.decoded) if len(self.decoded) == len(shown) else None
         if not self._can_reorder:
             return shown
@@ -193,7 +196,7 @@ def _clock_resets(dts: NDArray[np.int64]) -> NDArray[np.intp]:
     return np.flatnonzero((dts[1:] < dts[:-1]) & (dts[1:] != MISSING)) + 1
 
 
-def _is_hidden(codec: str, packet: Any) -> bool:
+def _is_hidden(codec: str, packet: Packet) -> bool:
     """Whether the packet is a VP8 or VP9 frame that only serves as a reference."""
     if codec == "vp8":
         return not memoryview(packet)[0] & 0x10
