@@ -1,11 +1,12 @@
 """Checks after every test that nothing is left, and hands out loaders that are shut down for it."""
 
-import collections
+import contextlib
 import gc
 import multiprocessing
 import os
 import signal
 import threading
+import types
 from pathlib import Path
 
 import psutil
@@ -15,21 +16,12 @@ os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_OFFLINE="1")  # before an
 
 import torchdata_ext
 
-multiprocessing.set_forkserver_preload(
-    ["torchdata_ext.dataloader2", "pytest"]
-)  # or each worker imports torch
+# Otherwise each worker under "forkserver" imports torch anew.
+multiprocessing.set_forkserver_preload(["torchdata_ext.dataloader2", "pytest"])
 
 _HELPERS = ("resource_tracker", "multiprocessing.forkserver")  # multiprocessing's own, for the whole run
 
-# A spawned process takes seconds to import torch, so only the core cases run under spawn every time.
-_ALWAYS_SPAWNED = (
-    "test_a_worker_killed_mid_epoch",
-    "test_an_exception_comes_in_order",
-    "test_a_notebooks_",
-    "test_a_module_",
-)
-_SLOW = ("test_the_command_reports_every",)
-_THINNED = ("test_video_frames", "test_scheduler", "test_trainers")  # every third case of each test runs
+_TESTS = str(Path(__file__).parent)
 _LONG = ("test_notebooks", "test_distributed", "test_faults", "test_endings")
 
 # A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C would wait for ever.
@@ -67,14 +59,10 @@ def _held():
 
 
 def pytest_collection_modifyitems(items):
-    """Mark what `make test` leaves to `make test-all`, and start the long files first."""
-    cases = collections.Counter()
+    """Leave the cases under spawn to `make test-all`, since each takes seconds. Start the long files first."""
     for item in items:
-        file, function = item.path.stem, item.originalname
         spawns = "spawn" in map(str, getattr(getattr(item, "callspec", None), "params", {}).values())
-        thinned = file in _THINNED and cases[file, function] % 3
-        cases[file, function] += 1
-        if thinned or function.startswith(_SLOW) or (spawns and not function.startswith(_ALWAYS_SPAWNED)):
+        if spawns and not item.get_closest_marker("always_spawned"):
             item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item.path.stem not in _LONG)
 
@@ -93,16 +81,29 @@ def _quick_collections():
     gc.freeze()
 
 
+def _clear_frames_of_tests():
+    """A test that keeps an exception is in a cycle with its own variables, which is no fault of a loader."""
+    for frame in gc.get_objects():
+        if type(frame) is types.FrameType and frame.f_code.co_filename.startswith(_TESTS):
+            with contextlib.suppress(RuntimeError):  # it is still running
+                frame.clear()
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left(request):
+    """The cycle collector is off, so that a loader which only it would free counts as left."""
     if not Path("/proc/self/fd").exists():
         yield
         return
     before = _held()
-    yield
-    if getattr(request.node, "passed", False) and _held() - before:
-        gc.collect()
-        assert not _held() - before
+    gc.disable()
+    try:
+        yield
+        if getattr(request.node, "passed", False) and _held() - before:
+            _clear_frames_of_tests()
+            assert not _held() - before
+    finally:
+        gc.enable()
 
 
 @pytest.fixture

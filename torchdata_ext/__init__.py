@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torchdata_ext import _moved
 from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._engine.errors import WorkerError
 from torchdata_ext._rng.generators import rng
@@ -39,6 +40,7 @@ if torchdata_compat.has_dataloader2():
 _LAZY_MODULES = {"DataLoader2": "dataloader2", "MemoryAwareReadingService": "reading_service"}
 
 torchdata_compat.prepare_torch()
+_moved.register()
 
 
 def __getattr__(name: str) -> Any:

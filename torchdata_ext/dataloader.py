@@ -19,6 +19,7 @@ from torchdata_ext._plan import graph
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 _T_co = TypeVar("_T_co", covariant=True)
+_OPTIONS = ["memory_budget", "prefetch_batches", "between_epochs", "worker_memory_limit", "mode", "max_restarts", "hooks"]
 
 
 class DataLoader(torch.utils.data.DataLoader[_T_co]):
@@ -83,22 +84,16 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         )
         self.prefetch_factor = prefetch_factor  # None stays None, also when a trainer rebuilds the loader
         self.in_order = in_order
-        self.__given: dict[str, Any] = {
-            "memory_budget": memory_budget,
-            "prefetch_batches": prefetch_batches,
-            "between_epochs": between_epochs,
-            "worker_memory_limit": worker_memory_limit,
-            "mode": mode,
-            "max_restarts": max_restarts,
-            "hooks": hooks,
-        }
-        # A subclass that was written for torch's loader may use these names for something of its own.
-        self.__attributes = [
-            name for name in self.__given if name not in vars(self) and not hasattr(type(self), name)
-        ]
-        vars(self).update({name: self.__given[name] for name in self.__attributes})
+        options = memory_budget, prefetch_batches, between_epochs, worker_memory_limit, mode, max_restarts
+        self.__keep_options([*options, hooks])
         self.__epochs, self.__resumption = LoaderEpochs(), lightning.Resumption()
         self.__engine()  # wrong arguments fail here
+
+    def __keep_options(self, values: list[object]) -> None:
+        self.__given: dict[str, Any] = dict(zip(_OPTIONS, values, strict=True))
+        # A subclass that was written for torch's loader may use these names for something of its own.
+        self.__attributes = [n for n in _OPTIONS if n not in vars(self) and not hasattr(type(self), n)]
+        vars(self).update({name: self.__given[name] for name in self.__attributes})
 
     def __options(self) -> dict[str, Any]:
         """The arguments that torch's loader lacks, with the changes made to their attributes since."""
@@ -193,3 +188,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_DataLoader__epochs": copy.copy(self.__epochs), "_iterator": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        own = vars(self)
+        own.update(state)
+        if isinstance(own.get("_epochs"), LoaderEpochs):  # format version 1, which had no ``hooks``
+            self.__epochs, self.__resumption = own.pop("_epochs"), own.pop("_resumption")
+            self.__keep_options([*(own.pop(name) for name in _OPTIONS[:-1]), None])

@@ -84,6 +84,7 @@ def restarts(loader):
     ("plan", "method"),
     [*itertools.product(PLANS, ["fork", "forkserver"]), ("pooled", "spawn")],
 )
+@pytest.mark.always_spawned
 def test_a_worker_killed_mid_epoch_is_replaced_with_one_warning(load, tmp_path, plan, method):
     expected = epochs(load(graph_for(plan, shuffle=True)))
     victim = int(expected[0][5]["index"][1])
@@ -447,6 +448,7 @@ def test_a_source_that_cannot_be_replayed_is_an_error_and_not_a_short_epoch(load
 # ---- exceptions
 
 
+@pytest.mark.always_spawned
 def test_an_exception_comes_in_order_with_its_traceback_stage_and_item(load, tmp_path, start_method):
     loader = load(graph_for("pooled", At(9, refuse, tmp_path / "met")), multiprocessing_context=start_method)
     before, text = until_error(loader, ValueError)
@@ -571,6 +573,7 @@ def test_an_exception_in_the_release_of_a_wrapped_item_does_not_hang(load, tmp_p
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.always_spawned
 def test_a_module_that_fails_to_import_in_a_worker_shows_that_traceback(load, tmp_path, monkeypatch, method):
     (tmp_path / "fragile.py").write_text(
         f"import os\nif os.getpid() != {os.getpid()}:\n    import a_missing_library\n"

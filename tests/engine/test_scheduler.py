@@ -1,6 +1,6 @@
 """The schedulers under random orders of replies, deaths and batches taken.
 
-No process starts and no clock runs: each link runs the real role, one message at a time, when a seeded
+No process starts and no clock runs: each worker runs the real handler, one message at a time, when a seeded
 generator says so. `SCHEDULER_SEEDS=2000 pytest tests/engine/test_scheduler.py` tries more orders.
 """
 
@@ -18,16 +18,19 @@ from support import IterableWrapper, assert_same, keep_all, numbers
 from torch.utils.data import default_collate
 
 from torchdata_ext._engine import messages as m
+from torchdata_ext._engine import status
 from torchdata_ext._engine.head_groups import boxed_groups
 from torchdata_ext._engine.scheduling.budget import Budget
 from torchdata_ext._engine.scheduling.bundles import BundlingScheduler
 from torchdata_ext._engine.scheduling.feeds import LocalFeed, RemoteFeed
+from torchdata_ext._engine.scheduling.interfaces import SchedulerContext
 from torchdata_ext._engine.scheduling.prefetch_depth import PrefetchDepth
 from torchdata_ext._engine.scheduling.replicas import ReplicaScheduler
 from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
+from torchdata_ext._engine.worker.loop import handler_for
 from torchdata_ext._plan import planner
-from torchdata_ext._plan.plan import Job
-from torchdata_ext._plan.tail import Tail
+from torchdata_ext._plan.parts import CheapHead, HeadProcess
+from torchdata_ext._plan.plan import PooledPlan
 from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._system import shm
 from torchdata_ext._transport.buffers import BufferPool
@@ -35,7 +38,7 @@ from torchdata_ext._transport.channel import close_all
 from torchdata_ext._transport.delivery import Delivery
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
-SEEDS = range(int(os.environ.get("SCHEDULER_SEEDS", 20)))
+SEEDS = range(int(os.environ.get("SCHEDULER_SEEDS", 10)))
 MOST_STEPS = 50_000
 LOADED = set()  # the items whose samples have been made and not yet taken
 
@@ -48,38 +51,38 @@ pytestmark = [
 # ---- the harness
 
 
-class Link:
+class FakeWorker:
     """Both ends of a worker's channel, and the worker."""
 
     name = "a simulated worker"
-    recalled = False
+    lacks_state = False
 
-    def __init__(self, slot, job):
-        self.slot, self.tasks, self.buffers = slot, deque(), WorkerBuffers()
+    def __init__(self, slot, workers, job):
+        self.slot, self.unanswered, self.buffers, self.page = slot, 0, WorkerBuffers(), status.StatusPage()
         self.inbox, self.outbox, self._attached = deque(), deque(), set()
-        job = pickle.loads(pickle.dumps(job))
-        self.role = (Pooled if isinstance(job.part, Tail) else Stream)(self, job, slot)
+        self.handler = handler_for(pickle.loads(pickle.dumps(job)), self, m.Setup(slot, workers, self.name))
 
     @property
     def available(self):
-        return not (self.recalled and self.tasks)
+        return not (self.page.recalled and self.unanswered)
 
     def recall(self, positions):
         """Tasks take no time here, so a slow one is one that has run and whose reply is not heard yet."""
         while self.inbox and not self.outbox:
             self.work(0.1)
-        self.recalled = True
+        self.page.recalled = True
         return len(self.outbox) == 1
 
     def check(self, position):
         """No epoch is cancelled here."""
 
-    def replayed(self):
-        """No timeout runs here."""
-
     def send(self, message, file=None):
-        self.recalled = self.recalled and bool(self.tasks)
+        self.page.recalled = self.page.recalled and bool(self.unanswered)
         self.inbox.append((pickle.loads(pickle.dumps(message)), file))
+
+    def submit(self, task):
+        self.send(task)
+        self.unanswered += 1
 
     def attach(self, buffer):
         if buffer.number not in self._attached:
@@ -98,83 +101,88 @@ class Link:
         if isinstance(message, m.Forget):
             return self.buffers.forget(message.buffer)
         if isinstance(message, m.Begin):
-            self.role.begin(message)
+            self.handler.begin(message.epoch, message.replay)
         else:
-            reply, files = self.role.run(message)
-            self.outbox.append((pickle.loads(pickle.dumps(reply._replace(busy_s=busy_s))), files))
-        self.role.look_ahead()
+            result, files = self.handler.run(message)
+            self.outbox.append((pickle.loads(pickle.dumps(m.Reply(result, busy_s))), files))
+        self.handler.look_ahead()
 
     def close(self):
         close_all([file for _, file in self.inbox if file])
         close_all([file for _, files in self.outbox for file in files])
+        del self.handler  # it refers back to this worker
 
 
 class Simulation:
     def __init__(self, case, rng):
         self.case, self.rng, self.now = case, rng, 1.0
         self.plan = plan = planner.make_plan(case.pipe(), planner.Request(case.workers, case.mode))
-        self.jobs = [Job(plan.tail or plan.replica, case.workers)] * case.workers
-        if plan.head and not plan.head_is_cheap:
-            self.jobs.append(Job(plan.head, case.workers, (case.batch_size, False)))
-        self.links = [Link(slot, job) for slot, job in enumerate(self.jobs)]
-        self.pool = BufferPool(lambda: None, lambda number: [link.forget(number) for link in self.links])
-        window = PrefetchDepth(case.window, case.workers, 1 if plan.tail else case.workers)
-        self.context = Context(self.links, case.workers, self.pool, window, lambda topic, text: None)
-        self.profile = plan.tail and TaskSizer(plan.tail, case.workers)
+        self.jobs = [plan.job] * case.workers + [plan.head] * isinstance(plan.head, HeadProcess)
+        self.workers = [FakeWorker(slot, case.workers, job) for slot, job in enumerate(self.jobs)]
+        self.pool = BufferPool(lambda: None, lambda number: [worker.forget(number) for worker in self.workers])
+        pooled = isinstance(plan, PooledPlan)
+        depth = PrefetchDepth(case.depth, case.workers, 1 if pooled else case.workers)
+        self.context = SchedulerContext(plan, self.workers[: case.workers], self.pool, depth, lambda *_: None)
+        self.sizer = TaskSizer(plan.tail, case.workers) if pooled else None
 
     def _scheduler(self, budget, publish):
-        if self.plan.tail is None:
+        if self.sizer is None:
             return ReplicaScheduler(self.context, budget, publish, None)
-        feed = RemoteFeed(self.context, budget)
-        if self.plan.head_is_cheap:
-            feed = LocalFeed(boxed_groups(iter(self.plan.head.root), self.case.batch_size, False, ""))
-        return BundlingScheduler(self.context, budget, publish, self.plan.tail, self.profile, feed)
+        feed = RemoteFeed(self.context.serial, budget, m.Replay(), "")
+        if isinstance(self.plan.head, CheapHead):
+            feed = LocalFeed(boxed_groups(iter(self.plan.head.branch.root), self.case.batch_size, False, ""))
+        return BundlingScheduler(self.context, budget, publish, self.sizer, feed)
 
-    def _enlist(self, link):
-        if (skip := self.scheduler.begin(link)) is not None:
-            link.send(m.Begin(1, Epoch(0, (1,), (2,)), skip))
+    def _source(self, worker):
+        return self.scheduler if worker.slot < self.case.workers else self.scheduler.head_feed
 
-    def _hear(self, link):
-        reply, files = link.outbox.popleft()
-        self.scheduler.on_message(link, reply, files)
+    def _enlist(self, worker):
+        if (replay := self._source(worker).join(worker)) is not None:
+            worker.send(m.Begin(self.context.serial, Epoch(0, (1,), (2,)), replay))
+
+    def _hear(self, worker):
+        reply, files = worker.outbox.popleft()
+        worker.unanswered -= 1
+        self._source(worker).on_reply(worker, reply, files)
         close_all(files)
 
-    def _kill(self, link):
-        for _ in range(self.rng.randint(0, len(link.outbox))):  # the rest were never sent whole
-            self._hear(link)
-        link.close()
-        self.scheduler.on_lost(link)
-        self.links[link.slot] = Link(link.slot, self.jobs[link.slot])
-        self._enlist(self.links[link.slot])
+    def _kill(self, worker):
+        for _ in range(self.rng.randint(0, len(worker.outbox))):  # the rest were never sent whole
+            self._hear(worker)
+        worker.close()
+        self._source(worker).on_lost(worker)
+        self.workers[worker.slot] = FakeWorker(worker.slot, self.case.workers, self.jobs[worker.slot])
+        self.context.workers = self.workers[: self.case.workers]
+        self._enlist(self.workers[worker.slot])
 
     def epoch(self, deaths=0, check=lambda: None):
         """Yield the batches, and call `check` after every event."""
         rng, ready = self.rng, deque()
         self.budget = Budget(self.case.budget)
         self.scheduler = scheduler = self._scheduler(self.budget, ready.append)
-        for link in self.links:
-            self._enlist(link)
+        for worker in self.workers:
+            self._enlist(worker)
         # Uneven speeds reach states that a fair coin would not: a stalled consumer, one slow worker.
-        *speeds, hearing, taking = rng.choices([0.001, 1, 30], k=len(self.links) + 2)
+        *speeds, hearing, taking = rng.choices([0.001, 1, 30], k=len(self.workers) + 2)
         task_s = self.case.task_s or rng.choice([1e-5, 1e-3, 0.1])
         for _ in range(MOST_STEPS):
             scheduler.advance(self.now)
             check()
-            events = [("work", link, speeds[link.slot]) for link in self.links if link.inbox]
-            events += [("hear", link, hearing) for link in self.links if link.outbox]
+            events = [("work", worker, speeds[worker.slot]) for worker in self.workers if worker.inbox]
+            events += [("hear", worker, hearing) for worker in self.workers if worker.outbox]
             events += [("take", None, taking)] * bool(ready) + [("wake", None, 1)] * bool(scheduler.wake_at)
             assert events, "deadlock"
-            event, link, _ = rng.choices(events, [weight for _, _, weight in events])[0]
+            event, worker, _ = rng.choices(events, [weight for _, _, weight in events])[0]
             self.now = max(
                 self.now + rng.choice([0.002] * 9 + [0.5]), scheduler.wake_at if event == "wake" else 0
             )
-            if deaths and link and rng.random() < 0.05:
+            if deaths and worker and rng.random() < 0.05:
                 deaths -= 1
-                self._kill(link)
+                self._kill(worker)
             elif event == "work":
-                link.work(task_s * rng.uniform(0.2, 5))
+                worker.work(task_s * rng.uniform(0.2, 5))
             elif event == "hear":
-                self._hear(link)
+                self._hear(worker)
             elif event == "take" and isinstance(ready[0], Delivery):
                 yield ready.popleft().open(self.pool.returns)
                 scheduler.on_taken(self.now, rng.choice([0, 0.1]))
@@ -185,16 +193,17 @@ class Simulation:
         pytest.fail("the epoch makes no progress")
 
     def _drain(self):
-        for link in self.links:
-            while link.inbox:
-                link.work(0.001)
-            while link.outbox:
-                self._hear(link)
+        for worker in self.workers:
+            while worker.inbox:
+                worker.work(0.001)
+            while worker.outbox:
+                self._hear(worker)
 
     def close(self):
-        for link in self.links:
-            link.close()
+        for worker in self.workers:
+            worker.close()
         self.pool.release()
+        vars(self).clear()  # the pool refers back to this simulation
 
 
 # ---- the cases
@@ -230,7 +239,7 @@ ENDINGS = {  # name: the stages after `batch`
 class Case:
     mode: str
     workers: int
-    window: int | None
+    depth: int | None
     budget: int
     batch_size: int
     sizes: list[int] = dataclasses.field(repr=False)  # of each sample, in bytes
@@ -250,8 +259,8 @@ class Case:
         if ending.startswith("rows"):
             sizes = [sizes[n - n % (batch_size * workers)] for n in range(count)]
         budget = int(rng.choice([0, 0.5, 2, 5, 100]) * size * batch_size) + 1
-        window = rng.choice([None, 1, 2, 4, 30])
-        return Case(mode, workers, window, budget, batch_size, sizes, ending, rng.random() < 0.3)
+        depth = rng.choice([None, 1, 2, 4, 30])
+        return Case(mode, workers, depth, budget, batch_size, sizes, ending, rng.random() < 0.3)
 
     def load(self, index):
         if index in self.bad:
@@ -317,10 +326,10 @@ def simulate(request, mode):
 # ---- the properties
 
 
-SUDDEN_GROWTH = {"sizes": [400] * 48 + [40_000] * 48, "batch_size": 4, "budget": 100_000, "window": 30}
+SUDDEN_GROWTH = {"sizes": [400] * 48 + [40_000] * 48, "batch_size": 4, "budget": 100_000, "depth": 30}
 ONE_SHARED_BATCH = {"sizes": [400] * 6, "batch_size": 6, "workers": 3}
 # Several batches go into one task. The shape changes on the way, and the last batch is short.
-TINY = {"sizes": [400] * 120 + [800] * 81, "batch_size": 2, "workers": 2, "window": 32, "budget": 1 << 24}
+TINY = {"sizes": [400] * 120 + [800] * 81, "batch_size": 2, "workers": 2, "depth": 32, "budget": 1 << 24}
 TINY |= {"ending": "rows", "task_s": 1e-5}
 
 
@@ -349,7 +358,7 @@ def test_what_is_in_flight_stays_within_the_limits(simulate, changes):
     def check():
         assert sum(case.sizes[index] for index in LOADED) <= most
         assert simulation.budget.charged >= 0
-        assert simulation.scheduler.batches <= (case.window or float("inf"))
+        assert simulation.scheduler.batches <= (case.depth or float("inf"))
         # The charge counts whole pages, a margin on estimates, and a batch's samples beside their result.
         assert simulation.scheduler.nbytes <= most + 5 * case.batch_size * shm.whole_pages(sample + 1024)
 

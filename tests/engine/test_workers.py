@@ -78,6 +78,7 @@ def notebook(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("method", "mode"), CELLS)
+@pytest.mark.always_spawned
 def test_a_notebooks_lambdas_classes_and_exceptions_work(notebook, method, mode):
     assert notebook[f"{method} {mode}"] == [[100, 101, 102, 103], [104, 105, 106, 107]]
 

@@ -226,6 +226,7 @@ def test_an_unreadable_photograph_names_the_flag(tmp_path):
 
 @linux_only
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_the_command_reports_every_loader_that_is_installed(tmp_path):
     # Three batches for two workers, so that an epoch ends in the middle of their round.
     arguments = "--workloads tokens --scale 0.0015 --rounds 1 --service prefetch_batches=3"

@@ -30,9 +30,7 @@ def members(cls):
     names = {name for base in cls.__mro__ if is_ours(base) for name in vars(base)}
     for name in sorted(name for name in names if name[0] != "_" or name in special.split()):
         member = inspect.getattr_static(cls, name)
-        if isinstance(member, property):
-            yield f"    .{name}"
-        elif name[0] == "_":
+        if isinstance(member, property) or name[0] == "_":
             yield f"    .{name}"
         elif inspect.isroutine(getattr(cls, name)):
             yield f"    .{name}{signature(getattr(cls, name), inspect.isfunction(member))}"

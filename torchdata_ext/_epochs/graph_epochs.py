@@ -231,13 +231,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
     # ---- checkpoints and reports
 
     def save(self, progress: Progress) -> State:
-        plan = self.engine.plan
-        own = {
-            "graph": self._signature,
-            "mode": plan.mode,
-            "workers": plan.workers,
-            "seeds": self.seeds.saved(),
-        }
+        plan, seeds = self.engine.plan, self.seeds.saved()
+        own: State = {"graph": self._signature, "mode": plan.mode, "workers": plan.workers, "seeds": seeds}
         return self._save(progress, functools.partial(GraphCheckpoint, **own))
 
     def load(self, state: State) -> None:

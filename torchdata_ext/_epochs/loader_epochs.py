@@ -42,9 +42,14 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         self._dataset_epoch: int | None = None  # the dataset's ``epoch`` attribute, as last seen
         self._reseeds, self._was_reseeded = ReseedWatch(), False
 
-    def __reduce__(self) -> tuple[object, ...]:
+    def __getstate__(self) -> State:
         """A pickled loader keeps a checkpoint that it has not used yet, and nothing else of its epochs."""
-        return resuming_from, (self.pending and dataclasses.asdict(self.pending),)
+        return {"pending": self.pending and dataclasses.asdict(self.pending)}
+
+    def __setstate__(self, state: State) -> None:
+        LoaderEpochs.__init__(self)
+        if state["pending"] is not None:
+            self.pending = checkpoint.from_fields(LoaderCheckpoint, LoaderPosition, state["pending"])
 
     def _sampler_draws(self, loader: DataLoader) -> SamplerDraws:
         self._draws = self._draws or SamplerDraws(loader.generator, loader.sampler, loader.batch_sampler)
@@ -254,13 +259,6 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         engine, self.engine = self.engine, None
         if engine is not None:
             engine.close()
-
-
-def resuming_from(state: State | None) -> LoaderEpochs:
-    """The epochs of an unpickled loader. Pickles name this function."""
-    epochs = LoaderEpochs()
-    epochs.pending = checkpoint.from_fields(LoaderCheckpoint, LoaderPosition, state) if state else None
-    return epochs
 
 
 def _can_go_on(engine: Engine, settings: Settings) -> bool:
