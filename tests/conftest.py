@@ -59,7 +59,7 @@ def _held():
 
 
 def pytest_collection_modifyitems(items):
-    """Leave the cases under spawn to `make test-all`, since each takes seconds. Start the long files first."""
+    """Leave the cases under spawn to `make test-all`, since each takes seconds. Start long files first."""
     for item in items:
         spawns = "spawn" in map(str, getattr(getattr(item, "callspec", None), "params", {}).values())
         if spawns and not item.get_closest_marker("always_spawned"):

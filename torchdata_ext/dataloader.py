@@ -19,7 +19,15 @@ from torchdata_ext._plan import graph
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 _T_co = TypeVar("_T_co", covariant=True)
-_OPTIONS = ["memory_budget", "prefetch_batches", "between_epochs", "worker_memory_limit", "mode", "max_restarts", "hooks"]
+_OPTIONS = [
+    "memory_budget",
+    "prefetch_batches",
+    "between_epochs",
+    "worker_memory_limit",
+    "mode",
+    "max_restarts",
+    "hooks",
+]
 
 
 class DataLoader(torch.utils.data.DataLoader[_T_co]):
@@ -122,11 +130,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             raise ValueError(
                 "hooks=True conflicts with mode='torch', which calls no hooks. Give one of them."
             )
-        if (
-            settings.mode == "torch"
-            and self.num_workers
-            and settings.keeps_workers != bool(self.persistent_workers)
-        ):
+        keeps = settings.keeps_workers
+        if settings.mode == "torch" and self.num_workers and keeps != bool(self.persistent_workers):
             raise ValueError(
                 f"between_epochs={settings.between_epochs!r} conflicts with persistent_workers="
                 f"{self.persistent_workers!r}, which decides the batches under mode='torch'. Make them agree."

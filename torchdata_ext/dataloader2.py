@@ -1,28 +1,21 @@
-"""DataLoader2, mended where a reading service cannot reach."""
+"""Torchdata's DataLoader2, with the fixes that a reading service cannot make."""
 
 from __future__ import annotations
 
 import copy
-import pickle
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from torchdata_ext._compat import torchdata_compat
+from torchdata_ext._compat import dataloader2_compat, torchdata_compat
+from torchdata_ext._compat.dataloader2_compat import Seeding
 from torchdata_ext._epochs import checkpoint
 from torchdata_ext._integrations import lightning
 from torchdata_ext._plan import graph, planner
-from torchdata_ext._stages.branch_runner import ErrorsAsResults, Raised
 from torchdata_ext.monitor._diagnosis import Diagnosis
-
-torchdata_compat.require_dataloader2("DataLoader2")
-
-from torchdata.dataloader2 import dataloader2 as _stock  # noqa: E402
-
-from torchdata_ext.reading_service import MemoryAwareReadingService  # noqa: E402
+from torchdata_ext.reading_service import MemoryAwareReadingService
 
 
-class DataLoader2(_stock.DataLoader2):
+class DataLoader2(dataloader2_compat.DataLoader2Base):
     """``torchdata.dataloader2.DataLoader2``, with the same arguments and the same batches.
 
     It copies the graph's pipes but not their data, takes lambdas, has a ``len()``, releases the epoch when
@@ -48,27 +41,15 @@ class DataLoader2(_stock.DataLoader2):
         for adapter in self.datapipe_adapter_fns or ():
             datapipe = torchdata_compat.adapt(adapter, datapipe, graph.pipes)
         self.datapipe = datapipe
-        self._datapipe_before_reading_service_adapt = graph.clone(datapipe)
+        self._set_original_graph(graph.clone(datapipe))
         if isinstance(self.reading_service, MemoryAwareReadingService):
             # Planning starts nothing, and a graph that cannot run should fail here.
-            self.datapipe, self._adapted = self.reading_service.initialize(datapipe), True
+            self._run_service_output(self.reading_service.initialize(datapipe))
 
     def __iter__(self) -> Iterator[Any]:
         self._invalidate()  # first: the last iterator may be collected while this epoch starts
         self._resumption.before_epoch(self)
-        number = super().__iter__().iterator_id
-        if not isinstance(
-            self._datapipe_iter, ErrorsAsResults
-        ):  # torchdata's iterator shuts down at an exception
-            self._datapipe_iter: Any = ErrorsAsResults(self._datapipe_iter)
-        iterator = _Iterator(self, number)
-        weakref.finalize(iterator, _dropped, weakref.ref(self), number).atexit = False  # type: ignore[misc]
-        return iterator
-
-    def _invalidate(self) -> None:
-        self._is_paused = False
-        if self.valid_iterator_id is not None:
-            self.valid_iterator_id += 1
+        return super().__iter__()
 
     def __len__(self) -> int:
         try:
@@ -99,53 +80,36 @@ class DataLoader2(_stock.DataLoader2):
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as small, plain data."""
         service: Any = self.reading_service
-        saved = None if self._adapted else self.reading_service_state
+        saved = self._unused_service_state()
         if saved is None and hasattr(service, "checkpoint"):
             saved = service.checkpoint()
-        body = {
-            "service": saved and saved.decode("latin-1"),
-            "seed": None if self._seed is None else int(self._seed),
-            "seed_is_new": self._reset_seed,
-            "generator": torchdata_compat.generator_state(self._seed_generator),
-        }
+        body = {"service": saved and saved.decode("latin-1"), **self._seeding()._asdict()}
         return checkpoint.encode("DataLoader2", body)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next ``iter()`` go on from a state. This loader's own graph is kept."""
-        if isinstance(state_dict, dict) and _stock.SERIALIZED_DATAPIPE_KEY_NAME in state_dict:
-            saved = state_dict[_stock.READING_SERVICE_STATE_KEY_NAME]
-            own = None, True, pickle.dumps(self._seed_generator)  # torchdata 0.6.1 saves no seed
-            seed, seed_is_new, pickled, *_ = state_dict.get("randomness_state", own)
-            generator = torchdata_compat.generator_state(pickle.loads(pickled))
+        if dataloader2_compat.is_stock_state(state_dict):
+            saved, seeding = self._read_stock_state(state_dict)
             if self.datapipe is None:
-                self._adopt(_stock.deserialize_datapipe(state_dict[_stock.SERIALIZED_DATAPIPE_KEY_NAME]))
+                self._adopt(dataloader2_compat.graph_of_stock_state(state_dict))
         else:
             state = checkpoint.decode("DataLoader2", state_dict)
-            seed, seed_is_new, generator = state["seed"], state["seed_is_new"], state["generator"]
+            seeding = Seeding(*(state[name] for name in Seeding._fields))
             saved = state["service"] and state["service"].encode("latin-1")
         if self.datapipe is None:
             raise ValueError(
                 "This state holds no graph. Build the loader with its graph, then call load_state_dict()."
             )
-        self._restore(saved)
-        self._seed, self._reset_seed = seed, seed_is_new
-        torchdata_compat.set_generator_state(self._seed_generator, generator)
-
-    def _restore(self, saved: bytes | None) -> None:
-        service: Any = self.reading_service
-        datapipe = graph.clone(self._datapipe_before_reading_service_adapt)
+        service, datapipe = self.reading_service, graph.clone(self._original_graph())
         if saved is not None and not hasattr(service, "restore"):
             raise TypeError(
                 f"The state needs the reading service that saved it, not {type(service).__name__}."
             )
         if saved is not None and isinstance(service, MemoryAwareReadingService):
-            self.datapipe = service.restore(datapipe, saved)
+            self._run_service_output(service.restore(datapipe, saved))
         else:
-            if self._adapted:
-                service.finalize()
-            self.datapipe, self._adapted, self.reading_service_state = datapipe, False, saved
-        self._reset_iter, self._datapipe_iter = True, None
-        self._invalidate()
+            self._run_graph(datapipe, saved)
+        self._set_seeding(seeding)
 
     @classmethod
     def from_state(cls, state: dict[str, Any], reading_service: Any) -> DataLoader2:
@@ -153,25 +117,3 @@ class DataLoader2(_stock.DataLoader2):
         loader = cls(None, reading_service=reading_service)
         loader.load_state_dict(state)
         return loader
-
-
-def _dropped(reference: weakref.ref[DataLoader2], number: int) -> None:
-    """End an epoch that nothing can continue. One that is untouched is picked up by the next ``iter()``."""
-    loader = reference()
-    if loader is not None and loader.valid_iterator_id == number and loader._reset_iter:
-        loader._is_paused = False
-        if loader.reading_service is not None and not loader._terminated:
-            loader.reading_service.finalize_iteration()
-
-
-class _Iterator(_stock.DataLoader2Iterator):
-    def __next__(self) -> Any:
-        batch = super().__next__()
-        if type(batch) is not Raised:
-            return batch
-        try:
-            if self.dataloader.reading_service is not None:
-                self.dataloader.reading_service.finalize_iteration()
-            raise batch.error
-        finally:
-            del batch  # or the error's traceback would hold the error

@@ -123,7 +123,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
                     "main_prefetch_cnt, which set the same limit. Give prefetch_batches alone."
                 )
             each, main = (
-                _STOCK_PREFETCH if n is None else settings.count(n, name, 0) for name, n in counts.items()
+                _STOCK_PREFETCH if n is None else settings.count(n, k, 0) for k, n in counts.items()
             )
             checked.prefetch_batches = max(1, max(1, each) * checked.num_workers + main)
         return checked
@@ -147,11 +147,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
 
     def finalize_iteration(self) -> None:
         """End the epoch, and return once its buffers and heap are released."""
-        if (
-            self._epochs is not None
-            and not self._exiting()
-            and not torchdata_compat.called_by_stale_iterator()
-        ):
+        if self._epochs and not self._exiting() and not torchdata_compat.called_by_stale_iterator():
             self._epochs.end()
 
     def finalize(self) -> None:
@@ -182,7 +178,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         self._epochs, self._seeds = epochs, seeds
         return epochs.output()
 
-    # The iterator's ``limit`` and ``resume``. Workers need not pause: they stop when the prefetch depth is reached.
+    # For the iterator's ``limit`` and ``resume``. Workers need no pause, since the prefetch depth stops them.
 
     def _pause(self, pause_fn: Any = None) -> Any:
         if self._epochs is not None:

@@ -63,7 +63,7 @@ def test_torchdata_imports_in_silence_and_registers_the_forms_that_are_listed(tm
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_torchdatas_forms_work_in_silence_after_importing_only_this_package(tmp_path, context):
-    """The worker starts before any form is used, so each process imports torchdata by another kind of pipe."""
+    """The worker starts before any form is used, so each process imports torchdata by its own pipe."""
     source = """
     import sys
     from torch.utils.data.datapipes.map import SequenceWrapper

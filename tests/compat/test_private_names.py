@@ -31,7 +31,8 @@ MODULE_NAMES = {
     f"{UTILS}.worker": "_worker_info",
     f"{UTILS}.pin_memory": "pin_memory",
     "torch._C": "_autograd._profiler_enabled",
-    f"{STOCK}.dataloader2": "SERIALIZED_DATAPIPE_KEY_NAME READING_SERVICE_STATE_KEY_NAME deserialize_datapipe",
+    f"{STOCK}.dataloader2": "SERIALIZED_DATAPIPE_KEY_NAME READING_SERVICE_STATE_KEY_NAME "
+    "deserialize_datapipe",
     "multiprocessing.process": "_children.discard",
     "multiprocessing.reduction": "ForkingPickler._extra_reducers",
     "multiprocessing.util": "_finalizer_registry.clear _run_after_forkers _exit_function",
@@ -126,7 +127,9 @@ def test_torchs_pipes_work_on_the_attributes_that_are_known():
     mapper = object.__new__(type(numbers(1).map(same)))
     vars(mapper).update(fn=abs, input_col=0, output_col=-1)
     assert mapper._apply_fn([-1]) == [-1, 1]
-    assert list(inspect.signature(numbers(1).sharding_filter().apply_sharding).parameters)[2] == "sharding_group"
+    assert (
+        list(inspect.signature(numbers(1).sharding_filter().apply_sharding).parameters)[2] == "sharding_group"
+    )
 
 
 def test_torch_reads_the_tables_and_globals_that_are_changed(monkeypatch):
@@ -248,7 +251,9 @@ def test_lightnings_fit_loop_calls_a_loader_from_the_methods_that_are_looked_for
 
         def state_dict(self):
             _, method, loop = callers("loops.fit_loop")[0]
-            saved.append((method, loop.epoch_loop.batch_progress.is_last_batch, len(loop._data_fetcher.batches)))
+            saved.append(
+                (method, loop.epoch_loop.batch_progress.is_last_batch, len(loop._data_fetcher.batches))
+            )
             return {"saved": len(saved)}
 
         def load_state_dict(self, state):

@@ -119,7 +119,9 @@ class Simulation:
         self.plan = plan = planner.make_plan(case.pipe(), planner.Request(case.workers, case.mode))
         self.jobs = [plan.job] * case.workers + [plan.head] * isinstance(plan.head, HeadProcess)
         self.workers = [FakeWorker(slot, case.workers, job) for slot, job in enumerate(self.jobs)]
-        self.pool = BufferPool(lambda: None, lambda number: [worker.forget(number) for worker in self.workers])
+        self.pool = BufferPool(
+            lambda: None, lambda number: [worker.forget(number) for worker in self.workers]
+        )
         pooled = isinstance(plan, PooledPlan)
         depth = PrefetchDepth(case.depth, case.workers, 1 if pooled else case.workers)
         self.context = SchedulerContext(plan, self.workers[: case.workers], self.pool, depth, lambda *_: None)

@@ -7,7 +7,7 @@ import inspect
 import random
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterDataPipe
 from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
@@ -51,6 +51,30 @@ _KIND_BY_NAME = {
     for name, kind in _KINDS.items()
     for package in ("torch.utils.data", "torchdata")
 }
+
+
+class Raised(NamedTuple):
+    """An exception in the place of a result, which whoever reads the results raises."""
+
+    error: Exception
+
+
+class ErrorsAsResults(Iterator[Any]):
+    """Gives an iterator's exceptions as results, since torch's and torchdata's iterators end at one."""
+
+    def __init__(self, results: Iterator[Any]) -> None:
+        self._results = results
+
+    def __next__(self) -> Any:
+        try:
+            return next(self._results)
+        except StopIteration:
+            raise
+        except Exception as error:
+            return Raised(error)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._results, name)
 
 
 def kind(pipe: object) -> str | None:

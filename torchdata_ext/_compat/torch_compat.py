@@ -11,14 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import (
-    DataLoader,
-    IterableDataset,
-    IterDataPipe,
-    MapDataPipe,
-    default_collate,
-    graph_settings,
-)
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe, graph_settings
 from torch.utils.data import dataloader as _loader
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import pin_memory as _pin
@@ -31,7 +24,7 @@ def is_default_collate(fn: object) -> bool:
     """Whether ``fn`` is ``default_collate`` and still treats tensors and containers as torch does."""
     handlers = _collate.default_collate_fn_map
     return (
-        fn is default_collate
+        fn is _collate.default_collate
         and handlers.get(torch.Tensor) in (_collate.collate_tensor_fn, _stack_tensors)
         and handlers.get(np.ndarray) is _collate.collate_numpy_array_fn
         and not any(issubclass(cls, key) for cls in (OrderedDict, list, tuple) for key in handlers)

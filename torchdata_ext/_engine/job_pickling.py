@@ -5,10 +5,10 @@ A job is pickled without the bulk of its data: memory maps go by path, and share
 
 from __future__ import annotations
 
-import collections
 import io
 import operator
 import pickle
+from collections import ChainMap
 from typing import IO, Any, ClassVar, NamedTuple
 
 import cloudpickle
@@ -53,7 +53,7 @@ class _JobPickler(cloudpickle.CloudPickler):
 class _SpawningPickler(_JobPickler):
     """The same while a process starts, when multiprocessing's own objects may be pickled too."""
 
-    dispatch_table: ClassVar[Any] = collections.ChainMap(
+    dispatch_table: ClassVar[Any] = ChainMap(
         multiprocessing_compat.START_REDUCERS, _JobPickler.dispatch_table
     )
 

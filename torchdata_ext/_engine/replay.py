@@ -21,7 +21,7 @@ REPLAY_DIFFERS = (
 )
 
 
-class DigestingIterator:
+class DigestingIterator(Iterator[Any]):
     """Passes a stream's items on to its owner, and keeps a digest of all that it has passed on."""
 
     def __init__(self, items: Iterator[Any], sought: int | None = None) -> None:
@@ -29,9 +29,6 @@ class DigestingIterator:
         self.first: int | None = None  # the digest of the first item
         self.sought = sought  # the digest of an item to look out for; None once it has come
         self._items = items
-
-    def __iter__(self) -> DigestingIterator:
-        return self
 
     def __next__(self) -> Any:
         try:
@@ -80,7 +77,7 @@ class DeliveredDigests:
             deferred.flush()
 
 
-class CheckedReplay:
+class CheckedReplay(Iterator[Any]):
     """Digests the batches that the caller's own pipes make, and skips those before a saved place."""
 
     def __init__(
@@ -88,9 +85,6 @@ class CheckedReplay:
     ) -> None:
         self.delivered = delivered
         self._batches, self._skip, self._deferred = DigestingIterator(batches), delivered.skipped, deferred
-
-    def __iter__(self) -> CheckedReplay:
-        return self
 
     def __next__(self) -> Any:
         if self._skip:

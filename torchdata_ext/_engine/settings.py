@@ -12,6 +12,7 @@ from torchdata_ext._system import resources
 from torchdata_ext._system.sizes import parse_size
 
 MODES = ["auto", "pooled", "replicas", "torch"]
+_START_METHODS = [None, *multiprocessing.get_all_start_methods()]
 _AUTO_BUDGET_SHARE = 0.25
 _AUTO_GROWTH_SHARE = 0.5
 _LEAST_AUTO_GROWTH_BYTES = 512 << 20
@@ -58,11 +59,7 @@ class Settings:
         self.num_workers = count(self.num_workers, "num_workers", 0, ", or None for one on each CPU")
         if isinstance(self.multiprocessing_context, multiprocessing.context.BaseContext):
             self.multiprocessing_context = self.multiprocessing_context.get_start_method()
-        choice(
-            self.multiprocessing_context,
-            "multiprocessing_context",
-            [None, *multiprocessing.get_all_start_methods()],
-        )
+        choice(self.multiprocessing_context, "multiprocessing_context", _START_METHODS)
         for name in ("worker_init_fn", "worker_reset_fn"):
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise TypeError(f"{name}={getattr(self, name)!r} is not callable. Give a function, or None.")
@@ -75,9 +72,8 @@ class Settings:
         for name in ("pin_memory", "distributed", "even_ranks"):
             choice(getattr(self, name), name, [False, True])
         seconds: Any = self.timeout
-        if seconds is not None and (
-            isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0
-        ):
+        is_number = isinstance(seconds, numbers.Real) and not isinstance(seconds, bool)
+        if seconds is not None and not (is_number and float(seconds) > 0):
             raise ValueError(
                 f"timeout={seconds!r} is not valid. Give seconds above 0, or None to wait for ever."
             )
@@ -89,11 +85,8 @@ class Settings:
         return bool(self.num_workers) and self.between_epochs != "restart"
 
     def fixed_prefetch(self) -> int | None:
-        return (
-            None
-            if _is_auto(self.prefetch_batches)
-            else count(self.prefetch_batches, "prefetch_batches", 1, ", or 'auto'")
-        )
+        depth = self.prefetch_batches
+        return None if _is_auto(depth) else count(depth, "prefetch_batches", 1, ", or 'auto'")
 
     def budget_bytes(self) -> int:
         """The budget for an epoch that starts now."""

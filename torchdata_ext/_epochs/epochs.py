@@ -55,7 +55,7 @@ class EpochCount:
         return Epoch(number, tuple(shared), tuple(local), stream_number=for_streams)
 
 
-class Pass(Generic[_P]):
+class Pass(Iterator[Any], Generic[_P]):
     """One epoch under way, which counts the batches that it hands over. The loader's iterator owns it."""
 
     is_replayed = True  # a resumed run makes the earlier batches again, and checks them against a digest
@@ -72,9 +72,6 @@ class Pass(Generic[_P]):
     @property
     def only_peeked(self) -> bool:
         return not self.ended and self.position.batches <= 1
-
-    def __iter__(self) -> Pass[_P]:
-        return self
 
     def __next__(self) -> Any:
         """The next batch, or a ``FailedBatch`` in its place."""

@@ -29,6 +29,8 @@ from torchdata_ext._plan.planner import GraphPlanner
 from torchdata_ext._plan.signature import passes_on, signature
 from torchdata_ext._stages.branch_runner import BranchRunner
 
+_CANNOT_POOL = "the items before the sharding point cannot be pickled"
+
 
 class GraphPass(Pass[GraphPosition]):
     """One epoch of a graph, counted after the caller's own pipes and after the ranks have agreed."""
@@ -62,9 +64,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         self._one_to_one = all(map(passes_on, self._caller_pipes))
         self._planner = GraphPlanner(rest, planner.Request(**self._request_fields(settings)))
         plan = planner.make_plan(rest, self._planner.request)
-        replicas = functools.partial(
-            self._planner.replan, obstacle="the items before the sharding point cannot be pickled"
-        )
+        replicas = functools.partial(self._planner.replan, obstacle=_CANNOT_POOL)
         self.engine = Engine(plan, settings, self._deferred, self.history, [self._caller.root], replicas)
         engine = weakref.proxy(self.engine)  # the engine can reach this pipe, and must not be in a cycle
         inner.port.open, inner.port.length = lambda: engine.batches(), lambda: engine.plan.length()
@@ -136,9 +136,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         self._current, self.pending = current, None
         lengths = self._agree(position, generator)
         epoch = self._count.numbered(engine.settings.hooks, position.shared, position.local)
-        epoch = engine.with_hooks(
-            epoch._replace(reset_fn=reset_fn, offset=position.offset, unchecked=position.unchecked)
-        )
+        epoch = epoch._replace(reset_fn=reset_fn, offset=position.offset, unchecked=position.unchecked)
+        epoch = engine.with_hooks(epoch)
         if position.ranks > 1:  # so that any rank's checkpoint serves all
             epoch = epoch.on_rank(position.rank)
         self._caller.prepare(epoch)
@@ -162,9 +161,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         if saved.ranks != total:
             saved = dataclasses.replace(saved, offset=self._items_used(saved), batches=0, digest=None)
         self.seeds.resume(generator)
-        return dataclasses.replace(
-            saved, ranks=total, rank=number, digest=saved.digest if saved.rank == number else None
-        )
+        digest = saved.digest if saved.rank == number else None
+        return dataclasses.replace(saved, ranks=total, rank=number, digest=digest)
 
     def _items_used(self, saved: GraphPosition) -> int:
         """How many of the head's items all the ranks of a saved run have used."""
@@ -174,8 +172,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         head = plan.head_branch and plan.head_branch.root
         if not (isinstance(plan, PooledPlan) and sharding.filters(head) in ([], [head]) and self._one_to_one):
             raise ValueError(
-                f"{checkpoint.other_value('world size', saved.ranks, plan.rank.total)} Only a pooled plan with "
-                "one sharding_filter() resumes with another in mid-epoch."
+                f"{checkpoint.other_value('world size', saved.ranks, plan.rank.total)} Only a pooled plan "
+                "with one sharding_filter() resumes with another in mid-epoch."
             )
         return saved.offset + saved.batches * plan.tail.batch_size * saved.ranks
 
@@ -210,7 +208,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
                 self.history[-1].local_parts["caller"] = Usage(self._caller.meter.read())
                 if self._current is not None:  # this drops the pipes' iterators, and raises if it is used
                     self._current.batches = self.engine.batches()
-                self._caller.stop() if self.engine.settings.between_epochs == "keep" else self._caller.release()
+                self._caller.end(release=self.engine.settings.between_epochs != "keep")
 
     def end(self) -> None:
         self._end(self.engine.end)
@@ -238,11 +236,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
     def load(self, state: State) -> None:
         saved = checkpoint.from_fields(GraphCheckpoint, GraphPosition, state)
         checkpoint.require_same("graph", saved.graph, self._signature)
-        if (
-            saved.mode == "replicas"
-            and self.engine.settings.mode == "auto"
-            and isinstance(self.engine.plan, PooledPlan)
-        ):
+        may_change = self.engine.settings.mode == "auto" and isinstance(self.engine.plan, PooledPlan)
+        if saved.mode == "replicas" and may_change:
             self._replan(obstacle="the run that is resumed used replicas")
         plan, conflict = self.engine.plan, None
         if saved.mode != plan.mode:

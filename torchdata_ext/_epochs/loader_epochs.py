@@ -28,6 +28,8 @@ from torchdata_ext._rng import seeding
 from torchdata_ext._rng.generators import SavedStates
 from torchdata_ext._rng.reseed_watch import ReseedWatch
 
+_KIND = "DataLoader"
+
 
 class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
     """Draws each epoch's seeds as torch would. The loader owns it, but its iterators own the engines."""
@@ -103,15 +105,11 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
 
     def _follow_the_caller(self, loader: DataLoader, settings: Settings) -> None:
         """Number the epoch, after whatever the caller has loaded, set or seeded since the last one."""
-        generator, set_to, saved = (
-            _generator(loader),
-            _epoch_of(torch_loader.dataset_of(loader)),
-            self.pending,
-        )
+        generator, saved = _generator(loader), self.pending
+        set_to = _epoch_of(torch_loader.dataset_of(loader))
         # Torch's persistent workers keep their first seed, and its own iterator follows a new one by itself.
-        reseeded = (
-            self._reseeds.reseeded(generator) and not loader.persistent_workers and settings.mode != "torch"
-        )
+        follows = not loader.persistent_workers and settings.mode != "torch"
+        reseeded = self._reseeds.reseeded(generator) and follows
         self._count_epoch()
         if saved is not None:
             # A script may seed everything once after it has loaded the state, and then means no new start.
@@ -121,12 +119,9 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             reseeded, self._seed = reseeded and again and not saved.position, saved.seed
             if not reseeded:
                 self._sampler_draws(loader).load(saved.random, bool(saved.position))
-            if (
-                saved.position
-                and saved.position.sampler_epoch is not None
-                and _with_epoch(loader) is not None
-            ):
-                _with_epoch(loader).set_epoch(saved.position.sampler_epoch)
+            sampler = _with_epoch(loader)
+            if saved.position and saved.position.sampler_epoch is not None and sampler is not None:
+                sampler.set_epoch(saved.position.sampler_epoch)
         elif set_to is not None and set_to not in (-1, self._dataset_epoch):
             self._count = EpochCount(set_to)
         self._was_reseeded = reseeded or bool(saved and saved.reseeded)
@@ -161,9 +156,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             current.read_ahead(coming)
             current.reader.require_same_start()
         current.begin(epoch, current.feed)
-        current.read_ahead(
-            coming
-        )  # not sooner, or forked workers would inherit the sampler's list of indices
+        current.read_ahead(coming)  # not sooner, or forked workers would inherit the sampler's indices
         current.feed.wake()
         return current
 
@@ -240,12 +233,10 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
                 **common,
             )
 
-        return checkpoint.encode("DataLoader", self._save(progress, make))
+        return checkpoint.encode(_KIND, self._save(progress, make))
 
     def load(self, loader: DataLoader, settings: Settings, state: object) -> None:
-        saved = checkpoint.from_fields(
-            LoaderCheckpoint, LoaderPosition, checkpoint.decode("DataLoader", state)
-        )
+        saved = checkpoint.from_fields(LoaderCheckpoint, LoaderPosition, checkpoint.decode(_KIND, state))
         checkpoint.require_same("loader", saved.dataset, _signature(loader))
         as_torch, conflict = settings.mode == "torch", None
         least = 0 if as_torch else 1  # otherwise a stream gives the same batches on no worker as on one
@@ -263,9 +254,8 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
 
 def _can_go_on(engine: Engine, settings: Settings) -> bool:
     """Torch's persistent workers ignore a change of the loader's attributes. Ours start anew."""
-    return engine.running and (
-        engine.settings == settings or engine.settings.mode == settings.mode == "torch"
-    )
+    both_as_torch = engine.settings.mode == settings.mode == "torch"
+    return engine.running and (engine.settings == settings or both_as_torch)
 
 
 def _generator(loader: DataLoader) -> torch.Generator:

@@ -12,7 +12,7 @@ import signal
 import time
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import psutil
@@ -41,7 +41,7 @@ def _on_drop(owner: object, slot: _Slot, keep_workers: bool) -> None:
     weakref.finalize(owner, slot.stop, keep_workers).atexit = False  # type: ignore[misc]
 
 
-class LoaderIterator:
+class LoaderIterator(Iterator[Any]):
     """Runs one epoch or, with persistent workers, one after each ``_reset``. It owns the workers."""
 
     def __init__(
@@ -58,10 +58,8 @@ class LoaderIterator:
     def _reset(self, loader: DataLoader, first_iter: bool = False) -> None:
         self._settings = settings = self._settings_of(loader)
         self._dataset, self._num_workers, self._num_yielded = loader.dataset, loader.num_workers, 0
-        self._index_sampler, self._reported_length = (
-            torch_compat.index_sampler(loader),
-            torch_compat.reported_length(loader),
-        )
+        self._index_sampler = torch_compat.index_sampler(loader)
+        self._reported_length = torch_compat.reported_length(loader)
         # A loader holds its persistent iterator, and must not need the cycle collector to be freed.
         self._loader = weakref.ref(loader) if settings.keeps_workers else lambda: loader
         if settings.mode == "torch":  # there, an earlier ``iter()`` goes on with the new epoch
@@ -76,11 +74,9 @@ class LoaderIterator:
     def _start(self, slot: _Slot) -> LoaderPass:
         if self._unstarted is None or slot is not self._slot:
             raise RuntimeError("A later iter(loader) has taken this iterator's place.")
-        loader, self._unstarted = self._unstarted, None
+        loader, self._unstarted, latest = self._unstarted, None, self._latest
         try:
-            slot.current = self._latest.current = self._epochs.start(
-                loader, self._settings, self._latest.current
-            )
+            slot.current = latest.current = self._epochs.start(loader, self._settings, latest.current)
         except BaseException:
             self._unstarted = loader if self._epochs.pending is not None else None
             raise
@@ -92,9 +88,6 @@ class LoaderIterator:
             handle = EpochHandle(self, self._slot, loader)
             self._handle = weakref.ref(handle)
         return handle
-
-    def __iter__(self) -> LoaderIterator:
-        return self
 
     def __next__(self) -> Any:
         return self._next(self._slot)
@@ -147,15 +140,12 @@ class LoaderIterator:
         self._latest.stop(keep_workers=False)
 
 
-class EpochHandle:
+class EpochHandle(Iterator[Any]):
     """What ``iter(loader)`` gives with persistent workers. Dropping it ends the epoch."""
 
     def __init__(self, iterator: LoaderIterator, slot: _Slot, loader: DataLoader) -> None:
         self._iterator, self._slot, self._loader = iterator, slot, loader
         _on_drop(self, slot, keep_workers=True)
-
-    def __iter__(self) -> EpochHandle:
-        return self
 
     def __next__(self) -> Any:
         return self._iterator._next(self._slot)

@@ -82,7 +82,7 @@ class SampledPass(LoaderPass):
         # A sampler may draw when it ends, so its end is read no further ahead than torch would read it.
         self._end_ahead = torchs_read_ahead(loader)
         self._ahead = max(
-            self._end_ahead, engine.settings.fixed_prefetch() or _READ_AHEAD * loader.num_workers
+            self._end_ahead, engine.settings.fixed_prefetch() or _READ_AHEAD * engine.plan.workers
         )
         self._exhausted = False
         self._empty: set[int] = set()  # a batch of no indices needs no worker

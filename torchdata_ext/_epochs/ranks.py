@@ -24,7 +24,7 @@ def current() -> Rank | None:
 
 
 class Ranks:
-    """A gloo group of the loader's own, so that nothing touches the accelerator or the model's collectives."""
+    """A gloo group that a loader's epochs own, apart from the accelerator and the model's collectives."""
 
     def __init__(self) -> None:
         self._group: Any = dist.new_group(backend="gloo")
@@ -79,15 +79,12 @@ def in_step(
     return _Counted(batches, own - done, min(known) - done, counters)
 
 
-class _Counted:
+class _Counted(Iterator[Any]):
     """One epoch's batches, which stop at a step that all ranks know beforehand."""
 
     def __init__(self, batches: Iterator[Any], own: int, steps: int, counters: EpochCounters) -> None:
         self._batches, self._own, self._left, self._counters = batches, own, steps, counters
         self._extra = own - steps
-
-    def __iter__(self) -> _Counted:
-        return self
 
     def __next__(self) -> Any:
         if self._left <= 0:
@@ -106,15 +103,12 @@ class _Counted:
         return batch
 
 
-class _Polled:
+class _Polled(Iterator[Any]):
     """One epoch's batches, for which all ranks are asked at each step whether they have one."""
 
     def __init__(self, batches: Iterator[Any], ranks: Ranks, counters: EpochCounters) -> None:
         self._batches, self._ranks, self._counters = batches, ranks, counters
         self._ended = False
-
-    def __iter__(self) -> _Polled:
-        return self
 
     def __next__(self) -> Any:
         if self._ended:

@@ -17,15 +17,7 @@ import torch
 
 from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._rng import generators
-from torchdata_ext._rng.generators import (
-    GLOBALS,
-    State,
-    decode_state,
-    encode_state,
-    get_state,
-    set_state,
-    state_bytes,
-)
+from torchdata_ext._rng.generators import GLOBALS, State, get_state, set_state, state_bytes
 
 SavedDraws = dict[str, Any]  # the ``random`` field of a checkpoint
 
@@ -37,9 +29,7 @@ class SamplerDraws:
     """A sampler's generators, which the loader's epochs own. Every use of the sampler is ``with`` this."""
 
     def __init__(self, *owners: object) -> None:
-        self._own = {
-            f"{index} {type(g).__name__}": g for index, g in enumerate(UserObjectScan(owners).generators)
-        }
+        self._own = {f"{n} {type(g).__name__}": g for n, g in enumerate(UserObjectScan(owners).generators)}
         self._generators = {**dict(zip(_NAMES, GLOBALS, strict=True)), **self._own}
         self._used = set(_NAMES)
         self._at_start: dict[str, State] = {}
@@ -90,7 +80,7 @@ class SamplerDraws:
             return read()
         with self:
             for name, text in self._late.get(str(number), {}).items() if self._copies else ():
-                set_state(self._generators[name], decode_state(self._generators[name], text))
+                set_state(self._generators[name], generators.decode_state(self._generators[name], text))
             before = generators.SavedStates()
             try:
                 return read()
@@ -106,7 +96,9 @@ class SamplerDraws:
             moved_by_others, self._left_at[index] = old != self._left_at[index], new
             if moved_by_others and len(self._late) < _MOST_LATE_STATES:
                 before.restore()
-                self._late.setdefault(str(number), {})[name] = encode_state(get_state(self._generators[name]))
+                self._late.setdefault(str(number), {})[name] = generators.encode_state(
+                    get_state(self._generators[name])
+                )
                 after.restore()
 
     def save(self, mid_epoch: bool, entries_read: int = 0) -> SavedDraws:
@@ -114,7 +106,7 @@ class SamplerDraws:
         used = self._used | {name for name in self._own if not self._at_start or self._has_moved(name)}
         apart = self._copies and self._copies_last_for is not None
         saved = {
-            "states": {name: encode_state(states[name]) for name in used},
+            "states": {name: generators.encode_state(states[name]) for name in used},
             "mark": None if apart else self._mark(used),
         }
         return {**saved, "late": self._late, "read": entries_read} if mid_epoch and self._late else saved
@@ -129,7 +121,7 @@ class SamplerDraws:
         self._late, self._real_from = saved.get("late", {}), saved.get("read") if restored else None
         for name in self._generators.keys() & saved["states"].keys():
             generator = self._generators[name]
-            state = decode_state(generator, saved["states"][name])
+            state = generators.decode_state(generator, saved["states"][name])
             if name in self._own:
                 set_state(generator, state)
             elif mid_epoch or not restored:

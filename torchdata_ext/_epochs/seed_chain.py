@@ -20,9 +20,7 @@ class SeedChain:
     def __init__(self, state: SeedGeneratorState | None = None) -> None:
         self.state = state  # the generator's, after the latest epoch's draws
         self._watch = ReseedWatch()
-        self._made_at: int | None = (
-            None  # a checksum of torch's generator, if ``saved`` has made the first state
-        )
+        self._made_at: int | None = None  # a checksum of torch's generator, if ``saved`` made the first state
 
     def saved(self) -> SeedGeneratorState:
         if self.state is None:
@@ -37,18 +35,13 @@ class SeedChain:
         self, generator: SeedGenerator, shared: int, local: int
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         unmoved, self._made_at = self._made_at is not None and self._made_at == reseed_watch.checksum(), None
-        if (
-            (not self._step() or unmoved)
-            and self.state is not None
-            and torchdata_compat.called_by_unseeded_loader()
-        ):
+        carries_on = not self._step() or unmoved
+        if carries_on and self.state is not None and torchdata_compat.called_by_unseeded_loader():
             torchdata_compat.set_generator_state(generator, self.state)
-        seeds = (
-            tuple(generator.generate_shared_seed() for _ in range(shared)),
-            tuple(generator.generate_seed() for _ in range(local)),
-        )
+        shared_seeds = tuple(generator.generate_shared_seed() for _ in range(shared))
+        local_seeds = tuple(generator.generate_seed() for _ in range(local))
         self.state = torchdata_compat.generator_state(generator)
-        return seeds
+        return shared_seeds, local_seeds
 
     def resume(self, generator: SeedGenerator) -> None:
         """For an epoch that has drawn its seeds in an earlier run."""

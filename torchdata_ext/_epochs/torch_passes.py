@@ -54,17 +54,13 @@ class TorchPass(LoaderPass):
         if not self._sampler_ended:
             entry = self.reader.read()
             self._sampler_ended = entry is END
-            self.feed.groups.append(
-                m.Exhausted() if entry is END else m.Group([codec.dumps_for_workers(entry)], 0)
-            )
+            self.feed.put(m.Exhausted() if entry is END else m.Group([codec.dumps_for_workers(entry)], 0))
             self._sent += entry is not END
-            self.feed.wake()
 
     def __next__(self) -> Any:
         while True:
             if self._sent == self._received:  # the sampler has raised at every attempt to read on
-                self.feed.groups.append(m.Exhausted())
-                self.feed.wake()
+                self.feed.put(m.Exhausted())
             batch = next(self.batches)
             number = self._received if self._is_stream else self.start.counters.latest
             self._received += 1

@@ -23,10 +23,8 @@ def draws_only_at_first(sampler: Any) -> bool:
         return draws_only_at_first(sampler.sampler)
     if cls is data.RandomSampler:
         return sampler.generator is not torch.default_generator
-    return (
-        cls in (list, tuple, range, data.SequentialSampler, *_LEAN)
-        or cls.__name__ == "_InfiniteConstantSampler"
-    )
+    plain = list, tuple, range, data.SequentialSampler, *_LEAN
+    return cls in plain or cls.__name__ == "_InfiniteConstantSampler"
 
 
 def iterate(sampler: Any) -> Iterator[Any]:
@@ -87,10 +85,8 @@ def _subset(sampler: data.SubsetRandomSampler) -> Iterator[int]:
 
 
 def _weighted(sampler: data.WeightedRandomSampler) -> Iterator[int]:
-    drawn = torch.multinomial(
-        sampler.weights, sampler.num_samples, sampler.replacement, generator=sampler.generator
-    )
-    yield from _walk(drawn)
+    arguments = sampler.weights, sampler.num_samples, sampler.replacement
+    yield from _walk(torch.multinomial(*arguments, generator=sampler.generator))
 
 
 def _distributed(sampler: Any) -> Iterator[int]:

@@ -33,7 +33,7 @@ def progress() -> Progress:
 
 
 class Resumption:
-    """Puts a loader where a resumed fit expects it. The loader owns it, and calls it first in ``__iter__``."""
+    """Puts a loader where a resumed fit expects it. The loader owns it, and calls it in ``__iter__``."""
 
     def __init__(self) -> None:
         self._start: tuple[int, State] | None = None  # the trainer's step, and the loader's state there
@@ -45,9 +45,7 @@ class Resumption:
             return
         start, self._start = self._start, None
         if lightning_compat.calling_loop("setup_data") is None:
-            if (
-                start is not None and start[0] == loop.step
-            ):  # it dropped the first iterator, perhaps with a batch
+            if start is not None and start[0] == loop.step:  # it dropped an iterator, perhaps with a batch
                 loader.load_state_dict(start[1])
         elif loop.is_resuming:
             self._busy = True

@@ -112,11 +112,8 @@ def items_from(head: Pipe, start: int, offset: int) -> Iterator[Any]:
     """A head's items from number ``start``. Only what follows ``offset`` items is dealt to the ranks."""
     step = 1
     if pipes_compat.kind(head) == "sharding_filter":
-        head, start, step = (
-            head.source_datapipe,
-            head.instance_id + start * head.num_of_instances,
-            head.num_of_instances,
-        )
+        step = head.num_of_instances
+        head, start = head.source_datapipe, head.instance_id + start * step
     start += offset
     order = _whole(head)
     return itertools.islice(_bare(head), start, None, step) if order is None else _walk(order, start, step)

@@ -32,6 +32,7 @@ _MOST_PARTS = 1024
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _LOADERS = ("DataLoader2", "DataLoader2Iterator", "ReadingServiceInterface")
+_READS = ("__getitem__", "__iter__")
 _PART_NAMES = ("dataset", "datasets")  # where wrappers keep what they wrap
 
 
@@ -51,9 +52,7 @@ class UserObjectScan:
 
     def __init__(self, roots: Iterable[object]) -> None:
         self.generators: list[AnyGenerator] = []
-        self.indirect_generators: list[
-            AnyGenerator
-        ] = []  # those of them behind a module or a library's class
+        self.indirect_generators: list[AnyGenerator] = []  # those behind a module or a library's class
         self.uses_opencv = False  # OpenCV has a global generator, but no object for it
         self.hooked: list[Any] = []  # they load or transform, and have a ``set_epoch`` or a ``release``
         self.with_epochs: list[Any] = []  # all that have a ``set_epoch``
@@ -148,11 +147,7 @@ class UserObjectScan:
 
     def _note_hooks(self, obj: Any) -> None:
         owner = obj.__self__ if type(obj) is types.MethodType else obj
-        loads = (
-            owner is not obj
-            or callable(obj)
-            or any(hasattr(type(obj), m) for m in ("__getitem__", "__iter__"))
-        )
+        loads = owner is not obj or callable(obj) or any(hasattr(type(obj), name) for name in _READS)
         hooked = has_hook(owner, "release") or has_hook(owner, "set_epoch")
         if loads and hooked and not any(owner is other for other in self.hooked):
             self.hooked.append(owner)

@@ -90,7 +90,4 @@ class TorchFetcher:
 
     def flow(self) -> list[str]:
         name = type(pipes_compat.unwrap_pipe(self.dataset)).__name__
-        return [
-            name if self.is_stream else f"{name}[index]",
-            f"collate({graph.function_name(self.collate_fn)})",
-        ]
+        return [name + "[index]" * (not self.is_stream), f"collate({graph.function_name(self.collate_fn)})"]

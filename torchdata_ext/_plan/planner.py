@@ -135,16 +135,12 @@ def _obstacle(head: Pipe, ending: tail.Tail, points: list[Pipe], request: Reques
 
 
 def _pooled(head: Pipe, ending: tail.Tail, sharded: bool, workers: int) -> PooledPlan:
-    cheap = rewrite.is_cheap(head)
+    branch, cheap = Branch(head), rewrite.is_cheap(head)
     for pipe in graph.pipes(head):
         if cheap and isinstance(pipe, pipes.Elements):
             pipe.copies = False  # nothing looks at an item before it has been copied for the tail
-    reason = (
-        "every stage after the sharding point is stateless" if sharded else "the graph's ending is stateless"
-    )
-    once = (
-        CheapHead(Branch(head)) if cheap else HeadProcess(Branch(head), ending.batch_size, ending.drop_last)
-    )
+    reason = ("every stage after the sharding point" if sharded else "the graph's ending") + " is stateless"
+    once = CheapHead(branch) if cheap else HeadProcess(branch, ending.batch_size, ending.drop_last)
     return PooledPlan(reason=reason, workers=workers, head=once, tail=ending)
 
 

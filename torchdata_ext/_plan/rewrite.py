@@ -29,9 +29,8 @@ def simplify(root: Pipe) -> Pipe:
     for pipe in graph.pipes(root):
         kind = pipes_compat.kind(pipe)
         if kind == "wrapper" and (type(pipe.iterable) in _CONTAINERS or _says_cheap(pipe.iterable)):
-            root = graph.replace(
-                root, pipe, Elements(pipe.iterable, pipe.deepcopy and not _says_cheap(pipe.iterable))
-            )
+            copies = pipe.deepcopy and not _says_cheap(pipe.iterable)
+            root = graph.replace(root, pipe, Elements(pipe.iterable, copies))
         elif kind in ("index_shuffle", "index_order") and not isinstance(pipe.datapipe, Keys):
             lookup = Lookup(pipe, pipe.datapipe)
             pipe.datapipe = Keys(pipe.datapipe, pipe.indices)

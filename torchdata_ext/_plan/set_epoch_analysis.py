@@ -159,9 +159,7 @@ def evidence(obj: object) -> Evidence:
     for path, source in stores:
         value = _at(obj, path)
         firsts = [first for other, first in initial if other == path]
-        firsts += [
-            vars(base)[path[0]] for base in type(obj).__mro__ if len(path) == 1 and path[0] in vars(base)
-        ]
+        firsts += [vars(c)[path[0]] for c in type(obj).__mro__ if len(path) == 1 and path[0] in vars(c)]
         computed = len(path) > 1 or any(first is _COMPUTED or first is _ARGUMENT for first in firsts)
         constants = [first for first in firsts if first is None or isinstance(first, numbers.Real)]
         if not isinstance(value, numbers.Real):

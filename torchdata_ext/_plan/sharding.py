@@ -69,11 +69,8 @@ def end_empty_cycles(root: Pipe) -> None:
         pipe = cycle
         while pipes_compat.kind(pipe) != "sharding_filter" and len(sources := graph.inputs(pipe)) == 1:
             (pipe,) = sources
-        if (
-            pipes_compat.kind(pipe) == "sharding_filter"
-            and pipe.num_of_instances > 1
-            and rewrite.is_cheap(pipe)
-        ):
+        divides = pipes_compat.kind(pipe) == "sharding_filter" and pipe.num_of_instances > 1
+        if divides and rewrite.is_cheap(pipe):
             with contextlib.suppress(TypeError, NotImplementedError):  # it has no length
                 cycle.count = cycle.count if len(pipe) else 0
 

@@ -13,6 +13,7 @@ from torchdata_ext._plan import graph
 from torchdata_ext._plan.graph import Pipe
 
 _MOST_PIPES = 32
+_PASS_ON = ("prefetch", "fullsync", "pin")
 _NUMBERS = ("batch_size", "drop_last", "buffer_size", "limit", "length", "max_bytes", "_enabled")
 
 
@@ -26,16 +27,12 @@ def signature(root: Pipe) -> list[str]:
 
 def passes_on(pipe: Pipe) -> bool:
     """Whether the pipe gives its source's items, in their order."""
-    return pipes_compat.kind(pipe) in ("prefetch", "fullsync", "pin") or getattr(
-        type(pipe), "_passes_on", False
-    )
+    return pipes_compat.kind(pipe) in _PASS_ON or getattr(type(pipe), "_passes_on", False)
 
 
 def _entry(pipe: Pipe) -> str:
     state, kind = vars(pipe), pipes_compat.kind(pipe)
-    details = [
-        f"{name.strip('_')}={state[name]}" for name in _NUMBERS if type(state.get(name)) in (int, bool)
-    ]
+    details = [f"{key.strip('_')}={state[key]}" for key in _NUMBERS if type(state.get(key)) in (int, bool)]
     if kind in ("map", "collate"):
         details = [graph.function_name(pipe.fn)]
     elif kind == "wrapper":

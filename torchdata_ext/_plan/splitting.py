@@ -19,6 +19,7 @@ from torchdata_ext._transport.measure import size_of
 
 _TABLE_BYTES = 256 << 10
 _DEEPEST = 32
+_MUTABLE = (list, dict, set, np.ndarray, torch.Tensor)
 _STATELESS = (types.FunctionType, types.MethodType, types.ModuleType, tuple, frozenset, *GENERATORS)
 
 
@@ -45,9 +46,7 @@ def _can_carry_state(obj: Any, scan: UserObjectScan) -> bool:
         return has_data or any(type(one) is obj for one in scan.objects.values())
     if issubclass(cls, _STATELESS):
         return False
-    return (
-        cls is object or issubclass(cls, (list, dict, set, np.ndarray, torch.Tensor)) or bool(attributes(obj))
-    )
+    return cls is object or issubclass(cls, _MUTABLE) or bool(attributes(obj))
 
 
 def not_plain(sample: Any, held: Container[int], depth: int = 0) -> str | None:

@@ -123,18 +123,9 @@ def split(root: Pipe) -> tuple[Pipe, Tail]:
             break
     if batcher is None:
         return root, Tail(after)
-    stacks = (
-        bool(after) and torch_compat.is_default_collate(after[0].fn) and batcher.wrapper_class is DataChunk
-    )
-    return root, Tail(
-        before,
-        graph.name(batcher),
-        batcher.batch_size,
-        batcher.drop_last,
-        batcher.wrapper_class,
-        stacks,
-        after[stacks:],
-    )
+    size, wrapper = batcher.batch_size, batcher.wrapper_class
+    stacks = bool(after) and torch_compat.is_default_collate(after[0].fn) and wrapper is DataChunk
+    return root, Tail(before, graph.name(batcher), size, batcher.drop_last, wrapper, stacks, after[stacks:])
 
 
 def describe_item(item: Any) -> str:

@@ -97,15 +97,14 @@ def _own_plan(loader: DataLoader, mode: str, base_seed: int, rank: Rank) -> Plan
 
 def _tail(loader: DataLoader, dataset: Any, collate: Stage) -> Tail:
     name = type(dataset).__name__
-    if not torch_compat.makes_batches(loader):
-        return Tail([Stage(f"{name}[index]", dataset.__getitem__), collate])
-    if fetches_whole_batches(loader):
+    if torch_compat.makes_batches(loader) and fetches_whole_batches(loader):
         return Tail([Stage(f"{name}.__getitems__", dataset.__getitems__), collate])
+    look_up = Stage(f"{name}[index]", dataset.__getitem__)
+    if not torch_compat.makes_batches(loader):
+        return Tail([look_up, collate])
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
     size = size if type(size) is int and size > 0 else _TYPICAL_BATCH
-    tail = Tail(
-        [Stage(f"{name}[index]", dataset.__getitem__)], f"batch({loader.batch_size or 'as sampled'})", size
-    )
+    tail = Tail([look_up], f"batch({loader.batch_size or 'as sampled'})", size)
     tail.sizes_vary = loader.batch_size is None
     if collate.fn is torch_compat.collate:
         tail.stacks = True

@@ -172,9 +172,7 @@ class SavedStates:
     __slots__ = "_globals", "_owned"
 
     def __init__(self, owned: Sequence[AnyGenerator] = (), with_globals: bool = True) -> None:
-        self._globals = (
-            (twister.snapshot(), torch.default_generator.get_state(), _running[0]) if with_globals else None
-        )
+        self._globals = (twister.snapshot(), GLOBALS[2].get_state(), _running[0]) if with_globals else None
         self._owned = {id(generator): (generator, get_state(generator)) for generator in owned}
 
     def add(self, generator: AnyGenerator) -> None:

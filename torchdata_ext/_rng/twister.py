@@ -14,15 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext._compat.random_compat import (
-    HAS_GAUSS,
-    NUMPY,
-    PYTHON,
-    PYTHON_STATE,
-    STATE_BYTES,
-    bit_generator,
-    numpy_state,
-)
+from torchdata_ext._compat import random_compat
+from torchdata_ext._compat.random_compat import HAS_GAUSS, NUMPY, PYTHON, PYTHON_STATE, STATE_BYTES
 
 _WORDS, _BLOCK, _ALL = 624, 32, slice(None)
 _ONE, _HALF = np.uint64(1), np.uint64(32)
@@ -41,8 +34,8 @@ class Snapshot(NamedTuple):
 def snapshot() -> Snapshot:
     """Copy the states as bytes where their layout is known, which is many times quicker than asking."""
     python = PYTHON.getstate() if PYTHON_STATE is None else (bytes(PYTHON_STATE), PYTHON.gauss_next)
-    bits = bit_generator(NUMPY)
-    memory = numpy_state(bits)
+    bits = random_compat.bit_generator(NUMPY)
+    memory = random_compat.numpy_state(bits)
     if memory is None or HAS_GAUSS is None or HAS_GAUSS[0]:  # a spare normal lies outside those bytes
         return Snapshot(python, pickle.dumps(np.random.get_state(legacy=False)))
     return Snapshot(python, (bits, bytes(memory)))
@@ -57,7 +50,7 @@ def restore(saved: Snapshot) -> None:
         np.random.set_state(pickle.loads(saved.numpy))
         return
     bits, words = saved.numpy
-    memory = numpy_state(bits)
+    memory = random_compat.numpy_state(bits)
     assert memory is not None and HAS_GAUSS is not None
     with bits.lock:
         memory[_ALL], HAS_GAUSS[0] = words, 0
@@ -82,8 +75,8 @@ class Twisters:
 
     def in_turn(self, seeds: np.ndarray) -> Iterator[int]:
         """Set both generators from each of these well-mixed 64-bit seeds as it is reached, and give it."""
-        bits = bit_generator(NUMPY)
-        python, numpy, has_gauss, lock = PYTHON_STATE, numpy_state(bits), HAS_GAUSS, bits.lock
+        bits = random_compat.bit_generator(NUMPY)
+        python, numpy, has_gauss, lock = PYTHON_STATE, random_compat.numpy_state(bits), HAS_GAUSS, bits.lock
         for start in range(0, len(seeds), _BLOCK):
             block = seeds[start : start + _BLOCK]
             words = self._make(block)
@@ -102,7 +95,7 @@ class Twisters:
 def _set_slowly(row: np.ndarray, seed: int) -> None:
     python, numpy = row[2:-2].reshape(2, _WORDS).tolist()
     PYTHON.setstate((3, (*python, _WORDS), None))
-    if type(bit_generator(NUMPY)) is np.random.MT19937:
+    if type(random_compat.bit_generator(NUMPY)) is np.random.MT19937:
         np.random.set_state(("MT19937", numpy, _WORDS, 0, 0.0))
     else:
         seed_legacy(NUMPY, seed)
@@ -110,7 +103,7 @@ def _set_slowly(row: np.ndarray, seed: int) -> None:
 
 def seed_legacy(generator: Any, seed: int) -> None:
     """Seed a ``RandomState``. With another bit generator, ``seed()`` would keep its spare normal."""
-    if isinstance(bits := bit_generator(generator), np.random.MT19937):
+    if isinstance(bits := random_compat.bit_generator(generator), np.random.MT19937):
         generator.seed(seed >> 32)
     else:
         generator.set_state({**type(bits)(seed).state, "has_gauss": 0, "gauss": 0.0})

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import IterDataPipe
 
 from torchdata_ext._compat import pipes_compat, torch_compat, torchdata_compat
+from torchdata_ext._compat.pipes_compat import ErrorsAsResults
 from torchdata_ext._plan import graph, pipes, rewrite, sharding
 from torchdata_ext._plan.datasets import Divided, Streamed
 from torchdata_ext._plan.graph import Pipe
@@ -23,33 +24,6 @@ from torchdata_ext._stages import worker_setup
 from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.hooks import Hooks
 from torchdata_ext._stages.meter import Count, Meter
-
-
-class Raised(NamedTuple):
-    """An exception in the place of a result, which whoever reads the results raises."""
-
-    error: Exception
-
-
-class ErrorsAsResults:
-    """Gives an iterator's exceptions as results, for an owner that must count or outlive them."""
-
-    def __init__(self, results: Iterator[Any]) -> None:
-        self._results = results
-
-    def __iter__(self) -> ErrorsAsResults:
-        return self
-
-    def __next__(self) -> Any:
-        try:
-            return next(self._results)
-        except StopIteration:
-            raise
-        except Exception as error:
-            return Raised(error)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._results, name)
 
 
 def _iterate_without_keeping(root: Pipe) -> tuple[Iterator[Any], Iterator[Any]]:
@@ -106,9 +80,9 @@ class BranchRunner:
                 pipes_compat.chain_seeds(pipe, seeding.following)
         seeded = {id(value) for pipe in (*shared, *local) for value in vars(pipe).values()}
         self.generators = [g for g in self.scan.generators if id(g) not in seeded]
-        before_sharding = set(
-            map(id, UserObjectScan(filter(graph.shards, graph.pipes(self.root))).generators)
-        )
+        before_sharding = {
+            id(g) for g in UserObjectScan(filter(graph.shards, graph.pipes(self.root))).generators
+        }
         # A dataset that divides itself may count on a generator being alike in all workers and ranks, or on
         # its being different. Reseeding from its initial state and the epoch's number alone keeps both true.
         divided = UserObjectScan(p for p in graph.pipes(self.root) if isinstance(p, Divided)).generators
@@ -176,11 +150,9 @@ class BranchRunner:
         self._running = self.root
         if epoch.reset_fn is not None and self._branch.copies is not None:
             self._running = _pipe_from(pickle.loads(epoch.reset_fn)(self._running), "iter_reset_fn")
-        if self._branch.reset_fn is not None:
+        if (reset_fn := self._branch.reset_fn) is not None:
             seeds = torchdata_compat.seed_generator(epoch.shared[0], self._worker)
-            self._running = _pipe_from(
-                self._branch.reset_fn(self._running, self._info(), seeds), "worker_reset_fn"
-            )
+            self._running = _pipe_from(reset_fn(self._running, self._info(), seeds), "worker_reset_fn")
         if self._branch.keeps_pipes:  # those functions may have added some
             self._share_limits(self._running)
         if self._branch.copies is None:
@@ -188,16 +160,15 @@ class BranchRunner:
         items, self._items = _iterate_without_keeping(self._running)
         return ErrorsAsResults(items) if self._branch.survives_errors else items
 
-    def stop(self) -> None:
+    def end(self, release: bool) -> None:
+        """Close the source's iterator. With ``release``, also empty the pipes and call the hooks."""
         items, self._items = self._items, None
         if items is not None and not graph.is_pipe(items) and hasattr(items, "close"):
             items.close()
-
-    def release(self) -> None:
-        self.stop()
-        for pipe in graph.pipes(self._running):
-            pipes_compat.empty_pipe(pipe)
-        self._hooks.release()
+        if release:
+            for pipe in graph.pipes(self._running):
+                pipes_compat.empty_pipe(pipe)
+            self._hooks.release()
 
 
 def _pipe_from(value: Any, argument: str) -> Pipe:

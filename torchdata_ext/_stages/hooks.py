@@ -22,10 +22,8 @@ from torchdata_ext._plan.set_epoch_calls import HookOrders
 def keeps_own_epochs(obj: object) -> bool:
     """Whether this is a stream like Hugging Face's, whose epoch and generators decide which rows it has."""
     cls = type(obj)
-    iterable = hasattr(cls, "__iter__") and (
-        issubclass(cls, IterableDataset) or not hasattr(cls, "__getitem__")
-    )
-    return iterable and hasattr(cls, "set_epoch") and hasattr(cls, "state_dict")
+    indexed = hasattr(cls, "__getitem__") and not issubclass(cls, IterableDataset)
+    return not indexed and all(hasattr(cls, name) for name in ("__iter__", "set_epoch", "state_dict"))
 
 
 def _takes(obj: object, hook: str, *args: object) -> bool:
@@ -76,15 +74,8 @@ class Hooks:
         if orders.policy is not None:
             return [obj for obj in self._scan.hooked if orders.policy and has_hook(obj, "set_epoch")]
         # An object without a record was made in this worker, where the caller cannot set it.
-        return [
-            obj
-            for obj in self.countable
-            if (
-                record.history.token in orders.counted
-                if (record := set_epoch_calls.find(obj))
-                else not orders.callers
-            )
-        ]
+        records = ((obj, set_epoch_calls.find(obj)) for obj in self.countable)
+        return [obj for obj, r in records if (r.history.token in orders.counted if r else not orders.callers)]
 
     def release(self) -> None:
         released = self.releasable if self._policy is None else self._scan.hooked if self._policy else []
@@ -136,9 +127,7 @@ class HookPolicy:
     @staticmethod
     def _wraps(obj: object, callers: set[int]) -> bool:
         inner = UserObjectScan([obj]).with_epochs
-        return any(
-            keeps_own_epochs(one) or set_epoch_calls.watch(one).history.token in callers for one in inner
-        )
+        return any(keeps_own_epochs(o) or set_epoch_calls.watch(o).history.token in callers for o in inner)
 
     def warning(self) -> str | None:
         """Words for the calls of the latest epoch that the caller has not asked for."""

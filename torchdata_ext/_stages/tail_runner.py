@@ -28,13 +28,13 @@ class TailRunner:
         self.randomness = SampleRandomness(tail, in_caller=worker is None)
         self._scan_objects()
         self._hooks = Hooks(self.scan)
-        self._many, item_stages = None, tail.item_stages
-        if item_stages and item_stages[0].many:
-            self._many = self._timed([Stage(item_stages[0].name, item_stages[0].many)])
-            item_stages = item_stages[1:]
+        self._many, stages = None, tail.item_stages
+        if stages and stages[0].many:
+            self._many = self._timed([Stage(stages[0].name, stages[0].many)])
+            stages = stages[1:]
         # ``samples`` times these itself, since calling a Timer takes a fifth as long as a tiny sample does.
         self._item_stages = [
-            (name, fn if isinstance(fn, Timer) else Timer(fn)) for name, fn, _ in self._timed(item_stages)
+            (s.name, s.fn if isinstance(s.fn, Timer) else Timer(s.fn)) for s in self._timed(stages)
         ]
         joiner = [Stage(tail.batcher or "", tail.wrapper)]
         if tail.stacks:

@@ -24,11 +24,14 @@ _LOADING = ("torch", "torchdata", "torchdata_ext")  # their pipes start afresh i
 _FEW = 32
 
 
+def _package(obj: object) -> str:
+    return type(obj).__module__.partition(".")[0]
+
+
 def _instances(scan: UserObjectScan) -> list[Any]:
+    objects = scan.objects.values()
     return [
-        obj
-        for obj in scan.objects.values()
-        if not issubclass(type(obj), _DATA + _CODE) and type(obj).__module__.partition(".")[0] != "builtins"
+        obj for obj in objects if not issubclass(type(obj), _DATA + _CODE) and _package(obj) != "builtins"
     ]
 
 
@@ -56,12 +59,10 @@ class StateWatch:
 
     def _read(self) -> dict[tuple[int, str], int]:
         scan = UserObjectScan(self._roots())
-        objects = [obj for obj in _instances(scan) if type(obj).__module__.partition(".")[0] not in _LOADING]
+        objects = [obj for obj in _instances(scan) if _package(obj) not in _LOADING]
         streams = [obj for obj in objects if _is_stream(obj, scan)]
         # A library's stream with set_epoch and state_dict gives what its epoch decides.
-        decided = UserObjectScan(
-            one for one in streams if keeps_own_epochs(one) and in_library(type(one).__module__)
-        )
+        decided = UserObjectScan(s for s in streams if keeps_own_epochs(s) and in_library(type(s).__module__))
         of_streams = UserObjectScan(streams).objects
         found = {place: value for place, value in scan.variables.items() if type(value) is int}
         for obj in objects:
@@ -77,6 +78,5 @@ class StateWatch:
 
 
 def _is_stream(obj: object, scan: UserObjectScan) -> bool:
-    return issubclass(type(obj), IterableDataset) or (
-        id(obj) in scan.parts and hasattr(type(obj), "__iter__")
-    )
+    cls = type(obj)
+    return issubclass(cls, IterableDataset) or (id(obj) in scan.parts and hasattr(cls, "__iter__"))

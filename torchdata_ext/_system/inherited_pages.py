@@ -29,14 +29,10 @@ def plug_holes() -> list[object]:
     fillers: list[object] = []
     empty = sys.getsizeof(b"")
     makers = [iter(object, None), itertools.count(1000)]  # objects and ints are smaller than any bytes
-    makers += [
-        map(bytes, itertools.repeat(size - empty)) for size in range(48, _MAX_SMALL_OBJECT_BYTES + 1, 16)
-    ]
+    makers += [map(bytes, itertools.repeat(n - empty)) for n in range(48, _MAX_SMALL_OBJECT_BYTES + 1, 16)]
     for maker in makers:
         for filler in itertools.islice(maker, _MAX_FILLERS):
             fillers.append(filler)
-            if (
-                id(filler) % _POOL_BYTES == _POOL_HEADER_BYTES
-            ):  # it opened a new pool, so the old ones are full
+            if id(filler) % _POOL_BYTES == _POOL_HEADER_BYTES:  # a new pool, so the old ones are full
                 break
     return fillers

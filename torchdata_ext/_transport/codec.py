@@ -18,9 +18,7 @@ from torchdata_ext._transport import overlaps, proxies
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
 
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
-_NUMPY_DTYPES = {
-    getattr(torch, name): np.dtype(name) for name in ("uint8", "int32", "int64", "float16", "float32")
-}
+_NUMPY_DTYPES = {getattr(torch, n): np.dtype(n) for n in ("uint8", "int32", "int64", "float16", "float32")}
 
 # Classes that a worker shares with the loader but that pickle cannot find by name: local ones, and those
 # of a notebook. They travel as a token, and come back as the very same class.
@@ -82,9 +80,9 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
             plain, order = plain.permute(by_stride), [by_stride.index(axis) for axis in range(plain.dim())]
         else:
             plain = plain.contiguous()
-    count = plain.numel()
+    size = plain.numel()
     data = (
-        pickle.PickleBuffer(plain.as_strided((count,), (1,)).view(torch.uint8).numpy().data) if count else b""
+        pickle.PickleBuffer(plain.as_strided((size,), (1,)).view(torch.uint8).numpy().data) if size else b""
     )
     return _tensor, (data, plain.dtype, tuple(plain.shape), order, tensor.requires_grad)
 

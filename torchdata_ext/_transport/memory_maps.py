@@ -54,22 +54,15 @@ class MemoryMaps:
         if id(array) not in self._declared:
             slack = array.offset % mmap.ALLOCATIONGRANULARITY
             access = mmap.ACCESS_READ if array.mode == "r" else mmap.ACCESS_WRITE
-            self._declared[id(array)] = Region(
-                array.ctypes.data - slack,
-                array.nbytes + slack,
-                str(array.filename),
-                array.offset - slack,
-                access,
-            )
+            address, size, offset = array.ctypes.data - slack, array.nbytes + slack, array.offset - slack
+            self._declared[id(array)] = Region(address, size, str(array.filename), offset, access)
         return self._declared[id(array)]
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         special = tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or vars(tensor)
         if special or not codec.is_dense(tensor) or not tensor.numel():
             return NotImplemented
-        if torch_compat.is_shared_storage(
-            tensor.untyped_storage()
-        ):  # it must stay shared in torch's eyes too
+        if torch_compat.is_shared_storage(tensor.untyped_storage()):  # it must stay shared in torch's eyes
             return NotImplemented
         shape, strides, address = tuple(tensor.shape), tensor.stride(), tensor.data_ptr()
         count = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))

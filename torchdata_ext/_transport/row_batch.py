@@ -67,10 +67,7 @@ class RowBatch:
         """Undo it all, for a batch that must take the general path."""
         self.close()
         kept = self._kept
-        return [
-            kept[row] if row in kept else self._rows.sample(row, plain)
-            for row, plain in enumerate(self._plain)
-        ]
+        return [kept[n] if n in kept else self._rows.sample(n, plain) for n, plain in enumerate(self._plain)]
 
     def close(self) -> None:
         close_all(self.files)

@@ -49,9 +49,7 @@ class Layout:
         plain = [cls for cls, _ in columns]
         # What a sample takes outside the rows, if that cannot vary.
         self.plain_bytes = size_of([0] * len(plain)) if set(plain) <= {int, float, bool} else None
-        self._collators = [
-            (_collate_ints if cls is int else torch_compat.collate, gather) for cls, gather in columns
-        ]
+        self._collators = [(_collate_ints if c is int else torch_compat.collate, into) for c, into in columns]
         self._spans: dict[int, list[tuple[int, int]]] = {}
 
     @functools.cached_property
@@ -100,9 +98,7 @@ class Rows:
     def __init__(self, layout: Layout, rows: int, read: Read) -> None:
         self.layout = layout
         places = zip(layout.fields, layout.spans(rows), strict=True)
-        self.large_fields = [
-            (start, field.nbytes) for field, (start, size) in places if size >= COPY_BELOW_BYTES
-        ]
+        self.large_fields = [(at, field.nbytes) for field, (at, size) in places if size >= COPY_BELOW_BYTES]
         self.fields: list[Any] = []
         for field, (start, size) in zip(layout.fields, layout.spans(rows), strict=True):
             data, shape = read(start, size) if size else np.empty(0, np.uint8), (rows, *field.shape)
@@ -115,6 +111,4 @@ class Rows:
 
     def sample(self, row: int, plain: list[Any]) -> Any:
         """Undo ``write``, for a batch that must take the general path after all."""
-        return structure.build(
-            self.layout.root, (field[row, ...] for field in self.fields), iter(plain), False
-        )
+        return structure.build(self.layout.root, (f[row, ...] for f in self.fields), iter(plain), False)

@@ -97,10 +97,7 @@ class Store(NotUserData):
     def put(self, digest: bytes, value: Packed) -> None:
         """Add an entry if it fits. Nothing is ever evicted."""
         sizes = [len(value.stream), *map(len, value.arrays)]
-        parts: list[bytes | memoryview] = [
-            struct.pack(f"={len(sizes)}Q", *sizes) + value.stream,
-            *value.arrays,
-        ]
+        parts = [memoryview(struct.pack(f"={len(sizes)}Q", *sizes) + value.stream), *value.arrays]
         with self._writing():
             found, link = self._find(digest)
             nodes, value_bytes = _TOTALS.unpack_from(self._segment.view, _TOTALS_OFFSET)

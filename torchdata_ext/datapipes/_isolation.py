@@ -26,9 +26,8 @@ class Isolation(NotUserData):
     def of(cls, fn: Callable[[Any], Any]) -> Isolation:
         """Call this before a loader has reseeded the function's generators: their first states count."""
         name = hashlib.blake2b(graph.function_name(fn).encode(), digest_size=8).digest()
-        return cls(
-            int.from_bytes(name, "little"), generators.StreamGenerators(UserObjectScan([fn]).generators).salts
-        )
+        salts = list(map(generators.state_digest, UserObjectScan([fn]).generators))
+        return cls(int.from_bytes(name, "little"), salts)
 
     def __reduce__(self) -> Any:
         return Isolation, (self._salt, self._owned_salts)

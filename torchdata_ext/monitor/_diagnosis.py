@@ -30,9 +30,7 @@ class Finding:
 
     def __str__(self) -> str:
         details = (f"Evidence: {self.evidence}", f"Change: {self.change}")
-        indented = (
-            textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="    ") for text in details
-        )
+        indented = (textwrap.fill(t, 100, initial_indent="  ", subsequent_indent="    ") for t in details)
         return "\n".join((self.summary, *indented))
 
 
@@ -43,7 +41,7 @@ class Diagnosis(tuple[Finding, ...]):
         return "\n\n".join(map(str, self)) or "No findings."
 
 
-def diagnose(history: Sequence[EpochCounters], fixed_window: int | None) -> Diagnosis:
+def diagnose(history: Sequence[EpochCounters], fixed_depth: int | None) -> Diagnosis:
     epochs = [_Epoch(counters) for counters in history if counters.batches]
     if not epochs:
         raise RuntimeError(
@@ -55,7 +53,7 @@ def diagnose(history: Sequence[EpochCounters], fixed_window: int | None) -> Diag
     earlier = epochs[: epochs.index(latest)]
     stall = []
     if latest.stalled:  # only the most specific cause of the consumer's waits is reported
-        cause = _serial(latest) or _limits(latest, fixed_window) or _storage(latest, earlier)
+        cause = _serial(latest) or _limits(latest, fixed_depth) or _storage(latest, earlier)
         stall.append(cause or _bottleneck(latest))
     return Diagnosis((*stall, *_slowdown(latest, earlier), *_memory(epochs)))
 
@@ -100,7 +98,7 @@ def _serial(epoch: _Epoch) -> Finding | None:
     )
 
 
-def _limits(epoch: _Epoch, fixed_window: int | None) -> Finding | None:
+def _limits(epoch: _Epoch, fixed_depth: int | None) -> Finding | None:
     counters = epoch.counters
     idle = f"{epoch.waits()} while the workers were busy only {epoch.busy:.0%} of the time."
     size = counters.bytes // counters.batches
@@ -117,11 +115,11 @@ def _limits(epoch: _Epoch, fixed_window: int | None) -> Finding | None:
             "by sending uint8 and converting on the device.",
         )
     loading_s = epoch.used.busy_s / counters.batches
-    if fixed_window is not None and counters.peak_batches_in_flight >= fixed_window and loading_s > 0.002:
+    if fixed_depth is not None and counters.peak_batches_in_flight >= fixed_depth and loading_s > 0.002:
         return Finding(
             "budget",
             "Too few batches may load at once to keep the workers busy.",
-            f"{idle} The limit of {fixed_window} batches in flight was reached.",
+            f"{idle} The limit of {fixed_depth} batches in flight was reached.",
             "Raise prefetch_batches, or leave it at 'auto'.",
         )
     return None
@@ -175,11 +173,8 @@ def _slowdown(epoch: _Epoch, earlier: list[_Epoch]) -> Iterator[Finding]:
     def pace(other: _Epoch) -> float:
         return other.steady_s / other.counters.batches
 
-    best = min(
-        (other for other in earlier if other.counters.batches >= epoch.counters.batches / 2),
-        key=pace,
-        default=None,
-    )
+    comparable = (other for other in earlier if other.counters.batches >= epoch.counters.batches / 2)
+    best = min(comparable, key=pace, default=None)
     if best is None or not epoch.stalled or not epoch.stages or pace(epoch) < _SLOWDOWN_RATIO * pace(best):
         return
     now = {name: seconds / epoch.counters.batches for name, seconds in epoch.stages.items()}

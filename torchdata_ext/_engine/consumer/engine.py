@@ -27,6 +27,8 @@ from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.hooks import HookPolicy
 from torchdata_ext._system.sizes import format_size
 
+_NOT_PINNED = "pin_memory=True, but no accelerator was found, so nothing is pinned."
+
 
 class Engine(NotUserData):
     """Runs one plan for a loader's ``Epochs``, which owns it. It starts nothing before the first epoch."""
@@ -107,9 +109,7 @@ class Engine(NotUserData):
             device = Accelerator.current() if self.settings.pin_memory else None
             # Under mode="torch", torch's own iterator gives this warning.
             if self.settings.pin_memory and device is None and not isinstance(self.plan, TorchPlan):
-                self._deferred.warn_once(
-                    "pin", "pin_memory=True, but no accelerator was found, so nothing is pinned."
-                )
+                self._deferred.warn_once("pin", _NOT_PINNED)
             kind = ParallelRunner if self.plan.workers else InlineRunner
             self._runner = kind(self.plan, self.settings, self._deferred, device)
         self._runner.begin(start)
@@ -150,7 +150,7 @@ class Engine(NotUserData):
             raise
 
     def _abort(self, start: EpochStart, error: BaseException) -> None:
-        """A batch may have been lost, so the epoch cannot go on. After an interrupt, nothing is waited for."""
+        """End an epoch that may have lost a batch. After an interrupt, nothing is waited for."""
         self._interrupted = self._interrupted or not isinstance(error, Exception)
         start.counters.note_end()
         if self._runner is not None and self.plan.workers:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torchdata_ext._compat.pipes_compat import Raised
 from torchdata_ext._compat.torch_compat import Accelerator
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.consumer.runner import Runner
@@ -21,7 +22,7 @@ from torchdata_ext._plan.parts import Branch, HeadProcess
 from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
 from torchdata_ext._plan.tail import StageError
 from torchdata_ext._rng.generators import PrivateRandomState
-from torchdata_ext._stages.branch_runner import BranchRunner, Raised
+from torchdata_ext._stages.branch_runner import BranchRunner
 from torchdata_ext._stages.tail_runner import TailRunner
 from torchdata_ext._system import heap
 from torchdata_ext._system.usage import ProcessCounters
@@ -41,10 +42,8 @@ class InlineRunner(Runner):
         with PrivateRandomState(0):
             self._source = BranchRunner(source or Branch(pipes.Elements((), False)))
         self._tail = TailRunner(plan.tail) if isinstance(plan, PooledPlan) else None
-        self._source_draws, self._tail_draws = (
-            PrivateRandomState(0, self._source.generators),
-            PrivateRandomState(0),
-        )
+        self._source_draws = PrivateRandomState(0, self._source.generators)
+        self._tail_draws = PrivateRandomState(0)
         self._runs_user_code = isinstance(plan, ReplicaPlan) or isinstance(plan.head, HeadProcess)
         self._group_size = self._tail.tail.batch_size if self._tail else 1
         self._results: Any = None  # the source's iterator, during an epoch
@@ -153,7 +152,7 @@ class InlineRunner(Runner):
         keep = self._settings.between_epochs == "keep"
         try:
             with self._source_draws:
-                self._source.stop() if keep else self._source.release()
+                self._source.end(release=not keep)
             if self._tail is not None and not keep:
                 with self._tail_draws:
                     self._tail.release()

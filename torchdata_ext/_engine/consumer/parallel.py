@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import multiprocessing.util
 import threading
 import time
 from collections import deque
+from multiprocessing.util import Finalize
 from typing import Any
 
 from torchdata_ext._compat.torch_compat import Accelerator
@@ -35,9 +35,7 @@ class ParallelRunner(Runner):
         self._scheduler = SchedulerThread(plan, settings, deferred, copies=2 if device else 1)
         self._pinning: deque[PinMemoryThread] = deque(maxlen=1)  # the latest epoch's
         # Unlike atexit's, this runs before multiprocessing ends its children, and also in a child.
-        self._close = multiprocessing.util.Finalize(
-            self, _close, (self._scheduler, self._pinning), exitpriority=10
-        )
+        self._close = Finalize(self, _close, (self._scheduler, self._pinning), exitpriority=10)
         self._pooled = isinstance(plan, PooledPlan)
         self._to_replay = 0  # batches of a resumed epoch; only a pooled plan can start after them
 
@@ -138,13 +136,8 @@ class ParallelRunner(Runner):
 
     def stats(self) -> Stats:
         nbytes, batches = self._scheduler.in_flight
-        pids, depth = (
-            tuple(worker.pid for worker in self.workers() if worker.alive),
-            self._scheduler.prefetch.size,
-        )
-        return Stats(
-            worker_pids=pids, prefetch_batches=depth, bytes_in_flight=nbytes, batches_in_flight=batches
-        )
+        pids = tuple(worker.pid for worker in self.workers() if worker.alive)
+        return Stats(None, pids, 0, self._scheduler.prefetch.size, nbytes, batches)
 
 
 def _close(scheduler: SchedulerThread, pinning: deque[PinMemoryThread]) -> None:

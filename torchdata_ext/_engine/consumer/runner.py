@@ -21,7 +21,7 @@ STOPPED = (
 
 
 class Runner(abc.ABC):
-    """Runs a plan's epochs, with workers or without. An ``Engine`` owns it, from its first epoch to ``close``."""
+    """Runs a plan's epochs, with workers or without. An ``Engine`` owns it until ``close``."""
 
     def __init__(
         self, plan: Plan, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
@@ -33,7 +33,7 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def next(self) -> Any:
-        """The next batch, or a ``FailedBatch`` if the plan survives errors. Raises StopIteration at the end."""
+        """The next batch, or a ``FailedBatch`` if the plan survives errors. It ends with StopIteration."""
 
     @abc.abstractmethod
     def end(self, wait: bool) -> Exception | None:

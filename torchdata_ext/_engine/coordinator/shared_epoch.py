@@ -20,7 +20,7 @@ from torchdata_ext._stages.epoch import Epoch
 
 
 class Latch:
-    """A flag that is set once, without the lock of a ``threading.Event``, which an interrupt can leave held."""
+    """A flag that one thread sets for others. It has no lock that an interrupt could leave held."""
 
     def __init__(self) -> None:
         self.is_set = False

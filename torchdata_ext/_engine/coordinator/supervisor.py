@@ -40,7 +40,8 @@ def retire_if_over(worker: WorkerHandle, shared: SharedEpoch, deferred: Deferred
     growth, limit = worker.growth.latest - worker.growth.at_start, shared.growth_limit_bytes
     if limit is not None and growth > limit:
         shared.start.counters.grown = max(shared.start.counters.grown, growth)
-        event = f"{worker.name} grew by {format_size(growth)}, past the worker_memory_limit of {format_size(limit)}"
+        event = f"{worker.name} grew by {format_size(growth)}, past the worker_memory_limit of "
+        event += format_size(limit)
         if retire(worker, event, deferred):
             deferred.warn_once(
                 "limit",
@@ -96,9 +97,7 @@ class Supervisor:
             return
         if isinstance(replay, m.TorchReplay):
             worker.stateful = True  # every batch moves its generators
-        elif (
-            worker.lacks_state and not replay.results
-        ):  # otherwise the replay shows whether that state mattered
+        elif worker.lacks_state and not replay.results:  # a replay would show whether that state mattered
             self._deferred.warn_once(
                 "replay",
                 f"{worker.name} replaces one that held state from earlier epochs, such as a counter or a "
@@ -200,16 +199,14 @@ class Supervisor:
         self._scheduler.fail(None, WorkerError("\n".join(lines)))
 
     def _stacks(self, workers: list[WorkerHandle], verb: str) -> list[str]:
-        doing = [self._doing(worker) for worker in workers]
+        doing = {worker: self._doing(worker) for worker in workers}
         asked = [worker for worker in workers if worker.status.phase != status.STARTING]
         for worker in asked:
             worker.send_signal(status.DUMP_SIGNAL)
         deadline = time.monotonic() + _STACK_DUMP_S
         for worker in asked:
             worker.status.await_stack(deadline)
-        return [
-            f"{w.name} {verb} {task}. {exit_report.stack(w)}" for w, task in zip(workers, doing, strict=True)
-        ]
+        return [f"{w.name} {verb} {task}. {exit_report.stack(w)}" for w, task in doing.items()]
 
     def watch_for_lost_locks(self, now: float) -> float | None:
         """Warn if nothing moves after a worker's death. Return when to call this again at the latest."""

@@ -19,6 +19,7 @@ from torchdata_ext._plan.plan import Plan, TorchPlan
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport.channel import close_all
 
+_REPLACED = "It is replaced."
 _RELEASE_S = 120.0  # for ``release()`` hooks, when there is no ``timeout``
 
 
@@ -48,7 +49,7 @@ class EpochTeardown:
         if dead:
             code = self.pool.stop(worker)
             if worker.ready and not self.closing.is_set:
-                self.deferred.warn(f"{worker.name} {exit_report.how(code)} between epochs. It is replaced.")
+                self.deferred.warn(f"{worker.name} {exit_report.how(code)} between epochs. {_REPLACED}")
         return ended
 
     def end_workers(self, shared: SharedEpoch, serial: int) -> None:
@@ -84,9 +85,7 @@ class EpochTeardown:
                 self.pool.stop(worker)
             elif worker.begun and waited_s >= limit_s:
                 self.pool.stop(worker)
-                self.deferred.warn(
-                    f"{worker.name} did not end its epoch within {limit_s:g} s. It is replaced."
-                )
+                self.deferred.warn(f"{worker.name} did not end its epoch within {limit_s:g} s. {_REPLACED}")
 
     def _on_ended(self, worker: WorkerHandle, ended: m.Ended, shared: SharedEpoch) -> None:
         counters, between = shared.start.counters, self.settings.between_epochs

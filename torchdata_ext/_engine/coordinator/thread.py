@@ -117,9 +117,7 @@ class SchedulerThread:
     def _run_epoch(self, shared: SharedEpoch) -> None:
         self._context.serial += 1
         self._budget_bytes = shared.budget_bytes
-        held: list[
-            Scheduler
-        ] = []  # its batches claim the buffers that workers may write until they have ended
+        held: list[Scheduler] = []  # its batches claim the buffers that workers may write until they end
 
         def release_failed(error: Exception) -> None:
             shared.release_error = shared.release_error or error
@@ -227,7 +225,7 @@ class SchedulerThread:
         try:
             if self._head is not None:
                 counters.parts[0] = Usage(self._head.meter.read())
-                self._head.release()
+                self._head.end(release=True)
         finally:
             counters.fold()
             if self._settings.between_epochs != "keep":

@@ -107,15 +107,13 @@ class SpawnLauncher:
 
     def start(self, role: Role, sock: socket.socket) -> Child:
         saved = self._saved[role]
-        arguments = (
-            (sock, None, saved.segments)
-            if saved
-            else (sock, job_pickling.PickledAtStart(self._jobs[role]), [])
-        )
+        job, shared = (None, saved.segments) if saved else (job_pickling.PickledAtStart(self._jobs[role]), [])
         survived = worker_signals.meant_for_the_caller()
         # Not under multiprocessing's fork server, which would pass the block on to the user's own processes.
         with worker_signals.blocked() if self._method == "spawn" else contextlib.nullcontext():
-            return _start(self._method, _spawned, (survived, *arguments), [saved.file] if saved else [])
+            return _start(
+                self._method, _spawned, (survived, sock, job, shared), [saved.file] if saved else []
+            )
 
     def close(self) -> None:
         while self._saved:
@@ -154,9 +152,6 @@ def _spawned(survived: set[int], sock: socket.socket, job: bytes | None, shared_
 
 
 def make_launcher(jobs: dict[Role, Job], method: str | None, direct: int) -> Launcher:
-    method = (
-        method
-        or multiprocessing.get_start_method(allow_none=True)
-        or multiprocessing.get_all_start_methods()[0]
-    )
+    default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    method = method or default
     return ForkLauncher(jobs, direct) if method == "fork" else SpawnLauncher(jobs, method)

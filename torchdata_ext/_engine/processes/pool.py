@@ -31,9 +31,7 @@ class WorkerPool:
         if isinstance(plan.head, HeadProcess):
             jobs[Role.HEAD] = plan.head
         self._launcher = make_launcher(jobs, method, direct=plan.workers if self._as_torch else 0)
-        if self._as_torch and isinstance(
-            self._launcher, ForkLauncher
-        ):  # from the caller's thread, as torch does
+        if self._as_torch and isinstance(self._launcher, ForkLauncher):  # torch forks in the caller's thread
             try:
                 self.fill(mid_epoch=False)
             except BaseException:

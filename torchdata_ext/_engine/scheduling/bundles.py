@@ -66,10 +66,8 @@ class BundlingScheduler(PooledScheduler):
             numbers.append(buffer.number)
             worker.attach(buffer)
             self._tasks[worker.slot].append(PendingLoad(batch, reserved, self._revision, span, True))
-        everything = [item for batch in batches for item in batch.items]
-        worker.submit(
-            m.LoadSeveral(self.context.serial, batches[0].index, everything, layout, numbers, *limits)
-        )
+        items = [item for batch in batches for item in batch.items]
+        worker.submit(m.LoadSeveral(self.context.serial, batches[0].index, items, layout, numbers, *limits))
 
     def on_reply(self, worker: Worker, reply: m.Reply, files: Files) -> None:
         if not isinstance(result := reply.result, m.LoadedSeveral):

@@ -20,9 +20,7 @@ class Dispatcher:
     def __init__(self, context: SchedulerContext, budget: Budget, restart_head: Callable[[], None]) -> None:
         self._context, self._budget, self._restart_head = context, budget, restart_head
         self._queues: list[deque[m.Group]] = [deque() for _ in range(context.plan.workers)]
-        self._assigned = [0] * len(
-            self._queues
-        )  # items queued for, or sent to, each worker's current process
+        self._assigned = [0] * len(self._queues)  # the items given to each slot's current process
         self.waiting: set[int] = set()  # the slots of the workers that have asked
         self.passed_over = 0
         self._start_feed(first=None)

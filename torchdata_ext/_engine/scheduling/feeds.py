@@ -47,6 +47,10 @@ class SamplerFeed(Feed):
         self.groups: deque[Fed] = deque()
         self.wake: Callable[[], None] = lambda: None
 
+    def put(self, group: Fed) -> None:
+        self.groups.append(group)
+        self.wake()
+
     def take(self) -> Fed | None:
         return self.groups.popleft() if self.groups else None
 

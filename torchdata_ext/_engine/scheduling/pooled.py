@@ -86,9 +86,7 @@ class PooledScheduler(Scheduler[PooledBatch]):
     ) -> None:
         super().__init__(context, budget, publish)
         self._tail, self._sizer, self._feed, self._index = sizer.tail, sizer, feed, first
-        self._tasks: list[deque[Pending | Recalled]] = [
-            deque() for _ in range(context.plan.workers)
-        ]  # by slot
+        self._tasks: list[deque[Pending | Recalled]] = [deque() for _ in range(context.plan.workers)]
         self._fed_out, self._revision, self._stragglers = False, 0, StragglerDetector()
 
     @property
@@ -182,7 +180,7 @@ class PooledScheduler(Scheduler[PooledBatch]):
         per_sample = (sizer.plain if layout else sizer.loose).value or 0
         held = per_sample * len(span)
         output = self.context.output.value or (per_sample * size if finish else 0)
-        # ``wanted`` is for a buffer, ``reserved`` for the worker's heap, and ``promise`` for the later Finish.
+        # Bytes: ``wanted`` for a buffer, ``reserved`` for the worker's heap, ``promise`` for a later Finish.
         if finish:
             wanted, promise = output, 0
             reserved = held + output if tail.batcher else 0  # without batching, the sample is the result
@@ -206,14 +204,9 @@ class PooledScheduler(Scheduler[PooledBatch]):
         if not batch.todo[0]:
             del batch.todo[0]
         target, chunk = batch.rows if layout else None, batch.items[span.start : span.stop]
-        limits = (
-            self._allowance(batch, max(held, output) if finish else held),
-            self._revision,
-            sizer.indivisible,
-        )
-        task = m.Load(
-            self.context.serial, batch.index, size, span.start, chunk, target, space, finish, *limits
-        )
+        allowance = self._allowance(batch, max(held, output) if finish else held)
+        fields = batch.index, size, span.start, chunk, target, space, finish, allowance, self._revision
+        task = m.Load(self.context.serial, *fields, sizer.indivisible)
         self._submit(worker, batch, task, target, space)
         self._tasks[worker.slot].append(PendingLoad(batch, reserved, self._revision, span))
         return True
@@ -257,9 +250,7 @@ class PooledScheduler(Scheduler[PooledBatch]):
         task, result = self._tasks[worker.slot].popleft(), reply.result
         if isinstance(task, Recalled):
             if not isinstance(result, m.Declined):
-                self.fail(
-                    None, RuntimeError("A worker ran a task that had been taken back. Please report this.")
-                )
+                self.fail(None, RuntimeError("A worker ran a task that was taken back. Please report this."))
             return
         batch = self._settle(task)
         self.context.prefetch.note_idle(reply.idle_s)
@@ -288,14 +279,12 @@ class PooledScheduler(Scheduler[PooledBatch]):
         self._review(batch)
 
     def _on_loaded(self, task: PendingLoad, result: m.Loaded, busy_s: float, files: Files) -> None:
-        batch, content = task.batch, result.content
+        batch, content, sample_bytes = task.batch, result.content, result.sample_bytes
         if isinstance(content, Payload):
-            self._sizer.observe(busy_s, len(task.span), result.sample_bytes, True, result.layout)
+            self._sizer.observe(busy_s, len(task.span), sample_bytes, True, result.layout)
             self._complete(batch, self._receive(batch, content, files))
         else:
-            self._sizer.observe(
-                busy_s, content.length, result.sample_bytes, bool(content.loose), result.layout
-            )
+            self._sizer.observe(busy_s, content.length, sample_bytes, bool(content.loose), result.layout)
             batch.slices.append(self._receive_slice(batch, content, files))
             self._put_back(batch, task.span[content.length :])
 
@@ -352,9 +341,7 @@ class PooledScheduler(Scheduler[PooledBatch]):
             return
         for worker in self._stragglers.find(self.context.workers, self._tasks, self._now, self._sizer.task_s):
             first, *queued = queue = self._tasks[worker.slot]
-            if not isinstance(first, PendingLoad) or any(
-                isinstance(t, PendingLoad) and t.bundled for t in queue
-            ):
+            if not isinstance(first, PendingLoad) or any(getattr(task, "bundled", False) for task in queue):
                 continue
             start = self._tail.start_of(first.batch.index, len(first.batch.items))
             if worker.recall(range(start + first.span.start, start + first.span.stop)):

@@ -147,9 +147,7 @@ class Scheduler(TaskSource, Generic[_Batch]):
                 break
             self._close(batch)
         if not (self.context.plan.in_order or self.done):
-            for batch in [
-                batch for batch in self._open if isinstance(batch.outcome, (Delivery, FailedBatch))
-            ]:
+            for batch in [one for one in self._open if isinstance(one.outcome, (Delivery, FailedBatch))]:
                 self._close(batch)
         if not self.done and not self._open and self._exhausted():
             self.done = True

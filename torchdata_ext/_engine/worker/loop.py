@@ -206,6 +206,6 @@ class WorkerLoop:
 def handler_for(job: Job, host: Host, setup: m.Setup) -> TaskHandler:
     if isinstance(job, Tail):
         return PooledHandler(host, job, setup)
-    return (
-        TorchHandler(host, job, setup) if isinstance(job, TorchFetcher) else StreamHandler(host, job, setup)
-    )
+    if isinstance(job, TorchFetcher):
+        return TorchHandler(host, job, setup)
+    return StreamHandler(host, job, setup)

@@ -112,10 +112,8 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
         target = None if task.rows is None else host.buffers.rows_of(task.rows, task.size)
         plain_bytes = target and target.layout.plain_bytes
         if task.rows is not None and target is not None:
-            for offset, row_bytes in target.large_fields:
-                host.buffers.prepare(
-                    task.rows.buffer, offset + task.start * row_bytes, len(task.items) * row_bytes
-                )
+            for offset, each in target.large_fields:
+                host.buffers.prepare(task.rows.buffer, offset + task.start * each, len(task.items) * each)
         base, grain, self._has_loaded = tail.start_of(task.batch, task.size), tail.grain, True
         not_counted = self._runner.scan.objects if task.finish else ()
         entries: list[Any] = []

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from torchdata_ext._compat.pipes_compat import Raised
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import ExceptionWrapper
 from torchdata_ext._engine.head_groups import boxed_groups
@@ -13,7 +14,7 @@ from torchdata_ext._engine.replay import REPLAY_DIFFERS, DigestingIterator
 from torchdata_ext._engine.worker.handler import Answer, Cancelled, Host, TaskHandler, pack
 from torchdata_ext._plan import graph, pipes
 from torchdata_ext._plan.parts import Branch, HeadProcess
-from torchdata_ext._stages.branch_runner import BranchRunner, Raised
+from torchdata_ext._stages.branch_runner import BranchRunner
 from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.user_state import StateWatch
 from torchdata_ext._transport import codec, items, payloads
@@ -47,10 +48,8 @@ class StreamHandler(TaskHandler[m.Emit, m.Replay]):
 
     def _open(self, epoch: Epoch, replay: m.Replay) -> None:
         self._results = self._source = DigestingIterator(self._runner.begin(epoch), replay.first)
-        if self._head is not None:
-            self._results = boxed_groups(
-                self._source, self._head.group_size, self._head.drop_last, self._stage
-            )
+        if (head := self._head) is not None:
+            self._results = boxed_groups(self._source, head.group_size, head.drop_last, self._stage)
 
     def _peek(self) -> int | None:
         self._results = itertools.chain(list(itertools.islice(self._results, 1)), self._results)
@@ -58,17 +57,15 @@ class StreamHandler(TaskHandler[m.Emit, m.Replay]):
 
     def _replay(self, epoch: Epoch, replay: m.Replay) -> None:
         if replay.first is not None and (found := self._peek()) != replay.first:
-            self._runner.stop()
+            self._runner.end(release=False)
             self._open(epoch, replay)
             if found is not None and self._peek() == found:  # its items differ only between processes
                 self._source.sought = None
         for replayed in range(replay.results):
             self._host.check(replayed)
             if next(self._results, _END) is _END:
-                problem = (
-                    f"{self._stage} gave {replay.results} results, but only {replayed} when it was replayed."
-                )
-                raise RuntimeError(f"{problem} {_READ_ONCE}")
+                problem = f"gave {replay.results} results, but only {replayed} when it was replayed."
+                raise RuntimeError(f"{self._stage} {problem} {_READ_ONCE}")
             self._host.page.replayed += 1
         if replay.results and replay.digest not in (None, self._source.value):
             self._host.warn("replay", REPLAY_DIFFERS.format("The stream"))
@@ -119,7 +116,7 @@ class StreamHandler(TaskHandler[m.Emit, m.Replay]):
     def end(self, release: bool) -> None:
         self._results = self._source = DigestingIterator(iter(()))
         self._held = None
-        self._runner.release() if release else self._runner.stop()
+        self._runner.end(release)
 
     def close(self) -> None:
         self.end(release=False)

@@ -51,12 +51,7 @@ class TorchHandler(TaskHandler[m.Fetch, m.TorchReplay]):
         self._held: _Result | m.Exhausted | None = None
 
     def begin(self, epoch: Epoch, replay: m.TorchReplay) -> None:
-        fetcher, slot, (base_seed,), (shared_seed,) = (
-            self._fetcher,
-            self._setup.slot,
-            epoch.shared,
-            epoch.local,
-        )
+        fetcher, slot, base_seed, shared_seed = self._fetcher, self._setup.slot, *epoch.shared, *epoch.local
         if self._started:
             torch_compat.seed_pipes_as_torch(fetcher.dataset, shared_seed)
         else:
@@ -65,9 +60,7 @@ class TorchHandler(TaskHandler[m.Fetch, m.TorchReplay]):
         stacks = fetcher.batches and torch_compat.is_default_collate(fetcher.collate_fn)
         collate = self._collate_small if stacks else fetcher.collate_fn
         self._fetch = torch_compat.fetcher(fetcher.dataset, fetcher.batches, collate, fetcher.drop_last).fetch
-        self._row_by_row = stacks and not (
-            fetcher.is_stream or loads_many(fetcher.dataset, through_concat=False)
-        )
+        self._row_by_row = stacks and not (fetcher.is_stream or loads_many(fetcher.dataset, False))
         self._started, self._number, self._digest, self._held = True, 0, 0, None
         self._seed = seeding.mix(seeding.mix(base_seed, epoch.stream_number), slot)
         self.meter.reset()
@@ -129,9 +122,8 @@ class TorchHandler(TaskHandler[m.Fetch, m.TorchReplay]):
         return batch
 
     def _collate_small(self, samples: Any) -> Any:
-        layout, size = (
-            _large_layout(samples[0], len(samples)) if type(samples) is list and samples else (None, 0)
-        )
+        is_list = type(samples) is list and samples
+        layout, size = _large_layout(samples[0], len(samples)) if is_list else (None, 0)
         return self._fetcher.collate_fn(samples) if layout is None else _Uncollated(samples, layout, size)
 
     def _packed(self, batch: Any) -> codec.Packed:
