@@ -1,6 +1,5 @@
 """Checks after every test that nothing is left, and hands out loaders that are shut down for it."""
 
-import contextlib
 import gc
 import multiprocessing
 import os
@@ -21,7 +20,6 @@ multiprocessing.set_forkserver_preload(["torchdata_ext.dataloader2", "pytest"])
 
 _HELPERS = ("resource_tracker", "multiprocessing.forkserver")  # multiprocessing's own, for the whole run
 
-_TESTS = str(Path(__file__).parent)
 _LONG = ("test_notebooks", "test_distributed", "test_faults", "test_endings")
 
 # A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C would wait for ever.
@@ -81,12 +79,11 @@ def _quick_collections():
     gc.freeze()
 
 
-def _clear_frames_of_tests():
+def _clear_frames_of(test):
     """A test that keeps an exception is in a cycle with its own variables, which is no fault of a loader."""
     for frame in gc.get_objects():
-        if type(frame) is types.FrameType and frame.f_code.co_filename.startswith(_TESTS):
-            with contextlib.suppress(RuntimeError):  # it is still running
-                frame.clear()
+        if type(frame) is types.FrameType and frame.f_code is test.__code__:
+            frame.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +97,7 @@ def nothing_is_left(request):
     try:
         yield
         if getattr(request.node, "passed", False) and _held() - before:
-            _clear_frames_of_tests()
+            _clear_frames_of(request.function)
             assert not _held() - before
     finally:
         gc.enable()

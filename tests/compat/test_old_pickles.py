@@ -174,7 +174,7 @@ def use_loader(loader):
     try:
         found.update(type=type(loader).__name__, epochs=two_epochs(loader))
         if isinstance(loader, DataLoader) and loader.memory_budget != "auto":
-            found["budget"] = loader.stats().memory_budget
+            found["budget"] = [loader.stats().memory_budget for _ in loader]
         loader.load_state_dict(loader.state_dict())
         return {**found, "next": plain(list(loader))}
     finally:

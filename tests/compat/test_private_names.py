@@ -244,6 +244,8 @@ def test_lightnings_fit_loop_calls_a_loader_from_the_methods_that_are_looked_for
     class Loader:  # it has no length, so Lightning reads ahead
         def __iter__(self):
             _, method, loop = callers("loops.fit_loop")[0]
+            if loop._combined_loader is None:  # it only checks that this can be iterated
+                return iter(())
             assert loop._combined_loader.flattened == [self]
             step = loop.epoch_loop.batch_progress.total.ready
             started.append((method, step, loop.is_resuming, list(loop._combined_loader_states_to_load)))

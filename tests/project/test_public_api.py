@@ -11,6 +11,112 @@ import torchdata_ext
 from torchdata_ext import DataLoader, MemoryMonitor, VideoFrames, from_dataset
 
 API = """
+DataLoader(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None, num_workers=0,
+        collate_fn=None, pin_memory=False, drop_last=False, timeout=0, worker_init_fn=None,
+        multiprocessing_context=None, generator=None, *, prefetch_factor=None, persistent_workers=False,
+        pin_memory_device='', in_order=True, memory_budget='auto', prefetch_batches='auto',
+        between_epochs=None, worker_memory_limit='auto', mode='auto', max_restarts=3, hooks=None)
+    .__iter__
+    .check_worker_number_rationality()
+    .diagnose()
+    .explain()
+    .load_state_dict(state_dict)
+    .shutdown()
+    .state_dict()
+    .stats()
+DataLoader2(datapipe, datapipe_adapter_fn=None, reading_service=None)
+    .__iter__
+    .__len__
+    .diagnose()
+    .from_state(state, reading_service)
+    .load_state_dict(state_dict)
+    .shutdown()
+    .state_dict()
+HandleCache(open_fn, max_open=32)
+    .__contains__
+    .__getitem__
+    .__iter__
+    .__len__
+    .close()
+MemmapArray(path, dtype=None, shape=None, *, offset=0, advice='normal')
+    .__getitem__
+    .__len__
+    .dtype
+    .shape
+MemoryAwareReadingService(num_workers=None, multiprocessing_context=None, worker_prefetch_cnt=None,
+        main_prefetch_cnt=None, worker_init_fn=None, worker_reset_fn=None, *, memory_budget='auto',
+        prefetch_batches='auto', between_epochs='release', worker_memory_limit='auto', mode='auto',
+        pin_memory=False, timeout=None, max_restarts=3, distributed=False, even_ranks=True, hooks=None)
+    .checkpoint()
+    .diagnose()
+    .explain()
+    .finalize()
+    .finalize_iteration()
+    .initialize(datapipe)
+    .initialize_iteration(seed_generator, iter_reset_fn=None)
+    .restore(datapipe, serialized_state)
+    .stats()
+MemoryMonitor(pid=None)
+    .__enter__
+    .__exit__
+    .history
+    .mark(label)
+    .marks
+    .plot(path=None)
+    .save(path)
+    .snapshot()
+    .table()
+SharedList(iterable=())
+    .__getitem__
+    .__iter__
+    .__len__
+    .nbytes
+VideoFrames(paths, *, clip_length=None, clip_step=None, stride=1, fps=None, size=None, max_open=8)
+    .__getitem__
+    .__len__
+    .close()
+    .locate(index)
+WorkerError: RuntimeError
+from_dataset(dataset)
+rng()
+pipe.bounded_prefetch(max_bytes)
+    .__iter__
+    .__len__
+    .held_bytes
+    .reset()
+pipe.bounded_shuffle(max_bytes)
+    .__iter__
+    .__len__
+    .held_bytes
+    .reset()
+    .set_seed(seed)
+    .set_shuffle(shuffle=True)
+pipe.cached_map(fn, max_bytes, key=None)
+    .__iter__
+    .__len__
+    .cache_info()
+pipe.probe(name)
+    .__iter__
+    .__len__
+    .stats()
+from_dataset(map_style)
+    .__iter__
+    .__len__
+    .sharding_filter(sharding_group_filter=None)
+    .shuffle(*, buffer_size=None, unbatch_level=0)
+stats() has mode, worker_pids, memory_budget, prefetch_batches, bytes_in_flight, batches_in_flight, epochs
+    .restarts
+    .wait_seconds
+stats().epochs[n] has epoch, complete, batches, bytes, seconds, wait_seconds, longest_wait_seconds,
+        worker_busy, stage_seconds, probes, peak_bytes_in_flight, peak_batches_in_flight, peak_memory,
+        released_memory, minor_faults, major_faults, messages, restarts, dropped_batches
+stats().epochs[n].probes[name] has items, bytes, seconds
+diagnose()[n] has cause, summary, evidence, change
+cache_info() has entries, bytes, max_bytes
+snapshot() has time, processes, total_pss, unmapped, shm_used, shm_size, cgroup_used, cgroup_limit
+snapshot().processes[n] has pid, ppid, name, rss, pss, uss, anonymous, file, shared, swap
+marks[n] has time, label
+locate(index) has video, path, frame, time
 """
 
 

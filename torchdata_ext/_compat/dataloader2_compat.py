@@ -99,9 +99,6 @@ class _Iterator(_stock.DataLoader2Iterator):
         batch = super().__next__()
         if type(batch) is not Raised:
             return batch
-        try:
-            if self.dataloader.reading_service is not None:
-                self.dataloader.reading_service.finalize_iteration()
-            raise batch.error
-        finally:
-            del batch  # or the error's traceback would hold the error
+        if self.dataloader.reading_service is not None:
+            self.dataloader.reading_service.finalize_iteration()
+        raise batch.take()

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import random
+import weakref
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import IterDataPipe
 from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
@@ -53,10 +54,15 @@ _KIND_BY_NAME = {
 }
 
 
-class Raised(NamedTuple):
-    """An exception in the place of a result, which whoever reads the results raises."""
+class Raised:
+    """An exception in the place of a result, which whoever reads the results takes out once."""
 
-    error: Exception
+    def __init__(self, error: Exception) -> None:
+        self._errors = [error]
+
+    def take(self) -> Exception:
+        """Frames in the error's traceback may hold this object, so it must not hold the error any longer."""
+        return self._errors.pop()
 
 
 class ErrorsAsResults(Iterator[Any]):
@@ -83,15 +89,15 @@ def kind(pipe: object) -> str | None:
     return _KIND_BY_NAME.get(f"{cls.__module__}.{cls.__qualname__}")
 
 
-def _reset_and_chain(shuffle: Any, following: Callable[[int], int]) -> None:
-    seed = shuffle._seed
+def _reset_and_chain(reference: Callable[[], Any], following: Callable[[int], int]) -> None:
+    seed = (shuffle := reference())._seed
     type(shuffle).reset(shuffle)
     shuffle._seed = None if seed is None else following(seed)
 
 
 def chain_seeds(shuffle: Any, following: Callable[[int], int]) -> None:
     """Have each pass of torch's shuffle seed the next, which would draw from the global generator."""
-    shuffle.reset = functools.partial(_reset_and_chain, shuffle, following)
+    shuffle.reset = functools.partial(_reset_and_chain, weakref.ref(shuffle), following)
 
 
 def map_function(mapper: Any) -> Callable[[Any], Any]:

@@ -7,6 +7,7 @@ import pickle
 import traceback
 from typing import NamedTuple
 
+from torchdata_ext._compat.pipes_compat import Raised
 from torchdata_ext._plan.tail import StageError
 from torchdata_ext._transport import codec
 
@@ -35,12 +36,13 @@ class CannotPool(WorkerError):
     """The head's items do not pickle. In auto mode, replicas take over."""
 
 
-class FailedBatch(NamedTuple):
-    """An exception that the consumer gets in the place of a batch, after which the epoch goes on."""
+class FailedBatch(Raised):
+    """An exception that the consumer gets in the place of a batch, after which the epoch may go on."""
 
-    error: Exception
-    number: int  # the batch's, in its epoch
-    digest: int = 0
+    def __init__(self, error: Exception, number: int, digest: int = 0) -> None:
+        """``number`` is the batch's, in its epoch."""
+        super().__init__(error)
+        self.number, self.digest = number, digest
 
 
 class ExceptionWrapper(NamedTuple):

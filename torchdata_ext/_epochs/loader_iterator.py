@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import psutil
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._engine.errors import FailedBatch
@@ -60,8 +60,10 @@ class LoaderIterator(Iterator[Any]):
         self._dataset, self._num_workers, self._num_yielded = loader.dataset, loader.num_workers, 0
         self._index_sampler = torch_compat.index_sampler(loader)
         self._reported_length = torch_compat.reported_length(loader)
-        # A loader holds its persistent iterator, and must not need the cycle collector to be freed.
-        self._loader = weakref.ref(loader) if settings.keeps_workers else lambda: loader
+        # A loader may hold its iterator, and must not need the cycle collector to be freed. Only a stream's
+        # length cannot be told without it.
+        needed = isinstance(loader.dataset, IterableDataset) and not settings.keeps_workers
+        self._loader = (lambda: loader) if needed else weakref.ref(loader)
         if settings.mode == "torch":  # there, an earlier ``iter()`` goes on with the new epoch
             self._slot.current = None
         else:
@@ -103,10 +105,7 @@ class LoaderIterator(Iterator[Any]):
             current.stop(settings.keeps_workers and (current.ended or settings.mode != "torch"))
             raise
         if type(batch) is FailedBatch:
-            try:
-                raise batch.error
-            finally:
-                del batch  # or the error's traceback would hold the error, and with it the loader
+            raise batch.take()
         self._num_yielded += 1
         if self._reported_length is not None and self._num_yielded > self._reported_length:
             self._warn_of_length()

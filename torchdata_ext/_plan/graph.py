@@ -20,6 +20,7 @@ from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES
 from torchdata_ext._plan import set_epoch_calls
 
 Pipe = Any
+_Copies = dict[int, tuple[Pipe, Pipe]]  # by id: a pipe, which keeps that id its own, and its copy
 _CONTAINERS = (list, tuple, set, dict, deque)
 _RUN_BY_DEPTH = (100, 16, 4)  # elements without a pipe after which a container counts as data
 _COPY_UP_TO = 1024  # a longer container is data, and copies of the graph share it
@@ -86,38 +87,36 @@ def replace(root: Pipe, old: Pipe, new: Pipe) -> Pipe:
     return root
 
 
-def clone(root: Pipe) -> Pipe:
+def clone(pipe: Pipe, copies: _Copies | None = None) -> Pipe:
     """Copy the pipes as pickling would, but share their functions, datasets and long containers."""
-    copies: dict[int, tuple[Pipe, Pipe]] = {}
-
-    def attribute(value: Any) -> Any:
-        if isinstance(value, types.MethodType) and is_pipe(value.__self__):
-            return types.MethodType(value.__func__, copy(value.__self__))
-        swapped = _swapped(value, copy)
-        if swapped is value and type(value) in (list, set, dict, deque) and len(value) <= _COPY_UP_TO:
-            return value.copy()
-        return swapped
-
-    def copy(pipe: Pipe) -> Pipe:
-        if id(pipe) not in copies:
-            build, arguments, *rest = pipe.__reduce_ex__(4)
-            state = rest[0] if rest else None
-            new = build(*map(attribute, arguments))
-            copies[id(pipe)] = pipe, new
-            if isinstance(state, dict):
-                state = {key: attribute(value) for key, value in state.items()}
-            else:
-                state = tuple(map(attribute, state)) if type(state) is tuple else attribute(state)
-            if state is not None and hasattr(type(new), "__setstate__"):
-                new.__setstate__(state)
-            elif state is not None:
-                attributes, slots = state if isinstance(state, tuple) else (state, {})
-                for key, value in {**(attributes or {}), **slots}.items():
-                    object.__setattr__(new, key, value)
-            set_epoch_calls.copied(pipe, new)
+    copies = {} if copies is None else copies
+    if id(pipe) in copies:
         return copies[id(pipe)][1]
+    attribute = functools.partial(_clone_attribute, copies)
+    build, arguments, *rest = pipe.__reduce_ex__(4)
+    state, new = rest[0] if rest else None, build(*map(attribute, arguments))
+    copies[id(pipe)] = pipe, new
+    if isinstance(state, dict):
+        state = {key: attribute(value) for key, value in state.items()}
+    else:
+        state = tuple(map(attribute, state)) if type(state) is tuple else attribute(state)
+    if state is not None and hasattr(type(new), "__setstate__"):
+        new.__setstate__(state)
+    elif state is not None:
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        for key, value in {**(attributes or {}), **slots}.items():
+            object.__setattr__(new, key, value)
+    set_epoch_calls.copied(pipe, new)
+    return new
 
-    return copy(root)
+
+def _clone_attribute(copies: _Copies, value: Any) -> Any:
+    if isinstance(value, types.MethodType) and is_pipe(value.__self__):
+        return types.MethodType(value.__func__, clone(value.__self__, copies))
+    swapped = _swapped(value, functools.partial(clone, copies=copies))
+    if swapped is value and type(value) in (list, set, dict, deque) and len(value) <= _COPY_UP_TO:
+        return value.copy()
+    return swapped
 
 
 def has_method(pipe: Pipe, name: str) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import types
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,7 +48,7 @@ class StateWatch:
     cache or a leak.
     """
 
-    def __init__(self, roots: Callable[[], list[Any]]) -> None:
+    def __init__(self, roots: list[Any]) -> None:
         self._roots = roots
         self._first = self._read()
 
@@ -58,7 +57,7 @@ class StateWatch:
         return any(now.get(place, first) != first for place, first in self._first.items())
 
     def _read(self) -> dict[tuple[int, str], int]:
-        scan = UserObjectScan(self._roots())
+        scan = UserObjectScan(self._roots)
         objects = [obj for obj in _instances(scan) if _package(obj) not in _LOADING]
         streams = [obj for obj in objects if _is_stream(obj, scan)]
         # A library's stream with set_epoch and state_dict gives what its epoch decides.

@@ -69,7 +69,7 @@ class InlineRunner(Runner):
         except StageError as error:
             result = Raised(error)
         if type(result) is Raised:
-            return self._failed(raised_here(result.error))
+            return self._failed(raised_here(result.take()))
         self._counters.note_wait(time.perf_counter() - started)
         self._cpu_s += time.thread_time() - cpu_before
         if self._counters.batches % _ACCOUNT_EVERY == 0:
@@ -79,7 +79,10 @@ class InlineRunner(Runner):
     def _failed(self, error: BaseException) -> FailedBatch:
         if self._plan.survives_errors and isinstance(error, Exception):
             return FailedBatch(error, self._counters.latest)
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # or the error's traceback would hold the error, and with it the loader
 
     def _replay(self) -> None:
         count, self._to_replay = self._to_replay, 0

@@ -105,7 +105,7 @@ class ParallelRunner(Runner):
         shared.taken.append(waited_s)
         scheduler.waker.wake()
         if type(batch) is FailedBatch and not self._plan.survives_errors:
-            raise batch.error
+            raise batch.take()
         return batch
 
     def end(self, wait: bool) -> Exception | None:

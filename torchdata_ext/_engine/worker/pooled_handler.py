@@ -41,7 +41,7 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
 
     def __init__(self, host: Host, tail: Tail, setup: m.Setup) -> None:
         self._host, self._tail, self._runner = host, tail, TailRunner(tail, setup.slot)
-        self.meter, self.state = self._runner.meter, StateWatch(tail.roots) if tail.in_turn else None
+        self.meter, self.state = self._runner.meter, StateWatch(tail.roots()) if tail.in_turn else None
         self._halted = -1  # the revision of the task that went over its allowance
         # The generators that loading has made, or None until they have been looked for after the first task.
         # They do no harm where the order of a worker's samples is fixed.

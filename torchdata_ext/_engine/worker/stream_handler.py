@@ -35,7 +35,7 @@ class StreamHandler(TaskHandler[m.Emit, m.Replay]):
             if isinstance(pipe, pipes.Junction):
                 pipe.port.open = lambda: map(items.unbox, host.dispatched())
         self._stage, self._runner = graph.name(branch.root), BranchRunner(branch, setup.slot)
-        self.meter, self.state = self._runner.meter, StateWatch(lambda: [self._runner.root])
+        self.meter, self.state = self._runner.meter, StateWatch([self._runner.root])
         self._source = DigestingIterator(iter(()))
         self._results: Iterator[Any] = self._source
         self._number = 0  # of the result that is held, or is made next
@@ -94,7 +94,7 @@ class StreamHandler(TaskHandler[m.Emit, m.Replay]):
                 raise RuntimeError(f"{self._stage} gave other items when it was replayed. {_READ_ONCE}")
             return m.Exhausted()
         if type(result) is Raised:
-            return m.Skipped(ExceptionWrapper.capture(result.error, self._host.name), self._source.value)
+            return m.Skipped(ExceptionWrapper.capture(result.take(), self._host.name), self._source.value)
         if self._head is not None:
             return result._replace(digest=self._source.value, first=self._source.first)
         return pack(result, self._stage, result)
