@@ -1,7 +1,5 @@
 """Torch's DataLoader on this package's engine. It needs nothing from torchdata."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar

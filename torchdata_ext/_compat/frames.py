@@ -1,7 +1,5 @@
 """The one place that looks at the call stack, for libraries that pass no argument to say who is calling."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from types import FrameType

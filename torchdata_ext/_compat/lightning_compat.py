@@ -1,7 +1,5 @@
 """Lightning's fit loop. It calls a loader with no argument that would tell, so it is found on the stack."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torchdata_ext._compat import frames

@@ -1,7 +1,5 @@
 """What multiprocessing leaves to whoever starts a process that it must not manage."""
 
-from __future__ import annotations
-
 import multiprocessing.process
 import multiprocessing.util
 import sys

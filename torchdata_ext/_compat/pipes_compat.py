@@ -1,7 +1,5 @@
 """Private names and inner workings of the DataPipes of torch and torchdata."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import random

@@ -3,8 +3,6 @@
 Each layout is checked against the generator's public state. One that differs is None, and is not used.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import random

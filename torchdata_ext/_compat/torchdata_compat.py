@@ -3,8 +3,6 @@
 Importing torchdata takes seconds where Hugging Face's ``datasets`` is installed, so this module does not.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import importlib.util

@@ -1,7 +1,5 @@
 """Answers of ``get_worker_info()`` for one dataset, in whichever threads. Torch has one for a process."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Warnings from any thread, raised later in the caller's, where filters and tests expect them."""
 
-from __future__ import annotations
-
 import warnings
 from collections import deque
 

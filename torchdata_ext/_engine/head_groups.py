@@ -1,7 +1,5 @@
 """Gathers a head's items into groups, on the scheduler's thread or in the head's own process."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -3,8 +3,6 @@
 A job is pickled without the bulk of its data: memory maps go by path, and shared memory by descriptor.
 """
 
-from __future__ import annotations
-
 import io
 import operator
 import pickle

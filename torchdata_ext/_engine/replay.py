@@ -1,7 +1,5 @@
 """Running digests of what a stream has given and an epoch has delivered, to check replays against."""
 
-from __future__ import annotations
-
 import itertools
 from collections import deque
 from collections.abc import Iterator

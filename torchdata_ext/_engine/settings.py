@@ -1,7 +1,5 @@
 """The user's arguments, checked."""
 
-from __future__ import annotations
-
 import dataclasses
 import multiprocessing
 import numbers

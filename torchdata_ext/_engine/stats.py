@@ -1,7 +1,5 @@
 """What ``stats()`` returns, and the counters behind it."""
 
-from __future__ import annotations
-
 import dataclasses
 import time
 from collections import Counter

@@ -3,8 +3,6 @@
 The names of the fields below are the stored format. Those with a default may be missing from a stored state.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import json

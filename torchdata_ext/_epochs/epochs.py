@@ -3,8 +3,6 @@
 ``LoaderEpochs`` and ``GraphEpochs`` add only where an epoch's seeds and items come from.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar

@@ -1,7 +1,5 @@
 """The epochs of a graph under the service: its seeds, the pipes that stay with the caller, and its ranks."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

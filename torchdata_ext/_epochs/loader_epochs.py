@@ -1,7 +1,5 @@
 """The epochs of a torch-style DataLoader: their seeds, their samplers and their engines."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import dataclasses

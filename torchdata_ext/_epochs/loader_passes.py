@@ -4,8 +4,6 @@ A sampler is read on the consumer's thread, a fixed number of batches ahead, as 
 from the caller's generators as it does there, and timing decides nothing.
 """
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What the ranks of a process group say to each other. Only the consumer's thread calls this."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

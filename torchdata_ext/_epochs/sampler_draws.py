@@ -7,8 +7,6 @@ A sampler that draws from a global generator in mid-epoch finds it wherever trai
 states are saved too, each with the number of the entry that it was used for.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any

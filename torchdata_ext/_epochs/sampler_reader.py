@@ -1,7 +1,5 @@
 """One pass over a torch sampler, read so that a resumed run can repeat it and check that it has."""
 
-from __future__ import annotations
-
 import functools
 import zlib
 from collections.abc import Iterator

@@ -5,8 +5,6 @@ from torch's global generator, which training moves too and no checkpoint of our
 those seeds is taken, and the first after each ``torch.manual_seed``; otherwise the generator carries on.
 """
 
-from __future__ import annotations
-
 from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._compat.torchdata_compat import SeedGenerator, SeedGeneratorState
 from torchdata_ext._rng import reseed_watch, seeding

@@ -1,7 +1,5 @@
 """One epoch under ``mode="torch"``, with the sampler read at the very moments at which torch reads it."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from typing import Any

@@ -3,8 +3,6 @@
 That list takes 41 bytes for each index. Here the same draws stay in their tensor.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Where Lightning's fit loop and a loader disagree on how far training has come."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from typing import Any, Protocol

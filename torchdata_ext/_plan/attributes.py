@@ -1,7 +1,5 @@
 """Reading a user's object without running its code."""
 
-from __future__ import annotations
-
 import contextlib
 import types
 from typing import Any

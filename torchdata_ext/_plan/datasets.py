@@ -1,7 +1,5 @@
 """What a plan knows of torch's datasets, and the pipes that stand for an ``IterableDataset``."""
 
-from __future__ import annotations
-
 import itertools
 import warnings
 from collections.abc import Iterator

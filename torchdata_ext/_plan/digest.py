@@ -4,8 +4,6 @@ Checkpoints store them, so a digest depends on values alone, and how it is made 
 values are sampled, which keeps its cost far below that of loading them.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

@@ -4,8 +4,6 @@ Torch's ``traverse_dps`` finds edges by pickling every collection that a pipe ho
 taken for data, and skipped, once a run of its elements holds no pipe.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import types

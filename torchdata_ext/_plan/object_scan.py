@@ -5,8 +5,6 @@ user code, and it leaves a container after a long run of plain data, so its time
 size of a dataset.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

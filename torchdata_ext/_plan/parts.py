@@ -1,7 +1,5 @@
 """The parts of a plan, each of which one process runs. ``tail`` has one more."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The pipes that a plan puts into a graph."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence

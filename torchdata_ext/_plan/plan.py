@@ -1,7 +1,5 @@
 """The three kinds of plan. Each says what runs where, and why."""
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 import math

@@ -1,7 +1,5 @@
 """Chooses a plan for a graph."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Changes to a graph that keep its output and make it cheaper to run in several processes."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 

@@ -5,8 +5,6 @@ out could be noticed, so its bytecode is read instead, for the attributes of ``s
 loads. Whatever this cannot tell is left to the warning about ``hooks``.
 """
 
-from __future__ import annotations
-
 import ctypes
 import dis
 import enum

@@ -4,8 +4,6 @@ Nothing is stored on the user's object, so it pickles and copies as before. Its 
 gives everyone the original method, except for an instance that is being watched.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """Divide a graph's items among ranks and among workers."""
 
-from __future__ import annotations
-
 import contextlib
 
 from torchdata_ext._compat import pipes_compat

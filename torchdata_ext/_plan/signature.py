@@ -3,8 +3,6 @@
 Checkpoints store it, so what it says of a graph must never change.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Sized
 

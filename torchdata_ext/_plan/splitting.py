@@ -1,7 +1,5 @@
 """Whether several workers may load one batch without the user's collate function being able to tell."""
 
-from __future__ import annotations
-
 import enum
 import types
 from collections import OrderedDict

@@ -1,7 +1,5 @@
 """The stateless ending of a graph, which any worker can run for any item."""
 
-from __future__ import annotations
-
 import dataclasses
 import reprlib
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The plan for the arguments of a torch DataLoader."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """The one place that seeds, saves and restores Python's, NumPy's and torch's random generators."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import json

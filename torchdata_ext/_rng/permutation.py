@@ -5,8 +5,6 @@ digit a random number that the other picks. That can be undone, so the whole is 
 beyond the length goes through again. Checkpoints rely on every detail.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Notices when the caller has seeded a torch generator again."""
 
-from __future__ import annotations
-
 import zlib
 from collections import deque
 

@@ -1,7 +1,5 @@
 """How one seed is turned into many. ``generators`` puts them to use."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 

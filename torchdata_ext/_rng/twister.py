@@ -5,8 +5,6 @@ multiplying each seed with fixed odd numbers. A state is written straight into a
 proves to be the expected one, and through its public methods otherwise, to the same effect.
 """
 
-from __future__ import annotations
-
 import mmap
 import pickle
 from collections.abc import Iterator

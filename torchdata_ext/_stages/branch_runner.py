@@ -1,7 +1,5 @@
 """Runs a part of a graph as it stands: a head, a replica, or the pipes that stay with the caller."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Iterator
 from typing import Any

@@ -4,8 +4,6 @@
 runs the objects.
 """
 
-from __future__ import annotations
-
 import inspect
 import types
 from collections.abc import Iterable

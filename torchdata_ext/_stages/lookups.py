@@ -1,7 +1,5 @@
 """Looks items up in a map-style dataset, through torch's subsets and concatenations."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Callable
 from typing import Any

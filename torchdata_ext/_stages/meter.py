@@ -1,7 +1,5 @@
 """Where one process's part of a graph spends its time, and what passes its probes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple

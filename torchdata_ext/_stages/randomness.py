@@ -1,7 +1,5 @@
 """Everything random that a sample or a batch of a pooled plan can reach, seeded from its position."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence

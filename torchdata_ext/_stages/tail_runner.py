@@ -1,7 +1,5 @@
 """Runs a tail: the look-up and maps of each sample, then the collation and maps of each batch."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator
 from time import perf_counter

@@ -1,7 +1,5 @@
 """Whether the user's objects have changed, which tells if a new worker can stand in for an old one."""
 
-from __future__ import annotations
-
 import types
 from collections import deque
 from typing import Any

@@ -1,7 +1,5 @@
 """What torch does in a worker that starts, up to the call of ``worker_init_fn``."""
 
-from __future__ import annotations
-
 import torch
 
 from torchdata_ext._compat import torch_compat

@@ -1,7 +1,5 @@
 """Closes resources in forked children, and counts forks, since a child may still read shared memory."""
 
-from __future__ import annotations
-
 import os
 import weakref
 from typing import Protocol, TypeVar

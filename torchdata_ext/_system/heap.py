@@ -1,7 +1,5 @@
 """Measures this process's heap and, under glibc, controls when freed memory goes back to the system."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import os

@@ -1,7 +1,5 @@
 """Keep forked processes from writing to the pages that they inherit, since each such page is copied."""
 
-from __future__ import annotations
-
 import gc
 import itertools
 import sys

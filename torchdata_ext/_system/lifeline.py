@@ -1,7 +1,5 @@
 """End this process when another one is gone, whatever this one is doing."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

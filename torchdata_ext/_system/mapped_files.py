@@ -1,7 +1,5 @@
 """Finds the file behind an address, so that another process can map it instead of being sent its bytes."""
 
-from __future__ import annotations
-
 import bisect
 import dataclasses
 import mmap

@@ -1,7 +1,5 @@
 """Tracks the descendants of a process over time."""
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 from contextlib import suppress

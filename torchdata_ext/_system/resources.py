@@ -1,7 +1,5 @@
 """How much memory, CPU and descriptors this process may use: the machine's, capped by its cgroups."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

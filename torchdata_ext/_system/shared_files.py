@@ -4,8 +4,6 @@ A page counts towards PSS only while it is in some page table. A batch that wait
 worker has unmapped it, and the consumer has not mapped it yet.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Nameless shared memory, and mappings of it that hold no descriptor (Python's ``mmap`` holds one each)."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import io

@@ -1,7 +1,5 @@
 """Turns signals into events to wait for, and tells whether the terminal sent each one."""
 
-from __future__ import annotations
-
 import os
 import select
 import signal

@@ -1,7 +1,5 @@
 """Byte sizes, read as people type them and written as people read them."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re

@@ -1,7 +1,5 @@
 """What Slurm's environment variables say about this node. Each function returns 0 where they say nothing."""
 
-from __future__ import annotations
-
 import os
 import re
 

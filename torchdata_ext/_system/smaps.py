@@ -3,8 +3,6 @@
 Reading either of the first two walks the process's page tables, at a cost in proportion to its RSS.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter

@@ -4,8 +4,6 @@ Python's own socket methods release the GIL. While the training loop is busy in 
 5 ms each time, so a scheduler that made two such calls for each worker would starve them all.
 """
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import os

@@ -1,7 +1,5 @@
 """Limits a worker to one thread in each native pool, and keeps it from preempting the training thread."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

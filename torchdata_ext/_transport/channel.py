@@ -4,8 +4,6 @@ No lock is shared, so a process that dies halfway through a message harms nobody
 with the socket. The loader's end never blocks; a worker's end does.
 """
 
-from __future__ import annotations
-
 import array
 import errno
 import io

@@ -1,7 +1,5 @@
 """Any object as a pickle, with the visible bytes of its large arrays and tensors set apart."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import pickle

@@ -1,7 +1,5 @@
 """A finished batch that still lies in shared buffers, and how the consumer gets views of it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple

@@ -3,8 +3,6 @@
 Each is pickled alone, so that a map which changes one in place sees the same whatever shares its task.
 """
 
-from __future__ import annotations
-
 import pickle
 from typing import Any, NamedTuple
 

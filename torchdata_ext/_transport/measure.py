@@ -4,8 +4,6 @@ It depends on the item's value alone, because ``bounded_shuffle`` must judge an 
 and on a replay. ``sys.getsizeof`` does not: it sees how a list or a dict grew, and what a string has cached.
 """
 
-from __future__ import annotations
-
 import array
 import functools
 import io

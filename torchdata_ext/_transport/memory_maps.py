@@ -1,7 +1,5 @@
 """Pickle arrays and tensors that lie in a memory-mapped file as a place in that file."""
 
-from __future__ import annotations
-
 import dataclasses
 import mmap
 import os

@@ -1,7 +1,5 @@
 """Tensors that show the same memory several times, as those made by ``expand`` and ``unfold`` do."""
 
-from __future__ import annotations
-
 import math
 
 import torch

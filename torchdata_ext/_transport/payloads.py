@@ -1,7 +1,5 @@
 """Packed objects placed in shared buffers: the general path, for anything that pickles."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ Unpickling asks a new, empty instance for ``__setstate__``. Such a wrapper then 
 does not hold yet, which calls ``__getattr__`` again, until ``RecursionError``.
 """
 
-from __future__ import annotations
-
 import copyreg
 import types
 from typing import Any

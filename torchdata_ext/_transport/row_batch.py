@@ -5,8 +5,6 @@ that nothing else refers to cannot change, so it goes into its row at once and i
 and written at the end.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from typing import Any

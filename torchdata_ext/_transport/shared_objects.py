@@ -5,8 +5,6 @@ They can be pickled only while a process starts, and a job is pickled once for a
 pickle refers to them by number, and they travel apart, among the arguments of each process.
 """
 
-from __future__ import annotations
-
 import atexit
 import ctypes
 from multiprocessing import connection, heap, queues, sharedctypes, synchronize

@@ -1,7 +1,5 @@
 """The structure of a sample: its containers, the type and shape of each array, and its plain leaves."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """A worker's side of the shared buffers: it maps them, and writes only to the ranges that its task names."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import io

@@ -1,7 +1,5 @@
 """What the pipes that are limited by bytes have in common."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 from torch.utils.data import IterDataPipe, get_worker_info

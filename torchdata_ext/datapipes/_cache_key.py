@@ -4,8 +4,6 @@
 of sets.
 """
 
-from __future__ import annotations
-
 import hashlib
 import pathlib
 import pickle

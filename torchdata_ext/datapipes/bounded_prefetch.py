@@ -1,7 +1,5 @@
 """Reading ahead in a thread, limited by bytes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

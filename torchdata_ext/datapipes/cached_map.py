@@ -1,7 +1,5 @@
 """A map whose results are kept in one cache for all workers and epochs."""
 
-from __future__ import annotations
-
 import contextlib
 import pickle
 import reprlib

@@ -1,7 +1,5 @@
 """Any dataset as a pipe."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 

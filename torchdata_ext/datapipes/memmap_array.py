@@ -1,7 +1,5 @@
 """Rows of a ``.npy`` or raw file, read through a memory map that is never pickled."""
 
-from __future__ import annotations
-
 import ast
 import math
 import mmap

@@ -1,7 +1,5 @@
 """A pipe that counts what passes it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any

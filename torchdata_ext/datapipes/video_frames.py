@@ -1,7 +1,5 @@
 """The frames or clips of many videos, as one map-style dataset."""
 
-from __future__ import annotations
-
 import functools
 import math
 import numbers

@@ -4,8 +4,6 @@ A command stays in our process group, so it keeps the terminal and its place in 
 follows that it gets Ctrl-C from the terminal itself, and that passing that one on would deliver it twice.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

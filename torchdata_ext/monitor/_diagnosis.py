@@ -1,7 +1,5 @@
 """Turns a loader's counters into findings in words. docs/troubleshooting.md lists the thresholds."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import textwrap

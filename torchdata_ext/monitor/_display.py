@@ -1,7 +1,5 @@
 """What the command shows while it watches: a live table on a terminal, and plain lines elsewhere."""
 
-from __future__ import annotations
-
 import math
 import os
 from contextlib import suppress

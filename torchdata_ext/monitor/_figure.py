@@ -1,7 +1,5 @@
 """Memory over time as a figure. Importing this needs matplotlib; it leaves pyplot and its backend alone."""
 
-from __future__ import annotations
-
 import io
 import math
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The saved history. Both formats are public: fields may be added, but never renamed, moved or removed."""
 
-from __future__ import annotations
-
 import csv
 import dataclasses
 import json

@@ -1,7 +1,5 @@
 """The snapshots and marks of a run of any length, in bounded memory."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from itertools import groupby

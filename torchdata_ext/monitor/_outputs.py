@@ -1,7 +1,5 @@
 """The files that the command writes: checked before a run, so that none is lost to a typing mistake."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from pathlib import Path

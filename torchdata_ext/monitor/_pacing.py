@@ -1,7 +1,5 @@
 """Spaces the monitor's samples so that they use at most 1% of a core."""
 
-from __future__ import annotations
-
 import time
 
 MIN_PAUSE_S = 0.1

@@ -1,7 +1,5 @@
 """Take one snapshot of a process tree."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from contextlib import suppress
 

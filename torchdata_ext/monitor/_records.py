@@ -1,7 +1,5 @@
 """What the monitor records. Sizes are bytes, and None is a figure that the system does not give."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """A snapshot as a table, in text or HTML, or as one line."""
 
-from __future__ import annotations
-
 import html
 import unicodedata
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The engine's entrance: it begins a plan's epochs, gives their batches, and ends them, in any order."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import os

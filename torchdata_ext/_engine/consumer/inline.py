@@ -1,7 +1,5 @@
 """A plan with no workers. It gives the same batches, and leaves the caller's generators as they were."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections.abc import Iterable, Iterator

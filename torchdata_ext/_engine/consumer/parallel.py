@@ -1,7 +1,5 @@
 """The consumer's side of a plan that has workers."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections import deque

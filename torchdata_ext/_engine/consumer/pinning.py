@@ -4,8 +4,6 @@ Torch's pinned allocator reuses a block only after the copies that read it have 
 ``non_blocking=True`` safe.
 """
 
-from __future__ import annotations
-
 import queue
 import signal
 import threading

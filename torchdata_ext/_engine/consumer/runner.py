@@ -1,7 +1,5 @@
 """The interface between an engine and its two ways of running a plan."""
 
-from __future__ import annotations
-
 import abc
 from typing import Any
 

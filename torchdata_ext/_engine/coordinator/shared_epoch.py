@@ -4,8 +4,6 @@ They share no lock, so an interrupt at any line of the consumer leaves the sched
 one writer; the consumer wakes the scheduler after it writes.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import queue

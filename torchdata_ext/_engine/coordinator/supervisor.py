@@ -1,7 +1,5 @@
 """Keeps the workers at work through one epoch, and replaces those that die or grow too much."""
 
-from __future__ import annotations
-
 import time
 
 from torchdata_ext._engine import messages as m

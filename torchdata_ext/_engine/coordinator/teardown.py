@@ -1,7 +1,5 @@
 """The end of an epoch: every worker stops and releases, and those that keep growing are replaced."""
 
-from __future__ import annotations
-
 import dataclasses
 import time
 

@@ -6,8 +6,6 @@ It sleeps in one ``poll`` on every channel, every process and a waker, with a ti
 deadline is pending.
 """
 
-from __future__ import annotations
-
 import signal
 import threading
 import time

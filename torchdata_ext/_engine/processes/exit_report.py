@@ -1,7 +1,5 @@
 """Words for a worker that died or is stuck."""
 
-from __future__ import annotations
-
 import re
 import signal
 

@@ -7,8 +7,6 @@ starts from the same state as the worker that it replaces.
 The server collects a worker only when asked, so until then the worker's pid cannot be reused.
 """
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import multiprocessing

@@ -1,7 +1,5 @@
 """Tell a worker that keeps growing from one that grew early and levelled off."""
 
-from __future__ import annotations
-
 _ABOVE_MID_EPOCH_BYTES = 32 << 20
 _ABOVE_FIRST_EPOCH_BYTES = 64 << 20
 _MOST_READINGS = 256

@@ -1,7 +1,5 @@
 """The loader's handle on one worker process."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import os

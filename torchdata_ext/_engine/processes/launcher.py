@@ -1,7 +1,5 @@
 """Start and collect worker processes, by each of multiprocessing's start methods."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import multiprocessing

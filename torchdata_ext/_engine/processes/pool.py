@@ -1,7 +1,5 @@
 """The worker processes of one loader: start them, wait on all at once, and stop them."""
 
-from __future__ import annotations
-
 import contextlib
 import select
 import time

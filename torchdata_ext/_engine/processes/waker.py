@@ -1,7 +1,5 @@
 """Wakes a thread that waits in ``poll``, from any thread or finalizer, without a lock."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket

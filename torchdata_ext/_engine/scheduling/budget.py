@@ -1,7 +1,5 @@
 """The limit on the bytes in flight, and the estimates by which batches are charged to it."""
 
-from __future__ import annotations
-
 from collections import deque
 
 _RECENT = 32

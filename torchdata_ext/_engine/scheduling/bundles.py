@@ -4,8 +4,6 @@ Each batch of a bundle keeps its own buffer and its own record. So whatever is o
 a sample of another shape, a death) is handled as for a task of one batch.
 """
 
-from __future__ import annotations
-
 from typing import cast
 
 from torchdata_ext._engine import messages as m

@@ -1,7 +1,5 @@
 """``sharding_round_robin_dispatch`` under replicas: item n of the head goes to worker n mod their count."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from typing import Any

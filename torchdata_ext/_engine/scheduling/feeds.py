@@ -1,7 +1,5 @@
 """Where a scheduler gets the head's items, a group at a time. There is one feed for each kind of head."""
 
-from __future__ import annotations
-
 import abc
 from collections import deque
 from collections.abc import Callable, Iterator

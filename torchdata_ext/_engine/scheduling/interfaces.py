@@ -1,7 +1,5 @@
 """What the schedulers need of a worker, and what the event loop needs of them."""
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence

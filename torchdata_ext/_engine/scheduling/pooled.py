@@ -5,8 +5,6 @@ items --Load--> slices --Finish--> payload                                      
 items --Load, finishing--> payload                                              (a batch that is quick)
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections import deque

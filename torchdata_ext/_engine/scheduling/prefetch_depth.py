@@ -1,7 +1,5 @@
 """The limit on the number of batches in flight. It is told the time, and reads no clock."""
 
-from __future__ import annotations
-
 import math
 
 _SMALL_PREFETCH_BYTES = 2 << 20  # small batches are prefetched up to this, without being asked for

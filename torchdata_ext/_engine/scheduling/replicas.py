@@ -1,7 +1,5 @@
 """The scheduler of replicas: each worker runs a shard of the graph, and their batches are taken in turn."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import deque
 from collections.abc import Callable

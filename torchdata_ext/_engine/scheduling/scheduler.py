@@ -8,8 +8,6 @@ charged to the budget throughout. Batches are dispatched in order, and the next 
 (the *urgent* one) is never refused, so a full budget cannot deadlock.
 """
 
-from __future__ import annotations
-
 import abc
 import bisect
 import dataclasses

@@ -1,7 +1,5 @@
 """Finds the workers whose task takes far longer than expected while others are queued behind it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from torchdata_ext._engine.scheduling.interfaces import Worker

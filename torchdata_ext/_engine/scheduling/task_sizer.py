@@ -1,7 +1,5 @@
 """What a pooled plan has learned of its samples, and the size of task that follows from it."""
 
-from __future__ import annotations
-
 import math
 
 from torchdata_ext._engine.scheduling.budget import SizeEstimate

@@ -4,8 +4,6 @@ A worker's generators run on, so it must make exactly the batches that torch's w
 all that the consumer has read from the sampler, even after a ``break``, and no others.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from torchdata_ext._engine import messages as m

@@ -1,7 +1,5 @@
 """A worker's end of its channel."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The interface between a worker's loop and the handler that does one plan's tasks."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Iterator
 from typing import Any, Generic, Protocol, TypeVar

@@ -1,7 +1,5 @@
 """A worker process: its set-up and its loop. ``messages`` has the protocol."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import io

@@ -1,7 +1,5 @@
 """What a worker of a pooled plan does with a task: load samples, or make a batch of them."""
 
-from __future__ import annotations
-
 import functools
 import pickle
 import sys

@@ -1,7 +1,5 @@
 """What a replica or a head does with a task: hand over the next result of its part of the graph."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any

@@ -3,8 +3,6 @@
 Its generators run on from batch to batch, so a batch that the budget has no room for is held, not dropped.
 """
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ A terminal or a cluster's scheduler signals the whole process group, and means t
 process dies of it, the workers go with it anyway.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import signal

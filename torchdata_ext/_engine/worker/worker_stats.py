@@ -1,7 +1,5 @@
 """What a worker reports of its own time and memory."""
 
-from __future__ import annotations
-
 from torchdata_ext._engine.stats import Usage
 from torchdata_ext._stages.meter import Meter
 from torchdata_ext._system import heap, usage
