@@ -102,7 +102,7 @@ def undisturbed(graph: Graph, seeds: int) -> list[list[Any]]:
     return epochs
 
 
-_seen: set[psutil.Process] = set()  # a worker whose template process is killed is no descendant any more
+_seen: set[psutil.Process] = set()  # a worker whose fork server is killed is no descendant any more
 
 
 def family() -> list[psutil.Process]:

@@ -17,15 +17,8 @@ from torchdata_ext._plan import graph
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 _T_co = TypeVar("_T_co", covariant=True)
-_OPTIONS = [
-    "memory_budget",
-    "prefetch_batches",
-    "between_epochs",
-    "worker_memory_limit",
-    "mode",
-    "max_restarts",
-    "hooks",
-]
+_OPTIONS = ["memory_budget", "prefetch_batches", "between_epochs", "worker_memory_limit"]
+_OPTIONS += ["mode", "max_restarts", "hooks"]
 
 
 class DataLoader(torch.utils.data.DataLoader[_T_co]):

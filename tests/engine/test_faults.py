@@ -297,7 +297,7 @@ def test_the_head_process_is_replaced(load, tmp_path, plan, victim):
 
 
 @EVERY_PLAN
-def test_workers_are_still_replaced_after_the_template_process_has_died(load, plan):
+def test_workers_are_still_replaced_after_the_fork_server_has_died(load, plan):
     expected = epochs(load(graph_for(plan)))
     loader = load(graph_for(plan), prefetch_batches=2)
     batches = iter(loader)
@@ -312,7 +312,7 @@ def test_workers_are_still_replaced_after_the_template_process_has_died(load, pl
 
 
 @pytest.mark.filterwarnings("error::ResourceWarning")
-def test_a_dead_template_process_leaves_no_descriptor_behind(load):
+def test_a_dead_fork_server_leaves_no_descriptor_behind(load):
     loader = load(graph_for("pooled"))
     list(loader)
     before = psutil.Process().num_fds()
@@ -322,7 +322,7 @@ def test_a_dead_template_process_leaves_no_descriptor_behind(load):
 
 
 @pytest.mark.parametrize("deaths", [2, 1000], ids=["twice", "always"])
-def test_a_template_process_that_dies_while_it_starts(load, tmp_path, monkeypatch, deaths):
+def test_a_fork_server_that_dies_while_it_starts(load, tmp_path, monkeypatch, deaths):
     prepare = loop.prepare_process
 
     def die_or_prepare():

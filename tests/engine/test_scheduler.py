@@ -20,7 +20,7 @@ from torch.utils.data import default_collate
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.head_groups import boxed_groups
-from torchdata_ext._engine.scheduling.budget import Budget
+from torchdata_ext._engine.scheduling.budget import Budget, SizeEstimate
 from torchdata_ext._engine.scheduling.bundles import BundlingScheduler
 from torchdata_ext._engine.scheduling.feeds import LocalFeed, RemoteFeed
 from torchdata_ext._engine.scheduling.interfaces import SchedulerContext
@@ -123,24 +123,26 @@ class Simulation:
             lambda: None, lambda number: [worker.forget(number) for worker in self.workers]
         )
         pooled = isinstance(plan, PooledPlan)
-        depth = PrefetchDepth(case.depth, case.workers, 1 if pooled else case.workers)
-        self.context = SchedulerContext(plan, self.workers[: case.workers], self.pool, depth, lambda *_: None)
+        self.depth = PrefetchDepth(case.depth, case.workers, 1 if pooled else case.workers)
+        self.slots, self.output = self.workers[: case.workers], SizeEstimate()
         self.sizer = TaskSizer(plan.tail, case.workers) if pooled else None
 
     def _scheduler(self, budget, publish):
+        lasting = self.plan, self.slots, self.pool, self.depth, self.output
+        context = SchedulerContext(*lasting, lambda topic, text: None, 1, budget, publish)
         if self.sizer is None:
-            return ReplicaScheduler(self.context, budget, publish, None)
-        feed = RemoteFeed(self.context.serial, budget, m.Replay(), "")
+            return ReplicaScheduler(context, None)
+        feed = RemoteFeed(context, m.Replay(), "")
         if isinstance(self.plan.head, CheapHead):
             feed = LocalFeed(boxed_groups(iter(self.plan.head.branch.root), self.case.batch_size, False, ""))
-        return BundlingScheduler(self.context, budget, publish, self.sizer, feed)
+        return BundlingScheduler(context, self.sizer, feed)
 
     def _source(self, worker):
         return self.scheduler if worker.slot < self.case.workers else self.scheduler.head_feed
 
     def _enlist(self, worker):
         if (replay := self._source(worker).join(worker)) is not None:
-            worker.send(m.Begin(self.context.serial, Epoch(0, (1,), (2,)), replay))
+            worker.send(m.Begin(1, Epoch(0, (1,), (2,)), replay))
 
     def _hear(self, worker):
         reply, files = worker.outbox.popleft()
@@ -154,7 +156,7 @@ class Simulation:
         worker.close()
         self._source(worker).on_lost(worker)
         self.workers[worker.slot] = FakeWorker(worker.slot, self.case.workers, self.jobs[worker.slot])
-        self.context.workers = self.workers[: self.case.workers]
+        self.slots[:] = self.workers[: self.case.workers]
         self._enlist(self.workers[worker.slot])
 
     def epoch(self, deaths=0, check=lambda: None):

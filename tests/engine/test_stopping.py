@@ -161,18 +161,18 @@ def fork_server_of(loader):
     return psutil.Process(loader.stats().worker_pids[0]).ppid()
 
 
-def test_a_stopped_template_process_is_continued():
+def test_a_stopped_fork_server_is_continued():
     loader = DataLoader(range(200), None, num_workers=2, prefetch_batches=2)
     batches = iter(loader)
-    template = fork_server_of(loader)
-    os.kill(template, signal.SIGSTOP)
+    server = fork_server_of(loader)
+    os.kill(server, signal.SIGSTOP)
     os.kill(loader.stats().worker_pids[0], signal.SIGKILL)
     assert list(itertools.islice(batches, 199)) == list(range(199))
-    assert psutil.Process(template).status() != psutil.STATUS_STOPPED
+    assert psutil.Process(server).status() != psutil.STATUS_STOPPED
 
 
 @pytest.mark.parametrize("survivors", [0, 1])
-def test_an_epoch_never_sees_a_changed_dataset_after_the_template_has_died(survivors):
+def test_an_epoch_never_sees_a_changed_dataset_after_the_fork_server_has_died(survivors):
     loader = DataLoader(Valued(1, 200), None, num_workers=2, persistent_workers=True, prefetch_batches=2)
     batches = iter(loader)
     next(batches)

@@ -145,7 +145,7 @@ def test_a_timeout_shows_the_stack(load, lack, tmp_path):
     assert "in sleep_for_ever" in until_error(batches, WorkerError)[1]
 
 
-def test_workers_whose_template_process_has_died_are_stopped(load, lack):
+def test_workers_whose_fork_server_has_died_are_stopped(load, lack):
     lack()
     loader = load(graph_for("pooled"))
     list(loader)

@@ -169,10 +169,7 @@ class TorchIterator:
     def __init__(self, loader: Any) -> None:
         cls = _loader._BaseDataLoaderIter if loader.num_workers else _loader._SingleProcessDataLoaderIter
         self._inner: Any = cls(loader)
-
-    @property
-    def base_seed(self) -> int:
-        return self._inner._base_seed
+        self.base_seed = int(self._inner._base_seed)
 
     @property
     def shared_seed(self) -> int:

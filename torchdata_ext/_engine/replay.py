@@ -78,19 +78,17 @@ class DeliveredDigests:
 class CheckedReplay(Iterator[Any]):
     """Digests the batches that the caller's own pipes make, and skips those before a saved place."""
 
-    def __init__(
-        self, batches: Iterator[Any], delivered: DeliveredDigests, deferred: DeferredWarnings
-    ) -> None:
-        self.delivered = delivered
-        self._batches, self._skip, self._deferred = DigestingIterator(batches), delivered.skipped, deferred
+    def __init__(self, batches: Iterator[Any], digests: DeliveredDigests, deferred: DeferredWarnings) -> None:
+        self._batches, self._skip = DigestingIterator(batches), digests.skipped
+        self._digests, self._deferred = digests, deferred
 
     def __next__(self) -> Any:
         if self._skip:
             skip, self._skip = self._skip, 0
-            self.delivered.start_replay()
+            self._digests.start_replay()
             for _ in itertools.islice(self._batches, skip):
-                self.delivered.note_head(self._batches.value)
-            self.delivered.check_replay(self._deferred)
+                self._digests.note_head(self._batches.value)
+            self._digests.check_replay(self._deferred)
         batch = next(self._batches)
-        self.delivered.note_head(self._batches.value)
+        self._digests.note_head(self._batches.value)
         return batch

@@ -145,9 +145,11 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         batches = iter(self._caller.root) if self._caller_pipes else engine.batches()
         if not self._one_to_one:
             batches = CheckedReplay(batches, current.digests, self._deferred)
-        if lengths is not None and self._ranks is not None:
-            own = lengths[self._planner.request.rank.number]
-            batches = ranks.in_step(batches, self._ranks, lengths, own, position.batches, counters)
+        if lengths is not None and self._ranks is not None and None in lengths:
+            batches = ranks.PolledSteps(batches, self._ranks, counters)
+        elif lengths is not None:
+            own, done = lengths[self._planner.request.rank.number], position.batches
+            batches = ranks.CountedSteps(batches, own - done, min(lengths) - done, counters)
         current.batches, self._has_started = batches, True
 
     def _next_position(self, generator: SeedGenerator) -> GraphPosition:
@@ -175,8 +177,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
             )
         return saved.offset + saved.batches * plan.tail.batch_size * saved.ranks
 
-    def _agree(self, position: GraphPosition, generator: SeedGenerator) -> Sequence[int | None] | None:
-        """Take the first rank's seeds. Return each rank's number of batches, if they are to end together."""
+    def _agree(self, position: GraphPosition, generator: SeedGenerator) -> Sequence[Any] | None:
+        """Take the first rank's seeds. If the ranks are to end together, return each one's length or None."""
         plan, settings = self.engine.plan, self.engine.settings
         if plan.rank.total == 1 or not (settings.distributed or self._synced):
             return None

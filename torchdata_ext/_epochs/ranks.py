@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -62,22 +62,7 @@ def _explained() -> Iterator[None]:
         ) from error
 
 
-def in_step(
-    batches: Iterator[Any],
-    group: Ranks,
-    lengths: Sequence[int | None],
-    own: int | None,
-    done: int,
-    counters: EpochCounters,
-) -> Iterator[Any]:
-    """The batches after the first ``done``, up to the step at which the first rank runs out."""
-    known = [length for length in lengths if length is not None]
-    if own is None or len(known) < len(lengths):
-        return _Polled(batches, group, counters)
-    return _Counted(batches, own - done, min(known) - done, counters)
-
-
-class _Counted(Iterator[Any]):
+class CountedSteps(Iterator[Any]):
     """One epoch's batches, which stop at a step that all ranks know beforehand."""
 
     def __init__(self, batches: Iterator[Any], own: int, steps: int, counters: EpochCounters) -> None:
@@ -101,7 +86,7 @@ class _Counted(Iterator[Any]):
         return batch
 
 
-class _Polled(Iterator[Any]):
+class PolledSteps(Iterator[Any]):
     """One epoch's batches, for which all ranks are asked at each step whether they have one."""
 
     def __init__(self, batches: Iterator[Any], ranks: Ranks, counters: EpochCounters) -> None:

@@ -11,7 +11,7 @@ from torch.utils.data import IterDataPipe
 
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.pipes import Elements
+from torchdata_ext._plan.pipes import Elements, SameLength
 from torchdata_ext._rng import seeding
 from torchdata_ext._rng.permutation import FeistelPermutation
 
@@ -39,13 +39,13 @@ class Indices(IterDataPipe):
         return f"{self.length:,} indices"
 
 
-class Permutation(IterDataPipe):
+class Permutation(SameLength):
     """Shuffles all of its source's indices. It is seeded and switched off as torch's shuffle is."""
 
     _cheap = True
 
     def __init__(self, source: IterDataPipe) -> None:
-        self.source = source
+        super().__init__(source)
         self._enabled = True
         self._seed: int | None = None
 
@@ -75,9 +75,6 @@ class Permutation(IterDataPipe):
 
     def __iter__(self) -> Iterator[int]:
         yield from _walk(self._order())
-
-    def __len__(self) -> int:
-        return len(self.source)  # type: ignore[arg-type]
 
     def _describe(self) -> str:
         return "shuffle (all indices)"

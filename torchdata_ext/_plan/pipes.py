@@ -19,13 +19,20 @@ from torchdata_ext._transport.codec import ATOMS
 GETITEMS_CHUNK = 16  # fixed, so that timing cannot change which items share a call
 
 
-class PerItem(IterDataPipe):
-    """A pipe that turns each item into one other and keeps no state, so any worker can run it."""
-
-    _timed: Callable[[Any], Any] | None = None  # what a runner has put in place of ``_many`` or ``_function``
+class SameLength(IterDataPipe):
+    """The base of our pipes that give as many items as their one source."""
 
     def __init__(self, source: IterDataPipe) -> None:
         self.source = source
+
+    def __len__(self) -> int:
+        return len(self.source)  # type: ignore[arg-type]
+
+
+class PerItem(SameLength):
+    """A pipe that turns each item into one other and keeps no state, so any worker can run it."""
+
+    _timed: Callable[[Any], Any] | None = None  # what a runner has put in place of ``_many`` or ``_function``
 
     def _function(self) -> Callable[[Any], Any]:
         """What the pipe does to one item, without a reference to ``source``."""
@@ -43,9 +50,6 @@ class PerItem(IterDataPipe):
         else:
             while chunk := list(itertools.islice(items, GETITEMS_CHUNK)):
                 yield from (self._timed or many)(chunk)
-
-    def __len__(self) -> int:
-        return len(self.source)  # type: ignore[arg-type]
 
 
 class Lookup(PerItem):
@@ -123,16 +127,14 @@ def copied(item: Any, share_maps: bool = False) -> Any:
         return item
 
 
-class SharedDraws(IterDataPipe):
+class SharedDraws(SameLength):
     """Runs a sharding filter's sources on random numbers that are alike in all workers.
 
     Otherwise a source that shuffles or filters at random would show each worker another stream, and the
     shards would overlap.
     """
 
-    def __init__(self, source: IterDataPipe) -> None:
-        self.source = source
-        self.seed = 0
+    seed = 0
 
     def __iter__(self) -> Iterator[Any]:
         draws, self.seed = PrivateRandomState(self.seed), following(self.seed)
@@ -144,9 +146,6 @@ class SharedDraws(IterDataPipe):
             if item is self:
                 return
             yield item
-
-    def __len__(self) -> int:
-        return len(self.source)  # type: ignore[arg-type]
 
 
 class Port(NotUserData):

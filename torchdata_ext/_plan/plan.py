@@ -13,8 +13,12 @@ from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank, Samp
 from torchdata_ext._plan.tail import Tail
 
 Job = Tail | Branch | HeadProcess | TorchFetcher  # what one process is given to run
-_Place = tuple[str, Sequence[str]]  # a heading of ``describe``, and the stages under it
 _HERE = "the calling process"
+_IN_ROWS = "Samples of one shape are written straight into the rows of shared batches."
+_WHOLE = (
+    "One worker loads and collates each batch, because {}. "
+    "mode='pooled' lets workers share a batch all the same."
+)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -30,25 +34,14 @@ class Plan(abc.ABC):
     in_order: bool = True
     survives_errors: bool = False  # a batch's exception does not end the epoch
 
-    @property
-    @abc.abstractmethod
-    def mode(self) -> str: ...
-
-    @property
-    @abc.abstractmethod
-    def job(self) -> Job:
-        """What each worker runs."""
+    # Each kind sets these from its own fields.
+    mode: str = dataclasses.field(init=False)
+    job: Job = dataclasses.field(init=False)  # what each worker runs
+    interchangeable = False  # any worker can do any other's work
 
     @abc.abstractmethod
-    def _worker_place(self) -> _Place: ...
-
-    def _remark(self) -> str | None:
-        return None
-
-    @property
-    def interchangeable(self) -> bool:
-        """Whether any worker can do any other's work."""
-        return False
+    def _describe_workers(self) -> tuple[str, Sequence[str], str | None]:
+        """Where the job runs, its stages, and a remark."""
 
     @property
     def batches_for_all_workers(self) -> int:
@@ -68,18 +61,18 @@ class Plan(abc.ABC):
         raise TypeError("Only the sampler knows how many batches this plan has")
 
     def describe(self, afterwards: Sequence[str] = ()) -> str:
-        places: list[_Place] = []
+        places: list[tuple[str, Sequence[str]]] = []
         if isinstance(self.head, SamplerHead):
             places.append((f"Once, in {_HERE}", [self.head.name]))
         elif self.head is not None:
             where = "a process of its own" if isinstance(self.head, HeadProcess) and self.workers else _HERE
             places.append((f"Once, in {where}", pipes.flow(self.head.branch.root)))
-        where, stages = self._worker_place()
+        where, stages, remark = self._describe_workers()
         places += [(f"In {where if self.workers else _HERE}", stages), (f"Then in {_HERE}", afterwards)]
         lines = [f"Plan: {self.mode}, because {self.reason}."]
         for place, names in places:
             lines += [f"{place}:", *(f"    {name}" for name in names)] if names else []
-        if self.workers and (remark := self._remark()):
+        if self.workers and remark:
             lines.append(remark)
         lines += [f"Warning: {warning}" for warning in self.warnings]
         return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
@@ -92,17 +85,9 @@ class PooledPlan(Plan):
     head: SamplerHead | CheapHead | HeadProcess
     tail: Tail
 
-    @property
-    def mode(self) -> str:
-        return "replicas" if self.tail.in_turn and self.tail.splits_anything else "pooled"
-
-    @property
-    def job(self) -> Tail:
-        return self.tail
-
-    @property
-    def interchangeable(self) -> bool:
-        return not self.tail.in_turn
+    def __post_init__(self) -> None:
+        self.job, self.interchangeable = self.tail, not self.tail.in_turn
+        self.mode = "replicas" if self.tail.in_turn and self.tail.splits_anything else "pooled"
 
     @property
     def batches_for_all_workers(self) -> int:
@@ -120,18 +105,11 @@ class PooledPlan(Plan):
         whole, rest = divmod(count, self.tail.batch_size)
         return whole + bool(rest and not self.tail.drop_last)
 
-    def _worker_place(self) -> _Place:
-        where = "{} workers, in turn" if self.tail.in_turn else "whichever of {} workers is free"
-        return where.format(self.workers), self.tail.flow()
-
-    def _remark(self) -> str | None:
-        if self.tail.whole_because:
-            return (
-                f"One worker loads and collates each batch, because {self.tail.whole_because}. "
-                "mode='pooled' lets workers share a batch all the same."
-            )
-        stacked = "Samples of one shape are written straight into the rows of shared batches."
-        return stacked if self.tail.stacks else None
+    def _describe_workers(self) -> tuple[str, Sequence[str], str | None]:
+        tail, remark = self.tail, _IN_ROWS if self.tail.stacks else None
+        where = "{} workers, in turn" if tail.in_turn else "whichever of {} workers is free"
+        remark = _WHOLE.format(tail.whole_because) if tail.whole_because else remark
+        return where.format(self.workers), tail.flow(), remark
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -141,13 +119,8 @@ class ReplicaPlan(Plan):
     head: HeadProcess | None = None
     replica: Branch
 
-    @property
-    def mode(self) -> str:
-        return "replicas"
-
-    @property
-    def job(self) -> Branch:
-        return self.replica
+    def __post_init__(self) -> None:
+        self.mode, self.job = "replicas", self.replica
 
     @property
     def batches_for_all_workers(self) -> int:
@@ -165,14 +138,10 @@ class ReplicaPlan(Plan):
         sharding.by_worker(root, count, index, self.replica.rank)
         return root
 
-    def _worker_place(self) -> _Place:
-        return f"each of {self.workers} workers, on its own shard", pipes.flow(self.replica.root)
-
-    def _remark(self) -> str:
-        return (
-            "Each worker also holds the batch that it is building, outside the budget. "
-            "The order of batches depends on the number of workers."
-        )
+    def _describe_workers(self) -> tuple[str, Sequence[str], str]:
+        remark = "Each worker also holds the batch that it is building, outside the budget. "
+        remark += "The order of batches depends on the number of workers."
+        return f"each of {self.workers} workers, on its own shard", pipes.flow(self.replica.root), remark
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -181,13 +150,8 @@ class TorchPlan(Plan):
 
     fetcher: TorchFetcher
 
-    @property
-    def mode(self) -> str:
-        return "torch"
+    def __post_init__(self) -> None:
+        self.mode, self.job = "torch", self.fetcher
 
-    @property
-    def job(self) -> TorchFetcher:
-        return self.fetcher
-
-    def _worker_place(self) -> _Place:
-        return f"{self.workers} workers, in turn", self.fetcher.flow()
+    def _describe_workers(self) -> tuple[str, Sequence[str], None]:
+        return f"{self.workers} workers, in turn", self.fetcher.flow(), None

@@ -10,17 +10,8 @@ from torchdata_ext._plan.pipes import Elements, Keys, Lookup
 
 _CONTAINERS = (list, tuple, range, dict, set, frozenset, str, np.ndarray, np.memmap, torch.Tensor)
 _BLIND = ("shuffle", "header", "cycle", "sharding_filter")  # they move items without looking at them
-_CHEAP = {
-    "shuffle",
-    "header",
-    "sharding_filter",
-    "dispatch",
-    "concat",
-    "zip",
-    "mux",
-    "index_shuffle",
-    "index_order",
-}
+_OF_INDICES = ("index_shuffle", "index_order")
+_CHEAP = {"shuffle", "header", "sharding_filter", "dispatch", "concat", "zip", "mux", *_OF_INDICES}
 
 
 def simplify(root: Pipe) -> Pipe:
@@ -29,7 +20,7 @@ def simplify(root: Pipe) -> Pipe:
         if kind == "wrapper" and (type(pipe.iterable) in _CONTAINERS or _says_cheap(pipe.iterable)):
             copies = pipe.deepcopy and not _says_cheap(pipe.iterable)
             root = graph.replace(root, pipe, Elements(pipe.iterable, copies))
-        elif kind in ("index_shuffle", "index_order") and not isinstance(pipe.datapipe, Keys):
+        elif kind in _OF_INDICES and not isinstance(pipe.datapipe, Keys):
             lookup = Lookup(pipe, pipe.datapipe)
             pipe.datapipe = Keys(pipe.datapipe, pipe.indices)
             root = graph.replace(root, pipe, lookup)

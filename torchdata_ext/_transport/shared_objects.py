@@ -16,17 +16,10 @@ from torch.multiprocessing import reductions
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._system import segments
 
-_ALWAYS_SHARED = (
-    connection.Connection,
-    heap.Arena,
-    queues.Queue,
-    queues.SimpleQueue,
-    sharedctypes.SynchronizedBase,
-    synchronize.Condition,
-    synchronize.SemLock,
-)
+_ALWAYS_SHARED = (connection.Connection, heap.Arena, queues.Queue, queues.SimpleQueue)
+_LOCKED = (sharedctypes.SynchronizedBase, synchronize.Condition, synchronize.SemLock)
 _C_DATA: Any = ctypes.Array.__base__  # the base of every ctypes type, which has no public name
-_CANDIDATES = (*_ALWAYS_SHARED, _C_DATA, torch.TypedStorage, torch.UntypedStorage)
+_CANDIDATES = (*_ALWAYS_SHARED, *_LOCKED, _C_DATA, torch.TypedStorage, torch.UntypedStorage)
 
 _received: dict[int, Any] = {}  # in a worker, for its whole life
 

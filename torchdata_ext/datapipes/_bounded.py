@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from torch.utils.data import IterDataPipe, get_worker_info
 
+from torchdata_ext._plan.pipes import SameLength
 from torchdata_ext._system.sizes import format_size, parse_size
 
 
@@ -15,14 +16,14 @@ def check_source(source: object, name: str) -> None:
         )
 
 
-class Bounded(IterDataPipe):
+class Bounded(SameLength):
     """Base of the pipes that hold up to ``max_bytes`` in ``_holder`` while iterated; copies start empty."""
 
     _name: ClassVar[str]
 
     def __init__(self, source: IterDataPipe, max_bytes: float | str) -> None:
         check_source(source, self._name)
-        self.source = source
+        super().__init__(source)
         self.max_bytes = parse_size(max_bytes, "max_bytes")
         self._copies: int | None = None
         self._holder: Any = None
@@ -49,9 +50,6 @@ class Bounded(IterDataPipe):
 
     def _describe(self) -> str:
         return f"{self._name}({format_size(self.max_bytes)})"
-
-    def __len__(self) -> int:
-        return len(self.source)  # type: ignore[arg-type]
 
     def __getstate__(self) -> Any:
         state = {**vars(self), "_holder": None}

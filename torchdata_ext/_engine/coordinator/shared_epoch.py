@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torchdata_ext._engine.replay import DeliveredDigests
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
-from torchdata_ext._engine.scheduling.scheduler import Outcome
+from torchdata_ext._engine.scheduling.interfaces import Outcome
 from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._stages.epoch import Epoch
 

@@ -89,7 +89,7 @@ class Supervisor:
         worker.begun, replay = True, self._source(worker).join(worker)
         if replay is None:
             return
-        if worker.lacks_state and (obstacle := self._scheduler.cannot_replace()):
+        if worker.lacks_state and (obstacle := self._scheduler.cannot_replace):
             event = f"Worker {worker.slot} died or was stopped since the last epoch began."
             self._scheduler.fail(None, WorkerError(f"{event} {obstacle}"))
             return
@@ -155,7 +155,7 @@ class Supervisor:
         self._source(worker).on_lost(worker)
         if not worker.ready and code is not None and code > 0:
             verdict = "It cannot start."
-        elif obstacle := scheduler.cannot_replace():
+        elif obstacle := scheduler.cannot_replace:
             verdict = obstacle
         elif position != status.NOWHERE and place in self._deadly:
             verdict = "The same item has now killed two workers."
@@ -183,8 +183,8 @@ class Supervisor:
         return max(since, self._timeout_from) + timeout + _START_UP_S * starting
 
     def time_out(self) -> None:
-        living = self._pool.living
-        replayed = self._scheduler.replayed + sum(worker.status.replayed for worker in living)
+        living, feed = self._pool.living, self._scheduler.head_feed
+        replayed = (feed.passed_over if feed else 0) + sum(worker.status.replayed for worker in living)
         if replayed != self._replayed:  # a replay may take long, as long as it moves
             self._replayed, self._timeout_from = replayed, time.monotonic()
             return

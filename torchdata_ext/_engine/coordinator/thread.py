@@ -21,7 +21,7 @@ from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.head_groups import boxed_groups
 from torchdata_ext._engine.processes.pool import WorkerPool
 from torchdata_ext._engine.processes.waker import Waker
-from torchdata_ext._engine.scheduling.budget import Budget
+from torchdata_ext._engine.scheduling.budget import Budget, SizeEstimate
 from torchdata_ext._engine.scheduling.bundles import BundlingScheduler
 from torchdata_ext._engine.scheduling.dispatcher import Dispatcher
 from torchdata_ext._engine.scheduling.feeds import Feed, LocalFeed, RemoteFeed
@@ -58,9 +58,7 @@ class SchedulerThread:
         self.in_flight = 0, 0  # bytes, batches
         self.requests: deque[SharedEpoch] = deque()
         self.closing = Latch()
-        self._context = SchedulerContext(
-            plan, self.pool.workers, self.buffers, self.prefetch, deferred.warn_once
-        )
+        self._serial, self._output = 0, SizeEstimate()
         if isinstance(plan, PooledPlan):
             self._sizer = TaskSizer(plan.tail, plan.workers, settings.timeout is not None)
         self._teardown = EpochTeardown(self.pool, self.waker, plan, settings, deferred, self.closing)
@@ -113,7 +111,7 @@ class SchedulerThread:
         return shared.stopped or bool(self.requests) or self.closing.is_set
 
     def _run_epoch(self, shared: SharedEpoch) -> None:
-        self._context.serial += 1
+        self._serial += 1
         self._budget_bytes = shared.budget_bytes
         held: list[Scheduler] = []  # its batches claim the buffers that workers may write until they end
 
@@ -125,7 +123,7 @@ class SchedulerThread:
             shared.started.set()
             while not self._is_left(shared):
                 self._idle()
-            self._recover(lambda: self._teardown.end_workers(shared, self._context.serial), release_failed)
+            self._recover(lambda: self._teardown.end_workers(shared, self._serial), release_failed)
         finally:
             for worker in self.pool.all:
                 worker.unanswered = 0
@@ -138,24 +136,26 @@ class SchedulerThread:
                 shared.released.set()
 
     def _make_scheduler(self, shared: SharedEpoch) -> Scheduler:
-        plan, context, (epoch, _, digests, sampler) = self._plan, self._context, shared.start
-        budget, publish = Budget(shared.budget_bytes, self._copies), shared.ready.put
+        plan, (epoch, _, digests, sampler) = self._plan, shared.start
+        lasting = plan, self.pool.workers, self.buffers, self.prefetch, self._output, self._deferred.warn_once
+        budget = Budget(shared.budget_bytes, self._copies)
+        context = SchedulerContext(*lasting, self._serial, budget, shared.ready.put)
         if isinstance(plan, TorchPlan):
             assert sampler is not None
-            return TorchScheduler(context, budget, publish, sampler)
+            return TorchScheduler(context, sampler)
         if not isinstance(plan, PooledPlan):
-            dispatcher = Dispatcher(context, budget, self.pool.dismiss_head) if plan.head else None
-            return ReplicaScheduler(context, budget, publish, dispatcher)
+            return ReplicaScheduler(
+                context, Dispatcher(context, self.pool.dismiss_head) if plan.head else None
+            )
         feed: Feed | None = sampler
         if self._head is not None:
             self._head.prepare(epoch)
             items = items_from(self._head.root, digests.skipped * plan.tail.batch_size, epoch.offset)
             name = graph.name(graph.pipes(self._head.root)[-1])
             feed = LocalFeed(boxed_groups(items, plan.tail.batch_size, plan.tail.drop_last, name))
-        if feed is None:
-            start = m.Replay(digests.skipped, digests.expected)
-            feed = RemoteFeed(context.serial, budget, start, "making the items of batch {}")
-        return BundlingScheduler(context, budget, publish, self._sizer, feed, digests.skipped)
+        start = m.Replay(digests.skipped, digests.expected)
+        feed = feed or RemoteFeed(context, start, "making the items of batch {}")
+        return BundlingScheduler(context, self._sizer, feed, digests.skipped)
 
     def _serve(self, shared: SharedEpoch, held: list[Scheduler]) -> None:
         """The event loop of one epoch."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 
+DEEPEST_QUEUE = 16  # tasks for one worker
 _RECENT = 32
 
 

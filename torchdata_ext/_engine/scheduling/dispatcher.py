@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine.scheduling.budget import Budget
 from torchdata_ext._engine.scheduling.feeds import RemoteFeed
 from torchdata_ext._engine.scheduling.interfaces import SchedulerContext
 
@@ -15,17 +14,12 @@ _AHEAD = 8  # items for each worker
 class Dispatcher:
     """Hands the head's items to the replicas that ask for them. A ``ReplicaScheduler`` owns it."""
 
-    def __init__(self, context: SchedulerContext, budget: Budget, restart_head: Callable[[], None]) -> None:
-        self._context, self._budget, self._restart_head = context, budget, restart_head
+    def __init__(self, context: SchedulerContext, restart_head: Callable[[], None]) -> None:
+        self._context, self._budget, self._restart_head = context, context.budget, restart_head
         self._queues: list[deque[m.Group]] = [deque() for _ in range(context.plan.workers)]
         self._assigned = [0] * len(self._queues)  # the items given to each slot's current process
         self.waiting: set[int] = set()  # the slots of the workers that have asked
-        self.passed_over = 0
-        self._start_feed(first=None)
-
-    def _start_feed(self, first: int | None) -> None:
-        start, text = m.Replay(first=first), "making item {} for dispatch"
-        self.feed, self._position = RemoteFeed(self._context.serial, self._budget, start, text), 0
+        self.feed, self._position = RemoteFeed(context, m.Replay(), "making item {} for dispatch"), 0
         self._end: m.Exhausted | Exception | None = None
 
     def dispatch(self) -> Exception | None:
@@ -41,7 +35,7 @@ class Dispatcher:
                 self._queues[slot].append(group)
                 self._budget.charged += group.nbytes
             else:  # the head is replaying for another worker
-                self.passed_over += 1
+                self.feed.passed_over += 1
         for slot in sorted(self.waiting):
             if self._queues[slot] or isinstance(self._end, m.Exhausted):
                 self._context.workers[slot].send(m.DispatchedItems(self._pop(slot, _AHEAD)))
@@ -59,7 +53,6 @@ class Dispatcher:
         """The worker's replacement replays its shard, so the head must make those items again."""
         self.waiting.discard(slot)
         self._pop(slot, len(self._queues[slot]))
-        self._assigned[slot] = 0
-        self.feed.discard()
-        self._start_feed(self.feed.received.first)
+        self._assigned[slot], self._position, self._end = 0, 0, None
+        self.feed.restart()
         self._restart_head()

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import ExceptionWrapper
-from torchdata_ext._engine.scheduling.budget import Budget, SizeEstimate
-from torchdata_ext._engine.scheduling.interfaces import DEEPEST_QUEUE, TaskSource, Worker
+from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE, SizeEstimate
+from torchdata_ext._engine.scheduling.interfaces import SchedulerContext, TaskSource, Worker
 from torchdata_ext._transport.channel import Files
 
 Fed = m.Group | m.Exhausted | Exception
@@ -63,9 +63,10 @@ class _Request(NamedTuple):
 class RemoteFeed(Feed, TaskSource):
     """Asks the head's process for groups, which count against the budget from then on."""
 
-    def __init__(self, serial: int, budget: Budget, start: m.Replay, task_text: str) -> None:
+    def __init__(self, context: SchedulerContext, start: m.Replay, task_text: str) -> None:
         self.received = start  # what a new head process would have to replay
-        self._serial, self._budget, self._task_text = serial, budget, task_text
+        self.passed_over = 0  # groups that were made again only to be dropped, and that no worker counts
+        self._serial, self._budget, self._task_text = context.serial, context.budget, task_text
         self._head: Worker | None = None
         self._size = SizeEstimate()
         self._requests: deque[_Request] = deque()
@@ -92,11 +93,12 @@ class RemoteFeed(Feed, TaskSource):
             head.submit(m.Emit(self._serial, number, None, allowance))
             requests.append(_Request(number, size or 0))
 
-    def discard(self) -> None:
-        """Give the budget back all that this has charged."""
+    def restart(self) -> None:
+        """Give the budget back all that this has charged, and have the next head start from the beginning."""
         self.on_lost(self._head)
         while self._waiting:
             self.take()
+        self.received, self._head, self._end = m.Replay(first=self.received.first), None, None
 
     def join(self, worker: Worker) -> m.Replay | None:
         self._head = worker

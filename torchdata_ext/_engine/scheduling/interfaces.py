@@ -1,18 +1,19 @@
 """What the schedulers need of a worker, and what the event loop needs of them."""
 
 import abc
-import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine.scheduling.budget import SizeEstimate
+from torchdata_ext._engine.errors import FailedBatch
+from torchdata_ext._engine.scheduling.budget import Budget, SizeEstimate
 from torchdata_ext._engine.scheduling.prefetch_depth import PrefetchDepth
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._transport.buffers import Buffer, BufferPool
 from torchdata_ext._transport.channel import Files
+from torchdata_ext._transport.delivery import Delivery
 
-DEEPEST_QUEUE = 16  # tasks for one worker
+Outcome = Delivery | FailedBatch | Exception | m.Exhausted  # what the consumer gets; an Exception is its last
 
 
 class Worker(Protocol):
@@ -60,14 +61,15 @@ class TaskSource(abc.ABC):
         """Fail where the batch that a lost process was on would come."""
 
 
-@dataclasses.dataclass
-class SchedulerContext:
-    """What the schedulers of successive epochs share. The scheduler's thread owns it."""
+class SchedulerContext(NamedTuple):
+    """What one epoch's scheduler works with. The scheduler's thread makes it, and keeps its parts."""
 
     plan: Plan
     workers: Sequence[Worker]  # by slot
     buffers: BufferPool
     prefetch: PrefetchDepth
+    output: SizeEstimate  # of a finished batch's payload
     warn_once: Callable[[str, str], None]
-    serial: int = 0  # of the running epoch, from 1
-    output: SizeEstimate = dataclasses.field(default_factory=SizeEstimate)  # of a finished batch's payload
+    serial: int  # of the epoch, from 1
+    budget: Budget
+    publish: Callable[[Outcome], None]

@@ -8,16 +8,16 @@ items --Load, finishing--> payload                                              
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import ExceptionWrapper, FailedBatch
-from torchdata_ext._engine.scheduling.budget import Budget
+from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE
 from torchdata_ext._engine.scheduling.feeds import Feed, RemoteFeed
-from torchdata_ext._engine.scheduling.interfaces import DEEPEST_QUEUE, SchedulerContext, Worker
-from torchdata_ext._engine.scheduling.scheduler import Outcome, PendingBatch, Scheduler, buffer_sizes
+from torchdata_ext._engine.scheduling.interfaces import SchedulerContext, Worker
+from torchdata_ext._engine.scheduling.scheduler import PendingBatch, Scheduler, buffer_sizes
 from torchdata_ext._engine.scheduling.stragglers import StragglerDetector
 from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
 from torchdata_ext._plan.tail import describe_item
@@ -73,23 +73,11 @@ Pending = PendingLoad | PendingFinish
 class PooledScheduler(Scheduler[PooledBatch]):
     """Cuts each batch into tasks, and gives each task to the worker that has the fewest."""
 
-    def __init__(
-        self,
-        context: SchedulerContext,
-        budget: Budget,
-        publish: Callable[[Outcome], None],
-        sizer: TaskSizer,
-        feed: Feed,
-        first: int = 0,
-    ) -> None:
-        super().__init__(context, budget, publish)
+    def __init__(self, context: SchedulerContext, sizer: TaskSizer, feed: Feed, first: int = 0) -> None:
+        super().__init__(context, feed if isinstance(feed, RemoteFeed) else None)
         self._tail, self._sizer, self._feed, self._index = sizer.tail, sizer, feed, first
         self._tasks: list[deque[Pending | Recalled]] = [deque() for _ in range(context.plan.workers)]
         self._fed_out, self._revision, self._stragglers = False, 0, StragglerDetector()
-
-    @property
-    def head_feed(self) -> RemoteFeed | None:
-        return self._feed if isinstance(self._feed, RemoteFeed) else None
 
     def join(self, worker: Worker) -> m.Replay:
         return m.Replay()

@@ -2,15 +2,13 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import ExceptionWrapper, FailedBatch
-from torchdata_ext._engine.scheduling.budget import Budget
+from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE
 from torchdata_ext._engine.scheduling.dispatcher import Dispatcher
-from torchdata_ext._engine.scheduling.feeds import RemoteFeed
-from torchdata_ext._engine.scheduling.interfaces import DEEPEST_QUEUE, SchedulerContext, Worker
-from torchdata_ext._engine.scheduling.scheduler import Outcome, PendingBatch, Scheduler, buffer_sizes
+from torchdata_ext._engine.scheduling.interfaces import SchedulerContext, Worker
+from torchdata_ext._engine.scheduling.scheduler import PendingBatch, Scheduler, buffer_sizes
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import RowBuffer
 from torchdata_ext._transport.payloads import BufferRange
@@ -27,28 +25,14 @@ class ShardBatch(PendingBatch):
 class ReplicaScheduler(Scheduler[ShardBatch]):
     """Asks each worker in turn for its next batch, as far ahead as the limits allow."""
 
-    def __init__(
-        self,
-        context: SchedulerContext,
-        budget: Budget,
-        publish: Callable[[Outcome], None],
-        dispatcher: Dispatcher | None,
-    ) -> None:
-        super().__init__(context, budget, publish)
+    def __init__(self, context: SchedulerContext, dispatcher: Dispatcher | None) -> None:
+        super().__init__(context, dispatcher.feed if dispatcher else None)
         slots, self._dispatcher, self._index = range(context.plan.workers), dispatcher, 0
         self._rotation = deque(slots)  # the workers that have more, the next one first
         self._tasks: list[deque[ShardBatch]] = [deque() for _ in slots]  # each task makes one batch
         self._asked, self._received = [0] * len(slots), [0] * len(slots)
         self._digests = [0] * len(slots)  # of what has been received
         self._lost_for_good: dict[int, Exception] = {}
-
-    @property
-    def head_feed(self) -> RemoteFeed | None:
-        return self._dispatcher.feed if self._dispatcher else None
-
-    @property
-    def replayed(self) -> int:
-        return self._dispatcher.passed_over if self._dispatcher else 0
 
     def join(self, worker: Worker) -> m.Replay | m.TorchReplay | None:
         needed = worker.slot in self._rotation and worker.slot not in self._lost_for_good

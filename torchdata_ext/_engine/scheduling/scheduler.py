@@ -12,22 +12,19 @@ import abc
 import bisect
 import dataclasses
 from collections import deque
-from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import FailedBatch
-from torchdata_ext._engine.scheduling.budget import Budget
+from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE
 from torchdata_ext._engine.scheduling.feeds import RemoteFeed
-from torchdata_ext._engine.scheduling.interfaces import DEEPEST_QUEUE, SchedulerContext, TaskSource, Worker
+from torchdata_ext._engine.scheduling.interfaces import Outcome, SchedulerContext, TaskSource, Worker
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport import payloads, rows
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES, Buffer, Claim
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import BatchSlice, Delivery, RowBuffer
 from torchdata_ext._transport.payloads import BufferRange, Payload
-
-Outcome = Delivery | FailedBatch | Exception | m.Exhausted  # what the consumer gets; an Exception is its last
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,13 +45,15 @@ _Batch = TypeVar("_Batch", bound=PendingBatch)
 class Scheduler(TaskSource, Generic[_Batch]):
     """The base of each plan's scheduler. The scheduler's thread owns one for each epoch."""
 
-    def __init__(self, context: SchedulerContext, budget: Budget, publish: Callable[[Outcome], None]) -> None:
-        self.context, self.budget = context, budget
+    def __init__(self, context: SchedulerContext, head_feed: RemoteFeed | None) -> None:
+        """``head_feed`` gives the head's process its tasks, if the plan has one."""
+        self.context, self.budget, self.head_feed = context, context.budget, head_feed
+        self.cannot_replace: str | None = None  # why a new worker could not take a dead one's place
         self.done = False  # the end of the epoch, or an error, has been published
         self.failed = False  # it was an error
         self.wake_at = 0.0  # when ``advance`` wants to be called without an event, if ever
         self.refused = 0  # batches that had to wait for the budget
-        self._publish = publish
+        self._publish = context.publish
         self._open: deque[_Batch] = deque()
         self._undispatched: list[_Batch] = []  # by index
         self._published: deque[int] = deque()  # their charges
@@ -73,27 +72,13 @@ class Scheduler(TaskSource, Generic[_Batch]):
     def _exhausted(self) -> bool:
         """Whether no further batch will be opened."""
 
-    @property
-    @abc.abstractmethod
-    def head_feed(self) -> RemoteFeed | None:
-        """What gives the head's process its tasks, if there is one."""
-
     def on_need(self, worker: Worker) -> None:
         """A replica waits for dispatched items."""
-
-    def cannot_replace(self) -> str | None:
-        """Why a new worker could not take a dead one's place, if so."""
-        return None
 
     @property
     def slack_s(self) -> float:
         """For how long replies can go unread without any worker running out of tasks."""
         return 0.0
-
-    @property
-    def replayed(self) -> int:
-        """Items that were made again only to be passed over, and that no worker counts."""
-        return 0
 
     # ---- events
 

@@ -2,8 +2,7 @@
 
 import math
 
-from torchdata_ext._engine.scheduling.budget import SizeEstimate
-from torchdata_ext._engine.scheduling.interfaces import DEEPEST_QUEUE
+from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE, SizeEstimate
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._transport import rows
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES

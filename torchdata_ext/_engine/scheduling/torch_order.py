@@ -4,15 +4,11 @@ A worker's generators run on, so it must make exactly the batches that torch's w
 all that the consumer has read from the sampler, even after a ``break``, and no others.
 """
 
-from collections.abc import Callable
-
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import CANNOT_REBUILD
-from torchdata_ext._engine.scheduling.budget import Budget
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.scheduling.interfaces import SchedulerContext, Worker
 from torchdata_ext._engine.scheduling.replicas import ReplicaScheduler, ShardBatch
-from torchdata_ext._engine.scheduling.scheduler import Outcome
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.payloads import BufferRange
 
@@ -22,23 +18,19 @@ _MOST_LOGGED_BYTES = 8 << 20
 class TorchScheduler(ReplicaScheduler):
     """Gives the sampler's entries to the workers in turn, and logs them while a replay could rebuild one."""
 
-    def __init__(
-        self, context: SchedulerContext, budget: Budget, publish: Callable[[Outcome], None], feed: SamplerFeed
-    ) -> None:
-        super().__init__(context, budget, publish, None)
+    def __init__(self, context: SchedulerContext, feed: SamplerFeed) -> None:
+        super().__init__(context, None)
         self._feed, self._fed_out, self.draining = feed, False, False
         self._entries: dict[int, bytes] = {}  # of the batches that have not come, by index
         self._spare: list[bytes] = []  # entries that a stream which has ended did not use
         # Only in the workers' first epoch do this epoch's entries decide their whole state.
-        self._log: list[list[bytes]] | None = [[] for _ in self._tasks] if context.serial == 1 else None
+        self.cannot_replace = None if context.serial == 1 else CANNOT_REBUILD
+        self._log: list[list[bytes]] = [[] for _ in self._tasks]
         self._logged_bytes = 0
 
     def join(self, worker: Worker) -> m.TorchReplay | None:
-        replay = m.TorchReplay(self._log[worker.slot] if self._log else (), self._digests[worker.slot])
+        replay = m.TorchReplay(self._log[worker.slot], self._digests[worker.slot])
         return None if worker.slot in self._lost_for_good else replay
-
-    def cannot_replace(self) -> str | None:
-        return CANNOT_REBUILD if self._log is None else None
 
     def drain(self) -> None:
         """The consumer has left. Load what it had asked for, and drop it."""
@@ -81,10 +73,10 @@ class TorchScheduler(ReplicaScheduler):
 
     def _remember(self, slot: int, entry: bytes) -> None:
         self._logged_bytes += len(entry)
-        if self._log is not None and self._logged_bytes <= _MOST_LOGGED_BYTES:
+        if self.cannot_replace is None and self._logged_bytes <= _MOST_LOGGED_BYTES:
             self._log[slot].append(entry)
-        else:
-            self._log = None
+        elif self.cannot_replace is None:
+            self.cannot_replace, self._log = CANNOT_REBUILD, [[] for _ in self._tasks]
 
     def _drop(self, slot: int) -> None:
         unused = [self._entries.pop(b.index) for b in self._open if b.slot == slot and b.outcome is None]
