@@ -98,6 +98,8 @@ def nothing_is_left(request):
         yield
         if getattr(request.node, "passed", False) and _held() - before:
             _clear_frames_of(request.function)
+            if request.node.get_closest_marker("torchdata_makes_cycles"):
+                gc.collect()
             assert not _held() - before
     finally:
         gc.enable()

@@ -100,6 +100,7 @@ def test_data_that_fits_is_loaded_once_in_all(make_loader, tmp_path, arguments):
     assert entries == 40 and 4_000_000 < size <= limit == 4_100_000
 
 
+@pytest.mark.torchdata_makes_cycles
 def test_one_cache_serves_other_loaders_and_no_loader(tmp_path):
     load = Logged(tmp_path)
     pipe = numbers(30).shuffle().sharding_filter().cached_map(load, "1MiB")

@@ -207,7 +207,9 @@ class Simulation:
         for worker in self.workers:
             worker.close()
         self.pool.release()
-        vars(self).clear()  # the pool refers back to this simulation
+        # A raised error and the scheduler refer to each other, and so do the pool and this simulation.
+        vars(self.scheduler).clear()
+        vars(self).clear()
 
 
 # ---- the cases

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -159,6 +160,29 @@ class Valued(Samples):
 
 def fork_server_of(loader):
     return psutil.Process(loader.stats().worker_pids[0]).ppid()
+
+
+class NotesItsEndInAChild:
+    def __init__(self, path):
+        self.path, self.pid = path, os.getpid()
+
+    def __del__(self):
+        if os.getpid() != self.pid:
+            self.path.touch()
+
+
+@pytest.mark.parametrize("mode", ["auto", "torch"])
+def test_a_late_fork_server_keeps_the_callers_thread_local_values(tmp_path, mode):
+    """PyAV keeps a scaler in one, and freeing that in a child never returns."""
+    local = threading.local()
+    local.value = NotesItsEndInAChild(tmp_path / "freed")
+    loader = DataLoader(range(200), None, num_workers=2, prefetch_batches=2, mode=mode)
+    batches = iter(loader)
+    assert next(batches) == 0
+    kill(*[fork_server_of(loader)] * (mode == "auto"), *loader.stats().worker_pids)
+    with notices():
+        assert list(batches) == list(range(1, 200))
+    assert not (tmp_path / "freed").exists()
 
 
 def test_a_stopped_fork_server_is_continued():

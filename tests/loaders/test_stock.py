@@ -347,6 +347,7 @@ def test_a_new_epoch_after_a_pause_is_whole(load):
     assert list(loader) == list(range(10))
 
 
+@pytest.mark.torchdata_makes_cycles
 def test_a_break_out_of_a_graph_that_prefetches_in_the_caller(load):
     loader = load(InCaller(numbers(100).sharding_filter()).map(max).prefetch(2))
     for _ in range(3):

@@ -1,5 +1,6 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
+import importlib
 import json
 import re
 import sys
@@ -58,6 +59,17 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
                 assert list(module.pipe)
     finally:
         vars(module).clear()
+
+
+def test_the_architecture_page_names_files_and_methods_that_exist():
+    page, package = (ROOT / "docs/architecture.md").read_text(), ROOT / "torchdata_ext"
+    paths = re.findall(r"`(\w[\w/]*(?:\.py|/))`", page)
+    assert paths and not [path for path in paths if not ((package / path).exists() or (ROOT / path).exists())]
+    places = re.findall(r"`(\w+)\.(\w+)` in `([\w/]+)\.py`", page)
+    assert places
+    for cls, method, path in places:
+        module = importlib.import_module(f"torchdata_ext.{path.replace('/', '.')}")
+        assert method in vars(getattr(module, cls))
 
 
 @EACH_PAGE

@@ -122,6 +122,7 @@ class Where:
 
 
 @pytest.mark.parametrize("kind", ["torch", "stock"])
+@pytest.mark.torchdata_makes_cycles
 def test_other_loaders_share_the_list_and_the_cache(tmp_path, kind):
     shared, log = padded(range(8))[:8], Log(tmp_path / "loads")
     cached = SequenceWrapper(shared).shuffle().sharding_filter().cached_map(Where(shared, log), MIB)

@@ -29,8 +29,8 @@ def plug_holes() -> list[object]:
     makers = [iter(object, None), itertools.count(1000)]  # objects and ints are smaller than any bytes
     makers += [map(bytes, itertools.repeat(n - empty)) for n in range(48, _MAX_SMALL_OBJECT_BYTES + 1, 16)]
     for maker in makers:
-        for filler in itertools.islice(maker, _MAX_FILLERS):
-            fillers.append(filler)
-            if id(filler) % _POOL_BYTES == _POOL_HEADER_BYTES:  # a new pool, so the old ones are full
-                break
+        for first, second in itertools.pairwise(itertools.islice(maker, _MAX_FILLERS)):
+            fillers += first, second
+            if id(first) % _POOL_BYTES == _POOL_HEADER_BYTES and 0 < id(second) - id(first) < 1024:
+                break  # they have begun a new pool, so the old ones are full
     return fillers

@@ -166,8 +166,11 @@ class Engine(NotUserData):
         if error is not None and not counters.complete:
             self._deferred.warn(f"Releasing an epoch failed: {error}")
         self._deferred.flush()
-        if error is not None and counters.complete:
-            raise error
+        try:
+            if error is not None and counters.complete:
+                raise error
+        finally:
+            del error  # or its traceback would hold it, and with it the loader
 
     def close(self) -> None:
         """Stop every process and thread. A later epoch starts new ones."""

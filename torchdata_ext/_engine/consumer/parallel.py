@@ -9,7 +9,13 @@ from typing import Any
 from torchdata_ext._compat.torch_compat import Accelerator
 from torchdata_ext._engine.consumer.pinning import PinMemoryThread
 from torchdata_ext._engine.consumer.runner import STOPPED, Runner
-from torchdata_ext._engine.coordinator.shared_epoch import EpochStart, PinnedBatch, SharedEpoch, Signal
+from torchdata_ext._engine.coordinator.shared_epoch import (
+    EpochStart,
+    Errand,
+    PinnedBatch,
+    SharedEpoch,
+    Signal,
+)
 from torchdata_ext._engine.coordinator.thread import SchedulerThread
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch, with_text_of_traceback
@@ -76,8 +82,8 @@ class ParallelRunner(Runner):
         if self._settings.timeout is not None and ready.empty():
             shared.waiting_since = started
             scheduler.waker.wake()
-        while (entry := ready.get()) is Signal.WARNING:
-            self._deferred.flush()
+        while (entry := ready.get()) is Signal.WARNING or type(entry) is Errand:
+            entry.run() if type(entry) is Errand else self._deferred.flush()
         shared.waiting_since = None
         waited_s = time.monotonic() - started
         counters.note_wait(waited_s)

@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import queue
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from torchdata_ext._engine.replay import DeliveredDigests
@@ -40,6 +41,27 @@ class Latch:
         return self.is_set
 
 
+class Errand:
+    """A call that the scheduler's thread, which owns it, wants the consumer's thread to make."""
+
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._calls, self.done = [call], Latch()
+        self.error: Exception | None = None
+
+    def run(self) -> None:
+        """Make the call, unless another thread has taken it."""
+        try:
+            call = self._calls.pop()
+        except IndexError:
+            return
+        try:
+            call()
+        except Exception as error:
+            self.error = error
+        finally:
+            self.done.set()
+
+
 class Signal(enum.Enum):
     """What the consumer may find among its batches."""
 
@@ -56,7 +78,7 @@ class PinnedBatch(NamedTuple):
     digest: int
 
 
-ReadyQueue: TypeAlias = "queue.SimpleQueue[Outcome | PinnedBatch | Signal]"
+ReadyQueue: TypeAlias = "queue.SimpleQueue[Outcome | PinnedBatch | Signal | Errand]"
 
 
 class EpochStart(NamedTuple):

@@ -10,7 +10,7 @@ from torchdata_ext._engine.errors import WorkerError
 from torchdata_ext._engine.processes import exit_report
 from torchdata_ext._engine.processes.fork_server import Role
 from torchdata_ext._engine.processes.handle import WorkerHandle
-from torchdata_ext._engine.processes.pool import WorkerPool
+from torchdata_ext._engine.processes.pool import RunFork, WorkerPool
 from torchdata_ext._engine.scheduling.interfaces import TaskSource
 from torchdata_ext._engine.scheduling.scheduler import Scheduler
 from torchdata_ext._engine.settings import Settings
@@ -71,7 +71,7 @@ class Supervisor:
     def _source(self, worker: WorkerHandle) -> TaskSource:
         return (self._scheduler.head_feed if worker.role is Role.HEAD else None) or self._scheduler
 
-    def bring_workers_in(self) -> None:
+    def bring_workers_in(self, run_fork: RunFork) -> None:
         """Start and begin workers. At an epoch's start they wait for each other, so a broken one shows."""
         if self._scheduler.done:
             return
@@ -79,7 +79,7 @@ class Supervisor:
             if worker.retiring and worker.alive and not worker.unanswered:
                 self._pool.dismiss([worker])
                 self._counters.restarts += 1
-        self._pool.fill(self._under_way)
+        self._pool.fill(self._under_way, run_fork)
         self._under_way = self._under_way or all(worker.ready for worker in self._pool.all)
         for worker in self._pool.all if self._under_way else ():
             if worker.ready and worker.alive and not worker.begun:

@@ -14,12 +14,12 @@ from collections import deque
 from collections.abc import Callable
 
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine.coordinator.shared_epoch import Latch, SharedEpoch, abandon
+from torchdata_ext._engine.coordinator.shared_epoch import Errand, Latch, SharedEpoch, abandon
 from torchdata_ext._engine.coordinator.supervisor import Supervisor
 from torchdata_ext._engine.coordinator.teardown import EpochTeardown
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.head_groups import boxed_groups
-from torchdata_ext._engine.processes.pool import WorkerPool
+from torchdata_ext._engine.processes.pool import STOP_GRACE_S, WorkerPool
 from torchdata_ext._engine.processes.waker import Waker
 from torchdata_ext._engine.scheduling.budget import Budget, SizeEstimate
 from torchdata_ext._engine.scheduling.bundles import BundlingScheduler
@@ -41,6 +41,7 @@ from torchdata_ext._stages.branch_runner import BranchRunner
 from torchdata_ext._system import heap
 from torchdata_ext._transport.buffers import BufferPool
 
+_ERRAND_CHECK_S = 0.02
 _LONGEST_NAP_S = 0.005
 _MOST_NAPS = 4  # in a row without news, so that workers which are stuck are not polled for ever
 
@@ -164,7 +165,7 @@ class SchedulerThread:
         supervisor = Supervisor(self.pool, scheduler, shared, self._settings, self._deferred)
         self.prefetch.begin_epoch()
         while not self._is_left(shared) or self._must_drain(shared, scheduler):
-            supervisor.bring_workers_in()
+            supervisor.bring_workers_in(lambda fork: self._fork_in_consumer(fork, shared))
             if not shared.started.is_set:
                 shared.started.set()
             now = time.monotonic()
@@ -193,6 +194,21 @@ class SchedulerThread:
                 naps = 0
                 if worker.alive:
                     supervisor.hear(worker, dead)
+
+    def _fork_in_consumer(self, fork: Callable[[], None], shared: SharedEpoch) -> None:
+        """Fork where torch does, unless the consumer has left.
+
+        A child frees the thread-local values of all other threads, and some, such as PyAV's scaler, then
+        wait for ever for threads that the child lacks.
+        """
+        shared.ready.put(errand := Errand(fork))
+        shared.started.set()
+        while not (errand.done.wait(_ERRAND_CHECK_S) or self._is_left(shared)):
+            pass
+        errand.run()
+        errand.done.wait(STOP_GRACE_S)  # an interrupt may have hit the consumer just as it took the call
+        if errand.error is not None:
+            raise errand.error
 
     def _must_drain(self, shared: SharedEpoch, scheduler: Scheduler) -> bool:
         """Torch's persistent workers load all that they were given, also after the consumer has left."""

@@ -3,6 +3,7 @@
 import contextlib
 import select
 import time
+from collections.abc import Callable
 
 from torchdata_ext._engine.errors import CANNOT_REBUILD, WorkerError
 from torchdata_ext._engine.processes.fork_server import ForkServerLost, Role
@@ -15,6 +16,8 @@ from torchdata_ext._plan.plan import Plan, TorchPlan
 STOP_GRACE_S = 5.0  # for a worker to finish its sample and run its finalizers, as under torch
 _FORK_SERVER_TRIES = 5
 _LONGEST_WAIT_S = 86_400.0  # poll takes a 32-bit count of milliseconds
+
+RunFork = Callable[[Callable[[], None]], None]  # calls a function that forks, on the right thread for that
 
 
 class WorkerPool:
@@ -31,7 +34,7 @@ class WorkerPool:
         self._launcher = make_launcher(jobs, method, direct=plan.workers if self._as_torch else 0)
         if self._as_torch and isinstance(self._launcher, ForkLauncher):  # torch forks in the caller's thread
             try:
-                self.fill(mid_epoch=False)
+                self.fill(False, lambda fork: fork())
             except BaseException:
                 self.close()
                 raise
@@ -44,14 +47,15 @@ class WorkerPool:
     def living(self) -> list[WorkerHandle]:
         return [worker for worker in self.all if worker.alive]
 
-    def fill(self, mid_epoch: bool) -> None:
+    def fill(self, mid_epoch: bool, run_fork: RunFork) -> None:
         """Start each process that is missing or dead. They start up side by side."""
         failures = 0
         while (vacancy := self._vacancy()) is not None:
             if isinstance(self._launcher, ForkLauncher) and self._launcher.needs_server:
                 if mid_epoch and self._can_do_without_more():
                     return
-                self._renew(self._launcher, mid_epoch, failures := failures + 1)
+                self._prepare_renewal(self._launcher, mid_epoch, failures := failures + 1)
+                run_fork(self._launcher.renew)
                 continue
             role, slot, old = vacancy
             with contextlib.suppress(ForkServerLost):
@@ -76,8 +80,8 @@ class WorkerPool:
         has_worker = any(worker.alive for worker in self.workers)
         return self._plan.interchangeable and has_worker and (self.head is None or self.head.alive)
 
-    def _renew(self, launcher: ForkLauncher, mid_epoch: bool, failures: int) -> None:
-        """Replace a dead fork server. All workers of one epoch must have the same dataset."""
+    def _prepare_renewal(self, launcher: ForkLauncher, mid_epoch: bool, failures: int) -> None:
+        """Raise if a new fork server would not do. All workers of one epoch must have the same dataset."""
         advice = "The system has probably run out of memory: lower num_workers or memory_budget."
         if failures >= _FORK_SERVER_TRIES:
             raise WorkerError(f"The process that forks the workers died {failures} times in a row. {advice}")
@@ -92,7 +96,6 @@ class WorkerPool:
                     f"since they started, so a new worker cannot finish this epoch. {advice}"
                 )
             self.dismiss(self.living)
-        launcher.renew()
 
     def forget(self, buffer: int) -> None:
         for worker in self.all:
