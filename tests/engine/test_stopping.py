@@ -185,6 +185,38 @@ def test_a_late_fork_server_keeps_the_callers_thread_local_values(tmp_path, mode
     assert not (tmp_path / "freed").exists()
 
 
+class DiesAndThenHangs(Samples):
+    def __getitem__(self, index):
+        if index == 1:
+            wait_until((self.load / "go").exists)
+            if not (self.load / "died").exists():
+                (self.load / "died").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(600)
+        return index
+
+
+def test_the_timeout_holds_after_the_consumer_has_forked_a_server(tmp_path):
+    loader = DataLoader(DiesAndThenHangs(tmp_path, 50), None, num_workers=2, mode="torch", timeout=2)
+    batches = iter(loader)
+    assert next(batches) == 0
+    (tmp_path / "go").touch()
+    wait_until(lambda: len(loader.stats().worker_pids) == 1)
+    with pytest.raises(WorkerError, match="timeout=2"):
+        next(batches)
+
+
+def test_workers_that_died_with_their_server_are_back_when_iter_returns():
+    loader = DataLoader(range(20), None, num_workers=2, persistent_workers=True)
+    list(loader)
+    kill(fork_server_of(loader), loader.stats().worker_pids[0])
+    wait_until(lambda: len(loader.stats().worker_pids) < 2)
+    with notices():
+        batches = iter(loader)
+        assert len(loader.stats().worker_pids) == 2
+        assert list(batches) == list(range(20))
+
+
 def test_a_stopped_fork_server_is_continued():
     loader = DataLoader(range(200), None, num_workers=2, prefetch_batches=2)
     batches = iter(loader)

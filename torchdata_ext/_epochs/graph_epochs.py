@@ -33,6 +33,12 @@ _CANNOT_POOL = "the items before the sharding point cannot be pickled"
 class GraphPass(Pass[GraphPosition]):
     """One epoch of a graph, counted after the caller's own pipes and after the ranks have agreed."""
 
+    one_to_one = False  # the caller's pipes pass the engine's batches on as they are
+
+    def saved_position(self, unused_batches: int) -> GraphPosition:
+        self.is_replayed = not (self.one_to_one and isinstance(self.engine.plan.head, CheapHead))
+        return super().saved_position(unused_batches)
+
     @property
     def only_peeked(self) -> bool:
         return super().only_peeked and not self.position.offset
@@ -130,7 +136,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         position, self._has_started = self._next_position(generator), False
         self._count_epoch()
         current = GraphPass(engine, position)
-        current.is_replayed = not (self._one_to_one and isinstance(engine.plan.head, CheapHead))
+        current.one_to_one = self._one_to_one
         self._current, self.pending = current, None
         lengths = self._agree(position, generator)
         epoch = self._count.numbered(engine.settings.hooks, position.shared, position.local)
@@ -205,7 +211,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         finally:
             if self._caller_is_running and not self.engine.detached:
                 self._caller_is_running = False
-                self.history[-1].local_parts["caller"] = Usage(self._caller.meter.read())
+                for counters in self.history[-1:]:
+                    counters.local_parts["caller"] = Usage(self._caller.meter.read())
                 if self._current is not None:  # this drops the pipes' iterators, and raises if it is used
                     self._current.batches = self.engine.batches()
                 self._caller.end(release=self.engine.settings.between_epochs != "keep")

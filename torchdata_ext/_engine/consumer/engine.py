@@ -29,7 +29,7 @@ _NOT_PINNED = "pin_memory=True, but no accelerator was found, so nothing is pinn
 
 
 class Engine(NotUserData):
-    """Runs one plan for a loader's ``Epochs``, which owns it. It starts nothing before the first epoch."""
+    """Runs one plan for its owner, a ``LoaderIterator`` or ``GraphEpochs``, from the first epoch on."""
 
     def __init__(
         self,

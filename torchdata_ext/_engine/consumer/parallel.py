@@ -57,7 +57,8 @@ class ParallelRunner(Runner):
             raise RuntimeError("The loader's scheduler has stopped. Make a new loader.")
         if self._device is not None:
             self._pinning.append(PinMemoryThread(self._device, shared.ready, scheduler.buffers.returns))
-        shared.started.wait()
+        while (errand := shared.starting.get()) is not None:
+            errand.run()
 
     def _replay(self) -> None:
         count, self._to_replay, digests = self._to_replay, 0, self._shared.start.digests
@@ -79,11 +80,16 @@ class ParallelRunner(Runner):
         _, counters, digests, _ = shared.start
         ready = self._pinning[0].ready if self._pinning else shared.ready
         started = time.monotonic()
-        if self._settings.timeout is not None and ready.empty():
-            shared.waiting_since = started
-            scheduler.waker.wake()
-        while (entry := ready.get()) is Signal.WARNING or type(entry) is Errand:
-            entry.run() if type(entry) is Errand else self._deferred.flush()
+        while True:
+            if self._settings.timeout is not None and ready.empty():
+                shared.waiting_since = shared.waiting_since or time.monotonic()
+                scheduler.waker.wake()
+            if type(entry := ready.get()) is Errand:
+                entry.run()
+            elif entry is Signal.WARNING:
+                self._deferred.flush()
+            else:
+                break
         shared.waiting_since = None
         waited_s = time.monotonic() - started
         counters.note_wait(waited_s)

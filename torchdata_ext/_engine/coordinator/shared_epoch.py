@@ -1,9 +1,10 @@
 """One epoch, as the consumer's thread and the scheduler's thread share it.
 
-They share no lock, so an interrupt at any line of the consumer leaves the scheduler sound. Each field has
-one writer; the consumer wakes the scheduler after it writes.
+They share no lock, so an interrupt at any line of the consumer leaves the scheduler sound. Each write is
+one atomic step, after which the consumer wakes the scheduler.
 """
 
+import contextlib
 import dataclasses
 import enum
 import queue
@@ -48,11 +49,14 @@ class Errand:
         self._calls, self.done = [call], Latch()
         self.error: Exception | None = None
 
+    def take(self) -> Callable[[], None] | None:
+        """The call, for the one thread that asks first."""
+        with contextlib.suppress(IndexError):
+            return self._calls.pop()
+        return None
+
     def run(self) -> None:
-        """Make the call, unless another thread has taken it."""
-        try:
-            call = self._calls.pop()
-        except IndexError:
+        if (call := self.take()) is None:
             return
         try:
             call()
@@ -98,14 +102,14 @@ class SharedEpoch:
     budget_bytes: int
     growth_limit_bytes: int | None
 
-    # The consumer writes these.
+    # From the consumer. The scheduler sets the last two only to drain an epoch that has been left.
     taken: deque[float] = dataclasses.field(default_factory=deque)  # how long it waited for each batch
     waiting_since: float | None = None
     stopped: bool = False
 
-    # The scheduler writes these.
+    # From the scheduler. ``starting`` gets None once the workers are there, and any errands before that.
     ready: ReadyQueue = dataclasses.field(default_factory=queue.SimpleQueue)
-    started: Latch = dataclasses.field(default_factory=Latch)
+    starting: queue.SimpleQueue[Errand | None] = dataclasses.field(default_factory=queue.SimpleQueue)
     released: Latch = dataclasses.field(default_factory=Latch)
     release_error: Exception | None = None
 

@@ -1,4 +1,4 @@
-"""The scheduler's thread. It alone touches the workers, their channels and the buffer pool.
+"""The scheduler's thread. Once it runs, it alone changes the workers, their channels and the buffer pool.
 
     idle --SharedEpoch--> serve until the consumer leaves it --> tear it down --> idle
 
@@ -63,7 +63,7 @@ class SchedulerThread:
         if isinstance(plan, PooledPlan):
             self._sizer = TaskSizer(plan.tail, plan.workers, settings.timeout is not None)
         self._teardown = EpochTeardown(self.pool, self.waker, plan, settings, deferred, self.closing)
-        self._budget_bytes = 0
+        self._budget_bytes, self._drains = 0, isinstance(plan, TorchPlan) and settings.keeps_workers
         self.thread = threading.Thread(target=self._main, name="torchdata_ext scheduler", daemon=True)
         self.thread.start()
 
@@ -76,7 +76,7 @@ class SchedulerThread:
             self.closing.set()
             for shared in list(self.requests):
                 abandon(shared.ready)
-                shared.started.set()
+                shared.starting.put(None)
                 shared.released.set()
             self.pool.close()
             self.buffers.release()
@@ -121,7 +121,7 @@ class SchedulerThread:
 
         try:
             self._recover(lambda: self._serve(shared, held), shared.ready.put)
-            shared.started.set()
+            shared.starting.put(None)
             while not self._is_left(shared):
                 self._idle()
             self._recover(lambda: self._teardown.end_workers(shared, self._serial), release_failed)
@@ -133,7 +133,7 @@ class SchedulerThread:
             try:
                 self._recover(lambda: self._release(shared.start.counters), release_failed)
             finally:
-                shared.started.set()
+                shared.starting.put(None)
                 shared.released.set()
 
     def _make_scheduler(self, shared: SharedEpoch) -> Scheduler:
@@ -164,10 +164,12 @@ class SchedulerThread:
         held.append(scheduler)
         supervisor = Supervisor(self.pool, scheduler, shared, self._settings, self._deferred)
         self.prefetch.begin_epoch()
+        has_started = False
         while not self._is_left(shared) or self._must_drain(shared, scheduler):
             supervisor.bring_workers_in(lambda fork: self._fork_in_consumer(fork, shared))
-            if not shared.started.is_set:
-                shared.started.set()
+            if not has_started:
+                has_started = True
+                shared.starting.put(None)
             now = time.monotonic()
             while shared.taken and not shared.stopped:
                 scheduler.on_taken(now, shared.taken.popleft())
@@ -195,24 +197,29 @@ class SchedulerThread:
                 if worker.alive:
                     supervisor.hear(worker, dead)
 
-    def _fork_in_consumer(self, fork: Callable[[], None], shared: SharedEpoch) -> None:
-        """Fork where torch does, unless the consumer has left.
+    def _fork_in_consumer(self, fork: Callable[[], None], shared: SharedEpoch) -> bool:
+        """Wait until the consumer's thread has called ``fork``. Return False if it leaves instead.
 
         A child frees the thread-local values of all other threads, and some, such as PyAV's scaler, then
         wait for ever for threads that the child lacks.
         """
-        shared.ready.put(errand := Errand(fork))
-        shared.started.set()
+        errand = Errand(fork)
+        shared.starting.put(errand)
+        shared.ready.put(errand)
         while not (errand.done.wait(_ERRAND_CHECK_S) or self._is_left(shared)):
             pass
-        errand.run()
+        if self._drains and not self.closing.is_set:  # no later epoch could rebuild the worker
+            errand.run()
+        elif errand.take():
+            return False
         errand.done.wait(STOP_GRACE_S)  # an interrupt may have hit the consumer just as it took the call
         if errand.error is not None:
             raise errand.error
+        return True
 
     def _must_drain(self, shared: SharedEpoch, scheduler: Scheduler) -> bool:
         """Torch's persistent workers load all that they were given, also after the consumer has left."""
-        if not isinstance(scheduler, TorchScheduler) or self._settings.between_epochs == "restart":
+        if not (self._drains and isinstance(scheduler, TorchScheduler)):
             return False
         for worker in self.pool.workers if scheduler.failed else ():
             worker.lacks_state = True

@@ -1,6 +1,6 @@
 """The process that forks workers.
 
-It is forked once, before the loader starts a thread, and then runs no user code. So a replacement can be
+It is forked by the consumer's thread, as a rule at the start, and runs no user code. So a replacement can be
 forked safely at any time, whatever threads or CUDA state the training process has gained since, and it
 starts from the same state as the worker that it replaces.
 

@@ -1,6 +1,7 @@
 """The worker processes of one loader: start them, wait on all at once, and stop them."""
 
 import contextlib
+import functools
 import select
 import time
 from collections.abc import Callable
@@ -15,9 +16,10 @@ from torchdata_ext._plan.plan import Plan, TorchPlan
 
 STOP_GRACE_S = 5.0  # for a worker to finish its sample and run its finalizers, as under torch
 _FORK_SERVER_TRIES = 5
+_ADVICE = "The system has probably run out of memory: lower num_workers or memory_budget."
 _LONGEST_WAIT_S = 86_400.0  # poll takes a 32-bit count of milliseconds
 
-RunFork = Callable[[Callable[[], None]], None]  # calls a function that forks, on the right thread for that
+RunFork = Callable[[Callable[[], None]], bool]  # calls a function that forks, and says whether it did
 
 
 class WorkerPool:
@@ -34,7 +36,7 @@ class WorkerPool:
         self._launcher = make_launcher(jobs, method, direct=plan.workers if self._as_torch else 0)
         if self._as_torch and isinstance(self._launcher, ForkLauncher):  # torch forks in the caller's thread
             try:
-                self.fill(False, lambda fork: fork())
+                self.fill(False, lambda fork: False)  # no fork server is needed yet
             except BaseException:
                 self.close()
                 raise
@@ -54,8 +56,13 @@ class WorkerPool:
             if isinstance(self._launcher, ForkLauncher) and self._launcher.needs_server:
                 if mid_epoch and self._can_do_without_more():
                     return
-                self._prepare_renewal(self._launcher, mid_epoch, failures := failures + 1)
-                run_fork(self._launcher.renew)
+                if (failures := failures + 1) >= _FORK_SERVER_TRIES:
+                    event = f"The process that forks the workers died {failures} times in a row."
+                    raise WorkerError(f"{event} {_ADVICE}")
+                if not (mid_epoch or self._as_torch) and self._launcher.outdated():
+                    self.dismiss(self.living)
+                if not run_fork(functools.partial(self._renew, self._launcher, mid_epoch)):
+                    return
                 continue
             role, slot, old = vacancy
             with contextlib.suppress(ForkServerLost):
@@ -80,22 +87,18 @@ class WorkerPool:
         has_worker = any(worker.alive for worker in self.workers)
         return self._plan.interchangeable and has_worker and (self.head is None or self.head.alive)
 
-    def _prepare_renewal(self, launcher: ForkLauncher, mid_epoch: bool, failures: int) -> None:
-        """Raise if a new fork server would not do. All workers of one epoch must have the same dataset."""
-        advice = "The system has probably run out of memory: lower num_workers or memory_budget."
-        if failures >= _FORK_SERVER_TRIES:
-            raise WorkerError(f"The process that forks the workers died {failures} times in a row. {advice}")
-        if launcher.outdated():
-            if self._as_torch:
-                raise WorkerError(
-                    f"A worker died, and the dataset has changed since it started. {CANNOT_REBUILD}"
-                )
-            if mid_epoch:
-                raise WorkerError(
-                    "A worker died, and so did the process that forks the workers. The dataset has changed "
-                    f"since they started, so a new worker cannot finish this epoch. {advice}"
-                )
-            self.dismiss(self.living)
+    def _renew(self, launcher: ForkLauncher, mid_epoch: bool) -> None:
+        """Replace a dead fork server. All workers of one epoch must have the same dataset."""
+        if self._as_torch and launcher.outdated():
+            raise WorkerError(
+                f"A worker died, and the dataset has changed since it started. {CANNOT_REBUILD}"
+            )
+        if mid_epoch and not self._as_torch and launcher.outdated():
+            raise WorkerError(
+                "A worker died, and so did the process that forks the workers. The dataset has changed "
+                f"since they started, so a new worker cannot finish this epoch. {_ADVICE}"
+            )
+        launcher.renew()
 
     def forget(self, buffer: int) -> None:
         for worker in self.all:

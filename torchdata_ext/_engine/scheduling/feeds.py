@@ -39,7 +39,7 @@ class LocalFeed(Feed):
 
 
 class SamplerFeed(Feed):
-    """A sampler's entries. The consumer's thread appends to ``groups``, and then calls ``wake``."""
+    """A sampler's entries. The consumer's thread appends them, and the scheduler takes them."""
 
     def __init__(self) -> None:
         self.groups: deque[Fed] = deque()
