@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,12 @@ from torch.utils.data._utils import worker as _worker
 
 # ---- collation
 
+# Torch makes a tensor of each array or NumPy number before it joins them, which for small ones is most work.
+_SMALL_BYTES = 16 << 10
+_ARRAYS, _SCALARS = {np.ndarray, np.memmap}, (np.bool_, np.number, np.object_)
+_COMMON_DTYPES = set(map(np.dtype, "?bBhiqefd"))
+_dtype_and_shape = operator.attrgetter("dtype", "shape")
+
 
 def is_default_collate(fn: object) -> bool:
     """Whether ``fn`` is ``default_collate`` and still treats tensors and containers as torch does."""
@@ -32,8 +39,18 @@ def is_default_collate(fn: object) -> bool:
 
 
 def _stack_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    first = batch[0]
+    is_simple = first.nbytes <= _SMALL_BYTES and first.flags.c_contiguous and first.dtype in _COMMON_DTYPES
+    if is_simple and set(map(type, batch)) <= _ARRAYS and len(set(map(_dtype_and_shape, batch))) == 1:
+        return torch.from_numpy(np.array(batch, order="C")).clone()  # a clone's storage can be resized
     forward = [a.copy() if isinstance(a, np.ndarray) and _needs_copy(a) else a for a in batch]
     return _collate.collate_numpy_array_fn(forward, collate_fn_map=collate_fn_map)
+
+
+def _join_scalars(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    if getattr(batch[0], "dtype", None) in _COMMON_DTYPES and len(set(map(type, batch))) == 1:
+        return torch.from_numpy(np.array(batch, batch[0].dtype)).clone()
+    return _collate.collate_numpy_scalar_fn(batch, collate_fn_map=collate_fn_map)
 
 
 def _needs_copy(array: np.ndarray) -> bool:
@@ -50,6 +67,8 @@ def _stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
 def collate(samples: Any) -> Any:
     """``default_collate``, except that it takes flipped arrays, as shared rows do, and uses no /dev/shm."""
     handlers = {**_collate.default_collate_fn_map, np.ndarray: _stack_arrays, torch.Tensor: _stack_tensors}
+    if handlers.get(_SCALARS) is _collate.collate_numpy_scalar_fn:
+        handlers[_SCALARS] = _join_scalars
     return _collate.collate(samples, collate_fn_map=handlers)
 
 

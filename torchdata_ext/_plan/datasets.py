@@ -1,8 +1,9 @@
 """What a plan knows of torch's datasets, and the pipes that stand for an ``IterableDataset``."""
 
+import functools
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import ConcatDataset, IterDataPipe, Subset, get_worker_info
@@ -14,12 +15,15 @@ from torchdata_ext._plan import graph
 _LOOK_UPS = "__getitem__", "__getitems__"
 
 
-def plain_kind(own: type) -> type | None:
+def _plain_kind(own: type) -> type | None:
     """Subset or ConcatDataset, if this class looks items up as that class of torch's does."""
     for cls in (Subset, ConcatDataset):
         if issubclass(own, cls) and all(getattr(own, n, None) is getattr(cls, n, None) for n in _LOOK_UPS):
             return cls
     return None
+
+
+plain_kind: Callable[[type], type | None] = functools.lru_cache(maxsize=256)(_plain_kind)
 
 
 def is_plain(dataset: Any, cls: type) -> bool:

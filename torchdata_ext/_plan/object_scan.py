@@ -48,7 +48,7 @@ class Derived:
 class UserObjectScan:
     """What the search finds from ``roots``. It holds those objects for as long as its maker holds it."""
 
-    def __init__(self, roots: Iterable[object]) -> None:
+    def __init__(self, roots: Iterable[object], without: Iterable[object] = ()) -> None:
         self.generators: list[AnyGenerator] = []
         self.indirect_generators: list[AnyGenerator] = []  # those behind a module or a library's class
         self.uses_opencv = False  # OpenCV has a global generator, but no object for it
@@ -57,7 +57,7 @@ class UserObjectScan:
         self.parts: set[int] = set()  # the ids of the roots, and of what wrappers hold as their datasets
         self.classes: list[type] = []
         self.derived: list[Derived] = []
-        self.objects: dict[int, Any] = {}  # all that were met, by id
+        self.objects: dict[int, Any] = {id(obj): obj for obj in without}  # all that were met
         self.variables: dict[tuple[int, str], Any] = {}  # the globals and closure cells that hold data
         self.names: set[str] = set()  # every name that those functions use
         self._pending = deque((root, 0) for root in roots)

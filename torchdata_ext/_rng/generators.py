@@ -171,19 +171,14 @@ class SavedStates:
 
     def __init__(self, owned: Sequence[AnyGenerator] = (), with_globals: bool = True) -> None:
         self._globals = (twister.snapshot(), GLOBALS[2].get_state(), _running[0]) if with_globals else None
-        self._owned = {id(generator): (generator, get_state(generator)) for generator in owned}
-
-    def add(self, generator: AnyGenerator) -> None:
-        """Save one more, unless it is saved already."""
-        if id(generator) not in self._owned:
-            self._owned[id(generator)] = generator, get_state(generator)
+        self._owned = [(generator, get_state(generator)) for generator in owned]
 
     def restore(self) -> None:
         if self._globals is not None:
             twisters, torch_state, _running[0] = self._globals
             twister.restore(twisters)
             torch.default_generator.set_state(torch_state)
-        for generator, state in self._owned.values():
+        for generator, state in self._owned:
             set_state(generator, state)
 
     def marks(self) -> tuple[object, ...]:

@@ -1,19 +1,17 @@
 """Everything random that a sample or a batch of a pooled plan can reach, seeded from its position."""
 
-import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._rng import generators, seeding
 from torchdata_ext._rng.generators import AnyGenerator
+from torchdata_ext._rng.owned import OwnedGenerators
 from torchdata_ext._rng.twister import Twisters
 from torchdata_ext._stages import lookups
 from torchdata_ext._stages.epoch import Epoch
-
-_Salted = list[tuple[AnyGenerator, int]]
 
 
 class SampleRandomness:
@@ -26,37 +24,49 @@ class SampleRandomness:
 
     def __init__(self, tail: Tail, in_caller: bool) -> None:
         self._tail, self._twisters = tail, Twisters()
-        self._saved = generators.SavedStates(with_globals=False) if in_caller else None
+        # In the calling process: how to put back each group that was seeded since the last ``restore``.
+        self._undo: dict[OwnedGenerators, Callable[[], None]] | None = {} if in_caller else None
         self._rank, self._ranks = tail.rank or (0, 1)
         self._sample_stream = self._batch_stream = self._first = 0
 
     def find_generators(self, scan: UserObjectScan) -> None:
         places: dict[int, int] = {}
-        self._all = [(g, places.setdefault(generators.state_digest(g), len(places))) for g in scan.generators]
-        self._by_id = {id(generator): (generator, salt) for generator, salt in self._all}
+        salts = (places.setdefault(generators.state_digest(g), len(places)) for g in scan.generators)
+        self._by_id = {id(g): (g, salt) for g, salt in zip(scan.generators, salts, strict=True)}
         self._seed_opencv = sys.modules["cv2"].setRNGSeed if scan.uses_opencv else None
-        self.has_owned = bool(self._all) or scan.uses_opencv
+        self.has_owned = bool(self._by_id) or scan.uses_opencv
         loading = self._tail.loading()
-        self._dataset = lookups.with_parts(loading[0]) if loading and self._all else None
+        self._dataset = lookups.with_parts(loading[0]) if loading and self._by_id else None
         self._of_maps = self._reached(loading[1:] if self._dataset is not None else loading)
-        self._of_batches = self._reached(self._tail.collating())
-        self._of_parts: dict[int, tuple[Any, _Salted]] = {}
+        self._for_samples = self._group(self._of_maps)
+        self._for_batches = self._group(self._reached(self._tail.collating()))
+        self._of_classes: dict[type, list[AnyGenerator]] = {}
+        self._for_parts: dict[int, tuple[Any, OwnedGenerators]] = {}
 
-    def _reached(self, roots: Sequence[Any]) -> _Salted:
-        found = UserObjectScan(roots).generators if self._all else ()
-        return [self._by_id[id(generator)] for generator in found if id(generator) in self._by_id]
+    def _reached(self, roots: Sequence[Any], without: Iterable[object] = ()) -> list[AnyGenerator]:
+        return UserObjectScan(roots, without).generators if self._by_id and roots else []
+
+    def _group(self, found: Iterable[AnyGenerator]) -> OwnedGenerators:
+        return OwnedGenerators([self._by_id[key] for key in set(map(id, found)) if key in self._by_id])
+
+    def _group_of_part(self, part: Any) -> OwnedGenerators:
+        """What a sample of this part of a concatenation can reach. Each class is searched only once."""
+        if (cls := type(part)) not in self._of_classes:
+            self._of_classes[cls] = self._reached([cls])
+        return self._group([*self._reached([part], [cls]), *self._of_classes[cls], *self._of_maps])
 
     def unknown_generators(self) -> list[AnyGenerator]:
         """Those that the user's code has made while it loaded, and that nothing reseeds."""
         return [g for g in UserObjectScan(self._tail.roots()).generators if id(g) not in self._by_id]
 
-    def begin(self, epoch: Epoch) -> None:
+    def begin(self, epoch: Epoch, has_hooks: bool) -> None:
         """Take the epoch's seeds, and seed everything for its ``set_epoch`` hooks."""
         seed = (epoch.shared if self._tail.rank else epoch.local)[0]
         self._sample_stream = seeding.mix(seed, seeding.SAMPLES)
         self._batch_stream = seeding.mix(seed, seeding.BATCHES)
         self._first = epoch.offset + self._rank
-        self._seed(self._all, self._seed_globals(self._batch_stream, -1))
+        if has_hooks:
+            self._seed(OwnedGenerators([*self._by_id.values()]), self._seed_globals(self._batch_stream, -1))
 
     def in_turn(self, position: int, count: int) -> Iterator[int]:
         """Seed the global generators for each of these samples as it is reached, and give its seed."""
@@ -66,42 +76,41 @@ class SampleRandomness:
 
     def seed_owned(self, index: Any, seed: int) -> None:
         """Seed a sample's other generators: of a concatenation's, only those of the part with this index."""
-        if self._dataset is not None:
+        if self._dataset is None:
+            return self._seed(self._for_samples, seed)
+        try:
+            part = lookups.part_of(self._dataset, index)
+        except (LookupError, TypeError, ValueError):  # the look-up will raise it again
             part = self._dataset
-            with contextlib.suppress(LookupError, TypeError, ValueError):  # the look-up will raise it again
-                part = lookups.part_of(part, index)
-            if id(part) not in self._of_parts:
-                self._of_parts[id(part)] = part, self._reached([part])
-            self._seed(self._of_parts[id(part)][1], seed)
-        self._seed(self._of_maps, seed)
+        if id(part) not in self._for_parts:
+            self._for_parts[id(part)] = part, self._group_of_part(part)
+        return self._seed(self._for_parts[id(part)][1], seed)
 
     def seed_chunk(self, indices: list[Any], position: int) -> None:
         """Seed everything for one call of ``__getitems__``."""
         seed = self._seed_globals(~self._sample_stream, position)
-        for index in indices if self.has_owned else ():
+        for index in indices[: 1 if self._dataset is None else None] if self.has_owned else ():
             self.seed_owned(index, seed)
 
     def seed_batch(self, number: int) -> None:
-        self._seed(self._of_batches, self._seed_globals(self._batch_stream, number))
+        self._seed(self._for_batches, self._seed_globals(self._batch_stream, number))
 
     def _seed_globals(self, stream: int, position: int) -> int:
         seed = seeding.mix(stream, self._first + position * self._ranks)
         generators.seed_globals(seed)
         return seed
 
-    def _seed(self, owned: _Salted, seed: int) -> None:
-        for generator, salt in owned:
-            if self._saved is not None:
-                self._saved.add(generator)
-            generators.reseed(generator, seeding.mix(seed, salt))
+    def _seed(self, owned: OwnedGenerators, seed: int) -> None:
+        if self._undo is not None and owned not in self._undo and self._by_id:
+            self._undo[owned] = owned.save()
+        owned.seed(seed)
         if self._seed_opencv is not None:
             self._seed_opencv(seed >> 33)
 
     def restore(self) -> None:
         """In the calling process, put back the user's generators that were seeded since the last call."""
-        if self._saved is not None and self._all:
-            self._saved.restore()
-            self._saved = generators.SavedStates(with_globals=False)
+        while self._undo:  # the last first, since groups may share generators
+            self._undo.popitem()[1]()
 
     def release(self) -> None:
         self._twisters = Twisters()

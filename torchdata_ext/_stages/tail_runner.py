@@ -8,11 +8,12 @@ from typing import Any
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._plan.tail import Stage, Tail, apply_stages, stage_error
-from torchdata_ext._stages import worker_setup
+from torchdata_ext._stages import draw_analysis, tables, worker_setup
 from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.hooks import Hooks
 from torchdata_ext._stages.meter import Meter, Timer
 from torchdata_ext._stages.randomness import SampleRandomness
+from torchdata_ext._transport.items import all_ints
 
 
 class TailRunner:
@@ -20,7 +21,7 @@ class TailRunner:
 
     def __init__(self, tail: Tail, worker: int | None = None) -> None:
         """``worker`` is None in the calling process."""
-        self.tail, self.meter = tail, Meter()
+        self.tail, self.meter, self._in_worker = tail, Meter(), worker is not None
         if tail.setup is not None and worker is not None:
             worker_setup.set_up(tail.setup, worker)
         self.randomness = SampleRandomness(tail, in_caller=worker is None)
@@ -38,6 +39,9 @@ class TailRunner:
         if tail.stacks:
             joiner = self._timed([Stage("collate(default_collate)", torch_compat.collate)])
         self._batch_stages = joiner + self._timed(tail.batch_stages)
+        only_looks_up = tail.stacks and len(tail.item_stages) == len(stages) == 1
+        self._table = tables.dataset_of(stages[0].fn) if only_looks_up else None
+        self._samples_draw = self._batches_draw = True
 
     def _scan_objects(self) -> None:
         self.scan = UserObjectScan(self.tail.roots())
@@ -49,13 +53,26 @@ class TailRunner:
 
     def begin(self, epoch: Epoch) -> None:
         self.meter.reset()
-        self.randomness.begin(epoch)
+        self.randomness.begin(epoch, bool(self.scan.with_epochs))
         try:
             called = self._hooks.set_epoch(epoch.number, epoch.hooks)
         finally:
             self.randomness.restore()
         if called:
             self._scan_objects()  # a hook may have made generators, or exchanged a dataset's parts
+        self._samples_draw = self._many is not None or draw_analysis.may_draw(self.tail.loading())
+        self._batches_draw = self.tail.batcher is not None and not self.tail.only_joins
+
+    def may_draw(self, items: Iterable[Any]) -> bool:
+        """Whether making a batch of these items may draw a random number."""
+        return self._batches_draw or self.randomness.has_owned or not self._needs_no_seeds(items)
+
+    def _needs_no_seeds(self, items: Iterable[Any]) -> bool:
+        return not self._samples_draw and type(items) is list and all_ints(items)
+
+    def select(self, items: Iterable[Any]) -> tables.Selection | None:
+        """These items' rows, if the dataset is only tensors and default collation follows."""
+        return tables.select(self._table, items) if self._table is not None and type(items) is list else None
 
     def release(self) -> None:
         self.randomness.release()
@@ -71,8 +88,13 @@ class TailRunner:
         if not stages:
             yield from values
             return
-        for item, value, seed in zip(items, values, randomness.in_turn(position, count)):  # noqa: B905
-            if randomness.has_owned:
+        seeds: Iterable[int] = randomness.in_turn(position, count)
+        if not (has_owned := randomness.has_owned) and self._needs_no_seeds(items):
+            if self._in_worker:  # should the proof ever be wrong, tasks still get different numbers
+                next(randomness.in_turn(position, 1))
+            seeds = range(count)
+        for item, value, seed in zip(items, values, seeds):  # noqa: B905
+            if has_owned:
                 randomness.seed_owned(item, seed)
             for name, timer in stages:
                 started = perf_counter()
@@ -82,6 +104,20 @@ class TailRunner:
                     raise stage_error(name, "item", item) from error
                 timer.seconds += perf_counter() - started
             yield value
+
+    def all_samples(self, items: Iterable[Any], position: int, count: int) -> list[Any]:
+        """As ``samples``, in a plainer loop where there is one stage and nothing to seed."""
+        if len(self._item_stages) != 1 or self.randomness.has_owned or not self._needs_no_seeds(items):
+            return list(self.samples(items, position, count))
+        ((name, timer),), started, samples = self._item_stages, perf_counter(), []
+        function = timer.func
+        for item in items:
+            try:
+                samples.append(function(item))
+            except (Exception, SystemExit) as error:
+                raise stage_error(name, "item", item) from error
+        timer.seconds += perf_counter() - started
+        return samples
 
     def _fetched(self, many: list[Stage], items: list[Any], position: int) -> Iterator[Any]:
         grain = self.tail.grain
@@ -94,10 +130,12 @@ class TailRunner:
         """Make batch number ``index`` of its samples."""
         if self.tail.batcher is None:
             return samples[0]
-        self.randomness.seed_batch(index)
+        if self._batches_draw:
+            self.randomness.seed_batch(index)
         return apply_stages(self._batch_stages, samples, "batch", index)
 
     def transform(self, collated: Any, index: int) -> Any:
         """As ``join``, for a batch that is collated already."""
-        self.randomness.seed_batch(index)
+        if self._batches_draw:
+            self.randomness.seed_batch(index)
         return apply_stages(self._batch_stages[1:], collated, "batch", index)

@@ -1,5 +1,6 @@
 """A plan with no workers. It gives the same batches, and leaves the caller's generators as they were."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Iterable, Iterator
@@ -24,6 +25,7 @@ from torchdata_ext._stages.branch_runner import BranchRunner
 from torchdata_ext._stages.tail_runner import TailRunner
 from torchdata_ext._system import heap
 from torchdata_ext._system.usage import ProcessCounters
+from torchdata_ext._transport.items import all_ints
 
 _ACCOUNT_EVERY = 16  # batches
 _END: Any = object()
@@ -123,13 +125,16 @@ class InlineRunner(Runner):
         elif self._runs_user_code:
             items = self._head_items(count)
         else:  # they are copied, as they would be on their way to a worker
-            items = list(map(pipes.copied, itertools.islice(self._results, count)))
+            items = list(itertools.islice(self._results, count))
+            items = items if all_ints(items) else list(map(pipes.copied, items))
             if len(items) < (count if tail.drop_last else 1):
                 raise StopIteration
         self._counters.latest, self._index = self._index, self._index + 1
-        with self._tail_draws:
+        with self._tail_draws if runner.may_draw(items) else contextlib.nullcontext():
             try:
-                samples = list(runner.samples(items, tail.start_of(self._counters.latest, count), count))
+                if (selection := runner.select(items)) is not None:
+                    return runner.transform(selection.batch(), self._counters.latest)
+                samples = runner.all_samples(items, tail.start_of(self._counters.latest, count), count)
                 if len(samples) < (count if tail.drop_last else 1):
                     raise StopIteration
                 if self._runs_user_code:

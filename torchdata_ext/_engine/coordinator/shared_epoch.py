@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+from torchdata_ext._compat.pipes_compat import Raised
 from torchdata_ext._engine.replay import DeliveredDigests
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.scheduling.interfaces import Outcome
@@ -47,7 +48,7 @@ class Errand:
 
     def __init__(self, call: Callable[[], None]) -> None:
         self._calls, self.done = [call], Latch()
-        self.error: Exception | None = None
+        self.raised: Raised | None = None
 
     def take(self) -> Callable[[], None] | None:
         """The call, for the one thread that asks first."""
@@ -61,7 +62,7 @@ class Errand:
         try:
             call()
         except Exception as error:
-            self.error = error
+            self.raised = Raised(error)
         finally:
             self.done.set()
 

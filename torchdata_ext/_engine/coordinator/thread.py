@@ -213,8 +213,8 @@ class SchedulerThread:
         elif errand.take():
             return False
         errand.done.wait(STOP_GRACE_S)  # an interrupt may have hit the consumer just as it took the call
-        if errand.error is not None:
-            raise errand.error
+        if errand.raised is not None:
+            raise errand.raised.take()
         return True
 
     def _must_drain(self, shared: SharedEpoch, scheduler: Scheduler) -> bool:

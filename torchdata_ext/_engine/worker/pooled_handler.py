@@ -86,7 +86,8 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
     def _load_several(self, task: m.LoadSeveral) -> Answer:
         size, limits = self._tail.batch_size, (task.allowance, task.revision, False)
         # Boxed items are left to their own batch, since opening one can fail.
-        samples = self._samples(task.items, task.batch * size) if items.all_ints(task.items) else None
+        in_one_go = items.all_ints(task.items) and self._runner.select(task.items[:1]) is None
+        samples = self._samples(task.items, task.batch * size) if in_one_go else None
         leaves: list[bytes] = []
         others: list[m.Result] = []
         largest, overdue_at = 0, time.monotonic() + _LONGEST_BUNDLE_S
@@ -119,6 +120,11 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
         check, write = host.check, _no_rows if target is None else target.write
         allowance = sys.maxsize if task.allowance is None else task.allowance
         check(base + task.start)
+        selection = self._runner.select(task.items) if samples is None and target is not None else None
+        if selection is not None and target is not None and selection.write(target.fields, task.start):
+            payload = Payload(pickle.dumps([[]] * len(task.items), 5), payloads.NO_BUFFER, [])
+            part = BatchSlice(task.start, len(task.items), payload, frozenset())
+            return m.Loaded(part, plain_bytes or 0, False, None), []
         samples = samples or self._samples(task.items, base + task.start)
         for row in range(task.start, task.start + len(task.items)):
             check(base + row)
