@@ -61,8 +61,8 @@ class Settings:
         for name in ("worker_init_fn", "worker_reset_fn"):
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise TypeError(f"{name}={getattr(self, name)!r} is not callable. Give a function, or None.")
-        self.budget_bytes()
-        self.growth_limit_bytes(caches=False)
+        self.budget_bytes(0)
+        self.growth_limit_bytes(0, caches=False)
         self.fixed_prefetch()
         choice(self.between_epochs, "between_epochs", ["release", "restart", "keep"])
         choice(self.mode, "mode", MODES)
@@ -86,24 +86,25 @@ class Settings:
         depth = self.prefetch_batches
         return None if _is_auto(depth) else count(depth, "prefetch_batches", 1, ", or 'auto'")
 
-    def budget_bytes(self) -> int:
-        """The budget for an epoch that starts now."""
+    def budget_bytes(self, free: float) -> int:
+        """The budget for an epoch that starts with this much of ``free_memory``."""
         if _is_auto(self.memory_budget):
-            return max(1, int(_free_for_this_rank() * _AUTO_BUDGET_SHARE))
+            return max(1, int(free * _AUTO_BUDGET_SHARE))
         return parse_size(self.memory_budget, "memory_budget")
 
-    def growth_limit_bytes(self, caches: bool) -> int | None:
+    def growth_limit_bytes(self, free: float, caches: bool) -> int | None:
         """By how much a worker may grow. A graph that keeps memory on purpose has no automatic limit."""
         if not _is_auto(self.worker_memory_limit):
             limit = self.worker_memory_limit
             return None if limit is None else parse_size(limit, "worker_memory_limit")
         if caches or self.between_epochs == "keep":
             return None
-        share = _free_for_this_rank() * _AUTO_GROWTH_SHARE / max(1, self.num_workers)
+        share = free * _AUTO_GROWTH_SHARE / max(1, self.num_workers)
         return max(_LEAST_AUTO_GROWTH_BYTES, int(share))
 
 
-def _free_for_this_rank() -> float:
+def free_memory() -> float:
+    """This rank's share of the memory that is free now."""
     return resources.memory().available / resources.local_ranks()
 
 

@@ -62,6 +62,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             seed = seeding.mix(seed, ~number) >> 2
         plan = torch_loader.make_plan(loader, settings.mode, seed, ranks.current() or Rank())
         self._watching = Engine(plan, settings, self._deferred, self.history)
+        self._watching.sizer = self.engine.sizer if self.engine else None
         return self._watching
 
     def start(self, loader: DataLoader, settings: Settings, last: LoaderPass | None) -> LoaderPass:

@@ -8,10 +8,12 @@ from typing import Any
 def attributes(obj: object) -> dict[str, Any]:
     """An object's own attributes, without calling any code of its class."""
     found: dict[str, Any] = {}
-    with contextlib.suppress(AttributeError):
+    try:  # noqa: SIM105  (this runs for every object of a scan)
         found.update(object.__getattribute__(obj, "__dict__"))
+    except AttributeError:
+        pass
     for base in type(obj).__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+        for name, slot in vars(base).items() if vars(base).get("__slots__") else ():
             if type(slot) is types.MemberDescriptorType:
                 with contextlib.suppress(AttributeError):
                     found[name] = slot.__get__(obj)

@@ -6,6 +6,7 @@ size of a dataset.
 """
 
 import contextlib
+import enum
 import functools
 import itertools
 import sys
@@ -45,6 +46,36 @@ class Derived:
         raise NotImplementedError
 
 
+class _Kind(enum.Enum):
+    """What a scan does with the instances of a class."""
+
+    OPAQUE = enum.auto()  # data, or a loader
+    GENERATOR = enum.auto()
+    MODULE = enum.auto()
+    CONTAINER = enum.auto()
+    CLASS = enum.auto()
+    SPECIAL = enum.auto()  # it has a hook, or is ``Derived``
+    DATASET = enum.auto()
+    OTHER = enum.auto()
+
+
+def _kind_of(cls: type) -> _Kind:
+    bases: dict[Any, _Kind] = {
+        (np.ndarray, torch.Tensor, DataLoader, NotUserData): _Kind.OPAQUE,
+        GENERATORS: _Kind.GENERATOR,
+        types.ModuleType: _Kind.MODULE,
+        (dict, *_SEQUENCES): _Kind.CONTAINER,
+        type: _Kind.CLASS,
+    }
+    if kind := next((kind for base, kind in bases.items() if issubclass(cls, base)), None):
+        return kind
+    if any(base.__name__ in _LOADERS for base in cls.__mro__):
+        return _Kind.OPAQUE
+    if issubclass(cls, Derived) or hasattr(cls, "set_epoch") or hasattr(cls, "release"):
+        return _Kind.SPECIAL
+    return _Kind.DATASET if issubclass(cls, Dataset) else _Kind.OTHER
+
+
 class UserObjectScan:
     """What the search finds from ``roots``. It holds those objects for as long as its maker holds it."""
 
@@ -66,6 +97,7 @@ class UserObjectScan:
         # What is reached indirectly is visited last, since checkpoints number a sampler's generators.
         self._indirect: list[object] = []
         self._direct = True
+        self._kinds: dict[int, _Kind] = {}  # by the id of a class
         while self._pending or self._indirect:
             if not self._pending:
                 self._pending.extend((obj, 0) for obj in self._indirect)
@@ -88,32 +120,38 @@ class UserObjectScan:
         if cls in ATOMS or id(obj) in self.objects or depth > _DEEPEST:
             return False
         self.objects[id(obj)] = obj
-        if issubclass(cls, (np.ndarray, torch.Tensor, DataLoader, NotUserData)):
+        kind = self._kinds.get(id(cls)) or self._kinds.setdefault(id(cls), _kind_of(cls))
+        if kind is _Kind.OPAQUE:
             return False
-        if issubclass(cls, GENERATORS):
+        if kind is _Kind.GENERATOR:
             if is_own(obj):
                 self.generators.append(obj)
                 self.indirect_generators += [] if self._direct else [obj]
             return True
-        if issubclass(cls, types.ModuleType):
+        if kind is _Kind.MODULE:
             self.uses_opencv |= obj is sys.modules.get("cv2")
             self._indirect += [] if in_library(vars(obj).get("__name__")) else _generators_in(obj)
             return False
-        if issubclass(cls, (dict, *_SEQUENCES)):
+        if kind is _Kind.CONTAINER:
             self._visit(cls, depth + 1)
             return self._visit_elements(obj, depth + 1)
-        if issubclass(cls, type):
+        if kind is _Kind.CLASS:
             return self._visit_class(obj, depth)
-        if any(base.__name__ in _LOADERS for base in cls.__mro__):
-            return False
-        if self._direct:
+        if self._direct and (kind is _Kind.SPECIAL or cls is types.MethodType):
             self._note_hooks(obj)
-        if issubclass(cls, Derived):
+        if kind is _Kind.SPECIAL and issubclass(cls, Derived):
             self.derived.append(obj)
         if cls is types.BuiltinFunctionType and obj.__name__.startswith("rand") and "cv2" in sys.modules:
             self.uses_opencv |= obj is vars(sys.modules["cv2"]).get(obj.__name__)
-        found = callable(obj) or issubclass(cls, (Dataset, Sampler))
-        for part in self._function_parts(obj) if cls is types.FunctionType else _parts(obj):
+        own = attributes(obj)
+        if self._direct:
+            only_wraps = graph.is_pipe(obj) and in_library(cls.__module__)
+            for name in own if only_wraps else own.keys() & _PART_NAMES:
+                self._note_parts(own[name])
+        found = callable(obj) or kind is _Kind.DATASET or issubclass(cls, (Dataset, Sampler))
+        for part in self._function_parts(obj) if cls is types.FunctionType else _parts(obj, own):
+            if type(part) in ATOMS:
+                continue
             if graph.is_pipe(part):  # later, and from the top: a graph can be deeper than any object
                 self._pending.append((part, 0))
             else:
@@ -151,10 +189,6 @@ class UserObjectScan:
             self.hooked.append(owner)
         if set_epoch_calls.has_set_epoch(obj):
             self.with_epochs.append(obj)
-        own = attributes(obj)
-        only_wraps = graph.is_pipe(obj) and in_library(type(obj).__module__)
-        for name in own if only_wraps else own.keys() & _PART_NAMES:
-            self._note_parts(own[name])
 
     def _function_parts(self, fn: types.FunctionType) -> Iterator[Any]:
         yield from (fn.__defaults__, *(fn.__kwdefaults__ or {}).values(), *vars(fn).values())
@@ -214,7 +248,7 @@ def _generators_in(namespace: Any) -> list[Any]:
     return [value for value in list(vars(namespace).values()) if issubclass(type(value), GENERATORS)]
 
 
-def _parts(obj: Any) -> Iterable[Any]:
+def _parts(obj: Any, own: dict[str, Any]) -> Iterable[Any]:
     cls = type(obj)
     if cls is types.MethodType:
         return obj.__self__, obj.__func__
@@ -224,4 +258,4 @@ def _parts(obj: Any) -> Iterable[Any]:
         return [obj.__func__]
     if cls is functools.partial:
         return obj.func, obj.args, obj.keywords
-    return *attributes(obj).values(), cls
+    return *own.values(), cls

@@ -20,6 +20,7 @@ State = Any  # of one generator, in the form that its own class uses
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 GLOBALS = (random_compat.PYTHON, random_compat.NUMPY, torch.default_generator)
+_GLOBAL_IDS = frozenset(map(id, GLOBALS))
 _INT64 = (1 << 63) - 1  # torch draws from a seed's low 32 bits, and a sample may return ``initial_seed()``
 
 # What ``rng()`` gives: None outside the user's loading code, else a seed, or the generator once it is made.
@@ -48,7 +49,7 @@ def is_own(value: object) -> bool:
     """Whether this is a generator that can be seeded, and not a global one."""
     cls = type(value)
     seedable = issubclass(cls, GENERATORS) and not issubclass(cls, random.SystemRandom)
-    return seedable and not any(value is generator for generator in GLOBALS)
+    return seedable and id(value) not in _GLOBAL_IDS
 
 
 # ---- seeding

@@ -21,7 +21,8 @@ _TWISTER_WORDS = 624
 _HALF = np.uint64(32)
 
 
-def _factors(salts: Sequence[int], each: int) -> np.ndarray:
+@functools.lru_cache(maxsize=64)
+def _factors(salts: tuple[int, ...], each: int) -> np.ndarray:
     """A row of odd numbers for each salt. The hash is applied twice, or the rows would be shifted copies."""
     numbers = np.array(salts, np.uint64)[:, None] * np.uint64(each) + np.arange(each, dtype=np.uint64)
     return seeding.mix_all(each, seeding.mix_all(0, numbers)) | np.uint64(1)
@@ -31,21 +32,25 @@ class OwnedGenerators:
     """Generators of the user's that are always seeded together. A ``SampleRandomness`` owns it."""
 
     def __init__(self, salted: Sequence[Salted]) -> None:
-        places = [(random_compat.state_place(generator), generator, salt) for generator, salt in salted]
+        # Salts are counted anew within the group, so that the parts of a dataset share their factors.
+        ranks = {salt: rank for rank, salt in enumerate(sorted({salt for _, salt in salted}))}
+        self._mask = seeding.mix(0, min(ranks, default=0))
+        places = [(random_compat.state_place(g), g, ranks[salt]) for g, salt in salted]
         self._others = [(generator, salt) for place, generator, salt in places if place is None]
         self._places = [place for place, _, _ in places if place]  # they keep that memory alive
         self._pythons = [g for place, g, _ in places if place and isinstance(g, random.Random)]
         self._flags = np.array([at for place in self._places for at in place.flags], np.intp)
         pcgs = [(place, salt) for place, _, salt in places if place and not place.is_twister]
         self._pcg_words = np.array([place.words + n for place, _ in pcgs for n in range(4)], np.intp)
-        self._pcg_factors = _factors([salt for _, salt in pcgs], 4).ravel() if pcgs else None
+        self._pcg_factors = _factors(tuple(salt for _, salt in pcgs), 4).ravel() if pcgs else None
         twisters = [(place, salt) for place, _, salt in places if place and place.is_twister]
         self._keys = np.array([place.words for place, _ in twisters], np.intp)
         self._positions = np.array([place.position for place, _ in twisters], np.intp)
-        self._key_factors = _factors([s for _, s in twisters], _TWISTER_WORDS // 2) if twisters else None
+        self._key_factors = _factors(tuple(s for _, s in twisters), _TWISTER_WORDS // 2) if twisters else None
 
     def seed(self, seed: int) -> None:
         """``seed`` must be well mixed."""
+        seed ^= self._mask
         if self._places:
             odd = np.uint64(seed | 1)  # a PCG's increment must be odd
             if self._pcg_factors is not None:

@@ -60,12 +60,13 @@ class TailRunner:
             self.randomness.restore()
         if called:
             self._scan_objects()  # a hook may have made generators, or exchanged a dataset's parts
-        self._samples_draw = self._many is not None or draw_analysis.may_draw(self.tail.loading())
+        known = self._many is not None or self.randomness.has_owned
+        self._samples_draw = known or draw_analysis.may_draw(self.tail.loading())
         self._batches_draw = self.tail.batcher is not None and not self.tail.only_joins
 
     def may_draw(self, items: Iterable[Any]) -> bool:
         """Whether making a batch of these items may draw a random number."""
-        return self._batches_draw or self.randomness.has_owned or not self._needs_no_seeds(items)
+        return self._batches_draw or not self._needs_no_seeds(items)
 
     def _needs_no_seeds(self, items: Iterable[Any]) -> bool:
         return not self._samples_draw and type(items) is list and all_ints(items)
@@ -89,7 +90,8 @@ class TailRunner:
             yield from values
             return
         seeds: Iterable[int] = randomness.in_turn(position, count)
-        if not (has_owned := randomness.has_owned) and self._needs_no_seeds(items):
+        has_owned = randomness.has_owned
+        if self._needs_no_seeds(items):
             if self._in_worker:  # should the proof ever be wrong, tasks still get different numbers
                 next(randomness.in_turn(position, 1))
             seeds = range(count)
@@ -107,7 +109,7 @@ class TailRunner:
 
     def all_samples(self, items: Iterable[Any], position: int, count: int) -> list[Any]:
         """As ``samples``, in a plainer loop where there is one stage and nothing to seed."""
-        if len(self._item_stages) != 1 or self.randomness.has_owned or not self._needs_no_seeds(items):
+        if len(self._item_stages) != 1 or not self._needs_no_seeds(items):
             return list(self.samples(items, position, count))
         ((name, timer),), started, samples = self._item_stages, perf_counter(), []
         function = timer.func

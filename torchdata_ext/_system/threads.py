@@ -1,6 +1,7 @@
 """Limits a worker to one thread in each native pool, and keeps it from preempting the training thread."""
 
 import contextlib
+import functools
 import os
 import sys
 
@@ -26,6 +27,16 @@ def never_preempt() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+@functools.lru_cache(maxsize=1)
+def _pools(modules: int) -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController()
+
+
+def find_native_pools() -> threadpoolctl.ThreadpoolController:
+    """The search takes 10 ms, so it is repeated only after an import, and forked workers inherit it."""
+    return _pools(len(sys.modules))
+
+
 def limit_native_pools() -> None:
     """Limit the pools that are loaded and, through the environment, those loaded later.
 
@@ -35,7 +46,7 @@ def limit_native_pools() -> None:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "True")  # otherwise calling two OpenMP runtimes aborts
-    loaded = threadpoolctl.ThreadpoolController()
+    loaded = find_native_pools()
     for pool, names in _VARIABLES.items():
         if any(os.environ.get(name, "1") != "1" for name in names):
             continue
@@ -44,3 +55,7 @@ def limit_native_pools() -> None:
             loaded.limit(limits=1, user_api=pool)
         elif "cv2" in sys.modules:
             sys.modules["cv2"].setNumThreads(0)
+    # Setting OpenBLAS's count after a fork starts all its threads again, and each spins for 50 ms.
+    for library in loaded.select(internal_api="openblas").lib_controllers:
+        if library.num_threads == 1 and hasattr(library.dynlib, "blas_thread_shutdown_"):
+            library.dynlib.blas_thread_shutdown_()

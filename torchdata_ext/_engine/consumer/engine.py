@@ -12,12 +12,14 @@ from torchdata_ext._engine.consumer.inline import InlineRunner
 from torchdata_ext._engine.consumer.parallel import ParallelRunner
 from torchdata_ext._engine.consumer.runner import NOT_STARTED, STOPPED, Runner
 from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
+from torchdata_ext._engine.coordinator.thread import Experience
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import CannotPool, FailedBatch
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.replay import DeliveredDigests
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
-from torchdata_ext._engine.settings import Settings
+from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
+from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._engine.stats import EpochCounters, Stats
 from torchdata_ext._plan.object_scan import NotUserData
 from torchdata_ext._plan.plan import Plan, PooledPlan, TorchPlan
@@ -25,6 +27,7 @@ from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.hooks import HookPolicy
 from torchdata_ext._system.sizes import format_size
 
+_BRIEF_EPOCH_S = 2.0
 _NOT_PINNED = "pin_memory=True, but no accelerator was found, so nothing is pinned."
 
 
@@ -44,6 +47,7 @@ class Engine(NotUserData):
         self._deferred, self._history = deferred, history
         self._caller_roots, self._without_pooling = caller_roots, without_pooling
         self.current: EpochStart | None = None  # the latest epoch
+        self.sizer: TaskSizer | None = None  # the latest workers', which the next ones start from
         self._runner: Runner | None = None
         self._pid, self._interrupted = os.getpid(), False
         self.plan = plan
@@ -108,10 +112,20 @@ class Engine(NotUserData):
             # Under mode="torch", torch's own iterator gives this warning.
             if self.settings.pin_memory and device is None and not isinstance(self.plan, TorchPlan):
                 self._deferred.warn_once("pin", _NOT_PINNED)
-            kind = ParallelRunner if self.plan.workers else InlineRunner
-            self._runner = kind(self.plan, self.settings, self._deferred, device)
+            given = self.plan, self.settings, self._deferred, device
+            self._runner = (
+                ParallelRunner(*given, self._experience()) if self.plan.workers else InlineRunner(*given)
+            )
         self._runner.begin(start)
         self._deferred.flush()
+
+    def _experience(self) -> Experience:
+        earlier, self.sizer = self.sizer, None
+        if isinstance(self.plan, PooledPlan):
+            self.sizer = TaskSizer(self.plan.tail, self.plan.workers, self.settings.timeout is not None)
+            self.sizer.learn_from(earlier or self.sizer)
+        brief = any(last.complete and last.seconds < _BRIEF_EPOCH_S for last in self._history[-2:-1])
+        return Experience(self.sizer, brief)
 
     def batches(self) -> Iterator[Any]:
         """The latest epoch's batches. Unlike a generator, this can still be asked after it has raised."""
@@ -177,6 +191,8 @@ class Engine(NotUserData):
         if self.detached:
             return
         try:
+            if self._runner is not None:
+                self._runner.prepare_to_close()
             self.end()
         finally:
             self._close_runner()
@@ -207,7 +223,5 @@ class Engine(NotUserData):
             return ""
         settings, depth = self.settings, self.settings.fixed_prefetch()
         batches = f"{depth} batches" if depth else "the fewest batches that keep the consumer fed"
-        return (
-            f"\nIn flight: at most {format_size(self.stats().memory_budget or settings.budget_bytes())} "
-            f"and {batches}.\nBetween epochs: {settings.between_epochs}."
-        )
+        budget = format_size(self.stats().memory_budget or settings.budget_bytes(free_memory()))
+        return f"\nIn flight: at most {budget} and {batches}.\nBetween epochs: {settings.between_epochs}."

@@ -16,12 +16,12 @@ from torchdata_ext._engine.coordinator.shared_epoch import (
     SharedEpoch,
     Signal,
 )
-from torchdata_ext._engine.coordinator.thread import SchedulerThread
+from torchdata_ext._engine.coordinator.thread import Experience, SchedulerThread
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch, with_text_of_traceback
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.processes.pool import STOP_GRACE_S
-from torchdata_ext._engine.settings import Settings
+from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._plan.plan import Plan, PooledPlan, TorchPlan
 from torchdata_ext._transport.delivery import Delivery
@@ -33,10 +33,15 @@ class ParallelRunner(Runner):
     _shared: SharedEpoch  # the latest epoch
 
     def __init__(
-        self, plan: Plan, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
+        self,
+        plan: Plan,
+        settings: Settings,
+        deferred: DeferredWarnings,
+        device: Accelerator | None,
+        past: Experience,
     ) -> None:
         super().__init__(plan, settings, deferred, device)
-        self._scheduler = SchedulerThread(plan, settings, deferred, copies=2 if device else 1)
+        self._scheduler = SchedulerThread(plan, settings, deferred, 2 if device else 1, past)
         self._pinning: deque[PinMemoryThread] = deque(maxlen=1)  # the latest epoch's
         # Unlike atexit's, this runs before multiprocessing ends its children, and also in a child.
         self._close = Finalize(self, _close, (self._scheduler, self._pinning), exitpriority=10)
@@ -44,8 +49,9 @@ class ParallelRunner(Runner):
         self._to_replay = 0  # batches of a resumed epoch; only a pooled plan can start after them
 
     def begin(self, start: EpochStart) -> None:
-        settings, scheduler = self._settings, self._scheduler
-        shared = SharedEpoch(start, settings.budget_bytes(), settings.growth_limit_bytes(self._plan.caches))
+        settings, scheduler, free = self._settings, self._scheduler, free_memory()
+        growth_limit = settings.growth_limit_bytes(free, self._plan.caches)
+        shared = SharedEpoch(start, settings.budget_bytes(free), growth_limit)
         self._to_replay = 0 if self._pooled else start.digests.skipped
         if start.sampler is not None:
             start.sampler.wake = scheduler.waker.wake
@@ -137,6 +143,10 @@ class ParallelRunner(Runner):
                 self._device.release()
         error, shared.release_error = shared.release_error, None
         return error
+
+    def prepare_to_close(self) -> None:
+        if hasattr(self, "_shared"):
+            self._shared.is_last = True
 
     def close(self) -> None:
         self._close()

@@ -37,6 +37,9 @@ class Runner(abc.ABC):
     def end(self, wait: bool) -> Exception | None:
         """Stop the epoch, and return what releasing it has raised."""
 
+    def prepare_to_close(self) -> None:  # noqa: B027
+        """Say that ``end`` and ``close`` come next."""
+
     def close(self) -> None:
         self.end(wait=True)
 

@@ -105,6 +105,7 @@ class SharedEpoch:
 
     # From the consumer. The scheduler sets the last two only to drain an epoch that has been left.
     taken: deque[float] = dataclasses.field(default_factory=deque)  # how long it waited for each batch
+    is_last: bool = False  # the loader is closed right after it
     waiting_since: float | None = None
     stopped: bool = False
 

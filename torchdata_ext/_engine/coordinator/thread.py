@@ -12,6 +12,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.coordinator.shared_epoch import Errand, Latch, SharedEpoch, abandon
@@ -46,13 +47,23 @@ _LONGEST_NAP_S = 0.005
 _MOST_NAPS = 4  # in a row without news, so that workers which are stuck are not polled for ever
 
 
+class Experience(NamedTuple):
+    """What a loader's earlier workers have shown. Its engine makes it for the next ones."""
+
+    sizer: TaskSizer | None  # for a pooled plan
+    brief: bool  # the last epoch was so short that one more fork would show in its time
+
+
 class SchedulerThread:
     """The event loop of one plan's workers, from their start to their end. A ``ParallelRunner`` owns it."""
 
-    def __init__(self, plan: Plan, settings: Settings, deferred: DeferredWarnings, copies: int) -> None:
+    def __init__(
+        self, plan: Plan, settings: Settings, deferred: DeferredWarnings, copies: int, past: Experience
+    ) -> None:
         self._plan, self._settings, self._deferred, self._copies = plan, settings, deferred, copies
         self._head = BranchRunner(plan.head.branch) if isinstance(plan.head, CheapHead) else None
-        self.pool = WorkerPool(plan, settings.multiprocessing_context)  # it may fork, so no thread exists yet
+        # It may fork, so no thread exists yet.
+        self.pool = WorkerPool(plan, settings.multiprocessing_context, not settings.keeps_workers, past.brief)
         self.waker = Waker()
         self.buffers = BufferPool(self.waker.wake, self.pool.forget)
         self.prefetch = PrefetchDepth(settings.fixed_prefetch(), plan.workers, plan.batches_for_all_workers)
@@ -60,8 +71,7 @@ class SchedulerThread:
         self.requests: deque[SharedEpoch] = deque()
         self.closing = Latch()
         self._serial, self._output = 0, SizeEstimate()
-        if isinstance(plan, PooledPlan):
-            self._sizer = TaskSizer(plan.tail, plan.workers, settings.timeout is not None)
+        self._sizer = past.sizer
         self._teardown = EpochTeardown(self.pool, self.waker, plan, settings, deferred, self.closing)
         self._budget_bytes, self._drains = 0, isinstance(plan, TorchPlan) and settings.keeps_workers
         self.thread = threading.Thread(target=self._main, name="torchdata_ext scheduler", daemon=True)
@@ -124,6 +134,8 @@ class SchedulerThread:
             shared.starting.put(None)
             while not self._is_left(shared):
                 self._idle()
+            if shared.is_last:
+                self.pool.prepare_to_close()
             self._recover(lambda: self._teardown.end_workers(shared, self._serial), release_failed)
         finally:
             for worker in self.pool.all:
@@ -144,7 +156,7 @@ class SchedulerThread:
         if isinstance(plan, TorchPlan):
             assert sampler is not None
             return TorchScheduler(context, sampler)
-        if not isinstance(plan, PooledPlan):
+        if not isinstance(plan, PooledPlan) or self._sizer is None:
             return ReplicaScheduler(
                 context, Dispatcher(context, self.pool.dismiss_head) if plan.head else None
             )

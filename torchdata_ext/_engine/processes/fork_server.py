@@ -9,6 +9,7 @@ The server collects a worker only when asked, so until then the worker's pid can
 
 import contextlib
 import enum
+import gc
 import multiprocessing
 import os
 import signal
@@ -84,16 +85,23 @@ class ForkServer:
         self.close()
         raise ForkServerLost
 
+    def kill(self) -> None:
+        if not self.lost:
+            self._process.kill()
+
     def close(self) -> None:
         if not self.lost:
+            self.kill()
             self._channel.close()
-            self._process.kill()
             multiprocessing_compat.collect(self._process)
 
 
 def _serve(sock: socket.socket, jobs: dict[Role, Job], handlers: Handlers) -> None:
     channel = Channel(sock, blocking=True)
-    _plugs = loop.prepare_fork(handlers)
+    gc.freeze()
+    sock.recv(1, socket.MSG_PEEK)  # a server that is only kept in reserve does no work at all
+    loop.prepare_fork(handlers)
+    _fillers = inherited_pages.plug_holes()
     while True:
         try:
             (verb, value), files = channel.receive()

@@ -18,7 +18,7 @@ from torchdata_ext._engine.worker import loop, worker_signals
 from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._plan.plan import Job
 from torchdata_ext._stages import user_state
-from torchdata_ext._system import forks, inherited_pages
+from torchdata_ext._system import forks, inherited_pages, threads
 from torchdata_ext._transport import codec
 
 
@@ -33,13 +33,15 @@ class Child(NamedTuple):
 class ForkLauncher:
     """Forks workers from a fork server. The ``WorkerPool`` owns it.
 
-    The first ``direct`` workers are forked from this process, as torch's are, and a server is started only
-    for a replacement. That saves its 5 MiB, but it then starts from this process as it is by that time.
+    The first ``direct`` workers are forked from this process, as torch's are, which is quicker. A server for
+    their replacements is then started right after them, or only when it is needed.
     """
 
     def __init__(self, jobs: dict[Role, Job], direct: int) -> None:
         self._jobs, self._direct = jobs, direct
         self._server: ForkServer | None = None
+        self._server_is_used = False
+        self.may_start_server = True  # in mid-epoch, and although the workers that are left would do
         self._look_at_objects() if direct else self.renew()
 
     def _scan(self) -> UserObjectScan:
@@ -50,12 +52,22 @@ class ForkLauncher:
         codec.share_classes((id(cls), cls) for cls in scan.classes)
         self._fingerprint = user_state.fingerprint(scan)
         self._handlers = worker_signals.timer_handlers(scan.names)
+        threads.find_native_pools()
 
     def renew(self) -> None:
         """Start a fork server that has the user's objects as they are now."""
         self._look_at_objects()
+        self.start_server()
+
+    def start_server(self) -> None:
+        self.may_start_server = False
         with worker_signals.blocked():
             self._server = ForkServer(self._jobs, self._handlers)
+
+    def prepare_to_close(self) -> None:
+        """Let a server that has no workers exit while they do."""
+        if self._server is not None and not self._server_is_used:
+            self._server.kill()
 
     @property
     def needs_server(self) -> bool:
@@ -71,7 +83,7 @@ class ForkLauncher:
             inherited_pages.forget_lookups()
             with worker_signals.blocked():
                 return _start("fork", _forked, (sock, self._jobs[role], self._handlers), [])
-        pid = server.fork(role, sock)
+        pid, self._server_is_used = server.fork(role, sock), True
 
         def reap() -> int | None:
             try:
@@ -139,7 +151,7 @@ def _start(
 
 
 def _forked(sock: socket.socket, job: Job, handlers: worker_signals.Handlers) -> None:
-    _plugs = loop.prepare_fork(handlers)
+    loop.prepare_fork(handlers)
     loop.main(sock, job)
 
 

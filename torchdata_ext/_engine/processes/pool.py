@@ -16,6 +16,7 @@ from torchdata_ext._plan.plan import Plan, TorchPlan
 
 STOP_GRACE_S = 5.0  # for a worker to finish its sample and run its finalizers, as under torch
 _FORK_SERVER_TRIES = 5
+_MOST_DIRECT = 8
 _ADVICE = "The system has probably run out of memory: lower num_workers or memory_budget."
 _LONGEST_WAIT_S = 86_400.0  # poll takes a 32-bit count of milliseconds
 
@@ -25,7 +26,8 @@ RunFork = Callable[[Callable[[], None]], bool]  # calls a function that forks, a
 class WorkerPool:
     """A plan's workers, and its head process if it has one. The scheduler's thread owns it."""
 
-    def __init__(self, plan: Plan, method: str | None) -> None:
+    def __init__(self, plan: Plan, method: str | None, for_one_epoch: bool, brief: bool) -> None:
+        """``brief`` says that the last epoch was too short to be worth a fork server in reserve."""
         self.workers: list[WorkerHandle] = []  # by slot; a replacement takes its predecessor's
         self.head: WorkerHandle | None = None
         self.may_have_lost_a_lock = False  # a worker has died or been killed
@@ -33,10 +35,14 @@ class WorkerPool:
         jobs = {Role.WORKER: plan.job}
         if isinstance(plan.head, HeadProcess):
             jobs[Role.HEAD] = plan.head
-        self._launcher = make_launcher(jobs, method, direct=plan.workers if self._as_torch else 0)
-        if self._as_torch and isinstance(self._launcher, ForkLauncher):  # torch forks in the caller's thread
+        # Workers that come from a server share more pages, which matters more if they are many or stay long.
+        direct = self._as_torch or (for_one_epoch and plan.workers <= _MOST_DIRECT)
+        self._launcher = make_launcher(jobs, method, (plan.workers + len(jobs) - 1) * direct)
+        if direct and isinstance(self._launcher, ForkLauncher):
             try:
-                self.fill(False, lambda fork: False)  # no fork server is needed yet
+                self.fill(False, lambda fork: False)
+                if not (self._as_torch or brief):  # the server's 5 MiB would put the peak above torch's
+                    self._launcher.start_server()
             except BaseException:
                 self.close()
                 raise
@@ -54,7 +60,7 @@ class WorkerPool:
         failures = 0
         while (vacancy := self._vacancy()) is not None:
             if isinstance(self._launcher, ForkLauncher) and self._launcher.needs_server:
-                if mid_epoch and self._can_do_without_more():
+                if mid_epoch and not self._launcher.may_start_server and self._can_do_without_more():
                     return
                 if (failures := failures + 1) >= _FORK_SERVER_TRIES:
                     event = f"The process that forks the workers died {failures} times in a row."
@@ -94,9 +100,12 @@ class WorkerPool:
                 f"A worker died, and the dataset has changed since it started. {CANNOT_REBUILD}"
             )
         if mid_epoch and not self._as_torch and launcher.outdated():
+            launcher.may_start_server = False
+            if self._can_do_without_more():
+                return
             raise WorkerError(
-                "A worker died, and so did the process that forks the workers. The dataset has changed "
-                f"since they started, so a new worker cannot finish this epoch. {_ADVICE}"
+                "A worker died, and there is no process left to fork it from. The dataset has changed "
+                f"since the workers started, so a new one cannot finish this epoch. {_ADVICE}"
             )
         launcher.renew()
 
@@ -145,6 +154,10 @@ class WorkerPool:
         code = worker.stop()
         self.may_have_lost_a_lock |= code != 0
         return code
+
+    def prepare_to_close(self) -> None:
+        if isinstance(self._launcher, ForkLauncher):
+            self._launcher.prepare_to_close()
 
     def close(self) -> None:
         try:

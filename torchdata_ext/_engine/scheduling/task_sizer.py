@@ -1,5 +1,7 @@
 """What a pooled plan has learned of its samples, and the size of task that follows from it."""
 
+from __future__ import annotations
+
 import math
 
 from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE, SizeEstimate
@@ -33,6 +35,13 @@ class TaskSizer:
         self._slowest_s = 1e-7
         self._layout: bytes | None = None
         self._unconfirmed = -1  # samples that must still agree before the layout is used; -1 before the first
+
+    def learn_from(self, earlier: TaskSizer) -> None:
+        """Start from what was measured on an earlier epoch's workers."""
+        if earlier.tail.flow() == self.tail.flow() and earlier.tail.batch_size == self.tail.batch_size:
+            self.seconds, self.loose, self.plain = earlier.seconds, earlier.loose, earlier.plain
+            self._slowest_s, self._layout = earlier._slowest_s, earlier._layout
+            self._unconfirmed = earlier._unconfirmed
 
     @property
     def layout(self) -> bytes | None:

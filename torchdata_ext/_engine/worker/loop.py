@@ -26,7 +26,7 @@ from torchdata_ext._plan import set_epoch_calls
 from torchdata_ext._plan.parts import HeadProcess, TorchFetcher
 from torchdata_ext._plan.plan import Job
 from torchdata_ext._plan.tail import Tail
-from torchdata_ext._system import forks, heap, inherited_pages, lifeline, threads
+from torchdata_ext._system import forks, heap, lifeline, threads
 from torchdata_ext._transport.channel import Channel, close_all
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
@@ -40,13 +40,12 @@ def prepare_process() -> None:
     heap.trim()
 
 
-def prepare_fork(handlers: worker_signals.Handlers) -> object:
-    """The same in a fork of the calling process, which keeps these signal handlers. Keep the result alive."""
+def prepare_fork(handlers: worker_signals.Handlers) -> None:
+    """The same in a fork of the calling process, which keeps these signal handlers."""
     gc.freeze()
     prepare_process()
     for number, handler in {**handlers, signal.SIGCHLD: signal.SIG_DFL}.items():
         signal.signal(number, handler)
-    return inherited_pages.plug_holes()
 
 
 def main(sock: socket.socket, job: Job | bytes | None) -> None:
