@@ -27,7 +27,7 @@ def _memory(address: int, size: int) -> memoryview:
 
 def _python_state() -> memoryview | None:
     start = object.__basicsize__
-    if random.Random.__basicsize__ < start + STATE_BYTES:
+    if random.Random.__base__.__basicsize__ < start + STATE_BYTES + 4:  # type: ignore[union-attr]
         return None
     memory = _memory(id(PYTHON) + start, STATE_BYTES)
     *words, position = PYTHON.getstate()[1]
@@ -46,7 +46,7 @@ def _has_gauss_offset() -> int | None:
     state: Any = probe.get_state(legacy=False)
     probe.set_state({**state, "has_gauss": 1, "gauss": spare})
     at = _find(probe, struct.pack("d", spare))
-    return at - 8 if at and _memory(id(probe) + at - 8, 4).cast("i")[0] == 1 else None
+    return at - 8 if at and at % 8 == 0 and _memory(id(probe) + at - 8, 4).cast("i")[0] == 1 else None
 
 
 @functools.cache
@@ -62,7 +62,7 @@ def _offsets(cls: Any) -> tuple[int, int] | None:
     probe.state = {**probe.state, "has_uint32": 1, "uinteger": 0x12345678}
     numbers = b"".join(probe.state["state"][name].to_bytes(16, "little") for name in ("state", "inc"))
     words, flag = _find(probe, numbers), _find(probe, struct.pack("II", 1, 0x12345678))
-    return (words, flag) if words and flag and words % 8 == 0 else None
+    return (words, flag) if words and flag and words % 8 == flag % 8 == 0 else None
 
 
 @functools.lru_cache(maxsize=1)  # which also keeps the memory's owner alive
@@ -79,53 +79,44 @@ PYTHON_STATE = _python_state() if _IS_CPYTHON else None
 _GAUSS_AT = _has_gauss_offset() if _IS_CPYTHON and type(NUMPY) is np.random.RandomState else None
 HAS_GAUSS = _memory(id(NUMPY) + _GAUSS_AT, 4).cast("i") if _GAUSS_AT else None
 
-# ---- writing to many generators at once
+# ---- writing to generators that the user owns
 
-_FIRST_ADDRESS, _ADDRESSES = 8, 1 << 52
-
-
-def _writer(dtype: str, *row: int) -> Any:
-    """``write(indices, values)`` for memory as one array. The array is hidden: printing it would crash."""
-    size = int(dtype[2:])
-    layout = {"shape": (_ADDRESSES // size, *row), "strides": (size,) * (1 + len(row)), "typestr": dtype}
-    interface = {"version": 3, "data": (_FIRST_ADDRESS, False), **layout}
-    return np.asarray(SimpleNamespace(__array_interface__=interface)).__setitem__
-
-
-write_32, write_64, write_keys = _writer("=u4"), _writer("=u8"), _writer("=u4", 624)
+_ADDRESSES = 1 << 52
+_LAYOUT = {"version": 3, "data": (8, False), "shape": (_ADDRESSES // 8,), "typestr": "=u8"}
+# ``write_words(indices, values)`` treats all memory as one array, which is hidden since printing it crashes.
+write_words = np.asarray(SimpleNamespace(__array_interface__=_LAYOUT)).__setitem__
 
 
 class StatePlace(NamedTuple):
-    """Where one generator's state lies, as indices for the three functions above. It keeps that alive."""
+    """Where one generator's state lies. Its holder keeps that memory alive through it."""
 
     owners: tuple[object, ...]
-    is_twister: bool
-    words: int  # a twister's key, for ``write_keys``; or the first of a PCG's four, for ``write_64``
-    position: int  # a twister's, for ``write_32``
-    flags: list[int]  # for ``write_32``; each says that a number is left over from the last draw
+    words: list[int]  # a PCG's four, as indices for ``write_words``
+    flags: list[int]  # likewise; each says that a number is left over from the last draw
+    key: np.ndarray | None  # a twister's 64-bit words, which may cover its position too
+    position: memoryview | None  # a twister's
     memory: list[memoryview]  # all of the state
 
 
 def state_place(generator: Any) -> StatePlace | None:
     """None for a subclass, or a layout that is not known."""
-    cls, flags, memory = type(generator), [], []
-    if PYTHON_STATE is None or _GAUSS_AT is None or id(generator) >= _ADDRESSES:
+    cls, at = type(generator), id(generator)
+    if PYTHON_STATE is None or _GAUSS_AT is None or at >= _ADDRESSES:
         return None
-    if cls is random.Random:
-        bits, is_twister, second = generator, True, id(generator) + object.__basicsize__
-        words = second + 4
-    elif cls in (np.random.Generator, np.random.RandomState):
-        bits = bit_generator(generator) if cls is np.random.RandomState else generator.bit_generator
-        if (offsets := _offsets(bits.__class__)) is None:
-            return None
-        is_twister, (words, second) = type(bits) is np.random.MT19937, (id(bits) + at for at in offsets)
-    else:
+    if cls is random.Random:  # its position comes first, and padding makes the state whole words
+        memory = _memory(at + object.__basicsize__, STATE_BYTES + 4)
+        return StatePlace((generator,), [], [], np.frombuffer(memory, np.uint64), memory.cast("I"), [memory])
+    if cls not in (np.random.Generator, np.random.RandomState):
         return None
-    if not is_twister:
-        flags, memory = [second], [_memory(second, 8)]
-    if cls is np.random.RandomState:
-        flags.append(id(generator) + _GAUSS_AT)
-        memory.append(_memory(flags[-1], 16))
-    memory.append(_memory(min(words, second), STATE_BYTES) if is_twister else _memory(words, 32))
-    first, position, *flags = ((address - _FIRST_ADDRESS) // 4 for address in (words, second, *flags))
-    return StatePlace((generator, bits), is_twister, first // (2 - is_twister), position, flags, memory)
+    bits = generator.bit_generator if cls is np.random.Generator else bit_generator(generator)
+    if (offsets := _offsets(bits.__class__)) is None:
+        return None
+    (first, second), owners = (id(bits) + offset for offset in offsets), (generator, bits)
+    flags = [at + _GAUSS_AT] * (cls is np.random.RandomState)
+    spares = [_memory(flag, 16) for flag in flags]
+    if type(bits) is np.random.MT19937:
+        memory = _memory(first, STATE_BYTES)
+        key, position = np.frombuffer(memory[:-4], np.uint64), memory[-4:].cast("I")
+        return StatePlace(owners, [], [flag // 8 - 1 for flag in flags], key, position, [memory, *spares])
+    words, flags = [first // 8 - 1 + n for n in range(4)], [flag // 8 - 1 for flag in (second, *flags)]
+    return StatePlace(owners, words, flags, None, None, [_memory(first, 32), _memory(second, 8), *spares])

@@ -17,15 +17,12 @@ from torchdata_ext._rng.generators import AnyGenerator
 
 Salted = tuple[AnyGenerator, int]  # generators with equal salts get equal states
 
-_TWISTER_WORDS = 624
-_HALF = np.uint64(32)
+_TWISTER_END = 624  # at this position, a twister mixes its whole key before the next draw
 
 
-@functools.lru_cache(maxsize=64)
-def _factors(salts: tuple[int, ...], each: int) -> np.ndarray:
-    """A row of odd numbers for each salt. The hash is applied twice, or the rows would be shifted copies."""
-    numbers = np.array(salts, np.uint64)[:, None] * np.uint64(each) + np.arange(each, dtype=np.uint64)
-    return seeding.mix_all(each, seeding.mix_all(0, numbers)) | np.uint64(1)
+@functools.lru_cache(maxsize=1024)
+def _factors(salt: int, count: int) -> np.ndarray:
+    return seeding.mix_all(seeding.mix(count, salt), np.arange(count, dtype=np.uint64)) | np.uint64(1)
 
 
 class OwnedGenerators:
@@ -39,28 +36,27 @@ class OwnedGenerators:
         self._others = [(generator, salt) for place, generator, salt in places if place is None]
         self._places = [place for place, _, _ in places if place]  # they keep that memory alive
         self._pythons = [g for place, g, _ in places if place and isinstance(g, random.Random)]
-        self._flags = np.array([at for place in self._places for at in place.flags], np.intp)
-        pcgs = [(place, salt) for place, _, salt in places if place and not place.is_twister]
-        self._pcg_words = np.array([place.words + n for place, _ in pcgs for n in range(4)], np.intp)
-        self._pcg_factors = _factors(tuple(salt for _, salt in pcgs), 4).ravel() if pcgs else None
-        twisters = [(place, salt) for place, _, salt in places if place and place.is_twister]
-        self._keys = np.array([place.words for place, _ in twisters], np.intp)
-        self._positions = np.array([place.position for place, _ in twisters], np.intp)
-        self._key_factors = _factors(tuple(s for _, s in twisters), _TWISTER_WORDS // 2) if twisters else None
+        self._twisters = []
+        words: list[int] = []
+        factors: list[int] = []
+        for place, _, salt in places:
+            if place is not None:
+                words += place.words + place.flags
+                factors += _factors(salt, 4).tolist()[: len(place.words)] + [0] * len(place.flags)
+            if place is not None and place.key is not None and place.position is not None:
+                self._twisters.append((_factors(salt, len(place.key)), place.key, place.position))
+        self._words, self._factors = np.array(words, np.intp), np.array(factors, np.uint64)
+        self._seed = np.zeros((), np.uint64)
 
     def seed(self, seed: int) -> None:
         """``seed`` must be well mixed."""
         seed ^= self._mask
         if self._places:
-            odd = np.uint64(seed | 1)  # a PCG's increment must be odd
-            if self._pcg_factors is not None:
-                random_compat.write_64(self._pcg_words, self._pcg_factors * odd)
-            if self._key_factors is not None:
-                keys = self._key_factors * odd
-                keys ^= keys >> _HALF  # a product's low half is poorly mixed
-                random_compat.write_keys(self._keys, keys.view(np.uint32))
-                random_compat.write_32(self._positions, _TWISTER_WORDS)
-            random_compat.write_32(self._flags, 0)
+            (odd := self._seed)[()] = seed | 1  # a PCG's increment must be odd
+            random_compat.write_words(self._words, self._factors * odd)
+            for factors, key, position in self._twisters:
+                np.multiply(factors, odd, key)
+                position[0] = _TWISTER_END
             for generator in self._pythons:
                 generator.gauss_next = None  # type: ignore[attr-defined]
         for other, salt in self._others:
