@@ -142,7 +142,15 @@ WORKLOADS = {
     "images": Workload(_image, items=8192, batch_size=64, workers=2, step_s=0, epochs=2),
     "jpeg": Workload(_jpeg, items=2048, batch_size=64, workers=2, step_s=0, epochs=2, needs_photo=True),
     "tokens": Workload(_tokens, items=65536, batch_size=32, workers=2, step_s=0, epochs=2),
-    "skewed": Workload(_skewed, items=1600, batch_size=16, workers=8, step_s=0.016, epochs=3),
+    "skewed": Workload(
+        _skewed,
+        items=1600,
+        batch_size=16,
+        workers=8,
+        step_s=0.016,
+        epochs=3,
+        service_arguments={"between_epochs": "prefetch"},
+    ),
     "segmentation": Workload(_segmentation, items=640, batch_size=8, workers=4, step_s=0.01, epochs=8),
     "clips": Workload(
         _clip,

@@ -53,7 +53,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         in_order: bool = True,
         memory_budget: float | str = "auto",
         prefetch_batches: int | Literal["auto"] = "auto",
-        between_epochs: Literal["release", "restart", "keep"] | None = None,
+        between_epochs: Literal["release", "restart", "keep", "prefetch"] | None = None,
         worker_memory_limit: float | str | None = "auto",
         mode: Literal["auto", "pooled", "replicas", "torch"] = "auto",
         max_restarts: int = 3,
@@ -120,6 +120,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         if settings.mode == "torch" and settings.hooks:
             raise ValueError(
                 "hooks=True conflicts with mode='torch', which calls no hooks. Give one of them."
+            )
+        if settings.mode == "torch" and settings.between_epochs == "prefetch":
+            raise ValueError(
+                "between_epochs='prefetch' conflicts with mode='torch', whose workers cannot take back a "
+                "wrong guess. Give one of them."
             )
         keeps = settings.keeps_workers
         if settings.mode == "torch" and self.num_workers and keeps != bool(self.persistent_workers):

@@ -47,8 +47,8 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         memory_budget: The most bytes of batches that are loading or waiting: a number, ``"512MiB"``,
             ``"10%"``, or ``"auto"`` for a quarter of this rank's free memory at each epoch's start.
         prefetch_batches: The most batches that are loading or waiting, for all workers together.
-        between_epochs: ``"release"`` frees buffers and heaps, ``"restart"`` ends the workers, and
-            ``"keep"`` keeps everything.
+        between_epochs: ``"release"`` frees buffers and heaps, ``"restart"`` ends the workers,
+            ``"keep"`` keeps everything, and ``"prefetch"`` also loads the next epoch's first batches.
         worker_memory_limit: The growth at which a worker is replaced, or None for no limit.
         mode: ``"pooled"`` has workers cooperate on each batch, ``"replicas"`` gives each a shard of the
             graph, and ``"auto"`` pools where it can.
@@ -78,7 +78,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         *,
         memory_budget: float | str = "auto",
         prefetch_batches: int | Literal["auto"] = "auto",
-        between_epochs: Literal["release", "restart", "keep"] = "release",
+        between_epochs: Literal["release", "restart", "keep", "prefetch"] = "release",
         worker_memory_limit: float | str | None = "auto",
         mode: Literal["auto", "pooled", "replicas"] = "auto",
         pin_memory: bool = False,

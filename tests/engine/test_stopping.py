@@ -159,7 +159,13 @@ class Valued(Samples):
 
 
 def fork_server_of(loader):
-    return psutil.Process(loader.stats().worker_pids[0]).ppid()
+    """The workers' parent or, if they were forked directly, the child that is kept in reserve."""
+    workers = loader.stats().worker_pids
+    if (parent := psutil.Process(workers[0]).ppid()) != os.getpid():
+        return parent
+    own = psutil.Process().cmdline()
+    (server,) = (c.pid for c in psutil.Process().children() if c.pid not in workers and c.cmdline() == own)
+    return server
 
 
 class NotesItsEndInAChild:
@@ -179,7 +185,7 @@ def test_a_late_fork_server_keeps_the_callers_thread_local_values(tmp_path, mode
     loader = DataLoader(range(200), None, num_workers=2, prefetch_batches=2, mode=mode)
     batches = iter(loader)
     assert next(batches) == 0
-    kill(*[fork_server_of(loader)] * (mode == "auto"), *loader.stats().worker_pids)
+    kill(*([fork_server_of(loader)] if mode == "auto" else []), *loader.stats().worker_pids)
     with notices():
         assert list(batches) == list(range(1, 200))
     assert not (tmp_path / "freed").exists()

@@ -109,7 +109,7 @@ stats() has mode, worker_pids, memory_budget, prefetch_batches, bytes_in_flight,
     .wait_seconds
 stats().epochs[n] has epoch, complete, batches, bytes, seconds, wait_seconds, longest_wait_seconds,
         worker_busy, stage_seconds, probes, peak_bytes_in_flight, peak_batches_in_flight, peak_memory,
-        released_memory, minor_faults, major_faults, messages, restarts, dropped_batches
+        released_memory, minor_faults, major_faults, messages, restarts, dropped_batches, prefetched
 stats().epochs[n].probes[name] has items, bytes, seconds
 diagnose()[n] has cause, summary, evidence, change
 cache_info() has entries, bytes, max_bytes

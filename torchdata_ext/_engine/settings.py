@@ -64,7 +64,7 @@ class Settings:
         self.budget_bytes(0)
         self.growth_limit_bytes(0, caches=False)
         self.fixed_prefetch()
-        choice(self.between_epochs, "between_epochs", ["release", "restart", "keep"])
+        choice(self.between_epochs, "between_epochs", ["release", "restart", "keep", "prefetch"])
         choice(self.mode, "mode", MODES)
         choice(self.hooks, "hooks", [None, False, True])
         for name in ("pin_memory", "distributed", "even_ranks"):

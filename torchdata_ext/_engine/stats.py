@@ -33,6 +33,7 @@ class EpochStats:
     messages: int  # replies from workers
     restarts: int  # workers replaced, for a death or for growth
     dropped_batches: int  # of this rank, so that all ranks end together
+    prefetched: bool = False  # its first batches were loaded early, under ``between_epochs="prefetch"``
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +115,7 @@ class EpochCounters:
     messages: int = 0
     restarts: int = 0
     dropped_batches: int = 0
+    prefetched: bool = False
     parts: dict[int, Usage] = dataclasses.field(default_factory=dict)  # by pid
     local_parts: dict[str, Usage] = dataclasses.field(default_factory=dict)  # the consumer's
     started: float = dataclasses.field(default_factory=time.perf_counter)

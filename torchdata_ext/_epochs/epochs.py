@@ -3,6 +3,8 @@
 ``LoaderEpochs`` and ``GraphEpochs`` add only where an epoch's seeds and items come from.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -38,6 +40,9 @@ class EpochCount:
     def restart_seeds(self, number: int) -> None:
         """Seed the latest epoch as a new loader would seed a first epoch of this number."""
         self.seeded_at, self.peeks_when_seeded = self.epoch - number, self.peeks
+
+    def following(self) -> EpochCount:
+        return dataclasses.replace(self, epoch=self.epoch + 1)
 
     @property
     def for_seeds(self) -> int:

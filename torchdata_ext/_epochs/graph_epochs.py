@@ -34,6 +34,20 @@ class GraphPass(Pass[GraphPosition]):
     """One epoch of a graph, counted after the caller's own pipes and after the ranks have agreed."""
 
     one_to_one = False  # the caller's pipes pass the engine's batches on as they are
+    begin_early: weakref.WeakMethod[Callable[[], None]]  # of its owner
+
+    def __next__(self) -> Any:
+        try:
+            batch = super().__next__()
+        except StopIteration:
+            self._guess_next()
+            raise
+        self._guess_next()
+        return batch
+
+    def _guess_next(self) -> None:
+        if not self.only_peeked and self.engine.wants_guess() and (begin_early := self.begin_early()):
+            begin_early()
 
     def saved_position(self, unused_batches: int) -> GraphPosition:
         self.is_replayed = not (self.one_to_one and isinstance(self.engine.plan.head, CheapHead))
@@ -136,7 +150,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         position, self._has_started = self._next_position(generator), False
         self._count_epoch()
         current = GraphPass(engine, position)
-        current.one_to_one = self._one_to_one
+        current.one_to_one, current.begin_early = self._one_to_one, weakref.WeakMethod(self._begin_early)
         self._current, self.pending = current, None
         lengths = self._agree(position, generator)
         epoch = self._count.numbered(engine.settings.hooks, position.shared, position.local)
@@ -157,6 +171,14 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
             own, done = lengths[self._planner.request.rank.number], position.batches
             batches = ranks.CountedSteps(batches, own - done, min(lengths) - done, counters)
         current.batches, self._has_started = batches, True
+
+    def _begin_early(self) -> None:
+        engine, (shared, local) = self.engine, self.seeds.guess(*self._seed_counts)
+        epoch = self._count.following().numbered(
+            engine.settings.hooks, local if self._undivided else shared, local
+        )
+        epoch = epoch._replace(reset_fn=engine.current.epoch.reset_fn if engine.current else None)
+        engine.begin_early(epoch.on_rank(engine.plan.rank.number) if engine.plan.rank.total > 1 else epoch)
 
     def _next_position(self, generator: SeedGenerator) -> GraphPosition:
         (number, total), saved = self.engine.plan.rank, self.pending.position if self.pending else None

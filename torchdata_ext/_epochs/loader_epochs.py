@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._compat.torch_compat import TorchIterator
 from torchdata_ext._engine.consumer.engine import Engine
+from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._epochs import checkpoint, ranks, torch_samplers
+from torchdata_ext._epochs import checkpoint, ranks, sampler_copies, torch_samplers
 from torchdata_ext._epochs.checkpoint import LoaderCheckpoint, LoaderPosition, State
 from torchdata_ext._epochs.epochs import EpochCount, Epochs, Progress
 from torchdata_ext._epochs.loader_passes import LoaderPass, SampledPass, torchs_read_ahead
@@ -40,6 +41,8 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         self._seed: int | None = None  # the base seed, once it is drawn
         self._seed_at_start: int | None = None  # as the latest epoch found it
         self._dataset_epoch: int | None = None  # the dataset's ``epoch`` attribute, as last seen
+        self._sampler_step = 1  # by how much the caller has raised the sampler's epoch between the last two
+        self._sampler_epoch_at_guess: int | None = None
         self._reseeds, self._was_reseeded = ReseedWatch(), False
 
     def __getstate__(self) -> State:
@@ -74,6 +77,8 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             last.stop(keep_workers=False)
             last = None
         self._follow_the_caller(loader, settings)
+        if self._sampler_epoch_at_guess is not None and (now := _epoch_of(_with_epoch(loader))) is not None:
+            self._sampler_step, self._sampler_epoch_at_guess = now - self._sampler_epoch_at_guess, None
         if settings.mode == "torch" and last is None and saved is None:
             self._seed = None  # new workers draw their own
         draws.before_epoch(resumed=saved is not None)
@@ -154,10 +159,44 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             current.reader.pass_over(position.batches)
             current.read_ahead(coming)
             current.reader.require_same_start()
+        if engine.has_guess:
+            current.read_ahead(coming)
         current.begin(epoch, current.feed)
+        current.feed = current.start.sampler or current.feed  # a right guess brings its own
         current.read_ahead(coming)  # not sooner, or forked workers would inherit the sampler's indices
         current.feed.wake()
         return current
+
+    def begin_early(self, loader: DataLoader, current: LoaderPass) -> None:
+        """Start the next epoch from a guess at what the caller will do until then."""
+        engine, count = current.engine, self._count.following()
+        seed = seeding.mix(self._seed or 0, count.for_seeds)
+        epoch = count.numbered(engine.settings.hooks, [seed], [seed]).on_rank(current.position.rank)
+        if _is_stream(loader):
+            engine.begin_early(epoch)
+            return
+        sampler = sampler_copies.stand_in(torch_compat.index_sampler(loader), torch_loader.dataset_of(loader))
+        if sampler is None:
+            engine.no_guess_because = "the sampler cannot be tried out unnoticed"
+            return
+        self._sampler_epoch_at_guess = _epoch_of(_with_epoch(loader))
+        with self._sampler_draws(loader).rehearsal():
+            feed = self._try_sampler(sampler, loader, engine)
+        if feed is not None:
+            engine.begin_early(epoch, feed)
+
+    def _try_sampler(self, sampler: Any, loader: DataLoader, engine: Engine) -> SamplerFeed | None:
+        """The first entries of a stand-in. An exception is left for the real sampler to raise."""
+        with contextlib.suppress(Exception):
+            if self._sampler_epoch_at_guess is not None and self._sampler_step:
+                numbered = sampler if _epoch_of(sampler) is not None else sampler.sampler
+                numbered.set_epoch(self._sampler_epoch_at_guess + self._sampler_step)
+            position, entries = LoaderPosition(ranks=1), torch_samplers.iterate(sampler)
+            reader = SamplerReader(sampler, entries, SamplerDraws(), position, self._deferred)
+            trial = SampledPass(engine, position, reader, loader)
+            trial.read_ahead(0)
+            return trial.feed
+        return None
 
     def _draw_seed(self, loader: DataLoader, settings: Settings) -> Iterator[Any] | None:
         """Use the sampler and the generator in torch's order. Return the sampler's iterator, if any."""

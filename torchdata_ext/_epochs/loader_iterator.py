@@ -101,15 +101,23 @@ class LoaderIterator(Iterator[Any]):
                 batch = next(current)
         except Exception as error:
             current.ended = isinstance(error, StopIteration)
+            self._guess_next(current)
             # After such an error, workers under mode="torch" are in a state that torch's never have.
             current.stop(settings.keeps_workers and (current.ended or settings.mode != "torch"))
             raise
+        self._guess_next(current)
         if type(batch) is FailedBatch:
             raise batch.take()
         self._num_yielded += 1
         if self._reported_length is not None and self._num_yielded > self._reported_length:
             self._warn_of_length()
         return batch
+
+    def _guess_next(self, current: LoaderPass) -> None:
+        if current is self._latest.current and current.engine.wants_guess():
+            loader = self._loader()
+            if loader is not None:
+                self._epochs.begin_early(loader, current)
 
     def _warn_of_length(self) -> None:
         # It begins as torch's does, so that programs' filters for that one still apply.

@@ -7,8 +7,9 @@ A sampler that draws from a global generator in mid-epoch finds it wherever trai
 states are saved too, each with the number of the entry that it was used for.
 """
 
+import contextlib
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -47,6 +48,16 @@ class SamplerDraws:
     def _states(self) -> dict[str, State]:
         with self:
             return {name: get_state(generator) for name, generator in self._generators.items()}
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Afterwards all the sampler's generators are as they were."""
+        with self:
+            saved = generators.SavedStates(list(self._own.values()))
+            try:
+                yield
+            finally:
+                saved.restore()
 
     def before_epoch(self, resumed: bool) -> None:
         if not resumed:

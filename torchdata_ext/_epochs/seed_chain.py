@@ -11,6 +11,13 @@ from torchdata_ext._rng import reseed_watch, seeding
 from torchdata_ext._rng.generators import SavedStates
 from torchdata_ext._rng.reseed_watch import ReseedWatch
 
+_Seeds = tuple[tuple[int, ...], tuple[int, ...]]  # an epoch's shared and local ones
+
+
+def _draw(generator: SeedGenerator, shared: int, local: int) -> _Seeds:
+    shared_seeds = tuple(generator.generate_shared_seed() for _ in range(shared))
+    return shared_seeds, tuple(generator.generate_seed() for _ in range(local))
+
 
 class SeedChain:
     """The state from which a graph's next epoch draws its seeds. The reading service owns it."""
@@ -29,17 +36,20 @@ class SeedChain:
             self._made_at = reseed_watch.checksum()
         return self.state
 
-    def draw(
-        self, generator: SeedGenerator, shared: int, local: int
-    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def draw(self, generator: SeedGenerator, shared: int, local: int) -> _Seeds:
         unmoved, self._made_at = self._made_at is not None and self._made_at == reseed_watch.checksum(), None
         carries_on = not self._step() or unmoved
         if carries_on and self.state is not None and torchdata_compat.called_by_unseeded_loader():
             torchdata_compat.set_generator_state(generator, self.state)
-        shared_seeds = tuple(generator.generate_shared_seed() for _ in range(shared))
-        local_seeds = tuple(generator.generate_seed() for _ in range(local))
+        seeds = _draw(generator, shared, local)
         self.state = torchdata_compat.generator_state(generator)
-        return shared_seeds, local_seeds
+        return seeds
+
+    def guess(self, shared: int, local: int) -> _Seeds:
+        """What ``draw`` gives next, unless the caller seeds something."""
+        generator = torchdata_compat.seed_generator(0, 0)
+        torchdata_compat.set_generator_state(generator, self.saved())
+        return _draw(generator, shared, local)
 
     def resume(self, generator: SeedGenerator) -> None:
         """For an epoch that has drawn its seeds in an earlier run."""

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchdata_ext._transport.codec import is_dense
+from torchdata_ext._transport.codec import ATOMS, is_dense
 
 Path = tuple[Any, ...]  # attribute names and constant keys, from ``self`` on
 _MISSING: Any = object()
@@ -139,6 +139,16 @@ def uses_shared_memory(obj: object) -> bool:
 def stores_privately(obj: object) -> bool:
     """Whether ``set_epoch`` stores anything that other processes do not see."""
     return any(not is_shared(getattr(obj, str(path[0]), None)) for path, _ in accesses(obj).stores if path)
+
+
+def only_stores(obj: object) -> bool:
+    """Whether ``set_epoch`` reads no more than constants, so that a later call undoes an earlier one."""
+    found = accesses(obj)
+    stored = {path for path, _ in found.stores}
+    forwards = {path[:n] for path in found.loads if path[-1] == "set_epoch" for n in range(len(path) + 1)}
+    reads = (path for path in found.loads if path not in forwards)
+    constants_only = all(path not in stored and type(_at(obj, path)) in ATOMS for path in reads)
+    return constants_only and all(len(path) == 1 for path in stored)
 
 
 def stored_epoch(obj: object) -> int | None:

@@ -1,7 +1,7 @@
 """Whether the user's objects have changed, which tells if a new worker can stand in for an old one."""
 
 import types
-from collections import deque
+from collections import ChainMap, deque
 from typing import Any
 
 import numpy as np
@@ -51,8 +51,8 @@ class StateWatch:
         self._first = self._read()
 
     def changed(self) -> bool:
-        now = self._read()
-        return any(now.get(place, first) != first for place, first in self._first.items())
+        # An attribute that appears may be a file that was opened late, so it counts from then on.
+        return any(self._first.setdefault(place, now) != now for place, now in self._read().items())
 
     def _read(self) -> dict[tuple[int, str], int]:
         scan = UserObjectScan(self._roots)
@@ -67,7 +67,9 @@ class StateWatch:
             if id(obj) in decided.objects or (not whole and in_library(type(obj).__module__)):
                 continue
             given = set_epoch_analysis.overwritten_names(obj) if set_epoch_calls.has_set_epoch(obj) else ()
-            for name, value in attributes(obj).items():
+            inherited = ChainMap(*map(vars, type(obj).__mro__)).items()  # type: ignore[arg-type]
+            defaults = {name: value for name, value in inherited if type(value) in (int, float)}
+            for name, value in {**defaults, **attributes(obj)}.items():
                 counts = value is not None if whole else type(value) in (int, float)
                 if counts and name not in given and name not in vars(IterDataPipe):
                     found[id(obj), name] = digest(value, objects=False)

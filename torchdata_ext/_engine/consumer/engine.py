@@ -4,10 +4,12 @@ import dataclasses
 import itertools
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torchdata_ext._compat.torch_compat import Accelerator
+from torchdata_ext._engine.consumer.guess import Guess
 from torchdata_ext._engine.consumer.inline import InlineRunner
 from torchdata_ext._engine.consumer.parallel import ParallelRunner
 from torchdata_ext._engine.consumer.runner import NOT_STARTED, STOPPED, Runner
@@ -49,6 +51,9 @@ class Engine(NotUserData):
         self.current: EpochStart | None = None  # the latest epoch
         self.sizer: TaskSizer | None = None  # the latest workers', which the next ones start from
         self._runner: Runner | None = None
+        self._guess: Guess | None = None
+        self._guessed_after: EpochStart | None = None
+        self.no_guess_because: str | None = None
         self._pid, self._interrupted = os.getpid(), False
         self.plan = plan
         self.configure(plan, settings)
@@ -90,14 +95,43 @@ class Engine(NotUserData):
     ) -> EpochStart:
         """Start an epoch, without the batches that ``digests`` says were delivered by an earlier run."""
         self.finish_last()
-        self._history.append(EpochCounters(epoch.number, self.plan.workers))
-        self.current = start = EpochStart(epoch, self._history[-1], digests, sampler)
+        guess, self._guess = self._guess, None
+        if guess is not None and guess.is_right(epoch, digests, sampler):
+            start = guess.start._replace(digests=digests)
+            start.counters.started, start.counters.prefetched = time.perf_counter(), True
+        else:
+            start = EpochStart(epoch, EpochCounters(epoch.number, self.plan.workers), digests, sampler)
+        self._history.append(start.counters)
+        self.current = start
         try:
             self._start(start)
         except BaseException as error:
             self._abort(start, error)
             raise
         return start
+
+    @property
+    def has_guess(self) -> bool:
+        return self._guess is not None
+
+    def wants_guess(self) -> bool:
+        """True once in an epoch, when all of it is loaded and it can no longer turn out to be a peek."""
+        current, runner = self.current, self._runner
+        if self.settings.between_epochs != "prefetch" or current is self._guessed_after:
+            return False
+        if current is None or runner is None or not runner.is_loaded or current.counters.only_peeked:
+            return False
+        self._guessed_after = current
+        return True
+
+    def begin_early(self, epoch: Epoch, sampler: SamplerFeed | None = None) -> None:
+        """Start what is probably the next epoch. The caller is taken to treat its hooks as in this one."""
+        assert self.current is not None and self._runner is not None
+        guess = Guess(self.plan, epoch._replace(hooks=self.current.epoch.hooks), sampler)
+        self.no_guess_because = guess.obstacle
+        if guess.obstacle is None:
+            self._runner.begin_early(guess.start)
+            self._guess = guess
 
     def _check_process(self) -> None:
         if self._pid != os.getpid() and self._runner is not None and self.plan.workers:
@@ -198,7 +232,7 @@ class Engine(NotUserData):
             self._close_runner()
 
     def _close_runner(self) -> None:
-        runner, self._runner = self._runner, None
+        runner, self._runner, self._guess = self._runner, None, None
         if runner is not None:
             runner.close()
 
@@ -224,4 +258,7 @@ class Engine(NotUserData):
         settings, depth = self.settings, self.settings.fixed_prefetch()
         batches = f"{depth} batches" if depth else "the fewest batches that keep the consumer fed"
         budget = format_size(self.stats().memory_budget or settings.budget_bytes(free_memory()))
-        return f"\nIn flight: at most {budget} and {batches}.\nBetween epochs: {settings.between_epochs}."
+        between = settings.between_epochs
+        if self.no_guess_because:
+            between += f", but nothing is loaded early, because {self.no_guess_because}"
+        return f"\nIn flight: at most {budget} and {batches}.\nBetween epochs: {between}."

@@ -15,6 +15,7 @@ from torchdata_ext._engine.coordinator.shared_epoch import (
     PinnedBatch,
     SharedEpoch,
     Signal,
+    abandon,
 )
 from torchdata_ext._engine.coordinator.thread import Experience, SchedulerThread
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
@@ -31,6 +32,7 @@ class ParallelRunner(Runner):
     """Asks the scheduler's thread for each epoch, and opens the batches that it publishes."""
 
     _shared: SharedEpoch  # the latest epoch
+    _guess: SharedEpoch | None = None  # the one after it, if that was started early
 
     def __init__(
         self,
@@ -48,16 +50,33 @@ class ParallelRunner(Runner):
         self._pooled = isinstance(plan, PooledPlan)
         self._to_replay = 0  # batches of a resumed epoch; only a pooled plan can start after them
 
-    def begin(self, start: EpochStart) -> None:
+    def _request(self, start: EpochStart, is_guess: bool) -> SharedEpoch:
         settings, scheduler, free = self._settings, self._scheduler, free_memory()
         growth_limit = settings.growth_limit_bytes(free, self._plan.caches)
-        shared = SharedEpoch(start, settings.budget_bytes(free), growth_limit)
-        self._to_replay = 0 if self._pooled else start.digests.skipped
+        shared = SharedEpoch(start, settings.budget_bytes(free), growth_limit, is_guess=is_guess)
         if start.sampler is not None:
             start.sampler.wake = scheduler.waker.wake
         start.counters.budget_bytes = shared.budget_bytes
         scheduler.requests.append(shared)
-        self._shared = shared
+        return shared
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._shared.is_loaded and not self._shared.stopped
+
+    def begin_early(self, start: EpochStart) -> None:
+        self._shared.is_followed = True
+        self._guess = self._request(start, is_guess=True)
+        self._scheduler.waker.wake()
+
+    def begin(self, start: EpochStart) -> None:
+        scheduler, guess, self._guess = self._scheduler, self._guess, None
+        self._to_replay = 0 if self._pooled else start.digests.skipped
+        if guess is not None and guess.start.counters is start.counters:
+            self._shared = shared = guess
+            shared.start, shared.is_guess = start, False
+        else:
+            self._shared = shared = self._request(start, is_guess=False)
         scheduler.waker.wake()
         if not scheduler.thread.is_alive():
             raise RuntimeError("The loader's scheduler has stopped. Make a new loader.")
@@ -109,6 +128,7 @@ class ParallelRunner(Runner):
             finally:
                 del entry  # or the error's traceback would hold the error, and with it the loader
         if not isinstance(entry, (Delivery, PinnedBatch, FailedBatch)):
+            shared.is_loaded = True  # the scheduler may not have said so yet
             raise StopIteration
         (digests.note_head if self._pooled else digests.note_shard)(entry.digest)
         batch, counters.latest = entry, entry.number
@@ -129,6 +149,8 @@ class ParallelRunner(Runner):
             return None
         shared, thread, pinning = self._shared, self._scheduler.thread, next(iter(self._pinning), None)
         shared.stopped = True
+        if shared.is_followed:  # the scheduler has moved on
+            abandon(shared.ready)
         self._scheduler.waker.wake()
         # The cycle collector can end an epoch from any thread, and none may wait for itself.
         if not wait or threading.current_thread() in (thread, pinning and pinning.thread):

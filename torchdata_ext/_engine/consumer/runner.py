@@ -37,6 +37,15 @@ class Runner(abc.ABC):
     def end(self, wait: bool) -> Exception | None:
         """Stop the epoch, and return what releasing it has raised."""
 
+    @property
+    def is_loaded(self) -> bool:
+        """Whether the workers have made all of the running epoch's batches."""
+        return False
+
+    def begin_early(self, start: EpochStart) -> None:
+        """Start the next epoch already. ``begin`` takes it over if it gets the same counters."""
+        raise NotImplementedError
+
     def prepare_to_close(self) -> None:  # noqa: B027
         """Say that ``end`` and ``close`` come next."""
 

@@ -105,6 +105,8 @@ class SharedEpoch:
 
     # From the consumer. The scheduler sets the last two only to drain an epoch that has been left.
     taken: deque[float] = dataclasses.field(default_factory=deque)  # how long it waited for each batch
+    is_guess: bool = False  # it was started early, and the caller has not asked for it yet
+    is_followed: bool = False  # such a guess comes next, while the consumer still takes batches from this one
     is_last: bool = False  # the loader is closed right after it
     waiting_since: float | None = None
     stopped: bool = False
@@ -112,6 +114,7 @@ class SharedEpoch:
     # From the scheduler. ``starting`` gets None once the workers are there, and any errands before that.
     ready: ReadyQueue = dataclasses.field(default_factory=queue.SimpleQueue)
     starting: queue.SimpleQueue[Errand | None] = dataclasses.field(default_factory=queue.SimpleQueue)
+    is_loaded: bool = False  # its last batch has been published
     released: Latch = dataclasses.field(default_factory=Latch)
     release_error: Exception | None = None
 

@@ -56,7 +56,7 @@ class EpochTeardown:
         for worker in pool.living:
             worker.status.cancelled = serial
             if worker.begun:
-                worker.send(m.End(between != "keep"))
+                worker.send(m.End(between != "keep" and not shared.is_guess))
         started = time.monotonic()
         check_at = started + STOP_GRACE_S
         while True:
@@ -90,13 +90,15 @@ class EpochTeardown:
         counters.parts[worker.pid] = ended.usage
         if ended.error is not None and shared.release_error is None:
             shared.release_error = ended.error.rebuild()
+        if shared.is_guess:
+            return
         growth = worker.growth.end_epoch(ended.memory)
         worker.stateful |= ended.stateful
         if between != "restart":
             retire_if_over(worker, shared, self.deferred)
         if not self.plan.caches:
             counters.grown = max(counters.grown, growth)
-        if growth and between == "release" and not (worker.retiring or self.plan.caches):
+        if growth and between in ("release", "prefetch") and not (worker.retiring or self.plan.caches):
             event = f"{worker.name} keeps growing ({format_size(growth)} more)"
             if retire(worker, event, self.deferred):
                 self.deferred.warn_once(

@@ -2,10 +2,13 @@
 
     idle --SharedEpoch--> serve until the consumer leaves it --> tear it down --> idle
 
+An epoch that a guess follows is torn down as soon as it is loaded, and its last batches stay in their queue.
+
 It sleeps in one ``poll`` on every channel, every process and a waker, with a time limit only while a
 deadline is pending.
 """
 
+import dataclasses
 import signal
 import threading
 import time
@@ -54,6 +57,15 @@ class Experience(NamedTuple):
     brief: bool  # the last epoch was so short that one more fork would show in its time
 
 
+@dataclasses.dataclass
+class _Earlier:
+    """The epoch before a guess, which the scheduler's thread keeps until the consumer has left it."""
+
+    shared: SharedEpoch
+    scheduler: Scheduler
+    untaken: int = 0  # its batches that count against the guess's limits
+
+
 class SchedulerThread:
     """The event loop of one plan's workers, from their start to their end. A ``ParallelRunner`` owns it."""
 
@@ -72,6 +84,7 @@ class SchedulerThread:
         self.closing = Latch()
         self._serial, self._output = 0, SizeEstimate()
         self._sizer = past.sizer
+        self._earlier: _Earlier | None = None
         self._teardown = EpochTeardown(self.pool, self.waker, plan, settings, deferred, self.closing)
         self._budget_bytes, self._drains = 0, isinstance(plan, TorchPlan) and settings.keeps_workers
         self.thread = threading.Thread(target=self._main, name="torchdata_ext scheduler", daemon=True)
@@ -84,6 +97,7 @@ class SchedulerThread:
                 self._run_epoch(self.requests.popleft()) if self.requests else self._idle()
         finally:
             self.closing.set()
+            self._forget_earlier()
             for shared in list(self.requests):
                 abandon(shared.ready)
                 shared.starting.put(None)
@@ -123,13 +137,16 @@ class SchedulerThread:
 
     def _run_epoch(self, shared: SharedEpoch) -> None:
         self._serial += 1
-        self._budget_bytes = shared.budget_bytes
         held: list[Scheduler] = []  # its batches claim the buffers that workers may write until they end
 
         def release_failed(error: Exception) -> None:
             shared.release_error = shared.release_error or error
 
         try:
+            self._budget_bytes = 0
+            while shared.is_guess and not (self.pool.can_drop_an_epoch or self._is_left(shared)):
+                self._idle()
+            self._budget_bytes = shared.budget_bytes
             self._recover(lambda: self._serve(shared, held), shared.ready.put)
             shared.starting.put(None)
             while not self._is_left(shared):
@@ -140,13 +157,31 @@ class SchedulerThread:
         finally:
             for worker in self.pool.all:
                 worker.unanswered = 0
+            self._forget_earlier()
+            if shared.is_followed and held:
+                self._earlier = _Earlier(shared, held[0])
+            else:
+                abandon(shared.ready)
             held.clear()
-            abandon(shared.ready)
             try:
                 self._recover(lambda: self._release(shared.start.counters), release_failed)
             finally:
                 shared.starting.put(None)
                 shared.released.set()
+
+    def _forget_earlier(self) -> None:
+        earlier, self._earlier = self._earlier, None
+        if earlier is not None:
+            abandon(earlier.shared.ready)
+
+    def _follow_earlier(self, earlier: _Earlier, scheduler: Scheduler, now: float) -> None:
+        """Give a guess the room of the earlier epoch's batches, as they are taken or dropped."""
+        is_over, taken = earlier.shared.stopped, earlier.shared.taken
+        while earlier.untaken and (taken or is_over):
+            earlier.untaken -= 1
+            scheduler.on_taken(now, taken.popleft() if taken else 0.0)
+        if is_over:
+            self._forget_earlier()
 
     def _make_scheduler(self, shared: SharedEpoch) -> Scheduler:
         plan, (epoch, _, digests, sampler) = self._plan, shared.start
@@ -177,18 +212,26 @@ class SchedulerThread:
         supervisor = Supervisor(self.pool, scheduler, shared, self._settings, self._deferred)
         self.prefetch.begin_epoch()
         has_started = False
+        if self._earlier is not None:
+            self._earlier.untaken = scheduler.take_over(self._earlier.scheduler)
         while not self._is_left(shared) or self._must_drain(shared, scheduler):
             supervisor.bring_workers_in(lambda fork: self._fork_in_consumer(fork, shared))
             if not has_started:
                 has_started = True
                 shared.starting.put(None)
             now = time.monotonic()
+            if self._earlier is not None:
+                self._follow_earlier(self._earlier, scheduler, now)
             while shared.taken and not shared.stopped:
                 scheduler.on_taken(now, shared.taken.popleft())
             scheduler.advance(now)
-            if scheduler.done and self._settings.between_epochs != "keep":
+            if scheduler.done and not scheduler.failed:
+                shared.is_loaded = True
+            if scheduler.done and self._settings.between_epochs in ("release", "restart"):
                 counters.released_buffers += self.buffers.free_bytes
                 self.buffers.trim(0)  # during the consumer's last steps, not after them
+            elif shared.is_guess and self._earlier is None:
+                self.buffers.trim(0)  # between epochs, only the batches in flight are held
             self.in_flight = nbytes, batches = scheduler.nbytes, scheduler.batches
             counters.peak_bytes_in_flight = max(counters.peak_bytes_in_flight, nbytes)
             counters.peak_batches_in_flight = max(counters.peak_batches_in_flight, batches)
@@ -262,7 +305,7 @@ class SchedulerThread:
         finally:
             counters.fold()
             if self._settings.between_epochs != "keep":
-                counters.released_buffers += self.buffers.release()
+                counters.released_buffers += 0 if self._earlier else self.buffers.release()
                 heap.trim()
             self._collect_buffers()
             self._flush()

@@ -55,6 +55,12 @@ class WorkerPool:
     def living(self) -> list[WorkerHandle]:
         return [worker for worker in self.all if worker.alive]
 
+    @property
+    def can_drop_an_epoch(self) -> bool:
+        """Whether the workers could begin an epoch by themselves, and be no different if it is dropped."""
+        needs_server = isinstance(self._launcher, ForkLauncher) and self._launcher.needs_server
+        return not (needs_server or any(worker.stateful or worker.lacks_state for worker in self.all))
+
     def fill(self, mid_epoch: bool, run_fork: RunFork) -> None:
         """Start each process that is missing or dead. They start up side by side."""
         failures = 0

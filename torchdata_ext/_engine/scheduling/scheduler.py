@@ -8,6 +8,8 @@ charged to the budget throughout. Batches are dispatched in order, and the next 
 (the *urgent* one) is never refused, so a full budget cannot deadlock.
 """
 
+from __future__ import annotations
+
 import abc
 import bisect
 import dataclasses
@@ -109,6 +111,12 @@ class Scheduler(TaskSource, Generic[_Batch]):
     def on_taken(self, now: float, waited_s: float) -> None:
         self.budget.charged -= self._published.popleft()
         self.context.prefetch.note_taken(now, waited_s, len(self._published))
+
+    def take_over(self, earlier: Scheduler) -> int:
+        """Count the last epoch's published batches as the first of this one's. Return their number."""
+        self._published.extend(earlier._published)
+        self.budget.charged += sum(earlier._published)
+        return len(earlier._published)
 
     def fail(self, batch: _Batch | None, error: Exception) -> None:
         """End the epoch with ``error`` where ``batch`` would come; without one, after what is published."""
