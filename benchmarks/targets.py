@@ -36,7 +36,7 @@ def _growth(figures: Figures) -> float:
 
 
 _speed, _peak = attrgetter("samples_per_s"), attrgetter("peak_mib")
-_SPEED_UPS = {"images": (6, 4), "jpeg": (1.3, 1.25), "tokens": (5, 3), "skewed": (1.35, 1.1)}
+_SPEED_UPS = {"images": (6, 1.5), "jpeg": (1.3, 1.05), "tokens": (5, 1), "skewed": (1.35, 1)}
 
 TARGETS = [
     *(

@@ -27,7 +27,8 @@ from torchdata_ext._compat import pipes_compat
 LOADER, UTILS, STOCK = "torch.utils.data.dataloader", "torch.utils.data._utils", "torchdata.dataloader2"
 MODULE_NAMES = {
     LOADER: "_BaseDataLoaderIter _SingleProcessDataLoaderIter _MultiProcessingDataLoaderIter",
-    f"{UTILS}.collate": "default_collate_fn_map collate_tensor_fn collate_numpy_array_fn",
+    f"{UTILS}.collate": "default_collate_fn_map collate_tensor_fn collate_numpy_array_fn "
+    "collate_numpy_scalar_fn",
     f"{UTILS}.worker": "_worker_info",
     f"{UTILS}.pin_memory": "pin_memory",
     "torch._C": "_autograd._profiler_enabled",
@@ -61,7 +62,7 @@ ATTRIBUTES = [
     (lambda: torch.eye(2).to_sparse(), "_values _indices"),
     (lambda: torch.ones(1).untyped_storage(), "_cdata _get_shared_fd _share_filename_cpu_ _shared_incref"),
     (lambda: numbers(1).map(same), "fn input_col output_col _apply_fn"),
-    (lambda: numbers(1).shuffle(), "datapipe _buffer _rng _seed"),
+    (lambda: numbers(1).shuffle(), "datapipe _buffer _rng _seed _enabled buffer_size"),
     (lambda: data.datapipes.map.SequenceWrapper([0]).shuffle(), "_shuffled_indices"),
     (lambda: data.DataLoader(numbers(1)).dataset, "_datapipe"),
     (lambda: StockLoader(numbers(1)), "_adapted _datapipe_iter _reset_iter _terminated _is_paused _seed"),

@@ -20,6 +20,7 @@ from mishaps import At, die, first_time, kill, notices, until_error
 from support import Log, assert_filled, indices, wait_until
 
 from torchdata_ext import DataLoader, WorkerError, from_dataset
+from torchdata_ext._engine.consumer import engine
 from torchdata_ext._engine.coordinator import supervisor
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*It is replaced")
@@ -221,6 +222,21 @@ def test_workers_that_died_with_their_server_are_back_when_iter_returns():
         batches = iter(loader)
         assert len(loader.stats().worker_pids) == 2
         assert list(batches) == list(range(20))
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_after_a_short_epoch_no_server_is_kept_and_a_death_still_costs_no_batch(monkeypatch, changed):
+    monkeypatch.setattr(engine, "_BRIEF_EPOCH_S", 600)
+    loader = DataLoader(Valued(1, 200), None, num_workers=2, prefetch_batches=2)
+    list(loader)
+    batches = iter(loader)
+    own = psutil.Process().cmdline()
+    workers = loader.stats().worker_pids
+    assert {child.pid for child in psutil.Process().children() if child.cmdline() == own} == set(workers)
+    loader.dataset.load += changed
+    kill(workers[0])
+    assert list(itertools.islice(batches, 199)) == [1] * 199
+    assert len(loader.stats().worker_pids) == 2 - changed
 
 
 def test_a_stopped_fork_server_is_continued():

@@ -16,12 +16,13 @@ from PIL import Image
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))  # benchmarks/ is not installed
 
-from benchmarks import comparison, peer_settings, scaling  # noqa: E402
+from benchmarks import comparison, peer_settings, real, scaling  # noqa: E402
 from benchmarks.__main__ import main  # noqa: E402
 from benchmarks.consumer import read_epoch  # noqa: E402
 from benchmarks.loaders import LOADERS, PEERS, obstacle  # noqa: E402
 from benchmarks.measure import RunFailed, ready  # noqa: E402
 from benchmarks.photo import as_jpeg  # noqa: E402
+from benchmarks.pipelines import PIPELINES
 from benchmarks.records import Epoch, Figures, Timeline, figures_of, median_of  # noqa: E402
 from benchmarks.targets import BEST_PEER, TARGETS, judge  # noqa: E402
 from benchmarks.workloads import WORKLOADS  # noqa: E402
@@ -259,3 +260,14 @@ def test_scaling_has_a_row_for_every_case(capsys):
         "step of 8 ms",
         "step of 40 ms",
     ]
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_each_real_pipeline_runs_through_every_front(tmp_path, name):
+    pipeline = PIPELINES[name]
+    for library in {"imagefolder": ["torchvision"], "albumentations": [name], "arrow_text": ["datasets"]}.get(
+        name, []
+    ):
+        pytest.importorskip(library)
+    seconds, *ratios = real._ratios(pipeline, pipeline.make(12, tmp_path), real._FRONTS, rounds=1)
+    assert seconds > 0 and len(ratios) == 3 and min(ratios) > 0

@@ -9,8 +9,10 @@ from torchdata_ext._plan import pipes
 from torchdata_ext._transport import items
 
 
-def boxed_groups(source: Iterator[Any], size: int, drop_last: bool, stage: str) -> Iterator[m.Group]:
-    """Gather a head's items into the groups that become batches."""
+def boxed_groups(
+    source: Iterator[Any], size: int, drop_last: bool, stage: str, cheap: bool = False
+) -> Iterator[m.Group]:
+    """The groups that become batches. Unless a head is cheap, it may reuse an item's memory for the next."""
 
     def box(item: Any) -> Any:
         if type(item) is int:
@@ -24,5 +26,6 @@ def boxed_groups(source: Iterator[Any], size: int, drop_last: bool, stage: str) 
             )
             raise CannotPool(unsendable(item, stage, error, fix)) from None
 
-    for group in pipes.groups(map(box, source), size, drop_last):
-        yield m.Group(group, items.size(group))
+    for group in pipes.groups(source if cheap else map(box, source), size, drop_last):
+        boxed = list(map(box, group)) if cheap and not items.all_ints(group) else group
+        yield m.Group(boxed, items.size(boxed))

@@ -14,6 +14,7 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.errors import FailedBatch
 from torchdata_ext._engine.scheduling.feeds import Fed, SamplerFeed
+from torchdata_ext._epochs import torch_samplers
 from torchdata_ext._epochs.checkpoint import LoaderPosition
 from torchdata_ext._epochs.epochs import Pass
 from torchdata_ext._epochs.sampler_reader import END, SamplerReader
@@ -82,6 +83,8 @@ class SampledPass(LoaderPass):
         self._ahead = max(
             self._end_ahead, engine.settings.fixed_prefetch() or _READ_AHEAD * engine.plan.workers
         )
+        if torch_samplers.ends_unnoticed(torch_compat.index_sampler(loader)):
+            self._end_ahead = self._ahead
         self._exhausted = False
         self._empty: set[int] = set()  # a batch of no indices needs no worker
         self._length = float("inf")

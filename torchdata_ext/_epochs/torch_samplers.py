@@ -25,6 +25,15 @@ def draws_only_at_first(sampler: Any) -> bool:
     return cls in plain or cls.__name__ == "_InfiniteConstantSampler"
 
 
+def ends_unnoticed(sampler: Any) -> bool:
+    """Whether reading the sampler to its end is known to change nothing that the caller can see."""
+    if type(sampler) is data.BatchSampler:
+        return ends_unnoticed(sampler.sampler)
+    if type(sampler) is data.RandomSampler:
+        return sampler.generator is None
+    return draws_only_at_first(sampler)
+
+
 def iterate(sampler: Any) -> Iterator[Any]:
     """The same as ``iter(sampler)``."""
     if not is_large(sampler):

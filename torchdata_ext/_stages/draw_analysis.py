@@ -29,10 +29,10 @@ _HARMLESS = frozenset(
         clamp clip clone concatenate contiguous copy data decode detach dict dim divmod double dtype empty
         encode enumerate extend flatten float float16 float32 float64 FloatTensor from_numpy frombuffer full
         full_like get half IndexError int int8 int16 int32 int64 is_tensor isinstance item items KeyError keys
-        len list long LongTensor max mean min ndarray ndim numel numpy ones ones_like pad permute range ravel
-        reshape round searchsorted shape size slice sorted split squeeze stack std str sum T Tensor tensor to
-        tolist transpose tuple uint8 uint16 uint32 unsqueeze ValueError values view where zeros zeros_like
-        zip""",
+        len list load long LongTensor max mean min ndarray ndim numel numpy ones ones_like pad permute range
+        ravel reshape round searchsorted shape size slice sorted split squeeze stack std str sum T Tensor
+        tensor to tolist transpose tuple uint8 uint16 uint32 unsqueeze ValueError values view where zeros
+        zeros_like zip""",
     )
 )
 _LIBRARIES = np, torch, builtins

@@ -8,6 +8,7 @@ from typing import Any
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._plan.tail import Stage, Tail, apply_stages, stage_error
+from torchdata_ext._rng import generators, seeding
 from torchdata_ext._stages import draw_analysis, tables, worker_setup
 from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.hooks import Hooks
@@ -21,7 +22,7 @@ class TailRunner:
 
     def __init__(self, tail: Tail, worker: int | None = None) -> None:
         """``worker`` is None in the calling process."""
-        self.tail, self.meter, self._in_worker = tail, Meter(), worker is not None
+        self.tail, self.meter, self._worker = tail, Meter(), worker
         if tail.setup is not None and worker is not None:
             worker_setup.set_up(tail.setup, worker)
         self.randomness = SampleRandomness(tail, in_caller=worker is None)
@@ -62,6 +63,8 @@ class TailRunner:
             self._scan_objects()  # a hook may have made generators, or exchanged a dataset's parts
         known = self._many is not None or self.randomness.has_owned
         self._samples_draw = known or draw_analysis.may_draw(self.tail.loading())
+        if not self._samples_draw and self._worker is not None:  # should the proof be wrong, workers differ
+            generators.seed_globals(seeding.mix(epoch.local[0], self._worker))
         self._batches_draw = self.tail.batcher is not None and not self.tail.only_joins
 
     def may_draw(self, items: Iterable[Any]) -> bool:
@@ -92,8 +95,6 @@ class TailRunner:
         seeds: Iterable[int] = randomness.in_turn(position, count)
         has_owned = randomness.has_owned
         if self._needs_no_seeds(items):
-            if self._in_worker:  # should the proof ever be wrong, tasks still get different numbers
-                next(randomness.in_turn(position, 1))
             seeds = range(count)
         for item, value, seed in zip(items, values, seeds):  # noqa: B905
             if has_owned:

@@ -67,7 +67,7 @@ class StateWatch:
             if id(obj) in decided.objects or (not whole and in_library(type(obj).__module__)):
                 continue
             given = set_epoch_analysis.overwritten_names(obj) if set_epoch_calls.has_set_epoch(obj) else ()
-            inherited = ChainMap(*map(vars, type(obj).__mro__)).items()  # type: ignore[arg-type]
+            inherited = ChainMap(*(dict(vars(base)) for base in type(obj).__mro__)).items()
             defaults = {name: value for name, value in inherited if type(value) in (int, float)}
             for name, value in {**defaults, **attributes(obj)}.items():
                 counts = value is not None if whole else type(value) in (int, float)

@@ -78,7 +78,8 @@ class SchedulerThread:
         self.pool = WorkerPool(plan, settings.multiprocessing_context, not settings.keeps_workers, past.brief)
         self.waker = Waker()
         self.buffers = BufferPool(self.waker.wake, self.pool.forget)
-        self.prefetch = PrefetchDepth(settings.fixed_prefetch(), plan.workers, plan.batches_for_all_workers)
+        fixed, bridges = settings.fixed_prefetch(), settings.between_epochs == "prefetch"
+        self.prefetch = PrefetchDepth(fixed, plan.workers, plan.batches_for_all_workers, bridges)
         self.in_flight = 0, 0  # bytes, batches
         self.requests: deque[SharedEpoch] = deque()
         self.closing = Latch()
@@ -200,7 +201,7 @@ class SchedulerThread:
             self._head.prepare(epoch)
             items = items_from(self._head.root, digests.skipped * plan.tail.batch_size, epoch.offset)
             name = graph.name(graph.pipes(self._head.root)[-1])
-            feed = LocalFeed(boxed_groups(items, plan.tail.batch_size, plan.tail.drop_last, name))
+            feed = LocalFeed(boxed_groups(items, plan.tail.batch_size, plan.tail.drop_last, name, cheap=True))
         start = m.Replay(digests.skipped, digests.expected)
         feed = feed or RemoteFeed(context, start, "making the items of batch {}")
         return BundlingScheduler(context, self._sizer, feed, digests.skipped)

@@ -20,8 +20,11 @@ class PrefetchDepth:
     workers are idle, and shrinks when finished batches always lie waiting.
     """
 
-    def __init__(self, fixed: int | None, workers: int, batches_for_all_workers: int) -> None:
-        self._fixed, self._workers = fixed, workers
+    def __init__(
+        self, fixed: int | None, workers: int, batches_for_all_workers: int, bridges: bool = False
+    ) -> None:
+        """With ``bridges``, the batches must last while the workers end one epoch and start the next."""
+        self._fixed, self._workers, self._bridges = fixed, workers, bridges
         self._least = batches_for_all_workers + 1
         self._most = max(2 * workers, 2 * self._least)
         self._cheap = 0  # the greatest depth that takes little memory
@@ -75,4 +78,5 @@ class PrefetchDepth:
 
     def _resize(self) -> None:
         least = self._least if self._patience_s < 0 else self._least - 1
-        self.size: int = self._fixed or max(least, self._for_small, self._learned)
+        bridge = min(2 * self._learned, self._cheap) if self._bridges else 0
+        self.size: int = self._fixed or max(least, self._for_small, self._learned, bridge)

@@ -1,0 +1,99 @@
+"""Seeding many generators at once, through their memory."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from torchdata_ext._compat import random_compat
+from torchdata_ext._rng import generators, seeding
+from torchdata_ext._rng.owned import OwnedGenerators
+
+
+class OwnRandom(random.Random):
+    pass
+
+
+DIRECT = {
+    "Random": random.Random,
+    "RandomState": np.random.RandomState,
+    "RandomState on PCG64": lambda seed: np.random.RandomState(np.random.PCG64(seed)),
+    "PCG64": np.random.default_rng,
+    "PCG64DXSM": lambda seed: np.random.Generator(np.random.PCG64DXSM(seed)),
+    "MT19937": lambda seed: np.random.Generator(np.random.MT19937(seed)),
+}
+KINDS = {
+    **DIRECT,
+    "subclass": OwnRandom,
+    "Philox": lambda seed: np.random.Generator(np.random.Philox(seed)),
+    "torch": lambda seed: torch.Generator().manual_seed(seed),
+}
+EACH_KIND = pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
+
+
+def draw(generator):
+    """These draws leave a spare normal and spare bits behind."""
+    if isinstance(generator, torch.Generator):
+        return torch.rand(3, generator=generator).tolist()
+    if isinstance(generator, random.Random):
+        return [generator.random(), generator.gauss(0, 1), generator.getrandbits(1)]
+    integers = getattr(generator, "integers", None) or generator.randint
+    return [generator.random(), generator.normal(), int(integers(2, dtype=np.uint32))]
+
+
+def state(generator):
+    return generators.plain(generators.get_state(generator))
+
+
+@pytest.mark.parametrize("make", DIRECT.values(), ids=DIRECT)
+def test_the_common_kinds_have_a_known_layout(make):
+    assert random_compat.state_place(make(1)) is not None
+
+
+@EACH_KIND
+def test_draws_follow_from_the_seed_and_the_salt_alone(make):
+    used, fresh, other = make(1), make(2), make(1)
+    draw(used)
+    group, found = OwnedGenerators([(used, 4), (fresh, 4), (other, 9)]), []
+    for seed in (2**64 - 1, seeding.mix(0, 0), 2**64 - 1):
+        group.seed(seed)
+        found.append(draw(used))
+        assert found[-1] == draw(fresh) != draw(other)
+    assert found[0] == found[2] != found[1]
+
+
+@pytest.mark.parametrize("make", DIRECT.values(), ids=DIRECT)
+def test_a_written_state_is_one_that_the_generator_itself_accepts(make):
+    generator, twin = make(1), make(2)
+    OwnedGenerators([(generator, 0)]).seed(seeding.mix(1, 2))
+    generators.set_state(twin, copy.deepcopy(generators.get_state(generator)))
+    assert [draw(generator) for _ in range(700)] == [draw(twin) for _ in range(700)]
+
+
+@EACH_KIND
+def test_saving_puts_everything_back(make):
+    generator = make(1)
+    draw(generator)
+    before, group = state(generator), OwnedGenerators([(generator, 0)])
+    restore = group.save()
+    group.seed(5)
+    draw(generator), draw(generator)
+    restore()
+    assert state(generator) == before
+
+
+@pytest.mark.parametrize("make", DIRECT.values(), ids=DIRECT)
+def test_draws_are_uniform_and_unrelated_across_samples_and_generators(make):
+    pair, count, rows = [make(1), make(2)], 4000, []
+    group = OwnedGenerators(list(zip(pair, range(2), strict=True)))
+    for position in range(count):
+        group.seed(seeding.mix(7, position))
+        floats = [generator.random() for generator in pair for _ in range(4)]
+        rows.append([*floats, *(draw(generator)[2] for generator in pair)])
+    values = np.array(rows)
+    limit = 4.5 / count**0.5
+    assert np.abs(values.mean(0) - 0.5).max() < limit / 2
+    assert np.abs(np.corrcoef(np.hstack([values[1:], values[:-1]]).T) - np.eye(20)).max() < limit
+    assert len(np.unique(values[:, :8])) == 8 * count
