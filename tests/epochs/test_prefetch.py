@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 import torch
 from mishaps import kill, notices
-from support import MIB, Filled, Log, assert_filled, assert_same, draws, shared_bytes, wait_until
+from support import (
+    MIB,
+    Filled,
+    IterableWrapper,
+    Log,
+    assert_filled,
+    assert_same,
+    draws,
+    shared_bytes,
+    wait_until,
+)
 from torch.utils import data
 
 from torchdata_ext import DataLoader, DataLoader2, MemoryAwareReadingService, from_dataset
@@ -88,7 +98,49 @@ class Advances(data.Sampler):
         return iter([self.first, *random.sample(range(24), 23)])
 
 
+class ReadsOn(data.IterableDataset):
+    def __init__(self):
+        self.numbers = itertools.count()
+
+    def __iter__(self):
+        return itertools.islice(self.numbers, 12)
+
+
+class MakesItsGeneratorLate(Advances):
+    def __init__(self):
+        self.rng = None
+
+    def __iter__(self):
+        self.rng = self.rng or np.random.default_rng(1)
+        return iter(self.rng.permutation(24).tolist())
+
+
+class ShufflesItsDataset(Advances):
+    def __init__(self, dataset):
+        self.dataset, dataset.keys = dataset, list(range(24))
+
+    def __iter__(self):
+        random.shuffle(self.dataset.keys)
+        return iter(self.dataset.keys)
+
+
+def counts_in_its_class():
+    class Counts(Advances):
+        passes = 0
+
+        def __iter__(self):
+            type(self).passes += 1
+            return iter([self.passes, *range(23)])
+
+    return Counts()
+
+
+UNGUESSED_SAMPLERS = {
+    "in place": lambda dataset: {"sampler": ShufflesItsDataset(dataset)},
+    "class counter": lambda dataset: {"sampler": counts_in_its_class()},
+}
 SAMPLERS = {
+    "late generator": lambda dataset: {"sampler": MakesItsGeneratorLate()},
     "sequential": lambda dataset: {},
     "shuffle": lambda dataset: {"shuffle": True},
     "generator": lambda dataset: {"shuffle": True, "generator": torch.Generator().manual_seed(3)},
@@ -102,7 +154,12 @@ def build(front, dataset, between, sampler="shuffle", size=2, **arguments):
     arguments = {"num_workers": 2, "between_epochs": between, **arguments}
     is_stream = isinstance(dataset, data.IterableDataset)
     if front == "DataLoader":
-        return DataLoader(dataset, size, **({} if is_stream else SAMPLERS[sampler](dataset)), **arguments)
+        return DataLoader(
+            dataset,
+            size,
+            **({} if is_stream else (SAMPLERS | UNGUESSED_SAMPLERS)[sampler](dataset)),
+            **arguments,
+        )
     pipe = from_dataset(dataset) if is_stream else from_dataset(dataset).shuffle().sharding_filter()
     service = MemoryAwareReadingService(mode="auto" if front == "pooled" else front, **arguments)
     return DataLoader2(pipe.batch(size).collate(), reading_service=service)
@@ -121,7 +178,7 @@ def run_program(number, between):
     choose, front = random.Random(number), FRONTS[number % 3]
     dataset = choose.choice([Draws, Draws, Numbered, Numbered, Rotates, Scaled, Stream, CountsPasses])()
     seed_everything(number)
-    loader = build(front, dataset, between, choose.choice(list(SAMPLERS)))
+    loader = build(front, dataset, between, sampler := choose.choice(list(SAMPLERS)))
     seen, state = [], None
     for epoch in range(7):
         action = choose.choice(["nothing"] * 3 + ["draw", "reseed", "set", "set other", "resume", "kill"])
@@ -135,7 +192,7 @@ def run_program(number, between):
                 getattr(obj, "set_epoch", int)(epoch if action == "set" else 50 - epoch)
             if isinstance(dataset, Scaled):
                 dataset.scale.add_(1) if action == "set" else setattr(dataset.shift, "value", epoch)
-        elif action == "resume" and state is not None:
+        elif action == "resume" and state is not None and sampler not in ("own", "late generator"):
             loader.load_state_dict(state)
         elif action == "kill" and type(dataset) in (Draws, Stream):
             kill(*stats(loader).worker_pids[:1])
@@ -161,7 +218,7 @@ def test_a_random_program_gets_the_batches_of_release(number):
     ("front", "dataset", "sampler"),
     [
         *(("DataLoader", Draws, sampler) for sampler in SAMPLERS),
-        *itertools.product(FRONTS, [Numbered, Stream, Scaled], ["shuffle"]),
+        *itertools.product(FRONTS, [Numbered, Stream], ["shuffle"]),
     ],
 )
 def test_every_later_epoch_of_a_plain_loop_is_guessed_right(front, dataset, sampler):
@@ -229,6 +286,44 @@ def test_workers_that_die_between_epochs_cost_no_batch(front):
             found.append(list(loader))
         loader.shutdown()
     assert_same(*found)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "sampler"),
+    [(ReadsOn, None), (Scaled, "shuffle"), *((Draws, name) for name in UNGUESSED_SAMPLERS)],
+)
+def test_nothing_is_loaded_early_where_that_could_leave_a_trace(dataset, sampler):
+    found = []
+    for between in ("release", "prefetch"):
+        loader = build("DataLoader", dataset(), between, sampler)
+        found.append([(seed_everything(epoch), list(loader)) for epoch in range(3)])
+        loader.shutdown()
+    assert_same(*found)
+    assert "nothing is loaded early" in loader.explain()
+
+
+def test_a_guess_that_has_failed_is_dropped(tmp_path):
+    path = tmp_path / "data"
+    path.write_text("old")
+    loader = DataLoader(Draws(4, lambda _: path.read_text()), None, num_workers=2, between_epochs="prefetch")
+    batches = iter(loader)
+    assert next(batches) == "old"
+    runner = loader._iterator._latest.current.engine._runner
+    wait_until(lambda: runner.is_loaded)
+    path.unlink()
+    assert list(batches) == ["old"] * 3
+    wait_until(lambda: runner.guess_has_failed)
+    path.write_text("new")
+    assert list(loader) == ["new"] * 4
+
+
+def test_a_change_to_the_list_that_a_graph_reads_is_seen():
+    items = list(range(3000))
+    service = MemoryAwareReadingService(2, between_epochs="prefetch")
+    with DataLoader2(IterableWrapper(items).sharding_filter().map(abs).batch(500), None, service) as loader:
+        list(loader)
+        items[1] = 77
+        assert next(iter(loader))[1] == 77
 
 
 def test_explain_says_why_nothing_is_loaded_early():

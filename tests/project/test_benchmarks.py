@@ -22,7 +22,7 @@ from benchmarks.consumer import read_epoch  # noqa: E402
 from benchmarks.loaders import LOADERS, PEERS, obstacle  # noqa: E402
 from benchmarks.measure import RunFailed, ready  # noqa: E402
 from benchmarks.photo import as_jpeg  # noqa: E402
-from benchmarks.pipelines import PIPELINES
+from benchmarks.pipelines import PIPELINES  # noqa: E402
 from benchmarks.records import Epoch, Figures, Timeline, figures_of, median_of  # noqa: E402
 from benchmarks.targets import BEST_PEER, TARGETS, judge  # noqa: E402
 from benchmarks.workloads import WORKLOADS  # noqa: E402

@@ -14,6 +14,7 @@ from torch.utils import data
 import torchdata_ext
 from torchdata_ext import DataLoader, from_dataset
 from torchdata_ext._rng import generators
+from torchdata_ext._rng.owned import OwnedGenerators
 
 shared_module = types.ModuleType("shared_module")
 shared_module.rng = np.random.default_rng()
@@ -158,10 +159,14 @@ def test_a_sample_pays_only_for_the_generators_of_its_part(make_loader, monkeypa
             return values(make_loader(from_dataset(dataset).batch(4).collate(), num_workers=workers))
         return values(DataLoader(dataset, 4, num_workers=workers, generator=seeded()))
 
-    expected, calls, reseed = epoch(2), [], generators.reseed
-    monkeypatch.setattr(generators, "reseed", lambda *arguments: calls.append(reseed(*arguments)))
+    def counted(group, number):
+        sizes.append(len(group._places) + len(group._others))
+        seed(group, number)
+
+    expected, sizes, seed = epoch(2), [], OwnedGenerators.seed
+    monkeypatch.setattr(OwnedGenerators, "seed", counted)
     assert epoch(0) == expected and len(set(expected)) == 180
-    assert len(calls) == 60 + 180  # all at the epoch's start, and then one for each sample
+    assert sum(sizes) == 180
 
 
 def own_draw(_):

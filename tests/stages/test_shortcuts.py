@@ -1,4 +1,4 @@
-"""The shortcuts for cheap samples give what the long way gives: no seeding, whole tensors, quick collation."""
+"""Shortcuts for cheap samples give what the long way gives: no seeding, whole tensors, quick collation."""
 
 import dataclasses
 import random
@@ -75,6 +75,17 @@ class ByProperty(Rows):
         return TABLE[index] * self.size
 
 
+class Records(data.Dataset):
+    def __init__(self, records):
+        self.records = records
+
+    def __len__(self):
+        return len(self.records)
+
+    def __getitem__(self, index):
+        return self.records[index][0]
+
+
 def with_default(row, draw=np.random.rand):
     return row * draw()
 
@@ -102,6 +113,7 @@ DRAWING = {
     "module": lambda: Rows(lambda row, drop=torch.nn.Dropout(): drop(torch.tensor(row))),  # noqa: B008
     "getattr": lambda: Rows(lambda row: row * getattr(torch, "ra" + "nd")(()).item()),
     "rng": lambda: Rows(lambda row: row * rng().random()),
+    "late record": lambda: Records([Rows()] * 100 + [Rows(jitter)] * 20),
     "late part": lambda: data.Subset(data.ConcatDataset([Rows()] * 99 + [Rows(jitter)]), range(2376, 2400)),
 }
 

@@ -114,12 +114,11 @@ def shards_in_groups(pipe: Any) -> bool:
 
 def shuffled(shuffle: Any, items: Iterator[Any]) -> Iterator[Any]:
     """What a ``shuffle`` pipe makes of ``items``: the same order, in a third of the time."""
+    if type(shuffle.buffer_size) is not int:
+        return iter(shuffle)
     shuffle.reset()
-    return (
-        _through_buffer(items, shuffle._buffer, shuffle.buffer_size, shuffle._rng)
-        if shuffle._enabled
-        else items
-    )
+    size, generator = shuffle.buffer_size, shuffle._rng
+    return _through_buffer(items, shuffle._buffer, size, generator) if shuffle._enabled else items
 
 
 def _through_buffer(items: Iterator[Any], buffer: list[Any], size: int, rng: random.Random) -> Iterator[Any]:

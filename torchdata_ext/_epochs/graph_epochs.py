@@ -37,13 +37,12 @@ class GraphPass(Pass[GraphPosition]):
     begin_early: weakref.WeakMethod[Callable[[], None]]  # of its owner
 
     def __next__(self) -> Any:
+        self._guess_next()  # first, so that an interrupt in it loses no batch
         try:
-            batch = super().__next__()
+            return super().__next__()
         except StopIteration:
             self._guess_next()
             raise
-        self._guess_next()
-        return batch
 
     def _guess_next(self) -> None:
         if not self.only_peeked and self.engine.wants_guess() and (begin_early := self.begin_early()):

@@ -176,13 +176,12 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             engine.begin_early(epoch)
             return
         sampler = sampler_copies.stand_in(torch_compat.index_sampler(loader), torch_loader.dataset_of(loader))
-        if sampler is None:
-            engine.no_guess_because = "the sampler cannot be tried out unnoticed"
-            return
         self._sampler_epoch_at_guess = _epoch_of(_with_epoch(loader))
         with self._sampler_draws(loader).rehearsal():
-            feed = self._try_sampler(sampler, loader, engine)
-        if feed is not None:
+            feed = None if sampler is None else self._try_sampler(sampler, loader, engine)
+        if feed is None:
+            engine.no_guess_because = "the sampler cannot be tried out unnoticed"
+        else:
             engine.begin_early(epoch, feed)
 
     def _try_sampler(self, sampler: Any, loader: DataLoader, engine: Engine) -> SamplerFeed | None:
@@ -195,7 +194,9 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             reader = SamplerReader(sampler, entries, SamplerDraws(), position, self._deferred)
             trial = SampledPass(engine, position, reader, loader)
             trial.read_ahead(0)
-            return trial.feed
+            if not any(isinstance(group, Exception) for group in trial.feed.groups):
+                return trial.feed
+            trial.feed.groups.clear()  # or an error's traceback would hold the error, and with it the loader
         return None
 
     def _draw_seed(self, loader: DataLoader, settings: Settings) -> Iterator[Any] | None:

@@ -96,6 +96,7 @@ class LoaderIterator(Iterator[Any]):
 
     def _next(self, slot: _Slot) -> Any:
         current, settings = slot.current or self._start(slot), self._settings
+        self._guess_next(current)  # first, so that an interrupt in it loses no batch
         try:
             with torch_compat.profiled(bool(self._num_workers)):
                 batch = next(current)
@@ -105,7 +106,6 @@ class LoaderIterator(Iterator[Any]):
             # After such an error, workers under mode="torch" are in a state that torch's never have.
             current.stop(settings.keeps_workers and (current.ended or settings.mode != "torch"))
             raise
-        self._guess_next(current)
         if type(batch) is FailedBatch:
             raise batch.take()
         self._num_yielded += 1

@@ -1,20 +1,22 @@
 """A stand-in for a sampler, which can be read to guess the next epoch without the caller noticing."""
 
 import copy
-from typing import Any
+from collections.abc import Sized
+from typing import Any, cast
 
 from torch.utils import data
 
 from torchdata_ext._epochs import ranks
 from torchdata_ext._plan.object_scan import UserObjectScan
-from torchdata_ext._rng.generators import GENERATORS
+from torchdata_ext._rng.generators import GLOBALS
+from torchdata_ext._transport.codec import ATOMS
 
 _KEEP_NO_STATE = {data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler}
 _KEEP_NO_STATE |= {data.WeightedRandomSampler, data.DistributedSampler}
 
 
 def stand_in(sampler: Any, dataset: object) -> Any:
-    """A copy that shares the sampler's datasets and generators, or None if no copy can safely be read."""
+    """A copy of the sampler, or None if none can safely be read. Only torch's own share their generators."""
     cls = type(sampler)
     if cls in (list, tuple, range):
         return sampler
@@ -27,12 +29,29 @@ def stand_in(sampler: Any, dataset: object) -> Any:
     if ranks.current() is not None and not isinstance(sampler, data.DistributedSampler):
         return None  # it may talk to the other ranks, which guess at other moments
     scan = UserObjectScan([sampler], without=[dataset])
-    if "set_epoch" in scan.names and hasattr(dataset, "set_epoch"):
-        return None  # it may call that, and workers would repeat the call
-    kept = (
-        obj for obj in scan.objects.values() if obj is dataset or isinstance(obj, (data.Dataset, *GENERATORS))
-    )
+    outside = [(name, value) for (_, name), value in scan.variables.items()]
+    outside += [item for own in scan.classes for item in vars(own).items() if _is_data(*item)]
+    if not all(name.isupper() and type(value) in ATOMS for name, value in outside):
+        return None  # a copy would change the same variable
     try:
-        return copy.deepcopy(sampler, {id(obj): obj for obj in kept})
+        datasets = (obj for obj in scan.objects.values() if obj is dataset or isinstance(obj, data.Dataset))
+        memo: dict[int, Any] = {id(generator): generator for generator in GLOBALS}
+        memo.update((id(obj), _OnlyLength(len(cast(Sized, obj)))) for obj in datasets)
+        twin = copy.deepcopy(sampler, memo)
     except Exception:  # it holds a queue, a file or a running generator
         return None
+    return twin if all(id(generator) in memo for generator in scan.generators) else None
+
+
+def _is_data(name: str, value: object) -> bool:
+    return not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__"))
+
+
+class _OnlyLength:
+    """What a copied sampler has in place of a dataset. Any other use of it raises, and ends the guess."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length

@@ -1,9 +1,8 @@
 """What a plan knows of torch's datasets, and the pipes that stand for an ``IterableDataset``."""
 
-import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import ConcatDataset, IterDataPipe, Subset, get_worker_info
@@ -15,15 +14,14 @@ from torchdata_ext._plan import graph
 _LOOK_UPS = "__getitem__", "__getitems__"
 
 
-def _plain_kind(own: type) -> type | None:
+def plain_kind(own: type) -> type | None:
     """Subset or ConcatDataset, if this class looks items up as that class of torch's does."""
+    if own is Subset or own is ConcatDataset:
+        return own
     for cls in (Subset, ConcatDataset):
         if issubclass(own, cls) and all(getattr(own, n, None) is getattr(cls, n, None) for n in _LOOK_UPS):
             return cls
     return None
-
-
-plain_kind: Callable[[type], type | None] = functools.lru_cache(maxsize=256)(_plain_kind)
 
 
 def is_plain(dataset: Any, cls: type) -> bool:

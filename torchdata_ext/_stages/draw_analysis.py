@@ -36,12 +36,13 @@ _HARMLESS = frozenset(
     )
 )
 _LIBRARIES = np, torch, builtins
+_LIBRARY_NAMES = frozenset({*dir(np), *dir(torch), *dir(np.ndarray), *dir(torch.Tensor), "random"})
 _ARRAYS = np.ndarray, np.memmap
 _DATA = frozenset({*ATOMS, torch.Tensor, torch.dtype, range, slice})
 _NOT_FOR_LOADING = re.compile(r"__(init|post_init|new|repr|str|eq|hash|(set|del)attr|.etstate|reduce|del)__")
 _PARTS = {Subset: ("dataset", "indices"), ConcatDataset: ("datasets",), TensorDataset: ("tensors",)}
 _ELEMENTS = 64  # of a container of data; the rest are taken to be alike
-_MOST_OBJECTS = 20_000
+_MOST_OBJECTS = 5000
 
 
 class DrawsNothing:
@@ -64,6 +65,13 @@ def may_draw(functions: Iterable[object]) -> bool:
     return False
 
 
+def _is_data(value: Any) -> bool:
+    cls = type(value)
+    if cls in (list, tuple, dict):
+        return all(map(_is_data, itertools.islice(value.values() if cls is dict else value, _ELEMENTS)))
+    return cls in _DATA or cls in _ARRAYS or issubclass(cls, np.generic)
+
+
 class _Proof:
     """One search, for one call of ``may_draw``."""
 
@@ -80,7 +88,7 @@ class _Proof:
                 for name in space.keys() & self._names:
                     self._visit(space[name])
         for name in self._names - _HARMLESS:
-            elsewhere = any(hasattr(owner, name) for owner in (np, torch, np.ndarray, torch.Tensor))
+            elsewhere = name in _LIBRARY_NAMES
             if elsewhere or not any(name in space for space in self._spaces):
                 raise _MayDraw
 
@@ -96,8 +104,8 @@ class _Proof:
         parts: Iterable[object]
         if cls in (list, tuple, dict):
             values = obj.values() if cls is dict else obj
-            are_parts = isinstance(next(iter(values), None), Dataset)
-            parts = itertools.islice(values, None if are_parts else _ELEMENTS)
+            parts = list(itertools.islice(values, _ELEMENTS))
+            parts = parts if all(map(_is_data, parts)) else values
         elif cls is types.MethodType:
             known = isinstance(obj.__self__, DrawsNothing) or type(obj.__self__) in _PARTS
             parts = [obj.__self__] if known else [obj.__self__, obj.__func__]
@@ -113,7 +121,7 @@ class _Proof:
             parts = obj._reads()
         elif in_library(cls.__module__):
             name = getattr(obj, "__name__", None) if callable(obj) else None
-            if name not in _HARMLESS or not any(getattr(m, str(name), None) is obj for m in _LIBRARIES):
+            if name not in _HARMLESS or not any(vars(m).get(name) is obj for m in _LIBRARIES):
                 raise _MayDraw
             parts = ()
         else:

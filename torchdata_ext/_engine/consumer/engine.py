@@ -96,7 +96,8 @@ class Engine(NotUserData):
         """Start an epoch, without the batches that ``digests`` says were delivered by an earlier run."""
         self.finish_last()
         guess, self._guess = self._guess, None
-        if guess is not None and guess.is_right(epoch, digests, sampler):
+        is_sound = self._runner is not None and not self._runner.guess_has_failed
+        if guess is not None and is_sound and guess.is_right(epoch, digests, sampler):
             start = guess.start._replace(digests=digests)
             start.counters.started, start.counters.prefetched = time.perf_counter(), True
         else:

@@ -2,13 +2,20 @@
 
 It is an ordinary epoch, run from a guess at its seeds and at its sampler's first entries. When the real ones
 are known, it is either taken over or dropped. So it is started only where dropping it leaves no trace in the
-workers, and it is dropped if the caller has changed data that the workers can see.
+workers, and where the caller cannot change what they read without that being seen.
 """
 
-import ctypes
-from multiprocessing.managers import BaseProxy
+import io
+import mmap
+import operator
+import queue
+import socket
+import zlib
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
@@ -18,12 +25,13 @@ from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._plan import graph, set_epoch_analysis, set_epoch_calls
 from torchdata_ext._plan.digest import digest
 from torchdata_ext._plan.object_scan import UserObjectScan
-from torchdata_ext._plan.parts import CheapHead
+from torchdata_ext._plan.parts import CheapHead, HeadProcess
 from torchdata_ext._plan.pipes import Elements
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._stages.epoch import Epoch
 
-_C_DATA: Any = ctypes.Array.__base__
+_INTEGERS = torch.int32, torch.int64
+_USED_UP_BY_READING = Iterator, queue.Queue, queue.SimpleQueue, Connection, socket.socket
 
 
 class Guess:
@@ -33,28 +41,54 @@ class Guess:
         self.start = EpochStart(epoch, EpochCounters(epoch.number, plan.workers), DeliveredDigests(), sampler)
         self._groups = sampler and list(sampler.groups)
         scan = UserObjectScan(plan.roots())
-        shared = list(filter(set_epoch_analysis.is_shared, scan.objects.values()))
-        self._visible = [value for value in shared if isinstance(value, (torch.Tensor, _C_DATA))]
+        # A ``set_epoch`` may keep its number in shared memory, where a call of the caller's shows.
+        named = (value for obj in scan.with_epochs for value in set_epoch_analysis.named_values(obj))
+        self._watched = [value for value in named if isinstance(value, torch.Tensor) and value.numel() == 1]
+        self.obstacle = _obstacle(plan, epoch, scan, set(map(id, self._watched)))
         if isinstance(plan.head, CheapHead):  # it runs in this process, on the caller's own containers
             pipes = graph.pipes(plan.head.branch.root)
-            self._visible += [pipe.container for pipe in pipes if isinstance(pipe, Elements)]
-        self._digests = self._read_visible()
-        self.obstacle: str | None = None  # why the epoch must not start early
-        if any(isinstance(value, BaseProxy) for value in shared):
-            self.obstacle = "a manager's proxy may change unnoticed"
-        for obj in scan.with_epochs:
-            record = set_epoch_calls.find(obj)
-            is_called = epoch.hooks.policy or (record and record.history.token in epoch.hooks.counted)
-            if is_called and not set_epoch_analysis.only_stores(obj):
-                self.obstacle = f"{type(obj).__name__}.set_epoch() may do more than a later call undoes"
-
-    def _read_visible(self) -> list[int]:
-        return [
-            digest(memoryview(value).tobytes() if isinstance(value, _C_DATA) else value)
-            for value in self._visible
-        ]
+            self._watched += [pipe.container for pipe in pipes if isinstance(pipe, Elements)]
+        self._seen = list(map(_look_at, self._watched))
 
     def is_right(self, epoch: Epoch, digests: DeliveredDigests, sampler: SamplerFeed | None) -> bool:
         same_start = epoch == self.start.epoch and not digests.skipped
         same_items = (sampler and list(sampler.groups)) == self._groups
-        return same_start and same_items and self._read_visible() == self._digests
+        if not (same_start and same_items):
+            return False
+        pairs = zip(self._seen, map(_look_at, self._watched), strict=True)
+        return all(old[0] == new[0] and all(map(operator.is_, old[1], new[1])) for old, new in pairs)
+
+
+def _look_at(value: Any) -> tuple[int, list[Any]]:
+    """A checksum of an array, or of a sample of a container; and all of that container's elements."""
+    array = value.numpy(force=True) if type(value) is torch.Tensor and value.dtype in _INTEGERS else value
+    if type(array) is np.ndarray and not array.dtype.hasobject:
+        return zlib.crc32(array.tobytes()), []
+    return digest(value), list(value) if type(value) in (list, set, dict) else []
+
+
+def _obstacle(plan: Plan, epoch: Epoch, scan: UserObjectScan, watched: set[int]) -> str | None:
+    """Why the epoch must not start early, if there is a reason."""
+    for obj in scan.with_epochs:
+        record = set_epoch_calls.find(obj)
+        is_called = epoch.hooks.policy or (record and record.history.token in epoch.hooks.counted)
+        if is_called and not set_epoch_analysis.only_stores(obj):
+            return f"{type(obj).__name__}.set_epoch() may do more than a later call undoes"
+    has_stream = not plan.interchangeable or isinstance(plan.head, HeadProcess)
+    for key, obj in scan.objects.items():
+        if key not in watched and _is_writable_by_all(obj):
+            return f"a {type(obj).__name__} in shared memory may change unnoticed"
+        is_log = issubclass(type(obj), io.IOBase) and (obj.closed or not obj.readable())
+        if has_stream and issubclass(type(obj), _USED_UP_BY_READING) and not is_log:
+            return f"what is read from a {type(obj).__name__} cannot be put back"
+    return None
+
+
+def _is_writable_by_all(obj: Any) -> bool:
+    if not issubclass(type(obj), np.ndarray):
+        return set_epoch_analysis.is_shared(obj)
+    if not obj.flags.writeable or getattr(obj, "mode", None) == "c":
+        return False
+    while isinstance(obj, (np.ndarray, memoryview)):
+        obj = obj.base if isinstance(obj, np.ndarray) else obj.obj
+    return isinstance(obj, mmap.mmap) or set_epoch_analysis.is_shared(obj)

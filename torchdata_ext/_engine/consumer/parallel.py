@@ -64,6 +64,12 @@ class ParallelRunner(Runner):
     def is_loaded(self) -> bool:
         return self._shared.is_loaded and not self._shared.stopped
 
+    @property
+    def guess_has_failed(self) -> bool:
+        return self._guess is not None and (
+            self._guess.has_failed or bool(self._guess.start.counters.restarts)
+        )
+
     def begin_early(self, start: EpochStart) -> None:
         self._shared.is_followed = True
         self._guess = self._request(start, is_guess=True)

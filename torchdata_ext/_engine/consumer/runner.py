@@ -42,6 +42,11 @@ class Runner(abc.ABC):
         """Whether the workers have made all of the running epoch's batches."""
         return False
 
+    @property
+    def guess_has_failed(self) -> bool:
+        """Whether the epoch that was started early has met an error or a death, which may not come again."""
+        return False
+
     def begin_early(self, start: EpochStart) -> None:
         """Start the next epoch already. ``begin`` takes it over if it gets the same counters."""
         raise NotImplementedError

@@ -117,6 +117,11 @@ class SharedEpoch:
     is_loaded: bool = False  # its last batch has been published
     released: Latch = dataclasses.field(default_factory=Latch)
     release_error: Exception | None = None
+    has_failed: bool = False  # an error has been published
+
+    def publish(self, outcome: Outcome) -> None:
+        self.has_failed = self.has_failed or isinstance(outcome, (Exception, Raised))
+        self.ready.put(outcome)
 
 
 def abandon(ready: ReadyQueue) -> None:

@@ -148,7 +148,7 @@ class SchedulerThread:
             while shared.is_guess and not (self.pool.can_drop_an_epoch or self._is_left(shared)):
                 self._idle()
             self._budget_bytes = shared.budget_bytes
-            self._recover(lambda: self._serve(shared, held), shared.ready.put)
+            self._recover(lambda: self._serve(shared, held), shared.publish)
             shared.starting.put(None)
             while not self._is_left(shared):
                 self._idle()
@@ -188,7 +188,7 @@ class SchedulerThread:
         plan, (epoch, _, digests, sampler) = self._plan, shared.start
         lasting = plan, self.pool.workers, self.buffers, self.prefetch, self._output, self._deferred.warn_once
         budget = Budget(shared.budget_bytes, self._copies)
-        context = SchedulerContext(*lasting, self._serial, budget, shared.ready.put)
+        context = SchedulerContext(*lasting, self._serial, budget, shared.publish)
         if isinstance(plan, TorchPlan):
             assert sampler is not None
             return TorchScheduler(context, sampler)

@@ -41,7 +41,8 @@ class WorkerPool:
         if direct and isinstance(self._launcher, ForkLauncher):
             try:
                 self.fill(False, lambda fork: False)
-                if not (self._as_torch or brief):  # the server's 5 MiB would put the peak above torch's
+                has_spares = plan.interchangeable and plan.workers > 1 and len(jobs) == 1
+                if not (self._as_torch or (brief and has_spares)):  # 5 MiB would put the peak above torch's
                     self._launcher.start_server()
             except BaseException:
                 self.close()
