@@ -8,7 +8,7 @@ PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
 # Otherwise each process that a test starts compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-matrix soak lint bench
+.PHONY: demo test test-all test-gpu test-matrix soak lint bench
 
 demo: $(READY)
 	$(BIN)/python -m torchdata_ext demo $(ARGS)
@@ -18,6 +18,10 @@ test: $(READY)
 
 test-all: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'make test-gpu needs a CUDA device'"
+	$(BIN)/python -m pytest tests/engine/test_cuda.py $(ARGS)
 
 test-matrix:
 	PYTHON=$(PYTHON) ENVS="$(ENVS)" bash .ci/matrix $(PARALLEL) -m "not slow" $(ARGS)

@@ -21,8 +21,10 @@ from benchmarks.loaders import LOADERS
 from benchmarks.measure import MEMINFO
 from benchmarks.photo import as_jpeg, sample_photo
 from benchmarks.results import Results, machine
+from benchmarks.targets import UNDER_INSTALL
 from benchmarks.workloads import SPEED_WORKLOADS, WORKLOADS, Workload
 
+_WITH_PEERS = [name for name in LOADERS if name != "installed"]
 _WITHOUT_PEERS = ["torch", "stock", "ours", "dataloader", "torchmode"]
 
 
@@ -45,8 +47,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--loaders",
         **loaders,
-        help=f"default: {' '.join(LOADERS)} on {' '.join(SPEED_WORKLOADS)}; "
-        f"{' '.join(_WITHOUT_PEERS)} on the other workloads",
+        help=f"default: {' '.join(_WITH_PEERS)} on {' '.join(SPEED_WORKLOADS)}; "
+        f"{' '.join(_WITHOUT_PEERS)} on the other workloads; also installed on {' '.join(UNDER_INSTALL)}",
     )
     add("--rounds", type=int, default=3, help="runs to have of each loader on each workload (default: 3)")
     add("--scale", type=float, help="multiplies the number of items; 0.1 is a quick run (default: 1)")
@@ -141,10 +143,8 @@ def _measure(results: Results, options: argparse.Namespace, folder: Path) -> Non
         _must_match(options.json, comparison.settings, workload.settings())
     for number in range(options.rounds):
         for name, workload in workloads.items():
-            comparison, default = (
-                results.comparisons[name],
-                LOADERS if name in SPEED_WORKLOADS else _WITHOUT_PEERS,
-            )
+            default = _WITH_PEERS if name in SPEED_WORKLOADS else _WITHOUT_PEERS
+            comparison, default = results.comparisons[name], default + ["installed"] * (name in UNDER_INSTALL)
             loaders = list(dict.fromkeys(options.loaders or default))
             try:
                 comparison.play(name, workload, loaders, number, options.timeout)

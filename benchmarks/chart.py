@@ -17,6 +17,7 @@ _STYLES = {  # marker, colour: each tells the loaders apart without the other
     "ours": ("o", "#0057b8"),
     "dataloader": ("D", "#56b4e9"),
     "torchmode": ("d", "#9ad0f0"),
+    "installed": ("*", "#9ad0f0"),
     "torch": ("s", "#d55e00"),
     "tuned": ("p", "#8c2d04"),
     "stock": ("X", "#222222"),

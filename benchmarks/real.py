@@ -5,6 +5,7 @@ and end are timed with it. The first epoch of each loader only warms up.
 """
 
 import argparse
+import contextlib
 import multiprocessing
 import os
 import statistics
@@ -21,16 +22,17 @@ from benchmarks import allow_more_workers_than_cores
 from benchmarks.pipelines import PIPELINES, Pipeline
 from benchmarks.report import table
 
-_FRONTS = ("DataLoader", 'mode="torch"', "service")
+_FRONTS = ("DataLoader", "install()", "service")
+_LEAST_UNDER_INSTALL = 0.95
 
 
 def _loader(front: str, pipeline: Pipeline, dataset: Any) -> Any:
     arguments = dataset, pipeline.batch_size, pipeline.shuffle
     options = {"num_workers": pipeline.workers, "collate_fn": pipeline.collate}
-    if front == "torch":
+    if front in ("torch", "install()"):
         return torch.utils.data.DataLoader(*arguments, **options)
     if front != "service":
-        return torchdata_ext.DataLoader(*arguments, **options, mode="torch" if "torch" in front else "auto")
+        return torchdata_ext.DataLoader(*arguments, **options)
     pipe = torchdata_ext.from_dataset(dataset)
     pipe = (pipe.shuffle() if pipeline.shuffle else pipe).sharding_filter().batch(pipeline.batch_size)
     service = torchdata_ext.MemoryAwareReadingService(pipeline.workers)
@@ -54,7 +56,8 @@ def _ratios(pipeline: Pipeline, dataset: Any, fronts: tuple[str, ...], rounds: i
     times: dict[str, list[float]] = {front: [] for front in loaders}
     for number in range(1 + rounds):
         for front in list(loaders)[:: -1 if number % 2 else 1]:
-            times[front].append(_epoch_s(loaders[front]))
+            with torchdata_ext.install() if front == "install()" else contextlib.nullcontext():
+                times[front].append(_epoch_s(loaders[front]))
     torchs = times.pop("torch")[1:]
     ratios = ([a / b for a, b in zip(torchs, ours[1:], strict=True)] for ours in times.values())
     return statistics.median(torchs), *map(statistics.median, ratios)
@@ -69,7 +72,8 @@ def _row(name: str, rounds: int, scale: float) -> list[str]:
         seconds, *ratios = _ratios(pipeline, dataset, _FRONTS[:2], rounds)
         # The service comes last, because importing torchdata makes every later fork slower.
         ratios.append(_ratios(pipeline, dataset, _FRONTS[2:], rounds)[1])
-    outcome = "pass" if min(ratios[0], ratios[2]) >= pipeline.target else "miss"
+    installed = ratios[1] >= min(pipeline.target, _LEAST_UNDER_INSTALL)
+    outcome = "pass" if installed and min(ratios[0], ratios[2]) >= pipeline.target else "miss"
     return [f"`{name}`", f"{1000 * seconds:,.0f}", *(f"{r:.2f}" for r in (*ratios, pipeline.target)), outcome]
 
 

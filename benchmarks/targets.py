@@ -9,6 +9,7 @@ from benchmarks.records import Figures
 from benchmarks.workloads import SPEED_WORKLOADS, WORKLOADS
 
 BEST_PEER = "the best peer"
+UNDER_INSTALL = "segmentation", "clips"
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ TARGETS = [
     *(Target(name, "peak", _peak, "ours", at_most=1.1, loader="dataloader") for name in WORKLOADS),
     *(Target(name, "throughput", _speed, "torch", at_least=0.95, loader="torchmode") for name in WORKLOADS),
     *(Target(name, "peak", _peak, "torch", at_most=1, loader="torchmode") for name in WORKLOADS),
+    *(Target(name, "peak", _peak, "torch", at_most=0.75, loader="installed") for name in UNDER_INSTALL),
 ]
 
 

@@ -16,6 +16,7 @@ from torchdata_ext.datapipes.handle_cache import HandleCache
 from torchdata_ext.datapipes.memmap_array import MemmapArray
 from torchdata_ext.datapipes.shared_list import SharedList
 from torchdata_ext.datapipes.video_frames import VideoFrames
+from torchdata_ext.installation import install
 from torchdata_ext.monitor.memory_monitor import MemoryMonitor
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ __all__ = [
     "VideoFrames",
     "WorkerError",
     "from_dataset",
+    "install",
     "rng",
 ]
 if torchdata_compat.has_dataloader2():

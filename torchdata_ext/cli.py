@@ -1,15 +1,30 @@
 """The `torchdata-ext` command: arguments and exit statuses only."""
 
 import argparse
+import contextlib
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from torchdata_ext._demo import DemoError, Settings, run_demo
+from torchdata_ext._epochs.loader_settings import OPTIONS
+from torchdata_ext._run.launch import launch
 from torchdata_ext.monitor._command import watch_command, watch_pid
 from torchdata_ext.monitor._outputs import MonitorError, Outputs
 
 _EXIT_INTERRUPTED = 130
+_CONSTANTS = {"none": None, "true": True, "false": False}
+_RUN_OPTIONS = {
+    "mode": ("MODE", "torch keeps the program's batches (default); auto is faster, with other random draws"),
+    "memory_budget": ("SIZE", "for each loader's batches that are loading or waiting, as in 2GiB"),
+    "prefetch_batches": ("N", "the most batches that are loading or waiting"),
+    "between_epochs": ("WHAT", "for persistent workers: release, keep, or with --mode auto also prefetch"),
+    "worker_memory_limit": ("SIZE", "with --mode auto, the growth at which a worker is replaced"),
+    "max_restarts": ("N", "worker deaths to survive in one epoch"),
+    "hooks": ("BOOL", "with --mode auto, whether to call the dataset's set_epoch and release"),
+    "device": ("DEVICE", "hand batches over on this device"),
+}
 
 
 def _count(text: str) -> int:
@@ -31,11 +46,49 @@ def _monitor(options: argparse.Namespace) -> int:
     return watch_command(command, outputs) if command else watch_pid(options.pid, outputs)
 
 
+def _value(text: str) -> object:
+    """An option's value as Python would read it, where it is a number, None, True or False."""
+    with contextlib.suppress(ValueError):
+        return _CONSTANTS[text.lower()] if text.lower() in _CONSTANTS else json.loads(text)
+    return text
+
+
+def _run(options: argparse.Namespace) -> int:
+    script = options.script[1:] if options.script[:1] == ["--"] else options.script
+    if not (script or options.module):
+        raise MonitorError("give a script, as in `run train.py`, or a module, as in `run -m train`", 2)
+    given = {name: vars(options)[name] for name in OPTIONS if name in options}
+    launch(["-m", *options.module, *options.script] if options.module else script, given, options.json)
+
+
+def _add_run(run: argparse.ArgumentParser) -> None:
+    run.set_defaults(run=_run)
+    run.add_argument(
+        "--json", metavar="FILE", help="also save the report as JSON; later ranks get FILE.rankN"
+    )
+    for name, (metavar, meaning) in _RUN_OPTIONS.items():
+        flag = f"--{name.replace('_', '-')}"
+        run.add_argument(flag, type=_value, default=argparse.SUPPRESS, metavar=metavar, help=meaning)
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="torchdata-ext", description="Memory-aware loading for DataLoader2."
+        prog="torchdata-ext", description="A data loader for PyTorch that holds little memory."
     )
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
+
+    run = commands.add_parser(
+        "run",
+        help="run an unchanged training script on this engine, and report what slows its loaders",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENTS...]",
+        description="Run a Python program with torch's DataLoader on this engine. At the end, standard error "
+        "gets a report: for each loader its waits, its peak memory and what to change.",
+        epilog="With several ranks: torchrun --nproc-per-node 2 -m torchdata_ext run train.py",
+        allow_abbrev=False,
+    )
+    _add_run(run)
 
     demo = commands.add_parser(
         "demo",

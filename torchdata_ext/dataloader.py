@@ -10,18 +10,20 @@ from torch.utils.data.graph_settings import apply_shuffle_settings
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.settings import MODES, Settings
 from torchdata_ext._engine.stats import Stats
+from torchdata_ext._epochs import loader_settings
+from torchdata_ext._epochs.epochs import Progress
 from torchdata_ext._epochs.loader_epochs import LoaderEpochs
 from torchdata_ext._epochs.loader_iterator import LoaderIterator
-from torchdata_ext._integrations import lightning
+from torchdata_ext._epochs.loader_settings import OPTIONS
+from torchdata_ext._integrations import accelerate, lightning, loader_log
 from torchdata_ext._plan import graph
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 _T_co = TypeVar("_T_co", covariant=True)
-_OPTIONS = ["memory_budget", "prefetch_batches", "between_epochs", "worker_memory_limit"]
-_OPTIONS += ["mode", "max_restarts", "hooks"]
+_VERSION_1_OPTIONS = [name for name in OPTIONS if name not in ("hooks", "device")]
 
 
-class DataLoader(torch.utils.data.DataLoader[_T_co]):
+class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
     """``torch.utils.data.DataLoader``, with workers that cooperate on each batch under one memory limit.
 
     Torch's arguments mean what they do there. The others are those of ``MemoryAwareReadingService``, except
@@ -58,6 +60,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         mode: Literal["auto", "pooled", "replicas", "torch"] = "auto",
         max_restarts: int = 3,
         hooks: bool | None = None,
+        device: torch.device | str | int | None = None,
     ) -> None:
         is_pipe = isinstance(dataset, torch.utils.data.IterDataPipe)
         if shuffle and is_pipe and mode != "torch" and not graph.shuffles(dataset):
@@ -84,15 +87,17 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self.prefetch_factor = prefetch_factor  # None stays None, also when a trainer rebuilds the loader
         self.in_order = in_order
         options = memory_budget, prefetch_batches, between_epochs, worker_memory_limit, mode, max_restarts
-        self.__keep_options([*options, hooks])
+        self.__keep_options(dict(zip(OPTIONS, [*options, hooks, device], strict=True)))
         self.__epochs, self.__resumption = LoaderEpochs(), lightning.Resumption()
         self.__engine()  # wrong arguments fail here
 
-    def __keep_options(self, values: list[object]) -> None:
-        self.__given: dict[str, Any] = dict(zip(_OPTIONS, values, strict=True))
+    def __keep_options(self, given: dict[str, Any]) -> None:
+        self.__given = given
         # A subclass that was written for torch's loader may use these names for something of its own.
-        self.__attributes = [n for n in _OPTIONS if n not in vars(self) and not hasattr(type(self), n)]
-        vars(self).update({name: self.__given[name] for name in self.__attributes})
+        self.__attributes = [n for n in OPTIONS if n not in vars(self) and not hasattr(type(self), n)]
+        if given["device"] is None and "device" in self.__attributes:  # so may any program, with this one
+            self.__attributes.remove("device")
+        vars(self).update({name: given[name] for name in self.__attributes})
 
     def __options(self) -> dict[str, Any]:
         """The arguments that torch's loader lacks, with the changes made to their attributes since."""
@@ -103,42 +108,15 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             options["mode"] = given["mode"]
         if is_subclass or not (hooks is None or isinstance(hooks, bool)):
             options["hooks"] = given["hooks"]
+        if is_subclass:
+            options["device"] = given["device"]
         return options
 
     def __settings(self) -> Settings:
-        options = self.__options()
-        default = "release" if self.persistent_workers or not self.num_workers else "restart"
-        if options["between_epochs"] is None:
-            options["between_epochs"] = default
-        settings = Settings(
-            num_workers=self.num_workers,
-            multiprocessing_context=self.multiprocessing_context,
-            pin_memory=bool(self.pin_memory),
-            timeout=self.timeout or None,
-            **options,
-        )
-        if settings.mode == "torch" and settings.hooks:
-            raise ValueError(
-                "hooks=True conflicts with mode='torch', which calls no hooks. Give one of them."
-            )
-        if settings.mode == "torch" and settings.between_epochs == "prefetch":
-            raise ValueError(
-                "between_epochs='prefetch' conflicts with mode='torch', whose workers cannot take back a "
-                "wrong guess. Give one of them."
-            )
-        keeps = settings.keeps_workers
-        if settings.mode == "torch" and self.num_workers and keeps != bool(self.persistent_workers):
-            raise ValueError(
-                f"between_epochs={settings.between_epochs!r} conflicts with persistent_workers="
-                f"{self.persistent_workers!r}, which decides the batches under mode='torch'. Make them agree."
-            )
-        if self.prefetch_factor is not None:
-            if settings.fixed_prefetch() is not None:
-                raise ValueError(
-                    f"prefetch_batches={settings.prefetch_batches!r} conflicts with prefetch_factor="
-                    f"{self.prefetch_factor!r}, which sets the same limit for each worker. Give one of them."
-                )
-            settings.prefetch_batches = max(1, self.prefetch_factor * self.num_workers)
+        return loader_settings.checked(self, self.__options(), self.prefetch_factor)
+
+    def __before_epoch(self) -> Settings:
+        loader_log.note_loader(self, self.__epochs, settings := self.__settings())
         return settings
 
     def __engine(self) -> Engine:
@@ -148,7 +126,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """More workers than CPUs cost little here, and hide slow storage."""
 
     def _get_iterator(self) -> Any:
-        return LoaderIterator(self, self.__epochs, DataLoader.__settings)
+        return LoaderIterator(self, self.__epochs, DataLoader.__before_epoch)
 
     def __iter__(self) -> Any:
         self.__resumption.before_epoch(self)
@@ -176,7 +154,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as plain data."""
-        return self.__epochs.save(self, self.__settings(), lightning.progress())
+        return self._state_at(lightning.progress())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next ``iter()`` go on from a state."""
@@ -187,12 +165,30 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         if self.__epochs.engine is not None:
             self.__epochs.engine.close()
 
+    # ---- for Accelerate
+
+    @torch.utils.data.DataLoader.multiprocessing_context.getter  # type: ignore[attr-defined]
+    def multiprocessing_context(self) -> Any:
+        accelerate.keep_our_loaders()  # it reads this just before it builds a loader in this one's place
+        return super().multiprocessing_context
+
+    def _with_our_options(self, dataset: Any, **arguments: Any) -> Any:
+        return DataLoader(dataset, **arguments, **self.__options())
+
+    def _our_epochs(self) -> LoaderEpochs:
+        return self.__epochs
+
+    def _state_at(self, progress: Progress) -> dict[str, Any]:
+        return self.__epochs.save(self, self.__settings(), progress)
+
+    # ---- copies
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_DataLoader__epochs": copy.copy(self.__epochs), "_iterator": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         own = vars(self)
         own.update(state)
-        if isinstance(own.get("_epochs"), LoaderEpochs):  # format version 1, which had no ``hooks``
+        if isinstance(own.get("_epochs"), LoaderEpochs):  # format version 1, which had fewer options
             self.__epochs, self.__resumption = own.pop("_epochs"), own.pop("_resumption")
-            self.__keep_options([*(own.pop(name) for name in _OPTIONS[:-1]), None])
+            self.__keep_options({**OPTIONS, **{name: own.pop(name) for name in _VERSION_1_OPTIONS}})

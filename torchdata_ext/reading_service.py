@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import cloudpickle
+import torch
 
 from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._engine import settings
@@ -17,7 +18,7 @@ from torchdata_ext._epochs import checkpoint
 from torchdata_ext._epochs.checkpoint import State
 from torchdata_ext._epochs.graph_epochs import GraphEpochs
 from torchdata_ext._epochs.seed_chain import SeedChain
-from torchdata_ext._integrations import lightning
+from torchdata_ext._integrations import lightning, loader_log
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 torchdata_compat.require_dataloader2("MemoryAwareReadingService")
@@ -59,11 +60,13 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         even_ranks: With ``distributed``, drop batches so that all ranks end an epoch on the same step.
         hooks: Whether to call ``set_epoch`` and ``release`` on pipes, datasets and transforms. By default
             the caller's own ``set_epoch`` wins, and whatever the service calls is named in one warning.
+        device: Hand batches over on this device. To a CUDA device they are copied one step ahead.
     """
 
     _epochs: GraphEpochs | None = None
     _seeds: SeedChain | None = None
-    hooks: bool | None = None  # for a pickled service that lacks it
+    hooks: bool | None = None  # this and the next are for a pickled service that lacks them
+    _device: torch.device | str | int | None = None  # a subclass may have a ``device`` of its own
     # DataLoader2.__del__ may call in after Python has emptied the modules, when no global name can be used.
     _exiting = staticmethod(sys.is_finalizing)
 
@@ -87,6 +90,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         distributed: bool = False,
         even_ranks: bool = True,
         hooks: bool | None = None,
+        device: torch.device | str | int | None = None,
     ) -> None:
         self.num_workers = num_workers
         self.multiprocessing_context = multiprocessing_context
@@ -105,11 +109,15 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         self.distributed = distributed
         self.even_ranks = even_ranks
         self.hooks = hooks
+        self._device = device
+        if device is not None:
+            self.device = device
         checked = self._settings()
         self.num_workers, self.multiprocessing_context = checked.num_workers, checked.multiprocessing_context
 
     def _settings(self) -> settings.Settings:
-        checked = settings.Settings(**{name: getattr(self, name) for name in settings.NAMES})
+        given = {name: getattr(self, name) for name in settings.NAMES if name != "device"}
+        checked = settings.Settings(**given, device=self._device)
         if checked.mode == "torch":
             raise ValueError(
                 "mode='torch' is for torchdata_ext.DataLoader, which also takes a pipe. "
@@ -143,6 +151,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         if self._epochs is None:
             raise RuntimeError("initialize_iteration() was called before initialize(datapipe).")
         self._epochs.update(self._settings())
+        loader_log.note_service(self._epochs)
         self._epochs.start(seed_generator, iter_reset_fn and cloudpickle.dumps(iter_reset_fn))
 
     def finalize_iteration(self) -> None:

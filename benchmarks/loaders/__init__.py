@@ -58,8 +58,9 @@ LOADERS = {
     "ours": Entry("MemoryAwareReadingService", "our_service", "torchdata-ext"),
     "dataloader": Entry("torchdata_ext.DataLoader", "our_dataloader", "torchdata-ext"),
     "torchmode": Entry('torchdata_ext.DataLoader, mode="torch"', "our_torch_mode", "torchdata-ext"),
+    "installed": Entry("torch's DataLoader under install()", "our_install", "torchdata-ext"),
 }
-OURS = ("ours", "dataloader", "torchmode")
+OURS = ("ours", "dataloader", "torchmode", "installed")
 PEERS = tuple(name for name in LOADERS if name not in OURS)
 
 

@@ -4,13 +4,16 @@ import functools
 import gc
 import itertools
 import threading
+import time
 import weakref
 
 import pytest
 import torch
+from loaders.test_dataloader import Samples
 from mishaps import At, assert_whole, graph_for, notices, refuse, until_error
 from support import MIB, DieOnce, Filled, assert_same, indices, numbers, wait_until
 
+from torchdata_ext import DataLoader
 from torchdata_ext._compat import torch_compat
 
 BOTH_PLANS = pytest.mark.parametrize("plan", ["pooled", "replicas"])
@@ -45,7 +48,7 @@ class Device:
 @pytest.fixture
 def device(monkeypatch):
     device = Device()
-    monkeypatch.setattr(torch_compat.Accelerator, "current", lambda: device)
+    monkeypatch.setattr(torch_compat.Accelerator, "current", lambda wanted=None: device)
     return device
 
 
@@ -141,7 +144,7 @@ def test_shutdown_after_an_interrupt_waits_for_the_pinning_thread(load, device, 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_without_an_accelerator_it_warns_once_and_carries_on(load, monkeypatch, workers):
-    monkeypatch.setattr(torch_compat.Accelerator, "current", lambda: None)
+    monkeypatch.setattr(torch_compat.Accelerator, "current", lambda wanted=None: None)
     loader = load(graph_for("pooled"), num_workers=workers)
     with notices() as said:
         for _ in range(2):
@@ -156,3 +159,77 @@ def test_the_real_accelerator_pins_every_tensor_or_is_absent(load):
     assert present or not torch.cuda.is_available()
     assert len(said) == (not present)
     assert not present or all(tensor.is_pinned() for batch in batches for tensor in batch.values())
+
+
+class Allocator(Device):
+    """It rounds each tensor up to a power of two and keeps freed blocks, as torch's pinned allocator does."""
+
+    def __init__(self):
+        super().__init__()
+        self.free, self.reserved, self.threads = [], 0, set()
+
+    def pin(self, batch):
+        self.threads.add(torch.get_num_threads())
+        copy = super().pin(batch)
+        for tensor in copy.values():
+            size = 1 << (tensor.numel() * tensor.element_size() - 1).bit_length()
+            if size in self.free:
+                self.free.remove(size)
+            else:
+                self.reserved += size
+            weakref.finalize(tensor, self.free.append, size)
+        return copy
+
+    def release(self):
+        while self.free:
+            self.reserved -= self.free.pop()
+
+
+@pytest.fixture
+def allocator(monkeypatch):
+    allocator = Allocator()
+    monkeypatch.setattr(torch_compat.Accelerator, "current", lambda wanted=None: allocator)
+    return allocator
+
+
+SIZES = {  # of batch n, in KiB
+    "just above a power of two": lambda n: 1030,
+    "in phases": lambda n: (70, 140, 270, 530, 1030)[n // 24],
+    "mixed": lambda n: 70 + n * 389 % 960,
+}
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.parametrize("mode", ["auto", "torch"])
+def test_pinned_memory_counts_as_the_allocator_takes_it(allocator, mode, sizes):
+    def collate(numbers):
+        return {"data": torch.zeros(SIZES[sizes](numbers[0]) << 10, dtype=torch.uint8)}
+
+    limits = {"memory_budget": 12 * MIB, "prefetch_factor": 16, "multiprocessing_context": "fork"}
+    loader = DataLoader(range(120), num_workers=2, collate_fn=collate, pin_memory=True, mode=mode, **limits)
+    threads, most = torch.get_num_threads(), 0
+    for step, _ in enumerate(map(len, loader), 1):  # each batch is dropped at once
+        wait_until(lambda step=step: len(allocator.copies) >= min(120, step + 1))
+        time.sleep(0.003)  # so that the window fills
+        most = max(most, allocator.reserved)
+    assert 2 * MIB <= most <= (8 + 2 * 2) * MIB  # its share, the batch in use, and one that is being pinned
+    assert loader.stats().epochs[0].peak_bytes_in_flight >= most - 2 * 2 * MIB
+    assert allocator.reserved == 0
+    assert allocator.threads == {1} and torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize("arguments", [{}, {"mode": "torch"}, {"between_epochs": "keep"}], ids=str)
+@pytest.mark.filterwarnings("ignore:.*no accelerator")
+def test_pinned_memory_is_released_without_workers_too(device, arguments):
+    loader = DataLoader(Samples(Filled(64)), 4, pin_memory=True, **arguments)
+    list(loader)
+    loader.shutdown()
+    assert device.releases
+
+
+def test_pinned_memory_is_released_on_other_accelerators_too(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch._C, "_accelerator_emptyHostCache", lambda: calls.append(1), raising=False)
+    torch_compat.Accelerator(0).release()
+    assert calls == [1]

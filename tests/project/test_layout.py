@@ -12,7 +12,7 @@ import torchdata_ext
 ROOT = Path(torchdata_ext.__file__).parent
 TESTS = Path(__file__).parents[1]
 LAYERS = [
-    "__init__ __main__ _moved cli _demo reading_service dataloader dataloader2",
+    "__init__ __main__ _moved cli _demo _run installation reading_service dataloader dataloader2",
     "datapipes",
     "monitor",
     "_integrations",

@@ -15,12 +15,14 @@ DataLoader(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None
         collate_fn=None, pin_memory=False, drop_last=False, timeout=0, worker_init_fn=None,
         multiprocessing_context=None, generator=None, *, prefetch_factor=None, persistent_workers=False,
         pin_memory_device='', in_order=True, memory_budget='auto', prefetch_batches='auto',
-        between_epochs=None, worker_memory_limit='auto', mode='auto', max_restarts=3, hooks=None)
+        between_epochs=None, worker_memory_limit='auto', mode='auto', max_restarts=3, hooks=None,
+        device=None)
     .__iter__
     .check_worker_number_rationality()
     .diagnose()
     .explain()
     .load_state_dict(state_dict)
+    .multiprocessing_context
     .shutdown()
     .state_dict()
     .stats()
@@ -46,7 +48,8 @@ MemmapArray(path, dtype=None, shape=None, *, offset=0, advice='normal')
 MemoryAwareReadingService(num_workers=None, multiprocessing_context=None, worker_prefetch_cnt=None,
         main_prefetch_cnt=None, worker_init_fn=None, worker_reset_fn=None, *, memory_budget='auto',
         prefetch_batches='auto', between_epochs='release', worker_memory_limit='auto', mode='auto',
-        pin_memory=False, timeout=None, max_restarts=3, distributed=False, even_ranks=True, hooks=None)
+        pin_memory=False, timeout=None, max_restarts=3, distributed=False, even_ranks=True, hooks=None,
+        device=None)
     .checkpoint()
     .diagnose()
     .explain()
@@ -78,6 +81,7 @@ VideoFrames(paths, *, clip_length=None, clip_step=None, stride=1, fps=None, size
     .locate(index)
 WorkerError: RuntimeError
 from_dataset(dataset)
+install(**options)
 rng()
 pipe.bounded_prefetch(max_bytes)
     .__iter__

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import operator
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -179,6 +179,32 @@ def fetcher(dataset: Any, batches: bool, collate_fn: Any, drop_last: bool) -> An
     return kinds.create_fetcher(kind, dataset, batches, collate_fn, drop_last)
 
 
+class _InlineIterator(_loader._SingleProcessDataLoaderIter):
+    """Torch's iterator for no workers, under a name that says that a ``TorchIterator`` owns it."""
+
+
+def is_ours(iterator: object) -> bool:
+    return type(iterator) in (_loader._BaseDataLoaderIter, _InlineIterator)
+
+
+BASE_ITERATOR = _loader._BaseDataLoaderIter
+
+
+def replaced_internals(get_iterator: Any) -> list[str]:
+    """The parts of torch's loader that this engine would bypass, and that another library has replaced."""
+    parts = {
+        "_get_iterator": get_iterator,
+        "_MultiProcessingDataLoaderIter": _loader._MultiProcessingDataLoaderIter,
+        "_worker_loop": _worker._worker_loop,
+    }
+    modules = _loader.__name__, _worker.__name__
+    return [
+        name
+        for name, part in parts.items()
+        if getattr(part, "__module__", None) not in modules or hasattr(part, "__wrapped__")
+    ]
+
+
 class TorchIterator:
     """Torch's own iterator without its workers, so that seeds and samplers are drawn exactly as there.
 
@@ -186,8 +212,10 @@ class TorchIterator:
     """
 
     def __init__(self, loader: Any) -> None:
-        cls = _loader._BaseDataLoaderIter if loader.num_workers else _loader._SingleProcessDataLoaderIter
+        cls = _loader._BaseDataLoaderIter if loader.num_workers else _InlineIterator
         self._inner: Any = cls(loader)
+        self.fields: dict[str, Any] = vars(self._inner)
+        self.fields["_collate_fn"] = None  # its fetcher has it, if there is one; it may hold the loader
         self.base_seed = int(self._inner._base_seed)
 
     @property
@@ -229,9 +257,10 @@ class Accelerator:
     index: int
 
     @staticmethod
-    def current() -> Accelerator | None:
+    def current(wanted: torch.device | None = None) -> Accelerator | None:
         if torch.cuda.is_available():
-            return Accelerator(torch.cuda.current_device())
+            index = wanted.index if wanted is not None and wanted.type == "cuda" else None
+            return Accelerator(torch.cuda.current_device() if index is None else index)
         generic = getattr(torch, "accelerator", None)
         if generic is not None and generic.is_available() and generic.current_accelerator().type != "mps":
             return Accelerator(generic.current_device_index())
@@ -248,6 +277,14 @@ class Accelerator:
 
     def release(self) -> None:
         """Give unused pinned blocks back to the system, where this torch can."""
-        empty = getattr(torch._C, "_host_emptyCache", None)
-        if empty is not None and torch.cuda.is_available():
+        name = "_host_emptyCache" if torch.cuda.is_available() else "_accelerator_emptyHostCache"
+        if (empty := getattr(torch._C, name, None)) is not None:
             empty()
+
+
+def when_a_device_starts(call: Callable[[Sequence[torch.Generator]], None]) -> None:
+    """Give ``call`` the generators of CUDA or XPU, if this process comes to use it, in place of a seed."""
+    for backend in (torch.cuda, getattr(torch, "xpu", None)):
+        is_built = backend is not None and hasattr(backend, "_lazy_call") and backend._is_compiled()
+        if backend is not None and is_built and not backend._is_in_bad_fork():
+            backend._lazy_call(lambda backend=backend: call(backend.default_generators), seed_all=True)

@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from torchdata_ext._system import resources
 from torchdata_ext._system.sizes import parse_size
 
@@ -50,6 +52,7 @@ class Settings:
     distributed: bool = False
     even_ranks: bool = True
     hooks: bool | None = None
+    device: Any = None  # a name that is given becomes a ``torch.device``
 
     def __post_init__(self) -> None:
         if self.num_workers is None:
@@ -77,6 +80,12 @@ class Settings:
             )
         self.timeout = None if seconds is None else float(seconds)
         count(self.max_restarts, "max_restarts", 0)
+        try:
+            self.device = None if self.device is None else torch.device(self.device)
+        except (RuntimeError, TypeError):
+            raise ValueError(
+                f"device={self.device!r} is not valid. Give a torch.device, a name such as 'cuda:0', or None."
+            ) from None
 
     @property
     def keeps_workers(self) -> bool:

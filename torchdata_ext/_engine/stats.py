@@ -103,8 +103,10 @@ class EpochCounters:
     bytes: int = 0
     latest: int = -1  # the number of the batch that was handed over last
     wait_seconds: float = 0.0
+    start_seconds: float = 0.0  # that ``iter()`` waited for the workers to start
     first_wait_seconds: float = 0.0
     first_batch_seconds: float = 0.0  # from the epoch's start, so with the workers' start-up
+    last_batch_seconds: float = 0.0
     longest_wait_seconds: float = 0.0
     budget_bytes: int = 0
     peak_bytes_in_flight: int = 0
@@ -129,6 +131,11 @@ class EpochCounters:
         return (self.ended or time.perf_counter()) - self.started
 
     @property
+    def steady_seconds(self) -> float:
+        """From the first batch to the last. A trainer that counts batches leaves an epoch open after that."""
+        return (self.seconds if self.complete else self.last_batch_seconds) - self.first_batch_seconds
+
+    @property
     def only_peeked(self) -> bool:
         """Whether the caller took at most the first batch, as in ``next(iter(loader))``."""
         return not self.complete and self.batches <= 1
@@ -140,9 +147,10 @@ class EpochCounters:
 
     def note_wait(self, seconds: float) -> None:
         self.wait_seconds += seconds
+        self.last_batch_seconds = time.perf_counter() - self.started
         if not self.batches:
             self.first_wait_seconds += seconds
-            self.first_batch_seconds = time.perf_counter() - self.started
+            self.first_batch_seconds = self.last_batch_seconds
         elif seconds > self.longest_wait_seconds:
             self.longest_wait_seconds = seconds
 

@@ -70,6 +70,7 @@ class LoaderCheckpoint(Checkpoint):
     random: SavedDraws
     initial_seed: int | None = None
     reseeded: bool = False
+    trainer_epoch: int | None = None  # the number that Accelerate gives to ``set_epoch``
 
 
 @dataclasses.dataclass(kw_only=True)

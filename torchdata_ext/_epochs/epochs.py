@@ -26,6 +26,7 @@ class Progress(NamedTuple):
 
     epoch_is_over: bool = False
     unused_batches: int = 0  # it has taken them, but has not trained on them
+    trainer_epoch: int | None = None  # its own number for the epoch to resume with
 
 
 @dataclasses.dataclass

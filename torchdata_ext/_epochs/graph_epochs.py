@@ -9,6 +9,7 @@ from typing import Any
 
 from torchdata_ext._compat import pipes_compat, torchdata_compat
 from torchdata_ext._compat.torchdata_compat import SeedGenerator
+from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.consumer.runner import NOT_STARTED
 from torchdata_ext._engine.replay import CheckedReplay, DeliveredDigests
@@ -39,10 +40,11 @@ class GraphPass(Pass[GraphPosition]):
     def __next__(self) -> Any:
         self._guess_next()  # first, so that an interrupt in it loses no batch
         try:
-            return super().__next__()
+            batch = super().__next__()
         except StopIteration:
             self._guess_next()
             raise
+        return devices.moved(batch, self.engine.settings.device)
 
     def _guess_next(self) -> None:
         if not self.only_peeked and self.engine.wants_guess() and (begin_early := self.begin_early()):
@@ -83,6 +85,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         plan = planner.make_plan(rest, self._planner.request)
         replicas = functools.partial(self._planner.replan, obstacle=_CANNOT_POOL)
         self.engine = Engine(plan, settings, self._deferred, self.history, [self._caller.root], replicas)
+        self.engine.is_last_stage = not self._caller_pipes
         engine = weakref.proxy(self.engine)  # the engine can reach this pipe, and must not be in a cycle
         inner.port.open, inner.port.length = lambda: engine.batches(), lambda: engine.plan.length()
         if settings.num_workers and not self._divisible:
@@ -138,6 +141,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
     def start(self, generator: SeedGenerator, reset_fn: bytes | None) -> None:
         engine = self.engine
         self._end(engine.finish_last)
+        devices.require(engine.settings.device)
         if engine.settings.distributed and ranks.current() is None:
             raise RuntimeError(
                 "distributed=True needs a process group. Call torch.distributed.init_process_group() before "

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._compat.torch_compat import TorchIterator
+from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.settings import Settings
@@ -54,6 +55,11 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         if state["pending"] is not None:
             self.pending = checkpoint.from_fields(LoaderCheckpoint, LoaderPosition, state["pending"])
 
+    @property
+    def taken(self) -> int:
+        """The batches of the latest epoch that have been handed over in order."""
+        return self._current.position.batches if self._current else 0
+
     def _sampler_draws(self, loader: DataLoader) -> SamplerDraws:
         self._draws = self._draws or SamplerDraws(loader.generator, loader.sampler, loader.batch_sampler)
         return self._draws
@@ -70,6 +76,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
 
     def start(self, loader: DataLoader, settings: Settings, last: LoaderPass | None) -> LoaderPass:
         """``last`` is the latest epoch of an iterator whose workers may go on."""
+        devices.require(settings.device)
         saved, draws, position = self.pending, self._sampler_draws(loader), self._next_position()
         if last is not None:
             last.drop_iterators()
@@ -269,6 +276,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
                 random=self._sampler_draws(loader).save(current is not None, read),
                 initial_seed=self._reseeds.seed,
                 reseeded=self._was_reseeded,
+                trainer_epoch=progress.trainer_epoch,
                 **common,
             )
 

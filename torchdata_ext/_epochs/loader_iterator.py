@@ -19,11 +19,13 @@ import psutil
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchdata_ext._compat import torch_compat
+from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.errors import FailedBatch
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._epochs.loader_epochs import LoaderEpochs
 from torchdata_ext._epochs.loader_passes import LoaderPass
+from torchdata_ext._epochs.torch_passes import TorchInlinePass, TorchPass
 
 
 class _Slot:
@@ -58,6 +60,8 @@ class LoaderIterator(Iterator[Any]):
     def _reset(self, loader: DataLoader, first_iter: bool = False) -> None:
         self._settings = settings = self._settings_of(loader)
         self._dataset, self._num_workers, self._num_yielded = loader.dataset, loader.num_workers, 0
+        # They may be the loader's own methods, which the plan holds weakly.
+        self._collate_fn, self._worker_init_fn = loader.collate_fn, loader.worker_init_fn
         self._index_sampler = torch_compat.index_sampler(loader)
         self._reported_length = torch_compat.reported_length(loader)
         # A loader may hold its iterator, and must not need the cycle collector to be freed. Only a stream's
@@ -111,7 +115,7 @@ class LoaderIterator(Iterator[Any]):
         self._num_yielded += 1
         if self._reported_length is not None and self._num_yielded > self._reported_length:
             self._warn_of_length()
-        return batch
+        return devices.moved(batch, settings.device)
 
     def _guess_next(self, current: LoaderPass) -> None:
         if current is self._latest.current and current.engine.wants_guess():
@@ -142,6 +146,13 @@ class LoaderIterator(Iterator[Any]):
         current = self._latest.current
         self._handles = (current and current.engine.workers()) or self._handles
         return list(map(WorkerProcess, self._handles))
+
+    def __getattr__(self, name: str) -> Any:
+        """Under ``mode="torch"``, fields such as ``_base_seed`` are those of torch's own iterator."""
+        current = vars(self)["_latest"].current
+        if isinstance(current, (TorchPass, TorchInlinePass)) and name in current.torchs.fields:
+            return current.torchs.fields[name]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def _shutdown_workers(self) -> None:
         self._latest.stop(keep_workers=False)

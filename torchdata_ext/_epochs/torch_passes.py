@@ -2,24 +2,27 @@
 
 import contextlib
 import time
-from typing import Any
+from typing import Any, cast
 
-from torchdata_ext._compat.torch_compat import TorchIterator
+from torchdata_ext._compat.torch_compat import Accelerator, TorchIterator
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch
 from torchdata_ext._engine.replay import DeliveredDigests
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
-from torchdata_ext._engine.stats import EpochCounters
+from torchdata_ext._engine.stats import EpochCounters, Usage
 from torchdata_ext._epochs.checkpoint import LoaderPosition
 from torchdata_ext._epochs.loader_passes import LoaderPass
 from torchdata_ext._epochs.sampler_draws import SamplerDraws
 from torchdata_ext._epochs.sampler_reader import END, SamplerReader
 from torchdata_ext._plan.digest import digest
+from torchdata_ext._plan.plan import TorchPlan
 from torchdata_ext._rng import generators, seeding
 from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._stages.meter import Reading
 from torchdata_ext._system import heap
+from torchdata_ext._system.usage import ProcessCounters
 from torchdata_ext._transport import codec
 
 _OTHER_DRAWS = (
@@ -96,9 +99,10 @@ class TorchInlinePass(LoaderPass):
 
     def __init__(self, engine: Engine, position: LoaderPosition, torchs: TorchIterator, epoch: Epoch) -> None:
         super().__init__(engine, position)
-        self._torchs, self.is_replayed = torchs, engine.plan.head is None  # only a stream is
+        self.torchs, self.is_replayed = torchs, engine.plan.head is None  # only a stream is
         self._seed, self._digest = seeding.mix(torchs.base_seed, epoch.stream_number), 0
         self.counters, self.digests = EpochCounters(epoch.number), DeliveredDigests()
+        self._cpu_s, self._stage = 0.0, ", ".join(cast(TorchPlan, engine.plan).fetcher.flow())
 
     def replay(self, draws: SamplerDraws, deferred: DeferredWarnings) -> None:
         """Go to the saved place."""
@@ -107,12 +111,12 @@ class TorchInlinePass(LoaderPass):
             return
         with draws, contextlib.suppress(StopIteration):
             for number in range(self.position.batches):
-                self._load(next(self._torchs.entries), number)
+                self._load(next(self.torchs.entries), number)
         self.digests.expected = self.position.digest
         self.digests.check_replay(deferred)
 
     def __next__(self) -> Any:
-        started = time.perf_counter()
+        started, cpu_before = time.perf_counter(), time.thread_time()
         try:
             if (entry := self.reader.read()) is END:
                 raise StopIteration
@@ -124,13 +128,16 @@ class TorchInlinePass(LoaderPass):
             batch = FailedBatch(error, self.position.batches)
         self.counters.note_wait(time.perf_counter() - started)
         self.counters.batches += type(batch) is not FailedBatch
+        self._cpu_s += time.thread_time() - cpu_before
+        reading = Reading({self._stage: (busy_s := self.counters.wait_seconds)}, (), {}, (0, 0))
+        self.counters.local_parts["source"] = Usage(reading, busy_s, counters=ProcessCounters(self._cpu_s))
         self.position.batches += 1
         return batch
 
     def _load(self, entry: Any, number: int) -> Any:
         outer = generators.seed_rng(seeding.mix(self._seed, number))
         try:
-            batch = self._torchs.load(entry)
+            batch = self.torchs.load(entry)
         except StopIteration:
             raise
         except Exception as error:
@@ -144,7 +151,9 @@ class TorchInlinePass(LoaderPass):
 
     def stop(self, keep_workers: bool) -> None:
         self.drop_iterators()
-        self._torchs.close()
+        self.torchs.close()
         if self.counters.ended is None:
             self.counters.note_end()
             heap.trim()
+            if self.engine.settings.pin_memory and (accelerator := Accelerator.current()):
+                accelerator.release()

@@ -1,8 +1,11 @@
 """The plan for the arguments of a torch DataLoader."""
 
 import dataclasses
+import operator
+import types
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
@@ -36,6 +39,24 @@ class _Collate(PerItem):
         return f"batch({self.size}), {self.stage.name}" if self.size else self.stage.name
 
 
+class _LoaderMethod:
+    """A subclass's own method, given as its collate function. A plan that held it would hold the loader."""
+
+    def __init__(self, method: types.MethodType) -> None:
+        self._method = weakref.WeakMethod(method)  # the loader's iterator keeps it alive
+        self.__name__, self._code = method.__name__, method.__func__  # for reports, and for a scan
+
+    def __call__(self, argument: Any) -> Any:
+        return cast(Any, self._method())(argument)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self._method(),), 0)
+
+
+def _not_holding(loader: DataLoader, fn: Any) -> Any:
+    return _LoaderMethod(fn) if type(fn) is types.MethodType and fn.__self__ is loader else fn
+
+
 def dataset_of(loader: DataLoader) -> Any:
     return pipes_compat.unwrap_pipe(loader.dataset)
 
@@ -59,10 +80,9 @@ def _head(loader: DataLoader) -> SamplerHead:
 
 def _torch_plan(loader: DataLoader, rank: Rank) -> TorchPlan:
     dataset, batches = loader.dataset, torch_compat.makes_batches(loader)
-    init_fn = torch_compat.with_pipe_sharding(dataset, loader.worker_init_fn, rank.total, rank.number)
-    fetcher = TorchFetcher(
-        dataset, batches, loader.collate_fn, loader.drop_last, init_fn, loader.persistent_workers
-    )
+    collate_fn, init_fn = _not_holding(loader, loader.collate_fn), _not_holding(loader, loader.worker_init_fn)
+    init_fn = torch_compat.with_pipe_sharding(dataset, init_fn, rank.total, rank.number)
+    fetcher = TorchFetcher(dataset, batches, collate_fn, loader.drop_last, init_fn, loader.persistent_workers)
     reason, head = "mode='torch' asks for torch's own batches", None if fetcher.is_stream else _head(loader)
     return TorchPlan(reason=reason, workers=loader.num_workers, head=head, fetcher=fetcher)
 

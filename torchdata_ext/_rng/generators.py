@@ -26,6 +26,7 @@ _INT64 = (1 << 63) - 1  # torch draws from a seed's low 32 bits, and a sample ma
 # What ``rng()`` gives: None outside the user's loading code, else a seed, or the generator once it is made.
 RngSource: TypeAlias = int | np.random.Generator | None
 _running: list[RngSource] = [None]
+_torchs = [torch.default_generator]  # and in a worker, those of the devices that it has started
 
 
 def rng() -> np.random.Generator:
@@ -76,8 +77,20 @@ def seed_globals(seed: int) -> None:
     # NumPy and torch run the same algorithm on 32 bits, so each gets its own half of the seed.
     random.seed(seed)
     twister.seed_legacy(GLOBALS[1], seed)
-    torch.default_generator.manual_seed(seed & _INT64)
+    for generator in _torchs:
+        generator.manual_seed(seed & _INT64)
     _running[0] = seed
+
+
+def seed_devices_too() -> None:
+    """In a worker: if its code comes to use a GPU, give that the same seeds as torch's generator gets."""
+
+    def follow(generators: Sequence[torch.Generator]) -> None:
+        for generator in generators:
+            generator.manual_seed(torch.initial_seed())
+        _torchs.extend(generators)
+
+    torch_compat.when_a_device_starts(follow)
 
 
 def seed_globals_as_torch(base_seed: int, worker: int) -> None:
@@ -89,10 +102,10 @@ def seed_globals_as_torch(base_seed: int, worker: int) -> None:
 
 def seeded_in_turn(twisters: twister.Twisters, stream: int, positions: range) -> Iterator[int]:
     """Seed the global generators for each position as the iterator reaches it, and give its seed."""
-    seed_torch = torch.default_generator.manual_seed
     seeds = mix_all(stream, np.arange(positions.start, positions.stop, positions.step, dtype=np.uint64))
     for seed in twisters.in_turn(seeds):
-        seed_torch(seed & _INT64)
+        for generator in _torchs:
+            generator.manual_seed(seed & _INT64)
         _running[0] = seed
         yield seed
 

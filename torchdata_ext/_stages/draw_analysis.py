@@ -121,7 +121,7 @@ class _Proof:
             parts = obj._reads()
         elif in_library(cls.__module__):
             name = getattr(obj, "__name__", None) if callable(obj) else None
-            if name not in _HARMLESS or not any(vars(m).get(name) is obj for m in _LIBRARIES):
+            if name not in _HARMLESS or not any(vars(m).get(str(name)) is obj for m in _LIBRARIES):
                 raise _MayDraw
             parts = ()
         else:

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import sys
+import sysconfig
 
 _POOL_BYTES, _POOL_HEADER_BYTES = 16 << 10, 48  # CPython keeps small objects in pools, one size in each
 _MAX_SMALL_OBJECT_BYTES = 512
@@ -25,6 +26,8 @@ def plug_holes() -> list[object]:
     """
     gc.collect()  # empties the free lists, which are such gaps too
     fillers: list[object] = []
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):  # that build has another allocator, without such pools
+        return fillers
     empty = sys.getsizeof(b"")
     makers = [iter(object, None), itertools.count(1000)]  # objects and ints are smaller than any bytes
     makers += [map(bytes, itertools.repeat(n - empty)) for n in range(48, _MAX_SMALL_OBJECT_BYTES + 1, 16)]

@@ -60,10 +60,10 @@ class _Epoch:
     """The figures that ``diagnose`` derives from one epoch's counters; "steady" omits the first batch."""
 
     def __init__(self, counters: EpochCounters) -> None:
-        self.counters, self.used, self.seconds = counters, counters.used(), counters.seconds
+        self.counters, self.used = counters, counters.used()
         self.stages = self.used.reading.stages
         self.waited_s = counters.wait_seconds - counters.first_wait_seconds
-        self.steady_s = max(1e-9, self.seconds - counters.first_batch_seconds)
+        self.steady_s = max(1e-9, counters.steady_seconds)
         self.busy = self.used.busy_s / (max(1, counters.workers) * self.steady_s)
         self.stalled = self.waited_s > max(_STALL_S, _STALL_SHARE * self.steady_s)
 

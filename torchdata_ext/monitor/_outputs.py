@@ -29,7 +29,7 @@ class Outputs:
             if name is None:
                 continue
             path = Path(os.path.abspath(os.path.expanduser(name)))
-            error = _path_error(path) or (_plot_error(path) if write is _write_plot else None)
+            error = path_error(path) or (_plot_error(path) if write is _write_plot else None)
             if path in self._files:
                 error = "another flag names it too; give each its own"
             if error:
@@ -47,7 +47,7 @@ class Outputs:
         return failures
 
 
-def _path_error(path: Path) -> str | None:
+def path_error(path: Path) -> str | None:
     if os.path.isdir(path):
         return "it is a folder; give the name of a file"
     if not os.path.isdir(path.parent):

@@ -13,6 +13,7 @@ from torchdata_ext._engine.consumer.guess import Guess
 from torchdata_ext._engine.consumer.inline import InlineRunner
 from torchdata_ext._engine.consumer.parallel import ParallelRunner
 from torchdata_ext._engine.consumer.runner import NOT_STARTED, STOPPED, Runner
+from torchdata_ext._engine.consumer.uploader import Uploader
 from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
 from torchdata_ext._engine.coordinator.thread import Experience
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
@@ -50,6 +51,7 @@ class Engine(NotUserData):
         self._caller_roots, self._without_pooling = caller_roots, without_pooling
         self.current: EpochStart | None = None  # the latest epoch
         self.sizer: TaskSizer | None = None  # the latest workers', which the next ones start from
+        self.is_last_stage = True  # no pipe of the caller's works on its batches, so it may move them
         self._runner: Runner | None = None
         self._guess: Guess | None = None
         self._guessed_after: EpochStart | None = None
@@ -109,6 +111,7 @@ class Engine(NotUserData):
         except BaseException as error:
             self._abort(start, error)
             raise
+        start.counters.start_seconds = start.counters.seconds
         return start
 
     @property
@@ -143,14 +146,18 @@ class Engine(NotUserData):
         if self._runner is None:
             for warning in self.plan.warnings:
                 self._deferred.warn_once(warning, warning)
-            device = Accelerator.current() if self.settings.pin_memory else None
+            uploader = Uploader.to(self.settings.device) if self.plan.workers and self.is_last_stage else None
+            device = (
+                Accelerator.current(self.settings.device) if self.settings.pin_memory or uploader else None
+            )
             # Under mode="torch", torch's own iterator gives this warning.
             if self.settings.pin_memory and device is None and not isinstance(self.plan, TorchPlan):
                 self._deferred.warn_once("pin", _NOT_PINNED)
             given = self.plan, self.settings, self._deferred, device
-            self._runner = (
-                ParallelRunner(*given, self._experience()) if self.plan.workers else InlineRunner(*given)
-            )
+            if self.plan.workers:
+                self._runner = ParallelRunner(*given, self._experience(), uploader)
+            else:
+                self._runner = InlineRunner(*given)
         self._runner.begin(start)
         self._deferred.flush()
 

@@ -166,4 +166,6 @@ class InlineRunner(Runner):
             return error
         if not keep:
             heap.trim()
+            if self._device is not None:
+                self._device.release()
         return None

@@ -7,8 +7,10 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 from torchdata_ext._compat.torch_compat import Accelerator
-from torchdata_ext._engine.consumer.pinning import PinMemoryThread
+from torchdata_ext._engine.consumer.pinned_blocks import PinnedBlocks
+from torchdata_ext._engine.consumer.pinning import PinMemoryThread, Pinning
 from torchdata_ext._engine.consumer.runner import STOPPED, Runner
+from torchdata_ext._engine.consumer.uploader import Uploader
 from torchdata_ext._engine.coordinator.shared_epoch import (
     EpochStart,
     Errand,
@@ -41,9 +43,15 @@ class ParallelRunner(Runner):
         deferred: DeferredWarnings,
         device: Accelerator | None,
         past: Experience,
+        uploader: Uploader | None,
     ) -> None:
         super().__init__(plan, settings, deferred, device)
-        self._scheduler = SchedulerThread(plan, settings, deferred, 2 if device else 1, past)
+        self._pins: Pinning | None = None
+        if device is not None:
+            pin = uploader.pin if uploader and not settings.pin_memory else device.pin
+            self._pins = Pinning(device, pin, PinnedBlocks(device.release), uploader)
+        pinned = self._pins.blocks.use if self._pins else None
+        self._scheduler = SchedulerThread(plan, settings, deferred, pinned, past)
         self._pinning: deque[PinMemoryThread] = deque(maxlen=1)  # the latest epoch's
         # Unlike atexit's, this runs before multiprocessing ends its children, and also in a child.
         self._close = Finalize(self, _close, (self._scheduler, self._pinning), exitpriority=10)
@@ -86,8 +94,8 @@ class ParallelRunner(Runner):
         scheduler.waker.wake()
         if not scheduler.thread.is_alive():
             raise RuntimeError("The loader's scheduler has stopped. Make a new loader.")
-        if self._device is not None:
-            self._pinning.append(PinMemoryThread(self._device, shared.ready, scheduler.buffers.returns))
+        if self._pins is not None:
+            self._pinning.append(PinMemoryThread(self._pins, shared, scheduler.buffers.returns))
         while (errand := shared.starting.get()) is not None:
             errand.run()
 
@@ -138,9 +146,12 @@ class ParallelRunner(Runner):
             raise StopIteration
         (digests.note_head if self._pooled else digests.note_shard)(entry.digest)
         batch, counters.latest = entry, entry.number
-        if opened and not isinstance(entry, FailedBatch):
+        if isinstance(entry, PinnedBatch):
+            batch = self._pinning[0].hand_over(entry)
+            counters.bytes += entry.nbytes * opened
+        elif opened and isinstance(entry, Delivery):
             try:
-                batch = entry.open(scheduler.buffers.returns) if isinstance(entry, Delivery) else entry.batch
+                batch = entry.open(scheduler.buffers.returns)
                 counters.bytes += entry.nbytes
             except Exception as error:  # the leaves that are no arrays are collated only now
                 batch = FailedBatch(with_text_of_traceback(error), entry.number)
@@ -155,6 +166,8 @@ class ParallelRunner(Runner):
             return None
         shared, thread, pinning = self._shared, self._scheduler.thread, next(iter(self._pinning), None)
         shared.stopped = True
+        if pinning is not None:
+            pinning.stop()
         if shared.is_followed:  # the scheduler has moved on
             abandon(shared.ready)
         self._scheduler.waker.wake()
@@ -165,10 +178,10 @@ class ParallelRunner(Runner):
         limit_s = STOP_GRACE_S if isinstance(self._plan, TorchPlan) else None
         if thread.is_alive() and not shared.released.wait(limit_s):
             return None
-        if pinning is not None and self._device is not None:
+        if pinning is not None and self._pins is not None:
             pinning.thread.join()
             if self._settings.between_epochs != "keep":
-                self._device.release()
+                self._pins.blocks.release()
         error, shared.release_error = shared.release_error, None
         return error
 
@@ -176,7 +189,7 @@ class ParallelRunner(Runner):
         if hasattr(self, "_shared"):
             self._shared.is_last = True
 
-    def close(self) -> None:
+    def _stop(self) -> None:
         self._close()
 
     def workers(self) -> list[WorkerHandle]:
@@ -190,6 +203,8 @@ class ParallelRunner(Runner):
 
 def _close(scheduler: SchedulerThread, pinning: deque[PinMemoryThread]) -> None:
     scheduler.closing.set()
+    for one in pinning:
+        one.stop()
     scheduler.waker.wake()
     if threading.current_thread() is not scheduler.thread:
         for thread in (scheduler.thread, *(one.thread for one in pinning)):

@@ -55,6 +55,11 @@ class Runner(abc.ABC):
         """Say that ``end`` and ``close`` come next."""
 
     def close(self) -> None:
+        self._stop()
+        if self._device is not None:
+            self._device.release()
+
+    def _stop(self) -> None:
         self.end(wait=True)
 
     def workers(self) -> list[WorkerHandle]:

@@ -81,6 +81,7 @@ class PinnedBatch(NamedTuple):
     nbytes: int
     number: int
     digest: int
+    blocks: list[Any]  # of pinned memory
 
 
 ReadyQueue: TypeAlias = "queue.SimpleQueue[Outcome | PinnedBatch | Signal | Errand]"

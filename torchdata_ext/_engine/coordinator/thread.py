@@ -25,7 +25,7 @@ from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.head_groups import boxed_groups
 from torchdata_ext._engine.processes.pool import STOP_GRACE_S, WorkerPool
 from torchdata_ext._engine.processes.waker import Waker
-from torchdata_ext._engine.scheduling.budget import Budget, SizeEstimate
+from torchdata_ext._engine.scheduling.budget import Budget, PinnedUse, SizeEstimate
 from torchdata_ext._engine.scheduling.bundles import BundlingScheduler
 from torchdata_ext._engine.scheduling.dispatcher import Dispatcher
 from torchdata_ext._engine.scheduling.feeds import Feed, LocalFeed, RemoteFeed
@@ -70,9 +70,14 @@ class SchedulerThread:
     """The event loop of one plan's workers, from their start to their end. A ``ParallelRunner`` owns it."""
 
     def __init__(
-        self, plan: Plan, settings: Settings, deferred: DeferredWarnings, copies: int, past: Experience
+        self,
+        plan: Plan,
+        settings: Settings,
+        deferred: DeferredWarnings,
+        pinned: PinnedUse | None,
+        past: Experience,
     ) -> None:
-        self._plan, self._settings, self._deferred, self._copies = plan, settings, deferred, copies
+        self._plan, self._settings, self._deferred, self._pinned = plan, settings, deferred, pinned
         self._head = BranchRunner(plan.head.branch) if isinstance(plan.head, CheapHead) else None
         # It may fork, so no thread exists yet.
         self.pool = WorkerPool(plan, settings.multiprocessing_context, not settings.keeps_workers, past.brief)
@@ -187,7 +192,7 @@ class SchedulerThread:
     def _make_scheduler(self, shared: SharedEpoch) -> Scheduler:
         plan, (epoch, _, digests, sampler) = self._plan, shared.start
         lasting = plan, self.pool.workers, self.buffers, self.prefetch, self._output, self._deferred.warn_once
-        budget = Budget(shared.budget_bytes, self._copies)
+        budget = Budget(shared.budget_bytes, self._pinned)
         context = SchedulerContext(*lasting, self._serial, budget, shared.publish)
         if isinstance(plan, TorchPlan):
             assert sampler is not None

@@ -95,7 +95,7 @@ class Scheduler(TaskSource, Generic[_Batch]):
 
     @property
     def nbytes(self) -> int:
-        return self.budget.charged * self.budget.copies + self.context.buffers.free_bytes
+        return self.budget.used + self.context.buffers.free_bytes
 
     def advance(self, now: float) -> None:
         """Publish the batches that are finished, and submit the tasks that the limits allow."""
@@ -251,10 +251,10 @@ class Scheduler(TaskSource, Generic[_Batch]):
         elif in_rows is not None:
             nbytes += rows.layout(in_rows.layout).row_bytes * sum(part.length for part in content)
         batch.outcome = Delivery(content, in_rows, batch.claims, nbytes, batch.index, batch.digest)
-        if nbytes * self.budget.copies > self.budget.limit:
+        if self.budget.cost(nbytes) > self.budget.limit:
             self.context.warn_once(
                 "oversize",
-                f"One batch takes {format_size(nbytes * self.budget.copies)}, more than the whole "
+                f"One batch takes {format_size(self.budget.cost(nbytes))}, more than the whole "
                 f"memory_budget of {format_size(self.budget.limit)}, so batches load one at a time. "
                 "Raise memory_budget or lower the batch size.",
             )

@@ -26,6 +26,7 @@ from torchdata_ext._plan import set_epoch_calls
 from torchdata_ext._plan.parts import HeadProcess, TorchFetcher
 from torchdata_ext._plan.plan import Job
 from torchdata_ext._plan.tail import Tail
+from torchdata_ext._rng import generators
 from torchdata_ext._system import forks, heap, lifeline, threads
 from torchdata_ext._transport.channel import Channel, close_all
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
@@ -33,6 +34,7 @@ from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
 def prepare_process() -> None:
     """Set up the signals, threads and heap of a new process, in place of what it has inherited."""
+    gc.freeze()
     worker_signals.outlive(worker_signals.meant_for_the_caller())
     threads.limit_native_pools()
     threads.never_preempt()
@@ -42,7 +44,6 @@ def prepare_process() -> None:
 
 def prepare_fork(handlers: worker_signals.Handlers) -> None:
     """The same in a fork of the calling process, which keeps these signal handlers."""
-    gc.freeze()
     prepare_process()
     for number, handler in {**handlers, signal.SIGCHLD: signal.SIG_DFL}.items():
         signal.signal(number, handler)
@@ -201,8 +202,7 @@ class WorkerLoop:
 
 
 def handler_for(job: Job, host: Host, setup: m.Setup) -> TaskHandler:
-    if isinstance(job, Tail):
-        return PooledHandler(host, job, setup)
     if isinstance(job, TorchFetcher):
         return TorchHandler(host, job, setup)
-    return StreamHandler(host, job, setup)
+    generators.seed_devices_too()
+    return PooledHandler(host, job, setup) if isinstance(job, Tail) else StreamHandler(host, job, setup)

@@ -1,0 +1,127 @@
+"""What only a CUDA device can show. `make test-gpu` runs these, and without a GPU they are skipped."""
+
+import gc
+
+import pytest
+import torch
+from loaders.test_dataloader import Samples, seeded
+from mishaps import kill, notices
+from support import MIB, Filled, wait_until
+
+from torchdata_ext import DataLoader, from_dataset
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+
+CYCLES = 100_000_000  # of the GPU's clock, so about 50 ms
+FRONTS = pytest.mark.parametrize("front", ["auto", "torch", "service"])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cuda_has_started():
+    """CUDA keeps descriptors for good, which must not count as left by the first test."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.ones(1).pin_memory().cuda(non_blocking=True).sum().item()
+
+
+@pytest.fixture
+def load(make_loader):
+    def load(front, size=4 * MIB, **arguments):
+        if front != "service":
+            return DataLoader(Samples(Filled(size)), 2, num_workers=2, mode=front, **arguments)
+        return make_loader(
+            from_dataset(Samples(Filled(size))).sharding_filter().batch(2).collate(), **arguments
+        )
+
+    return load
+
+
+def stats(loader):
+    return getattr(loader, "reading_service", loader).stats()
+
+
+def extremes(values):
+    return torch.stack([values.amin(1), values.amax(1)], 1)
+
+
+def assert_every_value_was_right(found):
+    assert torch.cat(found).tolist() == [[index, index] for index in range(22)]
+
+
+@FRONTS
+def test_the_next_batch_is_copied_while_the_step_runs(load, front):
+    batches = iter(load(front, device="cuda"))
+    torch.cuda._sleep(100 * CYCLES)  # a step that outlasts the loading of several batches
+    step = torch.cuda.current_stream().record_event()
+    first = next(batches)
+    wait_until(lambda: torch.cuda.memory_allocated() >= 2 * first["data"].nbytes)
+    assert (
+        next(batches)["data"].is_cuda and not step.query()
+    )  # a batch is handed over once its copy has ended
+    torch.cuda.synchronize()
+
+
+@FRONTS
+def test_no_copy_reuses_device_memory_that_a_step_has_yet_to_read(load, front):
+    found = []
+    for batch in load(front, device="cuda"):
+        torch.cuda._sleep(CYCLES)  # the loop runs far ahead of the device, and drops each batch early
+        found.append(extremes(batch["data"]))
+    assert_every_value_was_right(found)
+
+
+@FRONTS
+@pytest.mark.parametrize("pin_memory", [True, False])
+def test_no_buffer_is_reused_before_the_callers_own_copy_has_ended(load, front, pin_memory):
+    found = []
+    for batch in load(front, pin_memory=pin_memory):
+        assert batch["data"].is_pinned() == pin_memory
+        torch.cuda._sleep(CYCLES)
+        found.append(extremes(batch["data"].cuda(non_blocking=True)))
+    assert_every_value_was_right(found)
+
+
+@FRONTS
+def test_a_worker_is_replaced_after_cuda_has_started(load, front):
+    loader, found = load(front, device="cuda", prefetch_batches=2), []
+    with notices():
+        for step, batch in enumerate(loader):
+            found.append(extremes(batch["data"]))
+            if step == 2:
+                kill(stats(loader).worker_pids[0])
+    assert_every_value_was_right(found)
+    assert stats(loader).restarts == 1
+
+
+def pinned_bytes():
+    now = torch.cuda.host_memory_stats()
+    return max(now.get(f"{name}_bytes.current", 0) for name in ("allocated", "reserved"))
+
+
+@pytest.mark.parametrize("arguments", [{"pin_memory": True}, {"device": "cuda"}], ids=str)
+@pytest.mark.parametrize(("front", "workers"), [("auto", 2), ("torch", 2), ("auto", 0), ("torch", 0)])
+def test_pinned_memory_stays_in_the_budget_and_returns_after_the_epoch(front, workers, arguments):
+    gc.collect()
+    before, most, size = pinned_bytes(), 0, 9 * MIB  # a batch of two is rounded up to 32 MiB
+    more = {"persistent_workers": bool(workers), "memory_budget": 160 * MIB, "prefetch_batches": 11}
+    loader = DataLoader(Samples(Filled(size)), 2, num_workers=workers, mode=front, **more, **arguments)
+    for batch in loader:
+        torch.cuda._sleep(CYCLES)
+        torch.cuda.synchronize()
+        most = max(most, pinned_bytes() - before)
+        del batch
+    assert (32 * MIB if workers or "pin_memory" in arguments else 0) <= most <= (160 + 32) * MIB
+    assert pinned_bytes() <= before
+
+
+def drawn_on_the_gpu(_):
+    return torch.rand((), device="cuda").item()
+
+
+@pytest.mark.always_spawned
+def test_draws_on_the_gpu_do_not_depend_on_the_worker():
+    def epoch(workers):
+        arguments = {"num_workers": workers, "multiprocessing_context": "spawn", "generator": seeded()}
+        return list(DataLoader(Samples(drawn_on_the_gpu), None, **arguments))
+
+    expected = epoch(1)
+    assert epoch(2) == expected and len(set(expected)) == 22

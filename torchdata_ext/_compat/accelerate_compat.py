@@ -1,0 +1,48 @@
+"""Accelerate's loaders. They build torch's loader anew, and are not told which loader they replace."""
+
+import sys
+from types import FrameType
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from torchdata_ext._compat import frames
+
+MODULE = "accelerate.data_loader"
+ADAPTER = "DataLoaderAdapter"  # the base class, which holds the loader that runs
+ITERATING = "DataLoaderShard", "DataLoaderDispatcher"
+
+
+def loaded_module() -> Any:
+    module = sys.modules.get(MODULE)
+    return module if all(hasattr(module, name) for name in (ADAPTER, *ITERATING)) else None
+
+
+def inner(loader: Any) -> Any:
+    """The loader inside a prepared one. Any other is returned as it is."""
+    return getattr(loader, "__dict__", {}).get("base_dataloader", loader)
+
+
+def set_inner(adapter: Any, loader: DataLoader, is_saved: bool) -> None:
+    """``is_saved`` has ``accelerator.save_state()`` include the loader."""
+    adapter.base_dataloader, adapter.use_stateful_dataloader = loader, is_saved
+
+
+def loader_being_rebuilt(frame: FrameType) -> DataLoader | None:
+    """The argument of a function that builds a loader from another. Lightning names it as Accelerate does."""
+    found = frame.f_locals.get("dataloader") if "dataloader" in frame.f_code.co_varnames else None
+    return inner(found) if isinstance(found, DataLoader) else None
+
+
+def replaced_loader() -> tuple[DataLoader | None, bool]:
+    """The loader that the caller replaces, if any, and whether it does so to skip batches."""
+    for module, function, frame in frames.callers():
+        if module == MODULE and function in ("prepare_data_loader", "skip_first_batches"):
+            return loader_being_rebuilt(frame), function == "skip_first_batches"
+    return None, False
+
+
+def batches_for_each_step(adapter: Any) -> int:
+    """A dispatcher's first rank loads one batch for every rank, unless it splits one among them."""
+    joins = type(adapter).__name__ == ITERATING[1] and not adapter.split_batches
+    return adapter.state.num_processes if joins and not getattr(adapter, "submesh_tp", None) else 1

@@ -1,0 +1,112 @@
+"""Finds the tensors of a batch, and moves them to the ``device`` that the user has asked for."""
+
+import copy
+import dataclasses
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataChunk
+
+from torchdata_ext._plan.attributes import attributes
+from torchdata_ext._transport.codec import ATOMS
+
+_COLLECTIONS = list, deque, tuple, set, frozenset
+_CODE = type, types.ModuleType, types.FunctionType
+
+
+def require(device: torch.device | None) -> None:
+    """Refuse a device that this machine lacks, before any worker starts."""
+    try:
+        if device is not None:
+            torch.empty(0, device=device)
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise RuntimeError(
+            f"device='{device}' cannot be used here ({reason}). Give a device that this machine has, or None."
+        ) from error
+
+
+def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
+    """Each tensor once, also those in the attributes of the user's objects."""
+    pending, seen = [batch], {}
+    while pending:
+        value = pending.pop()
+        if type(value) in ATOMS or id(value) in seen or isinstance(value, _CODE):
+            continue
+        seen[id(value)] = value
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, _COLLECTIONS):
+            pending += value
+        else:
+            pending += value.values() if isinstance(value, (dict, types.MappingProxyType)) else ()
+            pending += attributes(value).values()
+
+
+def moved(batch: Any, device: torch.device | None, non_blocking: bool = False) -> Any:
+    """The batch on ``device``. The given one is left as it is, since a dataset may still hold it."""
+    if device is None:
+        return batch
+
+    def by_its_own_method(value: Any) -> Any:
+        result = (twin := copy.copy(value)).to(device)
+        return twin if result is None else result
+
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking), batch, by_its_own_method)
+
+
+def map_tensors(
+    fn: Callable[[torch.Tensor], torch.Tensor], batch: Any, with_to: Callable[[Any], Any] = lambda same: same
+) -> Any:
+    """``with_to`` gets each object that holds tensors and has a ``to`` method, such as a PackedSequence."""
+    return _Mapper(fn, with_to).visit(batch)
+
+
+class _Mapper:
+    """One call of ``map_tensors``. A tensor that is in the batch twice stays one tensor."""
+
+    def __init__(self, fn: Callable[[torch.Tensor], torch.Tensor], with_to: Callable[[Any], Any]) -> None:
+        self._fn, self._with_to = fn, with_to
+        self._done: dict[int, tuple[Any, Any]] = {}
+
+    def visit(self, value: Any) -> Any:
+        if type(value) in ATOMS:
+            return value
+        if id(value) not in self._done:
+            self._done[id(value)] = value, value  # for a structure that holds itself
+            self._done[id(value)] = value, self._convert(value)
+        return self._done[id(value)][1]
+
+    def _convert(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._fn(value)
+        if callable(getattr(type(value), "to", None)) and any(True for _ in tensors_in(value)):
+            return self._with_to(value)
+        changes = {key: new for key, old in _entries(value) if (new := self.visit(old)) is not old}
+        return _changed(value, changes) if changes else value
+
+
+def _entries(value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return iter(value.items())
+    if isinstance(value, _COLLECTIONS):
+        return enumerate(value)
+    is_record = dataclasses.is_dataclass(type(value)) or isinstance(value, types.SimpleNamespace)
+    return iter(attributes(value).items() if is_record else ())
+
+
+def _changed(value: Any, changes: dict[Any, Any]) -> Any:
+    """A copy of a structure, of the same type, with these entries replaced."""
+    cls: Any = type(value)
+    if isinstance(value, (DataChunk, tuple, set, frozenset)):
+        return getattr(cls, "_make", cls)([changes.get(place, old) for place, old in enumerate(value)])
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return cls({**value, **changes})
+    twin = copy.copy(value)
+    store = cls.__setitem__ if isinstance(value, (MutableMapping, list, deque)) else object.__setattr__
+    for key, new in changes.items():
+        store(twin, key, new)
+    return twin

@@ -1,0 +1,56 @@
+"""The settings for a torch-style loader: its own arguments, and the options that torch's lacks."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from torchdata_ext._engine.settings import Settings
+
+OPTIONS: dict[str, Any] = {  # with their defaults
+    "memory_budget": "auto",
+    "prefetch_batches": "auto",
+    "between_epochs": None,
+    "worker_memory_limit": "auto",
+    "mode": "auto",
+    "max_restarts": 3,
+    "hooks": None,
+    "device": None,
+}
+
+
+def checked(loader: DataLoader, options: dict[str, Any], prefetch_factor: int | None) -> Settings:
+    if options["between_epochs"] is None:
+        restarts = loader.num_workers and not loader.persistent_workers
+        options = {**options, "between_epochs": "restart" if restarts else "release"}
+    settings = Settings(
+        num_workers=loader.num_workers,
+        multiprocessing_context=loader.multiprocessing_context,
+        pin_memory=bool(loader.pin_memory),
+        timeout=loader.timeout or None,
+        **options,
+    )
+    if settings.mode == "torch":
+        _refuse_what_torch_cannot_do(settings, loader.persistent_workers)
+    if prefetch_factor is not None:
+        if settings.fixed_prefetch() is not None:
+            raise ValueError(
+                f"prefetch_batches={settings.prefetch_batches!r} conflicts with prefetch_factor="
+                f"{prefetch_factor!r}, which sets the same limit for each worker. Give one of them."
+            )
+        settings.prefetch_batches = max(1, prefetch_factor * loader.num_workers)
+    return settings
+
+
+def _refuse_what_torch_cannot_do(settings: Settings, persistent: bool) -> None:
+    if settings.hooks:
+        raise ValueError("hooks=True conflicts with mode='torch', which calls no hooks. Give one of them.")
+    if settings.between_epochs == "prefetch":
+        raise ValueError(
+            "between_epochs='prefetch' conflicts with mode='torch', whose workers cannot take back a "
+            "wrong guess. Give one of them."
+        )
+    if settings.num_workers and settings.keeps_workers != bool(persistent):
+        raise ValueError(
+            f"between_epochs={settings.between_epochs!r} conflicts with persistent_workers="
+            f"{persistent!r}, which decides the batches under mode='torch'. Make them agree."
+        )

@@ -1,0 +1,149 @@
+"""Which loaders have run under ``install()``. A log holds their counters, and never a loader or its data."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from torchdata_ext._engine.settings import Settings
+from torchdata_ext._engine.stats import EpochCounters, Stats
+from torchdata_ext._epochs import ranks
+from torchdata_ext._epochs.graph_epochs import GraphEpochs
+from torchdata_ext._epochs.loader_epochs import LoaderEpochs
+from torchdata_ext._integrations import origin
+from torchdata_ext._integrations.origin import Origin
+from torchdata_ext._plan import torch_loader
+from torchdata_ext._plan.object_scan import NotUserData
+
+_ATTRIBUTE = "_torchdata_ext"
+
+
+class Attachment(NotUserData):
+    """What ``install()`` keeps for one loader, which owns it. A pickle or a copy of the loader lacks it.
+
+    A table of all loaders would keep those alive whose datasets refer to them.
+    """
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader = weakref.ref(loader)
+        self.origin = origin.find(loader, lambda other: getattr(Attachment.find(other), "origin", None))
+        self.epochs = LoaderEpochs()
+        self.left_to_torch: str | None = None  # the reason
+
+    @staticmethod
+    def find(loader: object) -> Attachment | None:
+        found = vars(loader).get(_ATTRIBUTE)
+        return found if found is not None and found._loader() is loader else None
+
+    @staticmethod
+    def of(loader: DataLoader) -> Attachment:
+        found = vars(loader)[_ATTRIBUTE] = Attachment.find(loader) or Attachment(loader)
+        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+@dataclasses.dataclass
+class LoaderRecord:
+    """One loader's entry in a ``LoaderLog``."""
+
+    origin: Origin
+    description: str
+    owner: Callable[[], LoaderEpochs | GraphEpochs | None]  # weakly
+    history: list[EpochCounters]
+    first: int  # the epochs before this one ran before the log began
+    end: int | None = None
+    mode: str | None = None
+    fixed_depth: int | None = None
+    left_to_torch: str | None = None  # the reason
+
+    @property
+    def epochs(self) -> list[EpochCounters]:
+        return self.history[self.first : self.end]
+
+    def stats(self) -> Stats:
+        epochs, owner = self.epochs, self.owner()
+        now = owner.engine.stats() if owner is not None and owner.engine is not None else Stats(self.mode)
+        rows = tuple(counters.freeze() for counters in epochs)
+        return dataclasses.replace(now, memory_budget=epochs[-1].budget_bytes if epochs else 0, epochs=rows)
+
+
+class LoaderLog:
+    """The options of one ``install()``, and the loaders that have run since. An ``Installation`` owns it."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options = options
+        self.records: dict[int, LoaderRecord] = {}  # by the id of their history
+        self.rank: int | None = None  # noted early, since a program ends its process group before it exits
+
+    def close(self) -> None:
+        for record in self.records.values():
+            record.end = len(record.history)
+
+
+open_logs: list[LoaderLog] = []  # the latest is last
+
+
+def latest() -> LoaderLog | None:
+    """None in a worker too, whose dataset may use a loader of its own."""
+    return open_logs[-1] if open_logs and get_worker_info() is None else None
+
+
+def note_loader(
+    loader: DataLoader, epochs: LoaderEpochs, settings: Settings | None, left_to_torch: str | None = None
+) -> None:
+    """Call this before each epoch."""
+    for record in _records(epochs, lambda: (Attachment.of(loader).origin, _describe(loader))):
+        record.left_to_torch = left_to_torch
+        if settings is not None:
+            kind = "replicas" if isinstance(loader.dataset, IterableDataset) else "pooled"
+            record.mode, record.fixed_depth = (
+                "torch" if settings.mode == "torch" else kind,
+                settings.fixed_prefetch(),
+            )
+
+
+def note_service(epochs: GraphEpochs) -> None:
+    plan = epochs.engine.plan
+    for record in _records(epochs, lambda: (origin.find(epochs), f"DataLoader2, num_workers={plan.workers}")):
+        record.mode, record.fixed_depth = plan.mode, epochs.engine.settings.fixed_prefetch()
+
+
+def _records(
+    epochs: LoaderEpochs | GraphEpochs, introduce: Callable[[], tuple[Origin, str]]
+) -> list[LoaderRecord]:
+    logs, history = open_logs.copy() if latest() else [], epochs.history
+    for log in logs:
+        if id(history) not in log.records:
+            log.records[id(history)] = LoaderRecord(*introduce(), weakref.ref(epochs), history, len(history))
+            log.rank = rank.number if (rank := ranks.current()) and rank.total > 1 else log.rank
+    return [log.records[id(history)] for log in logs]
+
+
+def _describe(loader: DataLoader) -> str:
+    dataset = torch_loader.dataset_of(loader)
+    parts = [type(dataset).__name__]
+    if not isinstance(dataset, IterableDataset):  # a stream may have to be read to be counted
+        with contextlib.suppress(Exception):
+            parts[0] += f" of {len(dataset):,} items"
+    batcher: Any = loader
+    while batcher is not None and not getattr(batcher, "batch_size", None):  # trainers wrap batch samplers
+        batcher = getattr(batcher, "batch_sampler", None)
+    if batcher is not None:
+        parts.append(f"batch_size={batcher.batch_size}")
+    return ", ".join([*parts, f"num_workers={loader.num_workers}"])
+
+
+def _forget_the_parents_loaders() -> None:
+    for log in open_logs:
+        log.records = {}
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_loaders)

@@ -1,0 +1,38 @@
+"""The line of the user's code that makes or uses a loader."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torchdata_ext._compat import accelerate_compat, frames
+from torchdata_ext._plan.object_scan import in_library
+
+_NEVER_THE_MAKER = "torchdata_ext", "torchdata", "torch"
+
+
+class Origin(NamedTuple):
+    """Where a loader comes from. Its record in a ``LoaderLog`` holds it."""
+
+    file: str
+    line: int
+    through: str | None = None  # the line of a library that made it for the user
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" + (f", through {self.through}" if self.through else "")
+
+
+def find(loader: object, known: Callable[[object], Origin | None] = lambda _: None) -> Origin:
+    """A loader that a trainer builds from another gets that one's origin, if it is ``known``."""
+    in_a_library = through = None
+    for module, _, frame in frames.callers():
+        code = frame.f_code
+        is_ours = module.partition(".")[0] in _NEVER_THE_MAKER
+        if is_ours or (code.co_argcount and frame.f_locals.get(code.co_varnames[0]) is loader):
+            continue
+        if module == "__main__" or not in_library(module):
+            return Origin(code.co_filename, frame.f_lineno, through)
+        source = accelerate_compat.loader_being_rebuilt(frame)
+        if source is not None and (origin := known(source)) is not None:
+            return origin
+        if in_a_library is None:
+            in_a_library, through = Origin(code.co_filename, frame.f_lineno), f"{module}:{frame.f_lineno}"
+    return in_a_library or Origin("<unknown>", 0)

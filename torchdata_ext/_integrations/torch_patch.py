@@ -1,0 +1,108 @@
+"""Makes torch's ``DataLoader`` iterate on this engine, for as long as any ``install()`` is in force.
+
+Only ``_get_iterator`` changes what happens. The other methods are wrapped to see where a loader is made,
+and which loaders run on an iterator of torch's all the same.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from torchdata_ext._compat import patches, torch_compat
+from torchdata_ext._engine.settings import Settings
+from torchdata_ext._epochs import loader_settings
+from torchdata_ext._epochs.loader_epochs import LoaderEpochs
+from torchdata_ext._epochs.loader_iterator import LoaderIterator
+from torchdata_ext._integrations import loader_log
+from torchdata_ext._integrations.loader_log import Attachment, LoaderLog, open_logs
+
+_TORCHS_PREFETCH_FACTOR = 2  # what its constructor puts in place of None
+
+_undo: list[Callable[[], None]] = []
+
+
+def add(log: LoaderLog) -> None:
+    if not open_logs:
+        _undo.append(patches.wrap(DataLoader, "__init__", _init))
+        _undo.append(patches.wrap(DataLoader, "_get_iterator", _get_iterator))
+        _undo.append(patches.wrap(torch_compat.BASE_ITERATOR, "__init__", _torchs_iterator_starts))
+        _undo.append(patches.wrap(torch_compat.BASE_ITERATOR, "_reset", _torchs_iterator_goes_on))
+    open_logs.append(log)
+
+
+def remove(log: LoaderLog) -> None:
+    if log in open_logs:
+        open_logs.remove(log)
+        log.close()
+    while _undo and not open_logs:
+        _undo.pop()()
+
+
+def _init(original: Any, loader: DataLoader, /, *args: Any, **kwargs: Any) -> None:
+    original(loader, *args, **kwargs)
+    if loader_log.latest():
+        Attachment.of(loader)
+
+
+def _get_iterator(original: Any, loader: DataLoader) -> Any:
+    if (log := loader_log.latest()) is None:
+        return original(loader)
+    attached = Attachment.of(loader)
+    attached.left_to_torch = _obstacle(loader, log.options, original)
+    if attached.left_to_torch is not None:
+        return original(loader)
+    return LoaderIterator(
+        loader, attached.epochs, functools.partial(_before_epoch, attached.epochs, log.options)
+    )
+
+
+def _obstacle(loader: DataLoader, options: dict[str, Any], get_iterator: Any) -> str | None:
+    if replaced := torch_compat.replaced_internals(get_iterator):
+        return f"Another library has replaced torch's {' and '.join(replaced)}."
+    context = loader.multiprocessing_context
+    if context is not None and type(context).__module__ != "multiprocessing.context":
+        return f"It starts its workers with {type(context).__name__}, which is not a context of Python's own."
+    try:
+        _settings(loader, options)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return None
+
+
+def _settings(loader: DataLoader, options: dict[str, Any]) -> Settings:
+    factor = loader.prefetch_factor
+    if factor == _TORCHS_PREFETCH_FACTOR or options["prefetch_batches"] != "auto":
+        factor = None
+    if loader.num_workers and not loader.persistent_workers:  # torch drops such workers with their iterator
+        options = {**options, "between_epochs": None}
+    return loader_settings.checked(loader, options, factor)
+
+
+def _before_epoch(epochs: LoaderEpochs, options: dict[str, Any], loader: DataLoader) -> Settings:
+    settings = _settings(loader, options)
+    loader_log.note_loader(loader, epochs, settings)
+    return settings
+
+
+def _torchs_iterator_starts(
+    original: Any, iterator: Any, loader: DataLoader, /, *args: Any, **kwargs: Any
+) -> None:
+    reason = f"{type(loader).__name__} makes an iterator of its own, {type(iterator).__name__}."
+    _note_left_to_torch(iterator, loader, reason)
+    original(iterator, loader, *args, **kwargs)
+
+
+def _torchs_iterator_goes_on(
+    original: Any, iterator: Any, loader: DataLoader, /, *args: Any, **kwargs: Any
+) -> None:
+    _note_left_to_torch(iterator, loader, "Its persistent workers were started before install().")
+    original(iterator, loader, *args, **kwargs)
+
+
+def _note_left_to_torch(iterator: Any, loader: DataLoader, reason: str) -> None:
+    if loader_log.latest() and not torch_compat.is_ours(iterator) and isinstance(loader, DataLoader):
+        attached = Attachment.of(loader)
+        attached.left_to_torch = attached.left_to_torch or reason
+        loader_log.note_loader(loader, attached.epochs, None, attached.left_to_torch)

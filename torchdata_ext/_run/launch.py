@@ -1,0 +1,45 @@
+"""Checks the command's options, and replaces this process with a Python that runs the script itself.
+
+So the script's arguments, ``__main__``, tracebacks, signals and exit code are Python's own, and it can still
+set variables such as ``OMP_NUM_THREADS`` before torch is imported. ``startup/`` does the rest.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torchdata_ext import installation
+from torchdata_ext._integrations.loader_log import LoaderLog
+from torchdata_ext.monitor import _report
+from torchdata_ext.monitor._outputs import MonitorError, path_error
+
+_USAGE_STATUS = 2
+_STARTUP = Path(__file__).with_name("startup")
+
+
+def launch(program: list[str], options: dict[str, Any], json_file: str | None) -> NoReturn:
+    """``program`` is what would follow ``python``."""
+    try:
+        installation.checked(options)
+    except ValueError as error:
+        raise MonitorError(str(error), _USAGE_STATUS) from None
+    path = None if json_file is None else os.path.abspath(os.path.expanduser(json_file))
+    if path is not None and (problem := path_error(Path(path))):
+        raise MonitorError(f"cannot write --json {json_file!r}: {problem}", _USAGE_STATUS)
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise MonitorError("`run` cannot work under Python's -E, -I or -S; leave that out", _USAGE_STATUS)
+    request = {"options": options, "json": path, "pid": os.getpid(), "executable": sys.executable}
+    request["empty"] = _report.as_json(LoaderLog(options))  # for a program that never imports torch
+    folders = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": folders, "TORCHDATA_EXT_RUN": json.dumps(request)}
+    os.execve(sys.executable, [sys.executable, *_interpreter_flags(), *program], environment)
+
+
+def _interpreter_flags() -> list[str]:
+    """Those that this Python was given, such as torchrun's ``-u``, without a final ``-m`` or ``-c``."""
+    flags = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    if flags and flags[-1].startswith("-") and flags[-1][1] not in "WX":
+        flags[-1] = flags[-1].rstrip("mc")
+    return [flag for flag in flags if flag != "-"]
