@@ -15,8 +15,11 @@ os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_OFFLINE="1")  # before an
 
 import torchdata_ext
 
-# Otherwise each worker under "forkserver" imports torch anew.
+# Otherwise each worker under "forkserver" imports these anew.
 multiprocessing.set_forkserver_preload(["torchdata_ext.dataloader2", "pytest"])
+
+# Python 3.14 has another default. A test that is about start methods names the one that it means.
+multiprocessing.set_start_method("fork", force=True)
 
 _HELPERS = ("resource_tracker", "multiprocessing.forkserver")  # multiprocessing's own, for the whole run
 

@@ -1,5 +1,6 @@
 """Samples, comparisons and cross-process signals that several test files share."""
 
+import multiprocessing
 import os
 import random
 import signal
@@ -174,10 +175,12 @@ def shared_bytes(pids=None):
 
 
 def start_script(tmp_path, source, *arguments, **options):
-    """Run a program that can import this module."""
+    """Run a program that can import this module. With ``forks=False`` it has Python's own start method."""
     path = tmp_path / "script.py"
     path.write_text(textwrap.dedent(source))
     paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    if options.pop("forks", True) and multiprocessing.get_all_start_methods()[0] != "fork":
+        paths.append(str(Path(__file__).parent / "forking"))
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **options.pop("env", {})}
     command = [sys.executable, *options.pop("launcher", ()), str(path), *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.PIPE}

@@ -22,18 +22,20 @@ from support import StockLoader, numbers, same
 from torch.utils import data
 from torchdata import dataloader2
 
-from torchdata_ext._compat import pipes_compat
+from torchdata_ext._compat import accelerate_compat, pipes_compat
 
 LOADER, UTILS, STOCK = "torch.utils.data.dataloader", "torch.utils.data._utils", "torchdata.dataloader2"
 MODULE_NAMES = {
     LOADER: "_BaseDataLoaderIter _SingleProcessDataLoaderIter _MultiProcessingDataLoaderIter",
     f"{UTILS}.collate": "default_collate_fn_map collate_tensor_fn collate_numpy_array_fn "
     "collate_numpy_scalar_fn",
-    f"{UTILS}.worker": "_worker_info",
+    f"{UTILS}.worker": "_worker_info _worker_loop",
     f"{UTILS}.pin_memory": "pin_memory",
     "torch._C": "_autograd._profiler_enabled",
+    "torch.cuda": "_lazy_call _is_compiled _is_in_bad_fork default_generators",
     f"{STOCK}.dataloader2": "SERIALIZED_DATAPIPE_KEY_NAME READING_SERVICE_STATE_KEY_NAME "
     "deserialize_datapipe",
+    "multiprocessing.forkserver": "_forkserver._preload_modules",
     "multiprocessing.process": "_children.discard",
     "multiprocessing.reduction": "ForkingPickler._extra_reducers",
     "multiprocessing.util": "_finalizer_registry.clear _run_after_forkers _exit_function",
@@ -44,6 +46,8 @@ OPTIONAL_NAMES = {
     "_C._storage_Use_Count": "2.1",
     "accelerator.current_device_index": "2.7",
     "accelerator.set_device_index": "2.7",
+    "_C._accelerator_emptyHostCache": "2.13",
+    "xpu._lazy_call": "2.4",
     **({"_C._host_emptyCache": "2.7"} if torch.version.cuda else {}),
 }
 PARAMETERS = {
@@ -59,6 +63,7 @@ PARAMETERS = {
 ATTRIBUTES = [
     (lambda: data.DataLoader([0]), "_index_sampler _auto_collation _IterableDataset_len_called _iterator"),
     (lambda: iter(data.DataLoader([0])), "_base_seed _shared_seed _sampler_iter _dataset_fetcher _next_data"),
+    (lambda: iter(data.DataLoader([0])), "_collate_fn"),
     (lambda: torch.eye(2).to_sparse(), "_values _indices"),
     (lambda: torch.ones(1).untyped_storage(), "_cdata _get_shared_fd _share_filename_cpu_ _shared_incref"),
     (lambda: numbers(1).map(same), "fn input_col output_col _apply_fn"),
@@ -281,3 +286,23 @@ def test_lightnings_fit_loop_calls_a_loader_from_the_methods_that_are_looked_for
     fit(2, tmp_path / "step=2.ckpt", every_n_train_steps=1)
     assert started[0] == ("setup_data", 2, True, [{"saved": 1}])  # the state is withheld
     assert saved == [("on_save_checkpoint", False, 1), ("on_save_checkpoint", True, 0)]
+
+
+def test_accelerate_builds_its_loaders_in_the_functions_that_are_looked_for(monkeypatch):
+    module, seen = pytest.importorskip(accelerate_compat.MODULE), []
+    adapter = getattr(module, accelerate_compat.ADAPTER)
+    original = inspect.unwrap(adapter.__init__)
+    assert list(inspect.signature(original).parameters)[:3] == ["self", "dataset", "use_stateful_dataloader"]
+
+    def init(*args, **kwargs):
+        seen.append(accelerate_compat.replaced_loader())
+        original(*args, **kwargs)
+
+    monkeypatch.setattr(adapter, "__init__", init)
+    loader = data.DataLoader(range(4))
+    prepared = module.prepare_data_loader(loader, num_processes=1, process_index=0)
+    module.skip_first_batches(prepared, 1)
+    assert seen == [(loader, False), (prepared.base_dataloader, True)]
+    assert type(prepared).__name__ in accelerate_compat.ITERATING
+    assert accelerate_compat.loaded_module() is module
+    operator.attrgetter("_update_state_dict", "iteration", "skip_batches", "end_of_dataloader")(prepared)

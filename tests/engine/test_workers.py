@@ -286,3 +286,24 @@ def test_a_worker_that_is_slow_to_go_on_after_its_last_message_is_not_killed(mak
     list(loader)
     loader.shutdown()
     assert sorted(capfd.readouterr().out.splitlines()) == ["loaded 0", "loaded 1"]
+
+
+@pytest.mark.parametrize("context", [None, "forkserver"])
+def test_workers_under_forkserver_inherit_torch_instead_of_importing_it(tmp_path, context):
+    """With None this covers Python's default, which is fork before 3.14."""
+    source = f"""
+        import sys
+
+        def probe(_):  # the addresses are random in each process that imports for itself
+            import os, torchdata_ext._system.forks as module
+            return os.getpid(), id(module), id(sys.modules["torch"])
+
+        if __name__ == "__main__":
+            from torchdata_ext import DataLoader
+
+            arguments = dict(num_workers=2, mode="torch", multiprocessing_context={context!r})
+            loader = DataLoader(range(2), collate_fn=probe, **arguments)
+            pids, *addresses = zip(*loader, *loader)
+            print(len(set(pids)), *(len(set(column)) for column in addresses))
+    """
+    assert run_script(tmp_path, source, forks=False) == "4 1 1\n"

@@ -8,7 +8,7 @@ import pytest
 import torch
 from epochs.test_resume import stored
 from mishaps import At, die, kill, notices, sleep_for_ever, until_error
-from support import DieOnce, Log, assert_same, draws, shared_bytes, wait_until
+from support import MIB, DieOnce, Filled, Log, assert_same, draws, shared_bytes, wait_until
 from torch.utils import data
 
 from loaders.test_dataloader import Samples, Stream, seeded
@@ -208,3 +208,20 @@ def test_a_worker_is_not_rebuilt_from_a_dataset_that_has_changed():
     loader.dataset.length += 1
     kill(loader.stats().worker_pids[0])
     assert "the dataset has changed" in until_error(batches, WorkerError)[1]
+
+
+def test_a_batch_that_has_no_room_yet_waits_after_its_first_sample(tmp_path):
+    log = Log(tmp_path / "loaded")
+
+    def load(index):
+        return {**Filled(MIB)(log(index)), "noise": torch.rand(())}
+
+    def start(cls, **arguments):
+        torch.manual_seed(0)
+        return iter(cls(Samples(load), 4, num_workers=4, multiprocessing_context="fork", **arguments))
+
+    batches = start(DataLoader, mode="torch", memory_budget=5 * MIB)
+    wait_until(lambda: len(log.lines()) >= 4 + 3)
+    time.sleep(0.1)
+    assert len(log.lines()) == 4 + 3
+    assert_same(list(batches), list(start(data.DataLoader)))

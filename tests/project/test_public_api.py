@@ -108,6 +108,12 @@ from_dataset(map_style)
     .__len__
     .sharding_filter(sharding_group_filter=None)
     .shuffle(*, buffer_size=None, unbatch_level=0)
+install()
+    .__enter__
+    .__exit__
+    .report()
+    .stats()
+    .uninstall()
 stats() has mode, worker_pids, memory_budget, prefetch_batches, bytes_in_flight, batches_in_flight, epochs
     .restarts
     .wait_seconds
@@ -183,6 +189,8 @@ def public_api():
             yield from members(cls)
     yield "from_dataset(map_style)"
     yield from members(type(from_dataset([0])))
+    yield "install()"
+    yield from members(typing.get_type_hints(torchdata_ext.install)["return"])
     for expression, cls in records().items():
         fields = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(cls)]
         yield f"{expression} has {', '.join(fields)}"

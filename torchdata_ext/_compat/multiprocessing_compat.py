@@ -1,5 +1,6 @@
 """What multiprocessing leaves to whoever starts a process that it must not manage."""
 
+import multiprocessing.forkserver
 import multiprocessing.process
 import multiprocessing.util
 import sys
@@ -18,6 +19,13 @@ def start(process: Any) -> None:
     """
     process.start()
     vars(multiprocessing.process)["_children"].discard(process)
+
+
+def start_fork_server(modules: list[str]) -> None:
+    """Start the server of ``"forkserver"`` unless it runs, with these imported after the program's choice."""
+    chosen = vars(multiprocessing.forkserver)["_forkserver"]._preload_modules
+    multiprocessing.forkserver.set_forkserver_preload(list(dict.fromkeys([*chosen, *modules])))
+    multiprocessing.forkserver.ensure_running()
 
 
 def collect(process: Any) -> int | None:

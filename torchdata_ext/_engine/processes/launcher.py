@@ -3,11 +3,11 @@
 import contextlib
 import io
 import multiprocessing
-import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +20,9 @@ from torchdata_ext._plan.plan import Job
 from torchdata_ext._stages import user_state
 from torchdata_ext._system import forks, inherited_pages, threads
 from torchdata_ext._transport import codec
+
+# Under "forkserver", Python 3.14's default, each worker would otherwise import torch for itself.
+_PRELOADED = __name__, "torchdata_ext.reading_service"
 
 
 class Child(NamedTuple):
@@ -105,7 +108,7 @@ class SpawnLauncher:
         self._jobs, self._method = jobs, method
         multiprocessing.resource_tracker.ensure_running()  # starting it later would lift the block on SIGINT
         if method == "forkserver":  # started from the scheduler's thread, it would inherit that block
-            multiprocessing.forkserver.ensure_running()
+            multiprocessing_compat.start_fork_server([name for name in _PRELOADED if name in sys.modules])
         self._saved: dict[Role, job_pickling.PickledJob | None] = {}
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)

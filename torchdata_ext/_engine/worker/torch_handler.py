@@ -33,6 +33,13 @@ class _Uncollated(NamedTuple):
     nbytes: int
 
 
+class _Begun(NamedTuple):
+    """The first sample of a batch that the budget has no room for yet. The handler holds it until then."""
+
+    samples: list[Any]
+    nbytes: int
+
+
 _Result = codec.Packed | RowBatch | _Uncollated | m.Skipped
 
 
@@ -46,7 +53,7 @@ class TorchHandler(TaskHandler[m.Fetch, m.TorchReplay]):
         self._fetch: Callable[[Any], Any]
         self._started = self._diverged = self._row_by_row = False
         self._number = self._digest = self._seed = 0
-        self._held: _Result | m.Exhausted | None = None
+        self._held: _Result | _Begun | m.Exhausted | None = None
 
     def begin(self, epoch: Epoch, replay: m.TorchReplay) -> None:
         fetcher, slot, base_seed, shared_seed = self._fetcher, self._setup.slot, *epoch.shared, *epoch.local
@@ -81,34 +88,37 @@ class TorchHandler(TaskHandler[m.Fetch, m.TorchReplay]):
     def run(self, task: m.Fetch, cancellable: bool = True) -> Answer:
         if task.number != self._number and not isinstance(self._held, m.Exhausted):
             return m.Declined(), []
-        if self._held is None:
+        if self._held is None or isinstance(self._held, _Begun):
             self._host.check(self._number, cancellable)
             self._held = self._make(task)
         if isinstance(result := self._held, m.Exhausted):
             return result, []
         size = payloads.extent(result) if isinstance(result, codec.Packed) else getattr(result, "nbytes", 0)
-        if task.allowance is not None and size > task.allowance:
+        if isinstance(result, _Begun) or (task.allowance is not None and size > task.allowance):
             return m.Declined(size), []
         self._held, self._number = None, self._number + 1
         return self._deliver(result, task.space)
 
-    def _make(self, task: m.Fetch) -> _Result | m.Exhausted:
-        generators.seed_rng(seeding.mix(self._seed, self._number))
+    def _make(self, task: m.Fetch) -> _Result | _Begun | m.Exhausted:
+        if self._held is None:
+            generators.seed_rng(seeding.mix(self._seed, self._number))
         try:
             batch = self._load_timed(pickle.loads(task.entry), task)
         except Exception as error:
             ended = isinstance(error, StopIteration) and self._fetcher.is_stream
             return m.Exhausted() if ended else self._skipped(error)
-        return batch if type(batch) in (RowBatch, _Uncollated) else self._packed(batch)
+        return batch if type(batch) in (RowBatch, _Uncollated, _Begun) else self._packed(batch)
 
     def _load(self, entry: Any, task: m.Fetch) -> Any:
         if not (self._row_by_row and type(entry) is list and entry):
             return self._fetch(entry)
         dataset, rest = self._fetcher.dataset, entry[1:]
-        samples = [dataset[entry[0]]]
+        samples = self._held.samples if isinstance(self._held, _Begun) else [dataset[entry[0]]]
         layout, size = _large_layout(samples[0], len(entry))
-        if layout is None or (task.allowance is not None and size > task.allowance):
+        if layout is None:
             return self._collate_small(samples + [dataset[index] for index in rest])
+        if task.allowance is not None and size > task.allowance:
+            return _Begun(samples, size)
         batch = RowBatch(self._host.buffers, layout, len(entry), task.space)
         try:
             batch.take(samples)
