@@ -60,6 +60,18 @@ def test_the_next_batch_is_copied_while_the_step_runs(load, front):
     torch.cuda.synchronize()
 
 
+def test_sparse_batches_arrive_and_later_epochs_reserve_no_more_memory():
+    def collate(_):
+        return torch.eye(3).to_sparse(), torch.eye(3).to_sparse_csr(), torch.ones(4 * MIB)
+
+    loader, reserved = DataLoader(range(8), num_workers=2, collate_fn=collate, device="cuda"), []
+    for _ in range(8):
+        assert all(tensor.is_cuda for batch in loader for tensor in batch)
+        torch.cuda.synchronize()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] - reserved[1] <= 32 * MIB
+
+
 @FRONTS
 def test_no_copy_reuses_device_memory_that_a_step_has_yet_to_read(load, front):
     found = []

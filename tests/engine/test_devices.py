@@ -91,6 +91,54 @@ def test_what_the_dataset_holds_stays_where_it_is():
     assert batch["frozen"]["a"].is_meta and not any(tensor.is_meta for tensor in devices.tensors_in(held))
 
 
+class Fields(collections.abc.MutableMapping):
+    def __init__(self):
+        self.fields = {"a": torch.ones(1)}
+
+    __getitem__ = property(lambda self: self.fields.__getitem__)
+    __iter__, __len__ = (
+        property(lambda self: self.fields.__iter__),
+        property(lambda self: self.fields.__len__),
+    )
+    __delitem__ = None
+
+    def __setitem__(self, key, value):
+        self.fields[key] = value
+
+
+class MovesItsFields(Fields):
+    def to(self, device):
+        self["a"] = self["a"].to(device)
+        return self
+
+
+class AttributeDict(dict):
+    def __init__(self):
+        super().__init__(a=torch.ones(1))
+        self.__dict__ = self
+
+
+@pytest.mark.parametrize("cls", [Fields, MovesItsFields, AttributeDict])
+def test_an_object_that_keeps_its_tensors_in_a_dict_moves_whole_and_the_original_stays(cls):
+    batch = devices.moved(held := cls(), torch.device("meta"))
+    assert [tensor.is_meta for tensor in devices.tensors_in([held])] == [False]
+    assert [tensor.is_meta for tensor in devices.tensors_in([batch])] == [True]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_every_kind_of_tensor_has_plain_parts_that_cover_it():
+    dense, rows = torch.eye(4), [torch.ones(2), torch.ones(3)]
+    kinds = [(dense, [64]), (dense.to_sparse(), [16, 64]), (dense.to_sparse_csr(), [16, 40, 32])]
+    kinds += [(torch.nested.nested_tensor(rows), [20])]
+    kinds += [(torch.quantize_per_tensor(dense, 0.1, 0, torch.quint8), [16])]
+    if torch.__version__ >= "2.3":
+        kinds.append((torch.nested.nested_tensor(rows, layout=torch.jagged), [20, 24]))
+    for tensor, sizes in kinds:
+        parts = list(devices.plain_parts(tensor))
+        assert [size for part in parts if (size := part.numel() * part.element_size())] == sizes
+        assert not any(p.is_nested or p.is_quantized or p.layout is not torch.strided for p in parts)
+
+
 @pytest.mark.parametrize("dataset", [Samples, Stream])
 def test_the_cpu_changes_nothing_and_a_checkpoint_does_not_depend_on_the_device(dataset):
     def make(device):
@@ -181,6 +229,12 @@ def test_the_copy_runs_exactly_one_batch_ahead_on_another_thread(make_loader, st
     assert threading.current_thread() not in stream.threads
     assert_whole(batches := list(loader))
     assert len(batches) == len(stream.handed) - 3
+
+
+def test_a_batch_that_was_copied_ahead_is_not_moved_again(make_loader, stream):
+    arguments = {"num_workers": 1, "device": "meta"}
+    for loader in (DataLoader(Samples(), 4, **arguments), make_loader(graph_for("pooled"), **arguments)):
+        assert {batch["index"].device.type for batch in loader} == {"cpu"}  # as the stand-in has left them
 
 
 def test_a_copy_that_fails_costs_its_own_batch_alone(stream):

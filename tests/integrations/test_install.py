@@ -22,6 +22,7 @@ from torch.utils.data import dataloader as torchs
 
 import torchdata_ext
 from torchdata_ext import install
+from torchdata_ext._integrations import loader_log
 
 WORKERS = pytest.mark.parametrize(
     "workers", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
@@ -386,3 +387,64 @@ def test_our_own_loaders_keep_their_options_and_are_reported(make_loader):
     assert found == [("pooled", 5 * MIB), ("torch", 0), ("pooled", 7 * MIB)]
     assert place in installed.report() and "DataLoader2, num_workers=2" in installed.report()
     assert "stayed" not in installed.report()
+
+
+def test_old_epochs_and_loaders_count_in_the_report_but_are_not_held(monkeypatch):
+    monkeypatch.setattr(loader_log, "_KEPT", 5)
+    loader = data.DataLoader(range(4), 2)
+    with install() as installed:
+        list(data.DataLoader(range(7)))
+        with install() as inner:
+            list(loader)
+        for step in range(50):
+            list(data.DataLoader(range(step + 1), step + 1))
+            list(loader)
+    assert len(installed.stats()) < 15 and max(len(stats.epochs) for stats in installed.stats()) <= 10
+    for expected in ("52 loaders ran", "1 epoch, 7 b", "51 epochs, 102 b", "50 epochs of 50 loaders, 50 b"):
+        assert expected in installed.report()
+    assert "1 epoch, 2 batches" in inner.report()
+
+
+def test_the_callers_variables_are_freed_as_under_torch():
+    def main(_):
+        model = torch.nn.Linear(1, 1)
+        held = [weakref.ref(model)]
+        for _ in range(2):
+            loader = data.DataLoader(range(2), num_workers=1, persistent_workers=True)
+            held.append(weakref.ref(loader))
+            list(loader)
+        del model, loader
+        return [reference() is None for reference in held]
+
+    both(lambda: main(None))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_iterator_goes_on_after_a_look_ups_stop_iteration(workers):
+    def program():
+        dataset = Samples(lambda index: next(iter([] if index == 2 else [index])))
+        batches = iter(data.DataLoader(dataset, None, num_workers=workers))
+        return [next(batches, "stop") for _ in range(5)]
+
+    both(program)
+    gc.collect()  # torch's iterator is in a cycle with its error
+
+
+def test_a_stream_stays_torchs_where_the_mode_needs_indices():
+    installed = both(lambda: list(data.DataLoader(Stream(), 4)), mode="pooled")
+    assert "mode='pooled' cannot run an IterableDataset" in installed.report()
+
+
+def test_the_report_copes_with_a_sampler_of_several_batch_sizes():
+    class Buckets(list):
+        batch_size = np.array([1, 2])
+
+    installed = both(lambda: list(data.DataLoader(Samples(), batch_sampler=Buckets([[0], [1, 2]]))))
+    assert "Samples of 22 items, num_workers=0" in installed.report()
+
+
+def test_an_iterator_of_a_librarys_own_may_name_its_loader():
+    loader = data.DataLoader(range(3))
+    both(lambda: list(torchs._SingleProcessDataLoaderIter(loader=loader)))
+    with install():
+        torchs._BaseDataLoaderIter(loader=loader)._reset(loader=loader)

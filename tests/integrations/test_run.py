@@ -15,6 +15,7 @@ from integrations.trainings import on_two_ranks
 from torchdata_ext import cli
 
 RUN = ["-m", "torchdata_ext", "run"]
+COMMAND = [str(Path(sysconfig.get_path("scripts"), "torchdata-ext")), "run"]
 TRAIN = """\
     import atexit, os, sys
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -123,7 +124,7 @@ def test_ctrl_c_ends_it_as_it_ends_python_and_the_report_still_comes(tmp_path):
 
 
 def test_the_command_runs_a_script_that_imports_this_package_first_or_no_torch_at_all(tmp_path):
-    command = [str(Path(sysconfig.get_path("scripts"), "torchdata-ext")), "run", "--json", "report.json"]
+    command = [*COMMAND, "--json", "report.json"]
     source = "import torchdata_ext, torch; print(*torch.utils.data.DataLoader(range(2), None))"
     status, output, errors = finish(start_script(tmp_path, source, launcher=command))
     assert (status, output) == (0, "0 1\n") and "1 loader ran." in errors
@@ -170,3 +171,10 @@ def test_a_wrong_option_is_named_before_the_script_starts(capsys, monkeypatch, w
     with pytest.raises(SystemExit) as ended:
         sys.exit(cli.main(["run", *words.split()]))
     assert ended.value.code == 2 and named in capsys.readouterr().err
+
+
+def test_a_script_whose_folder_hides_a_standard_module_runs_on_torchs_engine(tmp_path):
+    (tmp_path / "secrets.py").write_text("TOKEN = 1")
+    source = "import torch; print(*torch.utils.data.DataLoader(range(2), None))"
+    status, output, errors = finish(start_script(tmp_path, source, launcher=COMMAND))
+    assert (status, output) == (0, "0 1\n") and "could not be imported" in errors

@@ -223,5 +223,5 @@ def test_a_batch_that_has_no_room_yet_waits_after_its_first_sample(tmp_path):
     batches = start(DataLoader, mode="torch", memory_budget=5 * MIB)
     wait_until(lambda: len(log.lines()) >= 4 + 3)
     time.sleep(0.1)
-    assert len(log.lines()) == 4 + 3
+    assert len(log.lines()) <= 2 * 4 + 3  # the next batch, one that fits the budget, and three first samples
     assert_same(list(batches), list(start(data.DataLoader)))

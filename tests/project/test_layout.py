@@ -101,7 +101,7 @@ def test_a_job_is_done_in_its_own_place(pattern, places):
 
 def test_the_consumer_and_the_scheduler_share_no_lock():
     prefixes = "_epochs.", "_engine.consumer.", "_engine.coordinator.", "_engine.processes.", "_transport."
-    locks = re.compile(r"\b(R?Lock|Condition|Event|Semaphore|Queue)\(")
+    locks = re.compile(r"(?<!cuda\.)\b(R?Lock|Condition|Event|Semaphore|Queue)\(")
     assert locks.search(SOURCES["_engine.worker.connection"])
     assert not [
         name for name, source in SOURCES.items() if name.startswith(prefixes) and locks.search(source)

@@ -30,7 +30,9 @@ def set_inner(adapter: Any, loader: DataLoader, is_saved: bool) -> None:
 
 def loader_being_rebuilt(frame: FrameType) -> DataLoader | None:
     """The argument of a function that builds a loader from another. Lightning names it as Accelerate does."""
-    found = frame.f_locals.get("dataloader") if "dataloader" in frame.f_code.co_varnames else None
+    code = frame.f_code
+    is_given = "dataloader" in code.co_varnames[: code.co_argcount]
+    found = frame.f_locals.get("dataloader") if is_given else None
     return inner(found) if isinstance(found, DataLoader) else None
 
 

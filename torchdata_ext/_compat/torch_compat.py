@@ -85,9 +85,15 @@ def collate_privately() -> None:
 # ---- storages
 
 
-def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The values and indices of a sparse tensor. The public methods refuse one that is not coalesced."""
-    return tensor._values(), tensor._indices()
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The values and indices of a sparse tensor, and nothing for any other."""
+    if tensor.layout is torch.sparse_coo:  # the public methods refuse one that is not coalesced
+        return tensor._values(), tensor._indices()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.values(), tensor.crow_indices(), tensor.col_indices()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.values(), tensor.ccol_indices(), tensor.row_indices()
+    return ()
 
 
 def _storage_users(tensor: torch.Tensor) -> int:

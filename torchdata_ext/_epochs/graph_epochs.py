@@ -44,7 +44,7 @@ class GraphPass(Pass[GraphPosition]):
         except StopIteration:
             self._guess_next()
             raise
-        return devices.moved(batch, self.engine.settings.device)
+        return batch if self.engine.uploads else devices.moved(batch, self.engine.settings.device)
 
     def _guess_next(self) -> None:
         if not self.only_peeked and self.engine.wants_guess() and (begin_early := self.begin_early()):

@@ -115,7 +115,7 @@ class LoaderIterator(Iterator[Any]):
         self._num_yielded += 1
         if self._reported_length is not None and self._num_yielded > self._reported_length:
             self._warn_of_length()
-        return devices.moved(batch, settings.device)
+        return batch if current.engine.uploads else devices.moved(batch, settings.device)
 
     def _guess_next(self, current: LoaderPass) -> None:
         if current is self._latest.current and current.engine.wants_guess():

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._engine import messages as m
+from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.errors import FailedBatch
 from torchdata_ext._engine.scheduling.feeds import Fed, SamplerFeed
@@ -105,7 +106,8 @@ class SampledPass(LoaderPass):
         self._note_taken(number)
         self.feed.wake()
         try:
-            return self._collate([])
+            batch = self._collate([])
+            return devices.moved(batch, self.engine.settings.device) if self.engine.uploads else batch
         except Exception as error:
             return FailedBatch(error, number)
 

@@ -138,9 +138,9 @@ class TorchInlinePass(LoaderPass):
         outer = generators.seed_rng(seeding.mix(self._seed, number))
         try:
             batch = self.torchs.load(entry)
-        except StopIteration:
-            raise
         except Exception as error:
+            if isinstance(error, StopIteration) and self.is_replayed:  # after a look-up's, torch can go on
+                raise
             batch = FailedBatch(error, number)
         finally:
             generators.seed_rng(outer)
@@ -154,6 +154,6 @@ class TorchInlinePass(LoaderPass):
         self.torchs.close()
         if self.counters.ended is None:
             self.counters.note_end()
-            heap.trim()
+            heap.trim_after(self._cpu_s)
             if self.engine.settings.pin_memory and (accelerator := Accelerator.current()):
                 accelerator.release()

@@ -18,10 +18,12 @@ from torchdata_ext._epochs.graph_epochs import GraphEpochs
 from torchdata_ext._epochs.loader_epochs import LoaderEpochs
 from torchdata_ext._integrations import origin
 from torchdata_ext._integrations.origin import Origin
+from torchdata_ext._integrations.totals import Totals
 from torchdata_ext._plan import torch_loader
 from torchdata_ext._plan.object_scan import NotUserData
 
 _ATTRIBUTE = "_torchdata_ext"
+_KEPT = 1000  # epochs of a loader, and loaders that are gone. A program may start one of either at each step
 
 
 class Attachment(NotUserData):
@@ -59,14 +61,18 @@ class LoaderRecord:
     owner: Callable[[], LoaderEpochs | GraphEpochs | None]  # weakly
     history: list[EpochCounters]
     first: int  # the epochs before this one ran before the log began
-    end: int | None = None
+    totals: Totals = dataclasses.field(default_factory=lambda: Totals(loaders=1))  # of forgotten epochs
     mode: str | None = None
     fixed_depth: int | None = None
     left_to_torch: str | None = None  # the reason
 
     @property
     def epochs(self) -> list[EpochCounters]:
-        return self.history[self.first : self.end]
+        return self.history[self.first :]
+
+    def add_to(self, totals: Totals) -> None:
+        totals.add(self.totals)
+        totals.add_epochs(self.epochs)
 
     def stats(self) -> Stats:
         epochs, owner = self.epochs, self.owner()
@@ -81,11 +87,31 @@ class LoaderLog:
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
         self.records: dict[int, LoaderRecord] = {}  # by the id of their history
+        self.forgotten: dict[tuple[Origin, str | None], Totals] = {}  # by origin and ``left_to_torch``
         self.rank: int | None = None  # noted early, since a program ends its process group before it exits
+        self._forget_at = 2 * _KEPT
+
+    def add(self, record: LoaderRecord) -> None:
+        self.records[id(record.history)] = record
+        if len(self.records) >= self._forget_at:
+            self._forget_old_loaders()
+            self._forget_at = len(self.records) + _KEPT
+
+    def _forget_old_loaders(self) -> None:
+        """The latest from each line stays, for the report to describe."""
+        records = list(self.records.items())
+        latest = {(record.origin, record.left_to_torch): record for _, record in records}
+        for key, record in records[:-_KEPT]:
+            if (
+                record.owner() is None
+                and latest[place := (record.origin, record.left_to_torch)] is not record
+            ):
+                record.add_to(self.forgotten.setdefault(place, Totals()))
+                self.records.pop(key, None)
 
     def close(self) -> None:
         for record in self.records.values():
-            record.end = len(record.history)
+            record.history, record.first = record.epochs, 0
 
 
 open_logs: list[LoaderLog] = []  # the latest is last
@@ -110,6 +136,15 @@ def note_loader(
             )
 
 
+def forget_old_epochs(history: list[EpochCounters]) -> None:
+    """For torch's loaders, whose history only the logs read."""
+    if len(history) >= 2 * _KEPT:
+        for record in filter(None, (log.records.get(id(history)) for log in open_logs)):
+            record.totals.add_epochs(history[record.first : _KEPT])
+            record.first = max(0, record.first - _KEPT)
+        del history[:_KEPT]
+
+
 def note_service(epochs: GraphEpochs) -> None:
     plan = epochs.engine.plan
     for record in _records(epochs, lambda: (origin.find(epochs), f"DataLoader2, num_workers={plan.workers}")):
@@ -122,7 +157,7 @@ def _records(
     logs, history = open_logs.copy() if latest() else [], epochs.history
     for log in logs:
         if id(history) not in log.records:
-            log.records[id(history)] = LoaderRecord(*introduce(), weakref.ref(epochs), history, len(history))
+            log.add(LoaderRecord(*introduce(), weakref.ref(epochs), history, len(history)))
             log.rank = rank.number if (rank := ranks.current()) and rank.total > 1 else log.rank
     return [log.records[id(history)] for log in logs]
 
@@ -134,16 +169,16 @@ def _describe(loader: DataLoader) -> str:
         with contextlib.suppress(Exception):
             parts[0] += f" of {len(dataset):,} items"
     batcher: Any = loader
-    while batcher is not None and not getattr(batcher, "batch_size", None):  # trainers wrap batch samplers
+    while batcher is not None and getattr(batcher, "batch_size", None) is None:  # trainers wrap samplers
         batcher = getattr(batcher, "batch_sampler", None)
-    if batcher is not None:
+    if batcher is not None and isinstance(batcher.batch_size, int):
         parts.append(f"batch_size={batcher.batch_size}")
     return ", ".join([*parts, f"num_workers={loader.num_workers}"])
 
 
 def _forget_the_parents_loaders() -> None:
     for log in open_logs:
-        log.records = {}
+        log.records, log.forgotten = {}, {}
 
 
 os.register_at_fork(after_in_child=_forget_the_parents_loaders)

@@ -1,6 +1,7 @@
 """The line of the user's code that makes or uses a loader."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import NamedTuple
 
 from torchdata_ext._compat import accelerate_compat, frames
@@ -23,10 +24,11 @@ class Origin(NamedTuple):
 def find(loader: object, known: Callable[[object], Origin | None] = lambda _: None) -> Origin:
     """A loader that a trainer builds from another gets that one's origin, if it is ``known``."""
     in_a_library = through = None
+    # Up to Python 3.12, a look at a frame's ``self`` would keep all its variables alive until it returns.
+    methods = set(_codes_of(type(loader)))
     for module, _, frame in frames.callers():
         code = frame.f_code
-        is_ours = module.partition(".")[0] in _NEVER_THE_MAKER
-        if is_ours or (code.co_argcount and frame.f_locals.get(code.co_varnames[0]) is loader):
+        if module.partition(".")[0] in _NEVER_THE_MAKER or id(code) in methods:
             continue
         if module == "__main__" or not in_library(module):
             return Origin(code.co_filename, frame.f_lineno, through)
@@ -36,3 +38,12 @@ def find(loader: object, known: Callable[[object], Origin | None] = lambda _: No
         if in_a_library is None:
             in_a_library, through = Origin(code.co_filename, frame.f_lineno), f"{module}:{frame.f_lineno}"
     return in_a_library or Origin("<unknown>", 0)
+
+
+def _codes_of(cls: type) -> Iterator[int]:
+    """The ids of the code of a class's methods, and of the wrappers that a trainer has put around them."""
+    for base in cls.__mro__:
+        for method in vars(base).values():
+            while type(method) is FunctionType:
+                yield id(method.__code__)
+                method = getattr(method, "__wrapped__", None)

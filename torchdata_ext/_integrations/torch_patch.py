@@ -17,6 +17,7 @@ from torchdata_ext._epochs.loader_epochs import LoaderEpochs
 from torchdata_ext._epochs.loader_iterator import LoaderIterator
 from torchdata_ext._integrations import loader_log
 from torchdata_ext._integrations.loader_log import Attachment, LoaderLog, open_logs
+from torchdata_ext._plan import torch_loader
 
 _TORCHS_PREFETCH_FACTOR = 2  # what its constructor puts in place of None
 
@@ -65,7 +66,7 @@ def _obstacle(loader: DataLoader, options: dict[str, Any], get_iterator: Any) ->
     if context is not None and type(context).__module__ != "multiprocessing.context":
         return f"It starts its workers with {type(context).__name__}, which is not a context of Python's own."
     try:
-        _settings(loader, options)
+        torch_loader.require_mode(loader, _settings(loader, options).mode)
     except (TypeError, ValueError) as error:
         return str(error)
     return None
@@ -82,12 +83,13 @@ def _settings(loader: DataLoader, options: dict[str, Any]) -> Settings:
 
 def _before_epoch(epochs: LoaderEpochs, options: dict[str, Any], loader: DataLoader) -> Settings:
     settings = _settings(loader, options)
+    loader_log.forget_old_epochs(epochs.history)
     loader_log.note_loader(loader, epochs, settings)
     return settings
 
 
 def _torchs_iterator_starts(
-    original: Any, iterator: Any, loader: DataLoader, /, *args: Any, **kwargs: Any
+    original: Any, iterator: Any, /, loader: DataLoader, *args: Any, **kwargs: Any
 ) -> None:
     reason = f"{type(loader).__name__} makes an iterator of its own, {type(iterator).__name__}."
     _note_left_to_torch(iterator, loader, reason)
@@ -95,7 +97,7 @@ def _torchs_iterator_starts(
 
 
 def _torchs_iterator_goes_on(
-    original: Any, iterator: Any, loader: DataLoader, /, *args: Any, **kwargs: Any
+    original: Any, iterator: Any, /, loader: DataLoader, *args: Any, **kwargs: Any
 ) -> None:
     _note_left_to_torch(iterator, loader, "Its persistent workers were started before install().")
     original(iterator, loader, *args, **kwargs)

@@ -66,7 +66,15 @@ def fetches_whole_batches(loader: DataLoader) -> bool:
     return not torch_compat.makes_batches(loader) or loads_many(dataset_of(loader), through_concat=False)
 
 
+def require_mode(loader: DataLoader, mode: str) -> None:
+    if mode == "pooled" and isinstance(dataset_of(loader), IterableDataset):
+        raise ValueError(
+            "mode='pooled' cannot run an IterableDataset, which has no indices. Use mode='auto'."
+        )
+
+
 def make_plan(loader: DataLoader, mode: str, base_seed: int, rank: Rank) -> Plan:
+    require_mode(loader, mode)
     plan = _torch_plan(loader, rank) if mode == "torch" else _own_plan(loader, mode, base_seed, rank)
     plan.in_order = isinstance(loader.dataset, IterableDataset) or getattr(loader, "in_order", True)
     plan.survives_errors = True
@@ -98,10 +106,6 @@ def _own_plan(loader: DataLoader, mode: str, base_seed: int, rank: Rank) -> Plan
         if mode == "auto" and workers:
             tail.split_only_if_safe()
         return PooledPlan(reason=reason, workers=workers, head=_head(loader), tail=tail)
-    if mode == "pooled":
-        raise ValueError(
-            "mode='pooled' cannot run an IterableDataset, which has no indices. Use mode='auto'."
-        )
     if not isinstance(dataset, IterDataPipe):
         dataset, rank = Divided(dataset), Rank()
     elif any(map(graph.is_sharding_point, graph.pipes(dataset))):

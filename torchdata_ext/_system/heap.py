@@ -12,6 +12,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MAX_HEAP_BLOCK_BYTES = 32 << 20  # the highest mmap threshold that glibc accepts
 _OBJECTS_BETWEEN_SWEEPS = 4
 _SWEEP_FROM_BYTES = 4 << 20
+_WORTH_A_TRIM_S = 0.02  # a trim of a fragmented heap, and the page faults after it, take up to 8 ms
 
 _libc = ctypes.CDLL(None)
 GLIBC = _libc if hasattr(_libc, "gnu_get_libc_version") else None
@@ -21,6 +22,12 @@ def trim() -> None:
     """Return freed heap to the system."""
     if GLIBC is not None:
         GLIBC.malloc_trim(ctypes.c_size_t(0))
+
+
+def trim_after(cpu_s: float) -> None:
+    """Trim the caller's heap, unless loading took so little time that the trim would be most of the cost."""
+    if cpu_s >= _WORTH_A_TRIM_S:
+        trim()
 
 
 def reuse_freed_blocks() -> None:

@@ -107,12 +107,8 @@ def _leaf_size(item: Any) -> int | None:
 
 
 def _tensor_size(tensor: torch.Tensor) -> int:
-    if tensor.layout is torch.sparse_coo:
-        return sum(map(_tensor_size, torch_compat.coo_parts(tensor)))
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return sum(map(_tensor_size, (tensor.values(), tensor.crow_indices(), tensor.col_indices())))
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return sum(map(_tensor_size, (tensor.values(), tensor.ccol_indices(), tensor.row_indices())))
+    if tensor.layout is not torch.strided and (parts := torch_compat.sparse_parts(tensor)):
+        return sum(map(_tensor_size, parts))
     return tensor.numel() * tensor.element_size()
 
 

@@ -4,15 +4,17 @@ import dataclasses
 import json
 import textwrap
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
-from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._integrations.loader_log import LoaderLog, LoaderRecord
 from torchdata_ext._integrations.origin import Origin
+from torchdata_ext._integrations.totals import Totals
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 _VERSION = 1
+_ENTRIES_FOR_A_LINE = 8  # more come from a dataset that changes, such as a replay buffer
 _GROWN_RATIO, _GROWN_BYTES = 1.5, 32 << 20
 
 
@@ -64,42 +66,40 @@ def _counted(count: int, noun: str, plural: str = "s") -> str:
     return f"{count:,} {noun}{plural * (count != 1)}"
 
 
-def _summarize(records: list[LoaderRecord]) -> _Summary:
-    last = records[-1]
+def _summarize(records: list[LoaderRecord], forgotten: Totals) -> _Summary:
+    last, totals = records[-1], dataclasses.replace(forgotten)
+    for record in records:
+        record.add_to(totals)
+    totals.seconds = max(totals.seconds, totals.wait_seconds)
+    totals.first_peak_memory = totals.first_peak_memory or totals.peak_memory
     epochs = [counters for record in records for counters in record.epochs if counters.batches]
-    waited = sum(counters.start_seconds + counters.wait_seconds for counters in epochs)
-    seconds = max(waited, sum(map(_in_use_s, epochs)))
-    whole = [counters for counters in epochs if not counters.only_peeked] or epochs
-    peaks = [counters.freeze().peak_memory + counters.used().copied for counters in whole if counters.workers]
     return _Summary(
-        *(last.origin, last.description, last.left_to_torch, last.mode, len(records), len(epochs)),
-        batches=sum(counters.batches for counters in epochs),
-        seconds=seconds,
-        wait_seconds=waited,
-        wait_share=waited / seconds if seconds else None,
-        peak_memory=max(peaks, default=None),
-        first_peak_memory=next(iter(peaks), None),
+        *(last.origin, last.description, last.left_to_torch, last.mode),
+        **vars(totals),
+        wait_share=totals.wait_seconds / totals.seconds if totals.seconds else None,
         findings=diagnose(epochs, last.fixed_depth) if epochs else Diagnosis(),
     )
 
 
-def _in_use_s(counters: EpochCounters) -> float:
-    """Without the time between ``iter()`` and the first ``next()``, in which a trainer does other things."""
-    return counters.start_seconds + counters.first_wait_seconds + counters.steady_seconds
-
-
-def _summaries(log: LoaderLog) -> list[_Summary]:
-    alike = defaultdict(list)
+def _summaries(log: LoaderLog) -> Iterator[_Summary]:
+    by_place = defaultdict(list)
     for record in list(log.records.values()):
-        alike[record.origin, record.description, record.left_to_torch].append(record)
-    return list(map(_summarize, alike.values()))
+        by_place[record.origin, record.left_to_torch].append(record)
+    for place, records in by_place.items():
+        alike = defaultdict(list)
+        for record in records:
+            alike[record.description].append(record)
+        is_one = place in log.forgotten or len(alike) > _ENTRIES_FOR_A_LINE
+        for some in [records] if is_one else alike.values():
+            yield _summarize(some, log.forgotten.get(place, Totals()))
 
 
 def as_text(log: LoaderLog) -> Report:
     on_rank = "" if log.rank is None else f" on rank {log.rank}"
-    count = _counted(len(log.records), "loader") if log.records else "no loader"
+    summaries = list(_summaries(log))
+    count = _counted(sum(summary.loaders for summary in summaries), "loader") if summaries else "no loader"
     parts = [f"torchdata-ext: {count} ran{on_rank}."]
-    for summary in _summaries(log):
+    for summary in summaries:
         details = "\n".join([summary.description, *summary.lines()])
         parts.append(f"{summary.origin}\n{textwrap.indent(details, '  ')}")
     return Report("\n\n".join(parts))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataChunk
 
+from torchdata_ext._compat import torch_compat
 from torchdata_ext._plan.attributes import attributes
 from torchdata_ext._transport.codec import ATOMS
 
@@ -46,13 +47,26 @@ def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
             pending += attributes(value).values()
 
 
+def plain_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Dense tensors that cover all of this one's memory. ``record_stream`` takes no other kind."""
+    parts = torch_compat.sparse_parts(tensor)
+    if hasattr(tensor, "__tensor_flatten__"):  # it only wraps others, as a jagged tensor does
+        parts = tuple(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    if parts:
+        yield from (inner for part in parts for inner in plain_parts(part))
+    elif tensor.is_nested or tensor.is_quantized:
+        yield torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    else:
+        yield tensor
+
+
 def moved(batch: Any, device: torch.device | None, non_blocking: bool = False) -> Any:
     """The batch on ``device``. The given one is left as it is, since a dataset may still hold it."""
     if device is None:
         return batch
 
     def by_its_own_method(value: Any) -> Any:
-        result = (twin := copy.copy(value)).to(device)
+        result = (twin := _twin(value)).to(device)
         return twin if result is None else result
 
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking), batch, by_its_own_method)
@@ -105,8 +119,20 @@ def _changed(value: Any, changes: dict[Any, Any]) -> Any:
         return getattr(cls, "_make", cls)([changes.get(place, old) for place, old in enumerate(value)])
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
         return cls({**value, **changes})
-    twin = copy.copy(value)
+    twin = _twin(value)
     store = cls.__setitem__ if isinstance(value, (MutableMapping, list, deque)) else object.__setattr__
     for key, new in changes.items():
         store(twin, key, new)
+    return twin
+
+
+def _twin(value: Any) -> Any:
+    """A copy whose entries can be replaced, also if it keeps them in a dict or list of its own."""
+    twin = copy.copy(value)
+    if getattr(value, "__dict__", None) is value:  # a dict whose keys are also its attributes
+        twin.__dict__ = twin
+        return twin
+    for name, inner in attributes(twin).items():
+        if isinstance(inner, (dict, list)) and any(True for _ in tensors_in(inner)):
+            object.__setattr__(twin, name, copy.copy(inner))
     return twin

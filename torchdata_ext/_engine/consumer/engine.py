@@ -52,6 +52,7 @@ class Engine(NotUserData):
         self.current: EpochStart | None = None  # the latest epoch
         self.sizer: TaskSizer | None = None  # the latest workers', which the next ones start from
         self.is_last_stage = True  # no pipe of the caller's works on its batches, so it may move them
+        self.uploads = False  # its batches are on the device already
         self._runner: Runner | None = None
         self._guess: Guess | None = None
         self._guessed_after: EpochStart | None = None
@@ -147,6 +148,7 @@ class Engine(NotUserData):
             for warning in self.plan.warnings:
                 self._deferred.warn_once(warning, warning)
             uploader = Uploader.to(self.settings.device) if self.plan.workers and self.is_last_stage else None
+            self.uploads = uploader is not None
             device = (
                 Accelerator.current(self.settings.device) if self.settings.pin_memory or uploader else None
             )

@@ -165,7 +165,7 @@ class InlineRunner(Runner):
         except Exception as error:
             return error
         if not keep:
-            heap.trim()
+            heap.trim_after(self._cpu_s)
             if self._device is not None:
                 self._device.release()
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ class Uploader:
     """A CUDA stream for copies, apart from the training step's. A ``ParallelRunner`` owns it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
+        self._stream = _copy_stream(torch.cuda.current_device() if device.index is None else device.index)
 
     @staticmethod
     def to(device: torch.device | None) -> Uploader | None:
@@ -35,8 +36,14 @@ class Uploader:
     def hand_over(self, batch: Any) -> None:
         """On the consumer's thread. Keep later copies out of this memory until the step has read it."""
         for tensor in devices.tensors_in(batch):
-            if tensor.is_cuda and (tensor.layout is torch.strided or tensor.is_sparse):
-                tensor.record_stream(torch.cuda.current_stream(tensor.device))
+            for part in devices.plain_parts(tensor) if tensor.is_cuda else ():
+                part.record_stream(torch.cuda.current_stream(part.device))
+
+
+@functools.cache
+def _copy_stream(index: int) -> torch.cuda.Stream:
+    """One for each device, since the allocator reuses a freed block only on the stream that it came from."""
+    return torch.cuda.Stream(index)
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:

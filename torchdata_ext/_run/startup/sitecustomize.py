@@ -23,6 +23,7 @@ class _InstallAfterImport:
         self._request, self._importing = request, 0
         self._is_finding = self._is_installed = False
         self._report: Callable[[], None] | None = None
+        self._why_none = "no loader ran, since the program did not import torch."
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         if name not in ("torch", "torchdata_ext") or self._is_finding or self._is_installed:
@@ -50,13 +51,19 @@ class _InstallAfterImport:
         self._is_installed = True
         if importlib.util.find_spec("torchdata_ext") is None:  # the command was run in a clone
             sys.path.append(os.path.normpath(os.path.join(_HERE, *[os.pardir] * 3)))
-        self._report = importlib.import_module("torchdata_ext._run.exit_report").ExitReport(self._request)
+        try:
+            self._report = importlib.import_module("torchdata_ext._run.exit_report").ExitReport(self._request)
+        except Exception as error:  # the program's ``import torch`` must not fail for it
+            self._why_none = (
+                f"the engine could not be imported ({error!r}), so torch's own ran. Does a file of the "
+                "program's have the name of a standard module?"
+            )
 
     def at_exit(self) -> None:
         if self._report is not None:
             self._report()
         elif os.getpid() == self._request["pid"]:
-            print("torchdata-ext: no loader ran, since the program did not import torch.", file=sys.stderr)
+            print(f"torchdata-ext: {self._why_none}", file=sys.stderr)
             if self._request["json"] is not None:
                 with open(self._request["json"], "w") as file:
                     file.write(self._request["empty"])
