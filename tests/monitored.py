@@ -21,6 +21,9 @@ def idle_child():
         os._exit(0)
     return pid
 
+def memfd():
+    return ctypes.CDLL(None).memfd_create(b"held", 0)
+
 def fill(descriptor, mib):
     for _ in range(mib):
         os.write(descriptor, b"x" * MIB)

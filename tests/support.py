@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import time
 from collections.abc import Mapping
@@ -146,6 +147,9 @@ def anonymous_bytes(pid):
 def private_bytes(pids):
     """Anonymous memory, with each page that the processes share counted once."""
     return sum(_proc_kib(pid, "smaps_rollup", ("Pss_Anon",)) for pid in pids)
+
+
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
 
 def tree():

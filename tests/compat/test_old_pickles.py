@@ -7,6 +7,7 @@ pickles name the classes and functions of this module, so those must keep their 
 import contextlib
 import dataclasses
 import functools
+import importlib.metadata
 import itertools
 import pickle
 import random
@@ -313,5 +314,7 @@ def as_far_as(found, expected):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_version_1_pickle_loads_and_goes_on_as_it_did(name):
+    if name == "DataLoader2 without a service" and importlib.metadata.version("torchdata") < "0.8":
+        pytest.skip("the order is torchdata's own, which drew its seed in another way")
     pickled, expected = stored()[name]
     assert as_far_as(go_on(name, pickled), expected) == expected

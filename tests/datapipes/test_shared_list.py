@@ -15,7 +15,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import MIB, IterableWrapper, StockLoader, anonymous_bytes, assert_same, shared_bytes
+from support import (
+    FREE_THREADED,
+    MIB,
+    IterableWrapper,
+    StockLoader,
+    anonymous_bytes,
+    assert_same,
+    shared_bytes,
+)
 from torch.utils.data.graph import traverse_dps
 from torchdata.datapipes.map import SequenceWrapper
 
@@ -153,7 +161,8 @@ def test_reading_in_a_forked_process_dirties_no_page():
             child.start()
             growth[cls] = ours.recv()
             child.join()
-    assert growth[SharedList] < growth[list] / 4
+    # The free-threaded allocator spreads new objects over the gaps in all the pages that it has.
+    assert growth[SharedList] < growth[list] / (2 if FREE_THREADED else 4)
 
 
 def test_copies_slices_and_pickles_in_one_process_share_the_buffer():

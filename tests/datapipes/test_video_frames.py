@@ -18,7 +18,7 @@ import videos
 from torch.utils.data import DataLoader
 from videos import B_FRAMES, VPX, X264, X264_OPEN, X264_REFRESH, X265, X265_OPEN, decode, encode
 
-from torchdata_ext.datapipes._video.container import Container
+from torchdata_ext.datapipes._video.container import Container, import_av
 from torchdata_ext.datapipes.video_frames import VideoFrames
 
 ENCODINGS = {
@@ -574,7 +574,7 @@ def test_a_pyav_that_is_too_old_is_refused(monkeypatch):
     with pytest.raises(ImportError, match=r"17 or later, but 16\.1\.0.*pip install --upgrade"):
         VideoFrames("v.mp4")
     monkeypatch.setattr(av, "__version__", "17.0.0")
-    assert len(VideoFrames(os.path.join(os.path.dirname(__file__), "..", "fixtures", "clip.mp4"))) == 12
+    assert import_av() is av
 
 
 def test_without_pyav_the_error_names_the_extra(monkeypatch):

@@ -208,7 +208,7 @@ def leave_a_child_and_die(marker):
     die()
 
 
-@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="needs pidfd_open")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs pidfd_open")
 def test_a_death_is_seen_although_the_workers_child_keeps_its_socket_open(load, tmp_path):
     child = At(None, None, tmp_path / "child")
     stage = At(9, functools.partial(leave_a_child_and_die, child.marker), tmp_path / "died")

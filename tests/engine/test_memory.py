@@ -323,6 +323,7 @@ def test_large_batches_use_no_dev_shm(make_loader):
             assert not [path for path in paths if path.startswith("/dev/shm/") and "sem." not in path]
 
 
+@pytest.mark.skipif(support.FREE_THREADED, reason="that build has another allocator")
 def test_new_objects_land_on_few_pages_once_the_holes_are_plugged(tmp_path):
     script = """
         import gc

@@ -114,7 +114,9 @@ def test_a_module_runs_with_the_interpreters_flags_and_the_systems_sitecustomize
 
 
 def test_ctrl_c_ends_it_as_it_ends_python_and_the_report_still_comes(tmp_path):
-    source = script("for _ in train(persistent_workers=True):", "    sys.stdin.read()")
+    # Not one long wait, since Python misses a signal that comes just before a blocking call.
+    wait = "    while True: time.sleep(0.05)"
+    source = script("import time", "for _ in train(persistent_workers=True):", wait)
     with start_script(tmp_path, source, launcher=RUN) as process:
         assert process.stdout.readline()
         process.send_signal(signal.SIGINT)

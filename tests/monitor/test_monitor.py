@@ -29,7 +29,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 FORK = multiprocessing.get_context("fork")
 THREE_KINDS = """
 heap = b"x" * (48 * MIB)
-shared = touch(fill(os.memfd_create("held"), 32))
+shared = touch(fill(memfd(), 32))
 file = touch(os.open({path!r}, os.O_RDWR))
 ready()
 """
@@ -105,7 +105,7 @@ def test_pss_is_split_into_heap_files_and_shared_memory(kernel, tmp_path, monkey
     ],
 )
 def test_shared_buffers_that_nobody_maps_are_shown_apart(more, shared_mib, unmapped_mib):
-    with running(f"held = fill(os.memfd_create('held'), 32)\n{more}\nready()") as process:
+    with running(f"held = fill(memfd(), 32)\n{more}\nready()") as process:
         snapshot = MemoryMonitor(process.pid).snapshot()
     assert sum(each.shared for each in snapshot.processes) == shared_mib * MIB
     assert snapshot.unmapped == unmapped_mib * MIB

@@ -198,12 +198,12 @@ def test_a_bad_count_names_the_flag_and_the_value(capsys):
 
 
 HOLD_64_MIB = """
-import mmap, os, sys
+import ctypes, mmap, os, sys
 size, how = 64 * 2**20, sys.argv[1]
 if how == "private":
     data = b"x" * size
 else:
-    descriptor = os.memfd_create("held")
+    descriptor = ctypes.CDLL(None).memfd_create(b"held", 0)
     for _ in range(64):
         os.write(descriptor, b"x" * 2**20)
     if how != "unmapped":

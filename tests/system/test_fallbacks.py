@@ -28,7 +28,7 @@ from mishaps import (
 from support import MIB, DieOnce, assert_same, is_gone, run_script, wait_until
 
 from torchdata_ext import DataLoader2, MemoryAwareReadingService, WorkerError
-from torchdata_ext._system import heap, resources, shm, sockets
+from torchdata_ext._system import heap, resources, shm, sockets, syscalls
 
 
 def not_implemented(*_):
@@ -36,12 +36,9 @@ def not_implemented(*_):
 
 
 LACKS = {
-    "memfd_create": lambda patch, _: patch.delattr(os, "memfd_create", raising=False),
-    "the memfd_create system call": lambda patch, _: patch.setattr(
-        os, "memfd_create", not_implemented, False
-    ),
-    "pidfd_open": lambda patch, _: patch.delattr(os, "pidfd_open", raising=False),
-    "the pidfd_open system call": lambda patch, _: patch.setattr(os, "pidfd_open", not_implemented, False),
+    "memfd_create": lambda patch, _: patch.setattr(syscalls, "memfd_create", not_implemented),
+    "pidfd_open": lambda patch, _: patch.setattr(syscalls, "_SYS_PIDFD_OPEN", -1),
+    "libc's system calls": lambda patch, _: patch.setattr(syscalls, "_libc", object()),
     "/proc": lambda patch, folder: patch.setattr(resources, "PROC", folder / "absent"),
     "glibc": lambda patch, _: patch.setattr(heap, "GLIBC", None),
     "F_SETSIG": lambda patch, _: patch.delattr(fcntl, "F_SETSIG", raising=False),
@@ -105,6 +102,15 @@ def test_buffers_without_memfd_create_have_no_name_and_are_let_go(load, lack):
     loader.shutdown()
     assert not list(folder.iterdir()) and not open_in(folder)
     assert psutil.Process().num_fds() <= descriptors
+
+
+def test_a_python_that_lacks_the_calls_in_os_still_has_buffers_in_memory_and_sees_deaths(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as conda's does
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
+    with shm.create(MIB) as file, open(syscalls.pidfd_open(os.getpid())) as process:
+        assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:torchdata_ext")
+        assert "pidfd" in os.readlink(f"/proc/self/fd/{process.fileno()}")
+        assert not (os.get_inheritable(file.fileno()) or os.get_inheritable(process.fileno()))
 
 
 def test_a_spawned_worker_gets_its_graph_without_memfd_create(load, lack):

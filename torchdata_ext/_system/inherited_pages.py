@@ -8,6 +8,20 @@ import sysconfig
 _POOL_BYTES, _POOL_HEADER_BYTES = 16 << 10, 48  # CPython keeps small objects in pools, one size in each
 _MAX_SMALL_OBJECT_BYTES = 512
 _MAX_FILLERS = 256  # for each size; about as many objects as one worker would put into the gaps itself
+# There the collector's marks are in the objects, so freezing or collecting copies nearly all their pages.
+_IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+
+
+def freeze() -> None:
+    """Have later collections neither scan nor write to the objects that exist now."""
+    if not _IS_FREE_THREADED:
+        gc.freeze()
+
+
+def collect() -> None:
+    """Free the cycles that were made since ``freeze``."""
+    if not _IS_FREE_THREADED:
+        gc.collect()
 
 
 def forget_lookups() -> None:
@@ -22,12 +36,12 @@ def forget_lookups() -> None:
 def plug_holes() -> list[object]:
     """Fill the scattered gaps between small objects once, so that children put theirs on a few new pages.
 
-    Call it after ``gc.freeze()``, and keep the result alive.
+    Call it after ``freeze``, and keep the result alive.
     """
-    gc.collect()  # empties the free lists, which are such gaps too
     fillers: list[object] = []
-    if sysconfig.get_config_var("Py_GIL_DISABLED"):  # that build has another allocator, without such pools
+    if _IS_FREE_THREADED:  # that build has another allocator, without such pools
         return fillers
+    gc.collect()  # empties the free lists, which are such gaps too
     empty = sys.getsizeof(b"")
     makers = [iter(object, None), itertools.count(1000)]  # objects and ints are smaller than any bytes
     makers += [map(bytes, itertools.repeat(n - empty)) for n in range(48, _MAX_SMALL_OBJECT_BYTES + 1, 16)]

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from torchdata_ext._system import resources
+from torchdata_ext._system import resources, syscalls
 
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = resources.read_int("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size") or 0  # 0 without them
@@ -36,8 +36,8 @@ def whole_pages(size: int) -> int:
 def create(size: int) -> io.FileIO:
     """Make a file that has no name, takes memory only where it is written, and dies with its last user."""
     try:
-        fd = os.memfd_create(NAME)
-    except (AttributeError, OSError):
+        fd = syscalls.memfd_create(NAME)
+    except OSError:
         # Not /dev/shm, which containers keep small.
         fd, path = tempfile.mkstemp(prefix=NAME)
         os.unlink(path)

@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 
 import psutil
 
-from torchdata_ext._system import signals
+from torchdata_ext._system import signals, syscalls
 from torchdata_ext._system.process_tree import UNREADABLE, ProcessTree
 from torchdata_ext.monitor._display import LineDisplay, display_for
 from torchdata_ext.monitor._history import History
@@ -66,8 +66,8 @@ def watch_pid(pid: int, outputs: Outputs) -> int:
     with ExitStack() as stack:
         caught = stack.enter_context(signals.catching((*_ENDING, *_JOB_CONTROL, signal.SIGWINCH)))
         exited = None  # without a pidfd, the exit is noticed when the next sample is due
-        with suppress(AttributeError, OSError):
-            exited = os.pidfd_open(pid)
+        with suppress(OSError):
+            exited = syscalls.pidfd_open(pid)
             stack.callback(os.close, exited)
         display = display_for(sys.stdout)
         history = _sample(

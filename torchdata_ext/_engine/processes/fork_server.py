@@ -9,7 +9,6 @@ The server collects a worker only when asked, so until then the worker's pid can
 
 import contextlib
 import enum
-import gc
 import multiprocessing
 import os
 import signal
@@ -98,7 +97,7 @@ class ForkServer:
 
 def _serve(sock: socket.socket, jobs: dict[Role, Job], handlers: Handlers) -> None:
     channel = Channel(sock, blocking=True)
-    gc.freeze()
+    inherited_pages.freeze()
     sock.recv(1, socket.MSG_PEEK)  # a server that is only kept in reserve does no work at all
     loop.prepare_fork(handlers)
     _fillers = inherited_pages.plug_holes()

@@ -11,7 +11,7 @@ from torchdata_ext._engine import status
 from torchdata_ext._engine.processes.fork_server import Role
 from torchdata_ext._engine.processes.growth import MemoryGrowth
 from torchdata_ext._engine.processes.launcher import Launcher
-from torchdata_ext._system import forks, shm
+from torchdata_ext._system import forks, shm, syscalls
 from torchdata_ext._transport.buffers import Buffer
 from torchdata_ext._transport.channel import Channel
 
@@ -51,8 +51,8 @@ class WorkerHandle:
             self.status = status.StatusPage.open(page)
             self.status.position = status.NOWHERE
             self.channel.send(m.Setup(slot, workers, name), [page, far, *child.files])
-            with contextlib.suppress(AttributeError, OSError):
-                self._pidfd = forks.private(io.FileIO(os.pidfd_open(self.pid)))
+            with contextlib.suppress(OSError):
+                self._pidfd = forks.private(io.FileIO(syscalls.pidfd_open(self.pid)))
             ours.pop_all()
 
     @property

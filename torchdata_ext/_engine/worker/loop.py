@@ -1,7 +1,6 @@
 """A worker process: its set-up and its loop. ``messages`` has the protocol."""
 
 import contextlib
-import gc
 import io
 import os
 import signal
@@ -27,14 +26,14 @@ from torchdata_ext._plan.parts import HeadProcess, TorchFetcher
 from torchdata_ext._plan.plan import Job
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._rng import generators
-from torchdata_ext._system import forks, heap, lifeline, threads
+from torchdata_ext._system import forks, heap, inherited_pages, lifeline, threads
 from torchdata_ext._transport.channel import Channel, close_all
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
 
 def prepare_process() -> None:
     """Set up the signals, threads and heap of a new process, in place of what it has inherited."""
-    gc.freeze()
+    inherited_pages.freeze()
     worker_signals.outlive(worker_signals.meant_for_the_caller())
     threads.limit_native_pools()
     threads.never_preempt()
@@ -111,7 +110,7 @@ class WorkerLoop:
             raise Cancelled
         self.handler = handler_for(job, self, setup)
         self._stats = WorkerStats(isinstance(job, HeadProcess), forked)
-        gc.freeze()  # collections then neither scan nor dirty what was inherited
+        inherited_pages.freeze()
 
     def check(self, position: int, cancellable: bool = True) -> None:
         """Note what is being loaded, and give up if the epoch has been abandoned."""
@@ -191,7 +190,7 @@ class WorkerLoop:
         except BaseException as error:
             failure = ExceptionWrapper.capture(error, f"{self.name}, at the end of the epoch")
         if release:
-            gc.collect()
+            inherited_pages.collect()
             heap.trim()
         after = self._stats.memory()
         report = self._stats.report(self.handler.meter, before - after)
