@@ -312,6 +312,7 @@ def as_far_as(found, expected):
     return found
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="they hold objects of a newer NumPy, torch and torchdata")
 @pytest.mark.parametrize("name", CASES)
 def test_a_version_1_pickle_loads_and_goes_on_as_it_did(name):
     if name == "DataLoader2 without a service" and importlib.metadata.version("torchdata") < "0.8":

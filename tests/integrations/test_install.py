@@ -118,7 +118,12 @@ class WrapsItsIterator(data.DataLoader):
 @WORKERS
 @pytest.mark.parametrize("cls", [CollatesItself, SeedsItself, NeverRestarts, WrapsItsIterator])
 def test_a_subclass_gets_torchs_batches_from_the_engine(cls, workers):
-    installed = both(lambda: epochs(cls(Samples(), 4, True, **workers)))
+    def program():
+        found = epochs(loader := cls(Samples(), 4, True, **workers))
+        loader._iterator = None  # torch's workers do not end cleanly under the cycle collector
+        return found
+
+    installed = both(program)
     gc.collect()  # some hold their own methods
     assert [stats.mode for stats in installed.stats()] == ["torch"]
     assert installed.report().count(f"{__file__}:") == 1
@@ -424,10 +429,12 @@ def test_an_iterator_goes_on_after_a_look_ups_stop_iteration(workers):
     def program():
         dataset = Samples(lambda index: next(iter([] if index == 2 else [index])))
         batches = iter(data.DataLoader(dataset, None, num_workers=workers))
-        return [next(batches, "stop") for _ in range(5)]
+        found = [next(batches, "stop") for _ in range(5)]
+        if workers:  # torch's iterator is in a cycle with its error
+            batches._shutdown_workers()
+        return found
 
     both(program)
-    gc.collect()  # torch's iterator is in a cycle with its error
 
 
 def test_a_stream_stays_torchs_where_the_mode_needs_indices():

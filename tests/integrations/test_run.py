@@ -8,6 +8,7 @@ import sysconfig
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import start_script
 
@@ -175,6 +176,7 @@ def test_a_wrong_option_is_named_before_the_script_starts(capsys, monkeypatch, w
     assert ended.value.code == 2 and named in capsys.readouterr().err
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="there `import torch` itself needs that module")
 def test_a_script_whose_folder_hides_a_standard_module_runs_on_torchs_engine(tmp_path):
     (tmp_path / "secrets.py").write_text("TOKEN = 1")
     source = "import torch; print(*torch.utils.data.DataLoader(range(2), None))"

@@ -203,7 +203,7 @@ def test_small_arrays_and_numbers_collate_as_under_torch(dtype, shape):
     for samples in (arrays, [a[()] for a in arrays], [a.T for a in arrays], [*arrays, np.ones(shape, "f8")]):
         ours, torchs = torch_compat.collate(samples), data.default_collate(samples)
         assert (ours.dtype, ours.shape, ours.tolist()) == (torchs.dtype, torchs.shape, torchs.tolist())
-        assert ours.untyped_storage().resizable()
+        assert ours.resize_(1000).shape == (1000,)
 
 
 def test_arrays_of_different_shapes_fail_as_under_torch():

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from torchdata_ext._plan.attributes import attributes
+from torchdata_ext._transport.attributes import attributes
 from torchdata_ext._transport.codec import ATOMS, is_dense
 
 _WHOLE_BYTES = 32 << 10

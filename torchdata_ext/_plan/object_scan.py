@@ -21,8 +21,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from torchdata_ext._plan import graph, set_epoch_calls
-from torchdata_ext._plan.attributes import attributes
 from torchdata_ext._rng.generators import GENERATORS, AnyGenerator, is_own
+from torchdata_ext._transport.attributes import attributes
 from torchdata_ext._transport.codec import ATOMS
 
 _DATA_RUN = 64

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext._plan.attributes import attributes
 from torchdata_ext._plan.object_scan import UserObjectScan, in_library
 from torchdata_ext._rng.generators import GENERATORS
+from torchdata_ext._transport.attributes import attributes
 from torchdata_ext._transport.codec import ATOMS
 from torchdata_ext._transport.measure import size_of
 

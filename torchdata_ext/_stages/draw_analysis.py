@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
-from torchdata_ext._plan.attributes import attributes
 from torchdata_ext._plan.object_scan import in_library
+from torchdata_ext._transport.attributes import attributes
 from torchdata_ext._transport.codec import ATOMS
 
 # Of Python's built-ins, of NumPy and torch and their arrays, and of the built-in containers.

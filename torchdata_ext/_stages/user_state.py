@@ -9,11 +9,11 @@ import torch
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from torchdata_ext._plan import set_epoch_analysis, set_epoch_calls
-from torchdata_ext._plan.attributes import attributes
 from torchdata_ext._plan.digest import digest
 from torchdata_ext._plan.object_scan import UserObjectScan, in_library
 from torchdata_ext._rng.generators import GENERATORS, state_digest
 from torchdata_ext._stages.hooks import keeps_own_epochs
+from torchdata_ext._transport.attributes import attributes
 
 _DATA = (list, tuple, dict, set, deque, np.ndarray, torch.Tensor)
 _CODE = (type, types.ModuleType, types.FunctionType, *GENERATORS)

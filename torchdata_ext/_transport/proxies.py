@@ -8,6 +8,8 @@ import copyreg
 import types
 from typing import Any
 
+from torchdata_ext._transport.attributes import attributes
+
 
 def reduce(obj: Any) -> Any:
     """A value for ``reducer_override``: the usual pickle, with a state that is set without asking."""
@@ -17,12 +19,16 @@ def reduce(obj: Any) -> Any:
     usual = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
     if not usual or hasattr(cls, "__setstate__") or cls in copyreg.dispatch_table:
         return NotImplemented
-    return (*cls.__reduce_ex__(obj, 5), _set_state)
+    make, arguments, state, *items = cls.__reduce_ex__(obj, 5)
+    if not hasattr(cls, "__getstate__"):  # so Python 3.10, which may have asked the held object instead
+        own = vars(obj) if cls.__dictoffset__ else {}
+        state = own, {name: value for name, value in attributes(obj).items() if name not in own}
+    return make, arguments, state, *items, _set_state
 
 
 def _set_state(obj: Any, state: Any) -> None:
-    attributes, slots = state if isinstance(state, tuple) else (state, {})
-    if attributes:
-        object.__getattribute__(obj, "__dict__").update(attributes)
+    own, slots = state if isinstance(state, tuple) else (state, {})
+    if own:
+        object.__getattribute__(obj, "__dict__").update(own)
     for name, value in slots.items():
         object.__setattr__(obj, name, value)

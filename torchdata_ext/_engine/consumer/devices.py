@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataChunk
 
 from torchdata_ext._compat import torch_compat
-from torchdata_ext._plan.attributes import attributes
+from torchdata_ext._transport.attributes import attributes
 from torchdata_ext._transport.codec import ATOMS
 
 _COLLECTIONS = list, deque, tuple, set, frozenset
