@@ -163,7 +163,7 @@ def test_an_iterable_that_exceeds_its_length_gets_torchs_warning(workers, mode):
     assert len(loader) == 20
     with pytest.warns(UserWarning, match="Length of IterableDataset .* was reported to be 20") as caught:
         list(loader)
-    assert len(caught) == 3
+    assert sum(warning.category is UserWarning for warning in caught) == 3
 
 
 @MODES

@@ -39,7 +39,9 @@ _LIBRARIES = np, torch, builtins
 _LIBRARY_NAMES = frozenset({*dir(np), *dir(torch), *dir(np.ndarray), *dir(torch.Tensor), "random"})
 _ARRAYS = np.ndarray, np.memmap
 _DATA = frozenset({*ATOMS, torch.Tensor, torch.dtype, range, slice})
-_NOT_FOR_LOADING = re.compile(r"__(init|post_init|new|repr|str|eq|hash|(set|del)attr|.etstate|reduce|del)__")
+_NOT_FOR_LOADING = re.compile(
+    r"__(init|post_init|new|repr|str|eq|hash|(set|del)attr|.etstate|reduce|del|replace|annotate(_func)?)__"
+)
 _PARTS = {Subset: ("dataset", "indices"), ConcatDataset: ("datasets",), TensorDataset: ("tensors",)}
 _ELEMENTS = 64  # of a container of data; the rest are taken to be alike
 _MOST_OBJECTS = 5000
