@@ -239,6 +239,20 @@ def test_after_a_short_epoch_no_server_is_kept_and_a_death_still_costs_no_batch(
     assert len(loader.stats().worker_pids) == 2 - changed
 
 
+def test_a_death_while_the_workers_start_does_not_let_a_later_change_into_the_epoch(tmp_path):
+    def start(_):
+        wait_until((tmp_path / "go").exists)
+
+    loader = DataLoader(Valued(1, 50), None, num_workers=2, worker_init_fn=start)
+    batches = iter(loader)
+    loader.dataset.load = 2
+    kill(fork_server_of(loader), dead := loader.stats().worker_pids[0])
+    wait_until(lambda: dead not in loader.stats().worker_pids)
+    (tmp_path / "go").touch()
+    with notices():
+        assert list(batches) == [1] * 50
+
+
 def test_a_stopped_fork_server_is_continued():
     loader = DataLoader(range(200), None, num_workers=2, prefetch_batches=2)
     batches = iter(loader)

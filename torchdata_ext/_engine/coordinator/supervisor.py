@@ -64,6 +64,7 @@ class Supervisor:
         self._counters = shared.start.counters
         self._deaths = self._replayed = 0
         self._deadly: set[tuple[Role, int, int]] = set()  # where processes have died
+        self._mid_epoch = False  # ``iter()`` has returned, so the caller may have changed the dataset
         self._under_way = False
         self._timeout_from = 0.0  # the timeout counts from no earlier than this
         self._progress: tuple[object, float] = None, 0.0  # a mark of it, and when to look again
@@ -79,8 +80,9 @@ class Supervisor:
             if worker.retiring and worker.alive and not worker.unanswered:
                 self._pool.dismiss([worker])
                 self._counters.restarts += 1
-        self._pool.fill(self._under_way, run_fork)
-        self._under_way = self._under_way or all(worker.ready for worker in self._pool.all)
+        self._pool.fill(self._mid_epoch, run_fork)
+        self._mid_epoch = True
+        self._under_way = self._under_way or all(worker.ready for worker in self._pool.living)
         for worker in self._pool.all if self._under_way else ():
             if worker.ready and worker.alive and not worker.begun:
                 self._begin(worker)
