@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sysconfig
 import threading
 import types
 from pathlib import Path
@@ -101,7 +102,9 @@ def nothing_is_left(request):
         yield
         if getattr(request.node, "passed", False) and _held() - before:
             _clear_frames_of(request.function)
-            if request.node.get_closest_marker("torchdata_makes_cycles"):
+            # Without the GIL, an object that another thread has made may wait for a collection.
+            is_free_threaded = sysconfig.get_config_var("Py_GIL_DISABLED")
+            if is_free_threaded or request.node.get_closest_marker("torchdata_makes_cycles"):
                 gc.collect()
             assert not _held() - before
     finally:

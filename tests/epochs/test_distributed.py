@@ -298,7 +298,6 @@ def test_ranks_exit_cleanly_with_loaders_still_running(two, three):
         assert len(launch.errors) == len(launch.results)
         # Torch's C++ code logs with a prefix such as "[W1225 06:00:00.000 socket.cpp:200]".
         lines = [line for text in launch.errors for line in text.splitlines()]
-        lines = [line for line in lines if "(GIL) has been enabled" not in line]  # for torch's triton
         assert [line for line in lines if not line.startswith("[W") or "socket.cpp" not in line] == []
     for pids in two["left running"]:
         wait_until(lambda pids=pids: all(map(is_gone, pids)))
