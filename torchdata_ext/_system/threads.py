@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import signal
 import sys
 
 import torch
@@ -37,6 +38,15 @@ def find_native_pools() -> threadpoolctl.ThreadpoolController:
     return _pools(len(sys.modules))
 
 
+def _limit(pools: threadpoolctl.ThreadpoolController, name: str) -> None:
+    """Threads that this starts take no signals. Before Python 3.13, a busy loop would not notice those."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        pools.limit(limits=1, user_api=name)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def limit_native_pools() -> None:
     """Limit the pools that are loaded and, through the environment, those loaded later.
 
@@ -52,10 +62,11 @@ def limit_native_pools() -> None:
             continue
         os.environ.update(dict.fromkeys(names, "1"))
         if pool != "opencv":
-            loaded.limit(limits=1, user_api=pool)
+            _limit(loaded, pool)
         elif "cv2" in sys.modules:
             sys.modules["cv2"].setNumThreads(0)
-    # Setting OpenBLAS's count after a fork starts all its threads again, and each spins for 50 ms.
+    # Setting OpenBLAS's count after a fork starts all its threads again, and each spins for 50 ms. NumPy 2.5
+    # hides the function that ends them, so there they stay, asleep.
     for library in loaded.select(internal_api="openblas").lib_controllers:
         if library.num_threads == 1 and hasattr(library.dynlib, "blas_thread_shutdown_"):
             library.dynlib.blas_thread_shutdown_()
