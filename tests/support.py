@@ -1,5 +1,6 @@
 """Samples, comparisons and cross-process signals that several test files share."""
 
+import gc
 import multiprocessing
 import os
 import random
@@ -176,6 +177,13 @@ def shared_bytes(pids=None):
             elif inode and words[0] == "Rss:":
                 mapped[inode] = max(mapped.get(inode, 0), int(words[1]) * 1024)
     return sum({**mapped, **files}.values())
+
+
+def shared_bytes_after_a_fork():
+    """Without the GIL, a batch that was alive during a fork is freed only by a collection."""
+    if FREE_THREADED:
+        gc.collect()
+    return shared_bytes()
 
 
 def start_script(tmp_path, source, *arguments, **options):

@@ -125,9 +125,9 @@ def test_the_idle_one_of_two_loaders_holds_no_batch_memory(make_loader, mode):
         for batch in loader:  # the other loader's last batch is still alive when this one forks
             assert_filled(batch)
         assert loader.reading_service.stats().bytes_in_flight == 0
-        assert shared_bytes() < 4 * MIB + NOTHING
+        assert support.shared_bytes_after_a_fork() < 4 * MIB + NOTHING
     del batch
-    assert shared_bytes() < NOTHING
+    assert support.shared_bytes_after_a_fork() < NOTHING
 
 
 @BOTH_MODES

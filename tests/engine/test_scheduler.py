@@ -31,6 +31,7 @@ from torchdata_ext._engine.worker.loop import handler_for
 from torchdata_ext._plan import planner
 from torchdata_ext._plan.parts import CheapHead, HeadProcess
 from torchdata_ext._plan.plan import PooledPlan
+from torchdata_ext._rng.generators import PrivateRandomState
 from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._system import shm
 from torchdata_ext._transport.buffers import BufferPool
@@ -44,7 +45,7 @@ LOADED = set()  # the items whose samples have been made and not yet taken
 
 pytestmark = [
     pytest.mark.parametrize("mode", ["pooled", "replicas"]),
-    pytest.mark.usefixtures("one_thread"),
+    pytest.mark.usefixtures("as_in_a_worker"),
 ]
 
 
@@ -303,11 +304,12 @@ class Case:
 
 
 @pytest.fixture
-def one_thread():
-    """As in a worker. More threads only wait for each other on a busy machine."""
+def as_in_a_worker():
+    """With generators of its own, and one thread: more only wait for each other on a busy machine."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
-    yield
+    with PrivateRandomState(0):
+        yield
     torch.set_num_threads(before)
 
 

@@ -84,7 +84,8 @@ def test_the_budget_holds_and_the_epoch_is_released(tmp_path):
     loader = ours(
         Samples(lambda i: sample(log(i)), 80), num_workers=4, persistent_workers=True, memory_budget="1MiB"
     )
-    assert_same(list(loader), list(torchs(Samples(sample, 80), num_workers=4)))
+    expected = list(torchs(Samples(sample, 80), num_workers=4))
+    assert_same(list(loader), expected)
     stats = loader.stats()
     assert len(log.lines()) == 80 and stats.mode == "torch" and "mode='torch'" in loader.explain()
     assert stats.epochs[0].peak_bytes_in_flight <= (1 << 20) + 330_000  # the next batch may exceed it
