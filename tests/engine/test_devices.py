@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import linecache
 import pickle
+import sys
 import threading
 import types
 
@@ -262,3 +264,19 @@ def test_a_gpus_generator_in_a_worker_is_seeded_for_each_sample(monkeypatch):
 
     assert epoch(1) == epoch(3) and len(set(epoch(2))) == 22
     assert generators._torchs == [torch.default_generator]
+
+
+@pytest.mark.parametrize("limit", [None, 5])
+def test_waiting_for_a_gpu_reads_no_source_files(monkeypatch, limit):
+    tracker, given = type(torch.cuda._lazy_seed_tracker)(), []
+    monkeypatch.setattr(torch.cuda, "_lazy_seed_tracker", tracker)
+    monkeypatch.setattr(torch.cuda, "_is_compiled", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    if limit:
+        monkeypatch.setattr(sys, "tracebacklimit", limit, raising=False)
+    linecache.clearcache()
+    torch_compat.when_a_device_starts(given.append)
+    assert __file__ not in linecache.cache and vars(sys).get("tracebacklimit") == limit
+    [(call, _)] = filter(None, tracker.get_calls())
+    call()
+    assert given == [torch.cuda.default_generators]

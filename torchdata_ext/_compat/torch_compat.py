@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -293,4 +294,19 @@ def when_a_device_starts(call: Callable[[Sequence[torch.Generator]], None]) -> N
     for backend in (torch.cuda, getattr(torch, "xpu", None)):
         is_built = backend is not None and hasattr(backend, "_lazy_call") and backend._is_compiled()
         if backend is not None and is_built and not backend._is_in_bad_fork():
-            backend._lazy_call(lambda backend=backend: call(backend.default_generators), seed_all=True)
+            with _empty_stacks():
+                backend._lazy_call(lambda backend=backend: call(backend.default_generators), seed_all=True)
+
+
+@contextlib.contextmanager
+def _empty_stacks() -> Iterator[None]:
+    """Torch formats the stack of a deferred call, which costs a worker 1 MiB for the source files."""
+    limit = vars(sys).get("tracebacklimit")
+    sys.tracebacklimit = 0
+    try:
+        yield
+    finally:
+        if limit is None:
+            del sys.tracebacklimit
+        else:
+            sys.tracebacklimit = limit
