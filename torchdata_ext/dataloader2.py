@@ -8,6 +8,7 @@ from typing import Any
 
 from torchdata_ext._compat import dataloader2_compat, torchdata_compat
 from torchdata_ext._compat.dataloader2_compat import Seeding
+from torchdata_ext._engine.stats import Stats
 from torchdata_ext._epochs import checkpoint
 from torchdata_ext._integrations import lightning
 from torchdata_ext._plan import graph, planner
@@ -68,14 +69,25 @@ class DataLoader2(dataloader2_compat.DataLoader2Base):
             self.reading_service.finalize()  # type: ignore[union-attr]
             raise
 
-    def diagnose(self) -> Diagnosis:
-        """Return the findings of the ``MemoryAwareReadingService``."""
+    def _our_service(self, method: str) -> MemoryAwareReadingService:
         for service in getattr(self.reading_service, "reading_services", [self.reading_service]):
             if isinstance(service, MemoryAwareReadingService):
-                return service.diagnose()
+                return service
         raise TypeError(
-            "diagnose() needs reading_service=MemoryAwareReadingService(), which keeps the counts."
+            f"{method}() needs reading_service=MemoryAwareReadingService(), which keeps the counts."
         )
+
+    def explain(self) -> str:
+        """Say which stage runs where, and why."""
+        return self._our_service("explain").explain()
+
+    def stats(self) -> Stats:
+        """Return a frozen record of the workers, what is in flight, and each epoch so far."""
+        return self._our_service("stats").stats()
+
+    def diagnose(self) -> Diagnosis:
+        """Return what slows the loader or takes its memory, each with its evidence and the change to make."""
+        return self._our_service("diagnose").diagnose()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as small, plain data."""

@@ -10,6 +10,14 @@ from torchdata_ext._system import usage
 from torchdata_ext._system.usage import ProcessCounters
 
 
+class SampleFailure(NamedTuple):
+    """A sample that ``on_error`` has skipped or replaced, as an epoch's row lists it."""
+
+    item: str  # its index, or a short form of what the map was given
+    stage: str
+    error: str  # the exception's class and message
+
+
 @dataclasses.dataclass(frozen=True)
 class EpochStats:
     """One epoch's row in ``stats()``, which is the user's to keep."""
@@ -34,6 +42,8 @@ class EpochStats:
     restarts: int  # workers replaced, for a death or for growth
     dropped_batches: int  # of this rank, so that all ranks end together
     prefetched: bool = False  # its first batches were loaded early, under ``between_epochs="prefetch"``
+    failed_samples: int = 0  # that ``on_error`` has skipped or replaced
+    failures: tuple[SampleFailure, ...] = ()  # the first of those
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +128,8 @@ class EpochCounters:
     restarts: int = 0
     dropped_batches: int = 0
     prefetched: bool = False
+    failed_samples: int = 0
+    failures: tuple[SampleFailure, ...] = ()
     parts: dict[int, Usage] = dataclasses.field(default_factory=dict)  # by pid
     local_parts: dict[str, Usage] = dataclasses.field(default_factory=dict)  # the consumer's
     started: float = dataclasses.field(default_factory=time.perf_counter)
