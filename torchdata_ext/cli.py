@@ -24,6 +24,8 @@ _RUN_OPTIONS = {
     "max_restarts": ("N", "worker deaths to survive in one epoch"),
     "hooks": ("BOOL", "with --mode auto, whether to call the dataset's set_epoch and release"),
     "device": ("DEVICE", "hand batches over on this device"),
+    "on_error": ("WHAT", "with --mode auto, skip or replace a sample that raises"),
+    "max_errors": ("N", "the most samples that may fail in one epoch"),
 }
 
 

@@ -20,7 +20,9 @@ from torchdata_ext._plan import graph
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 _T_co = TypeVar("_T_co", covariant=True)
-_VERSION_1_OPTIONS = [name for name in OPTIONS if name not in ("hooks", "device")]
+_VERSION_1_OPTIONS = list(OPTIONS)[:6]
+# A program that was written before these existed may use their names for attributes of its own.
+_ONLY_IF_GIVEN = [name for name in OPTIONS if name not in (*_VERSION_1_OPTIONS, "hooks")]
 
 
 class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
@@ -61,7 +63,13 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         max_restarts: int = 3,
         hooks: bool | None = None,
         device: torch.device | str | int | None = None,
+        num_shards: int | None = None,
+        distributed: bool = False,
+        even_ranks: bool = True,
+        on_error: Literal["raise", "skip", "replace"] = "raise",
+        max_errors: int | None = 100,
     ) -> None:
+        options = {name: value for name, value in locals().items() if name in OPTIONS}
         is_pipe = isinstance(dataset, torch.utils.data.IterDataPipe)
         if shuffle and is_pipe and mode != "torch" and not graph.shuffles(dataset):
             # Torch says that it adds a shuffle to a pipe that has none, but keeps the pipe without it.
@@ -86,8 +94,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         )
         self.prefetch_factor = prefetch_factor  # None stays None, also when a trainer rebuilds the loader
         self.in_order = in_order
-        options = memory_budget, prefetch_batches, between_epochs, worker_memory_limit, mode, max_restarts
-        self.__keep_options(dict(zip(OPTIONS, [*options, hooks, device], strict=True)))
+        self.__keep_options(options)
         self.__epochs, self.__resumption = LoaderEpochs(), lightning.Resumption()
         self.__engine()  # wrong arguments fail here
 
@@ -95,13 +102,13 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         self.__given = given
         # A subclass that was written for torch's loader may use these names for something of its own.
         self.__attributes = [n for n in OPTIONS if n not in vars(self) and not hasattr(type(self), n)]
-        if given["device"] is None and "device" in self.__attributes:  # so may any program, with this one
-            self.__attributes.remove("device")
+        unused = [name for name in _ONLY_IF_GIVEN if given[name] == OPTIONS[name]]
+        self.__attributes = [name for name in self.__attributes if name not in unused]
         vars(self).update({name: given[name] for name in self.__attributes})
 
     def __options(self) -> dict[str, Any]:
         """The arguments that torch's loader lacks, with the changes made to their attributes since."""
-        given = self.__given
+        given = {**OPTIONS, **self.__given}  # an older pickle has fewer
         options = {**given, **{name: vars(self).get(name, given[name]) for name in self.__attributes}}
         mode, hooks, is_subclass = options["mode"], options["hooks"], type(self) is not DataLoader
         if not (isinstance(mode, str) and mode in MODES) or (is_subclass and mode == "torch"):
@@ -109,7 +116,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         if is_subclass or not (hooks is None or isinstance(hooks, bool)):
             options["hooks"] = given["hooks"]
         if is_subclass:
-            options["device"] = given["device"]
+            options.update({name: given[name] for name in _ONLY_IF_GIVEN})
         return options
 
     def __settings(self) -> Settings:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import cloudpickle
@@ -27,6 +27,7 @@ from torchdata.dataloader2 import CheckpointableReadingServiceInterface  # noqa:
 
 _STOCK_PREFETCH = 10  # what MultiProcessingReadingService takes for a count that is not given
 _KIND = "MemoryAwareReadingService"
+_KEPT_APART = ("device", "num_shards", "on_error", "max_errors")
 _FUNCTIONS = ("worker_init_fn", "worker_reset_fn")
 
 
@@ -61,12 +62,17 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         hooks: Whether to call ``set_epoch`` and ``release`` on pipes, datasets and transforms. By default
             the caller's own ``set_epoch`` wins, and whatever the service calls is named in one warning.
         device: Hand batches over on this device. To a CUDA device they are copied one step ahead.
+        num_shards: Run this many copies of the graph on any number of workers and ranks, so that the batches
+            depend on neither.
+        on_error: ``"skip"`` leaves out a sample whose look-up or map raises, and ``"replace"`` loads another.
+        max_errors: The most samples that may fail in one epoch, or None for no limit.
     """
 
     _epochs: GraphEpochs | None = None
     _seeds: SeedChain | None = None
-    hooks: bool | None = None  # this and the next are for a pickled service that lacks them
+    hooks: bool | None = None  # this and the next two are for a pickled service that lacks them
     _device: torch.device | str | int | None = None  # a subclass may have a ``device`` of its own
+    _options: Mapping[str, Any] = {}  # and likewise attributes with the names of these arguments
     # DataLoader2.__del__ may call in after Python has emptied the modules, when no global name can be used.
     _exiting = staticmethod(sys.is_finalizing)
 
@@ -91,6 +97,9 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         even_ranks: bool = True,
         hooks: bool | None = None,
         device: torch.device | str | int | None = None,
+        num_shards: int | None = None,
+        on_error: Literal["raise", "skip", "replace"] = "raise",
+        max_errors: int | None = 100,
     ) -> None:
         self.num_workers = num_workers
         self.multiprocessing_context = multiprocessing_context
@@ -112,12 +121,13 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         self._device = device
         if device is not None:
             self.device = device
+        self._options = {"num_shards": num_shards, "on_error": on_error, "max_errors": max_errors}
         checked = self._settings()
         self.num_workers, self.multiprocessing_context = checked.num_workers, checked.multiprocessing_context
 
     def _settings(self) -> settings.Settings:
-        given = {name: getattr(self, name) for name in settings.NAMES if name != "device"}
-        checked = settings.Settings(**given, device=self._device)
+        given = {name: getattr(self, name) for name in settings.NAMES if name not in _KEPT_APART}
+        checked = settings.Settings(**given, device=self._device, **self._options)
         if checked.mode == "torch":
             raise ValueError(
                 "mode='torch' is for torchdata_ext.DataLoader, which also takes a pipe. "

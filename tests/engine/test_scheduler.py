@@ -20,6 +20,7 @@ from torch.utils.data import default_collate
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.head_groups import boxed_groups
+from torchdata_ext._engine.ledger import Place
 from torchdata_ext._engine.scheduling.budget import Budget, SizeEstimate
 from torchdata_ext._engine.scheduling.bundles import BundlingScheduler
 from torchdata_ext._engine.scheduling.feeds import LocalFeed, RemoteFeed
@@ -102,7 +103,7 @@ class FakeWorker:
         if isinstance(message, m.Forget):
             return self.buffers.forget(message.buffer)
         if isinstance(message, m.Begin):
-            self.handler.begin(message.epoch, message.replay)
+            self.handler.begin(message.epoch, message.start)
         else:
             result, files = self.handler.run(message)
             self.outbox.append((pickle.loads(pickle.dumps(m.Reply(result, busy_s))), files))
@@ -133,7 +134,7 @@ class Simulation:
         context = SchedulerContext(*lasting, lambda topic, text: None, 1, budget, publish)
         if self.sizer is None:
             return ReplicaScheduler(context, None)
-        feed = RemoteFeed(context, m.Replay(), "")
+        feed = RemoteFeed(context, Place(), "")
         if isinstance(self.plan.head, CheapHead):
             feed = LocalFeed(boxed_groups(iter(self.plan.head.branch.root), self.case.batch_size, False, ""))
         return BundlingScheduler(context, self.sizer, feed)

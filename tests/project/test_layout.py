@@ -25,6 +25,7 @@ LAYERS = [
     "_engine",
     "_stages",
     "_plan",
+    "_state",
     "_rng",
     "_transport",
     "_system",

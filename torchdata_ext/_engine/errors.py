@@ -8,7 +8,9 @@ import traceback
 from typing import NamedTuple
 
 from torchdata_ext._compat.pipes_compat import Raised
+from torchdata_ext._engine.ledger import NO_RECEIPT, Receipt
 from torchdata_ext._plan.tail import StageError
+from torchdata_ext._stages.failures import Failures
 from torchdata_ext._transport import codec
 
 CANNOT_REBUILD = (
@@ -19,7 +21,7 @@ CANNOT_REBUILD = (
 
 
 class WorkerError(RuntimeError):
-    """A worker died for good, timed out, or met an error that cannot be raised again as it was."""
+    """A worker died for good or timed out, an error cannot be raised again, or too many samples failed."""
 
     __module__ = "torchdata_ext"
 
@@ -39,10 +41,10 @@ class CannotPool(WorkerError):
 class FailedBatch(Raised):
     """An exception that the consumer gets in the place of a batch, after which the epoch may go on."""
 
-    def __init__(self, error: Exception, number: int, digest: int = 0) -> None:
+    def __init__(self, error: Exception, number: int, receipt: Receipt = NO_RECEIPT) -> None:
         """``number`` is the batch's, in its epoch."""
         super().__init__(error)
-        self.number, self.digest = number, digest
+        self.number, self.receipt = number, receipt
 
 
 class ExceptionWrapper(NamedTuple):
@@ -89,6 +91,13 @@ class ExceptionWrapper(NamedTuple):
         if not shown:
             BaseException.__setattr__(error, "__cause__", WorkerTraceback(self.report))
         return error
+
+
+def too_many_failures(failures: Failures, most: int) -> WorkerError:
+    return WorkerError(
+        f"{failures.total} samples of this epoch have failed, more than max_errors={most}. Fix the data, "
+        f"raise max_errors, or pass None for no limit. This was the last failure. {failures.last}"
+    )
 
 
 def with_text_of_traceback(error: Exception) -> Exception:

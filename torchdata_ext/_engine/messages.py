@@ -28,8 +28,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torchdata_ext._engine.errors import ExceptionWrapper
+from torchdata_ext._engine.ledger import NO_RECEIPT, Place, Receipt
 from torchdata_ext._engine.stats import Usage
 from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._stages.failures import Failures
 from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
 from torchdata_ext._transport.payloads import BufferRange, Payload
 
@@ -56,14 +58,6 @@ class Forget(NamedTuple):
     buffer: int
 
 
-class Replay(NamedTuple):
-    """In a Begin: the results that a stream must make again and drop, and what they must agree with."""
-
-    results: int = 0
-    digest: int | None = None
-    first: int | None = None  # for a head: the digest of its first item
-
-
 class TorchReplay(NamedTuple):
     """In a Begin under ``mode="torch"``: the sampler's entries that the worker's predecessor has loaded."""
 
@@ -71,12 +65,16 @@ class TorchReplay(NamedTuple):
     digest: int
 
 
+# Where a process begins: the places of its shards, torch's entries, or the state of a map-style dataset.
+Start = dict[int, Place] | TorchReplay | bytes
+
+
 class Begin(NamedTuple):
     """Brings a worker into an epoch."""
 
     serial: int
     epoch: Epoch
-    replay: Replay | TorchReplay
+    start: Start
 
 
 class End(NamedTuple):
@@ -105,6 +103,7 @@ class Load(NamedTuple):
     allowance: int | None
     revision: int
     whole: bool  # its samples cannot be sent, so it ends its batch even past the allowance
+    others: Sequence[Any] = ()  # all of its batch's items, if one of them may have to replace another
 
 
 class LoadSeveral(NamedTuple):
@@ -132,12 +131,13 @@ class Finish(NamedTuple):
 
 
 class Emit(NamedTuple):
-    """A task: send result ``number`` of a stream. A worker that is at another number declines it."""
+    """A task: send result ``number`` of a shard. A worker that is at another result declines it."""
 
     serial: int
     number: int
     space: BufferRange | None
     allowance: int | None
+    shard: int = 0
 
 
 class Fetch(NamedTuple):
@@ -158,10 +158,12 @@ Task = Load | LoadSeveral | Finish | Emit | Fetch
 class Loaded(NamedTuple):
     """The result of a Load: a slice or, if the task has finished it, the whole batch."""
 
-    content: BatchSlice | Payload
+    content: BatchSlice | Payload | None  # None for a whole batch whose samples have all failed
     sample_bytes: int  # what each sample holds outside the rows
     halted: bool
     layout: bytes | None  # of the first sample that is not in the rows, if it could be
+    failures: Failures | None = None
+    dataset: bytes | None = None  # the state of the worker's dataset, if it has the protocol
 
 
 class LoadedSeveral(NamedTuple):
@@ -189,7 +191,7 @@ class Emitted(NamedTuple):
     """The result of an Emit or a Fetch: a batch."""
 
     payload: Payload
-    digest: int  # of the stream, up to and with this batch
+    receipt: Receipt
 
 
 class EmittedRows(NamedTuple):
@@ -198,14 +200,14 @@ class EmittedRows(NamedTuple):
     content: BatchSlice
     layout: bytes
     nbytes: int
-    digest: int
+    receipt: Receipt
 
 
 class Skipped(NamedTuple):
     """The result of an Emit or a Fetch whose stream has raised in the place of a batch, and can go on."""
 
     error: ExceptionWrapper
-    digest: int = 0
+    receipt: Receipt
 
 
 class Group(NamedTuple):
@@ -213,12 +215,14 @@ class Group(NamedTuple):
 
     items: list[Any]
     nbytes: int
-    digest: int = 0  # of the head's items up to here
+    receipt: Receipt = NO_RECEIPT
     first: int | None = None  # the digest of its first item
 
 
 class Exhausted(NamedTuple):
     """Says that a stream, a head or an epoch has no more."""
+
+    receipt: Receipt | None = None  # if the end itself must be counted
 
 
 class Declined(NamedTuple):

@@ -13,6 +13,7 @@ from torchdata_ext._system.sizes import parse_size
 
 MODES = ["auto", "pooled", "replicas", "torch"]
 _START_METHODS = [None, *multiprocessing.get_all_start_methods()]
+_MOST_SHARDS = 65_536
 _AUTO_BUDGET_SHARE = 0.25
 _AUTO_GROWTH_SHARE = 0.5
 _LEAST_AUTO_GROWTH_BYTES = 512 << 20
@@ -53,6 +54,9 @@ class Settings:
     even_ranks: bool = True
     hooks: bool | None = None
     device: Any = None  # a name that is given becomes a ``torch.device``
+    num_shards: int | None = None
+    on_error: str = "raise"
+    max_errors: int | None = 100
 
     def __post_init__(self) -> None:
         if self.num_workers is None:
@@ -80,6 +84,17 @@ class Settings:
             )
         self.timeout = None if seconds is None else float(seconds)
         count(self.max_restarts, "max_restarts", 0)
+        choice(self.on_error, "on_error", ["raise", "skip", "replace"])
+        if self.max_errors is not None:
+            self.max_errors = count(self.max_errors, "max_errors", 0, ", or None for no limit")
+        if self.num_shards is not None:
+            self.num_shards = count(self.num_shards, "num_shards", 1, ", or None for one in each worker")
+            if self.num_shards > _MOST_SHARDS:
+                raise ValueError(f"num_shards={self.num_shards} is too many. Give at most {_MOST_SHARDS}.")
+            if self.mode in ("pooled", "torch"):
+                raise ValueError(
+                    f"num_shards conflicts with mode={self.mode!r}, which runs no shards. Give one of them."
+                )
         try:
             self.device = None if self.device is None else torch.device(self.device)
         except (RuntimeError, TypeError):
@@ -90,6 +105,10 @@ class Settings:
     @property
     def keeps_workers(self) -> bool:
         return bool(self.num_workers) and self.between_epochs != "restart"
+
+    def for_plans(self) -> dict[str, Any]:
+        """The arguments that a planner's ``Request`` takes as they are."""
+        return {name: getattr(self, name) for name in ("on_error", "max_errors", "num_shards")}
 
     def fixed_prefetch(self) -> int | None:
         depth = self.prefetch_batches

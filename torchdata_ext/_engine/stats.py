@@ -5,17 +5,10 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
+from torchdata_ext._stages.failures import SampleFailure
 from torchdata_ext._stages.meter import ProbeStats, Reading, add_probe
 from torchdata_ext._system import usage
 from torchdata_ext._system.usage import ProcessCounters
-
-
-class SampleFailure(NamedTuple):
-    """A sample that ``on_error`` has skipped or replaced, as an epoch's row lists it."""
-
-    item: str  # its index, or a short form of what the map was given
-    stage: str
-    error: str  # the exception's class and message
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
-from torchdata_ext._engine.replay import DeliveredDigests
+from torchdata_ext._engine.ledger import Ledger, Record
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._epochs.checkpoint import Checkpoint, Position, State
@@ -66,11 +66,11 @@ class Pass(Iterator[Any], Generic[_P]):
 
     def __init__(self, engine: Engine, position: _P) -> None:
         self.engine, self.position, self.ended = engine, position, False
-        self.digests = DeliveredDigests(position.batches, position.digest)
+        self.ledger = Ledger(Record(position.batches, position.digest))
         self.batches: Iterator[Any] = iter(())
 
     def begin(self, epoch: Epoch, sampler: SamplerFeed | None = None) -> None:
-        self.start = self.engine.begin(epoch, self.digests, sampler)
+        self.start = self.engine.begin(epoch, self.ledger, sampler)
         self.batches = self.engine.batches()
 
     @property
@@ -91,7 +91,8 @@ class Pass(Iterator[Any], Generic[_P]):
 
     def saved_position(self, unused_batches: int) -> _P:
         batches = max(0, self.position.batches - (unused_batches if self.engine.plan.in_order else 0))
-        digest = self.digests.digest_after(batches) if self.is_replayed else None
+        record = self.ledger.after(batches)
+        digest = record.digest if record and self.is_replayed else None
         return dataclasses.replace(self.position, batches=batches, digest=digest)
 
 

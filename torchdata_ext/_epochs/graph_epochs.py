@@ -12,7 +12,8 @@ from torchdata_ext._compat.torchdata_compat import SeedGenerator
 from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.consumer.runner import NOT_STARTED
-from torchdata_ext._engine.replay import CheckedReplay, DeliveredDigests
+from torchdata_ext._engine.ledger import Ledger
+from torchdata_ext._engine.replay import CheckedReplay
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Usage
 from torchdata_ext._epochs import checkpoint, ranks
@@ -98,7 +99,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
 
     def _request_fields(self, settings: Settings) -> dict[str, Any]:
         functions = {"init_fn": settings.worker_init_fn, "reset_fn": settings.worker_reset_fn}
-        return {"workers": settings.num_workers if self._divisible else 0, "mode": settings.mode, **functions}
+        options = {"mode": settings.mode, **settings.for_plans()}
+        return {"workers": settings.num_workers if self._divisible else 0, **options, **functions}
 
     def _replan(self, **changes: Any) -> None:
         if (plan := self._planner.replan(**changes)) is not None:
@@ -164,10 +166,10 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         self._caller.prepare(epoch)
         self._caller_is_running = True
         # If the caller's pipes make other batches of the engine's, a resumed epoch replays through them.
-        counters = engine.begin(epoch, current.digests if self._one_to_one else DeliveredDigests()).counters
+        counters = engine.begin(epoch, current.ledger if self._one_to_one else Ledger()).counters
         batches = iter(self._caller.root) if self._caller_pipes else engine.batches()
         if not self._one_to_one:
-            batches = CheckedReplay(batches, current.digests, self._deferred)
+            batches = CheckedReplay(batches, current.ledger, self._deferred)
         if lengths is not None and self._ranks is not None and None in lengths:
             batches = ranks.PolledSteps(batches, self._ranks, counters)
         elif lengths is not None:

@@ -24,6 +24,7 @@ from torchdata_ext._epochs.sampler_reader import SamplerReader
 from torchdata_ext._epochs.torch_passes import TorchInlinePass, TorchPass
 from torchdata_ext._plan import torch_loader
 from torchdata_ext._plan.parts import Rank
+from torchdata_ext._plan.planner import Request
 from torchdata_ext._rng import seeding
 from torchdata_ext._rng.generators import SavedStates
 from torchdata_ext._rng.reseed_watch import ReseedWatch
@@ -69,7 +70,10 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         seed, number = self._seed or 0, self._count.for_seeds
         if number > 0 and not (settings.keeps_workers or first_seed):
             seed = seeding.mix(seed, ~number) >> 2
-        plan = torch_loader.make_plan(loader, settings.mode, seed, ranks.current() or Rank())
+        request = Request(
+            settings.num_workers, settings.mode, rank=ranks.current() or Rank(), **settings.for_plans()
+        )
+        plan = torch_loader.make_plan(loader, request, seed)
         self._watching = Engine(plan, settings, self._deferred, self.history)
         self._watching.sizer = self.engine.sizer if self.engine else None
         return self._watching

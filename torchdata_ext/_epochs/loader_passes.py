@@ -14,6 +14,7 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.errors import FailedBatch
+from torchdata_ext._engine.ledger import NO_RECEIPT, LeftOut
 from torchdata_ext._engine.scheduling.feeds import Fed, SamplerFeed
 from torchdata_ext._epochs import torch_samplers
 from torchdata_ext._epochs.checkpoint import LoaderPosition
@@ -97,12 +98,18 @@ class SampledPass(LoaderPass):
         return super().only_peeked and self.position.batches < self._length
 
     def __next__(self) -> Any:
-        self.read_ahead(coming=1)
-        if (number := self.position.batches) not in self._empty:
+        while True:
+            self.read_ahead(coming=1)
+            if (number := self.position.batches) in self._empty:
+                return self._empty_batch(number)
             batch = next(self.batches)
             self._note_taken(self.start.counters.latest)
-            return batch
+            if type(batch) is not LeftOut:
+                return batch
+
+    def _empty_batch(self, number: int) -> Any:
         self._empty.remove(number)
+        self.ledger.note(NO_RECEIPT, one_stream=True)
         self._note_taken(number)
         self.feed.wake()
         try:

@@ -15,6 +15,11 @@ OPTIONS: dict[str, Any] = {  # with their defaults
     "max_restarts": 3,
     "hooks": None,
     "device": None,
+    "num_shards": None,
+    "distributed": False,
+    "even_ranks": True,
+    "on_error": "raise",
+    "max_errors": 100,
 }
 
 
@@ -31,6 +36,11 @@ def checked(loader: DataLoader, options: dict[str, Any], prefetch_factor: int | 
     )
     if settings.mode == "torch":
         _refuse_what_torch_cannot_do(settings, loader.persistent_workers)
+    if settings.distributed and settings.num_shards is None:
+        raise ValueError(
+            "distributed=True deals a stream's shards to the ranks, so it needs num_shards. "
+            "For a map-style dataset, use a DistributedSampler."
+        )
     if prefetch_factor is not None:
         if settings.fixed_prefetch() is not None:
             raise ValueError(
@@ -44,6 +54,11 @@ def checked(loader: DataLoader, options: dict[str, Any], prefetch_factor: int | 
 def _refuse_what_torch_cannot_do(settings: Settings, persistent: bool) -> None:
     if settings.hooks:
         raise ValueError("hooks=True conflicts with mode='torch', which calls no hooks. Give one of them.")
+    if settings.on_error != "raise":
+        raise ValueError(
+            f"on_error={settings.on_error!r} conflicts with mode='torch', which gives torch's batches and "
+            "errors. Give one of them."
+        )
     if settings.between_epochs == "prefetch":
         raise ValueError(
             "between_epochs='prefetch' conflicts with mode='torch', whose workers cannot take back a "

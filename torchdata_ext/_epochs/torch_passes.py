@@ -9,7 +9,8 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch
-from torchdata_ext._engine.replay import DeliveredDigests
+from torchdata_ext._engine.ledger import Ledger, Receipt
+from torchdata_ext._engine.replay import check_replay
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.stats import EpochCounters, Usage
 from torchdata_ext._epochs.checkpoint import LoaderPosition
@@ -46,7 +47,7 @@ class TorchPass(LoaderPass):
     ) -> None:
         super().__init__(engine, position)
         self.feed, self.torchs, self.ahead = SamplerFeed(), torchs, ahead
-        self.digests = DeliveredDigests()  # the engine starts from the first batch in any case
+        self.ledger = Ledger()  # the engine starts from the first batch in any case
         self._is_stream, self._deferred, self._to_replay = engine.plan.head is None, deferred, self.taken
         self._sent = self._received = 0
         self._sampler_ended = False
@@ -84,10 +85,9 @@ class TorchPass(LoaderPass):
         self._to_replay -= 1
         if self._to_replay or not self.engine.plan.in_order:
             return
-        self.digests.expected = self.position.digest
         if self._is_stream:
-            self.digests.check_replay(self._deferred)
-        elif self.digests.replay_differs():
+            check_replay(self.ledger, self.position.digest, self._deferred)
+        elif self.ledger.replay_differs(self.position.digest):
             self._deferred.warn_once("draws", _OTHER_DRAWS)
             self._deferred.flush()
 
@@ -101,7 +101,7 @@ class TorchInlinePass(LoaderPass):
         super().__init__(engine, position)
         self.torchs, self.is_replayed = torchs, engine.plan.head is None  # only a stream is
         self._seed, self._digest = seeding.mix(torchs.base_seed, epoch.stream_number), 0
-        self.counters, self.digests = EpochCounters(epoch.number), DeliveredDigests()
+        self.counters, self.ledger = EpochCounters(epoch.number), Ledger()
         self._cpu_s, self._stage = 0.0, ", ".join(cast(TorchPlan, engine.plan).fetcher.flow())
 
     def replay(self, draws: SamplerDraws, deferred: DeferredWarnings) -> None:
@@ -112,8 +112,7 @@ class TorchInlinePass(LoaderPass):
         with draws, contextlib.suppress(StopIteration):
             for number in range(self.position.batches):
                 self._load(next(self.torchs.entries), number)
-        self.digests.expected = self.position.digest
-        self.digests.check_replay(deferred)
+        check_replay(self.ledger, self.position.digest, deferred)
 
     def __next__(self) -> Any:
         started, cpu_before = time.perf_counter(), time.thread_time()
@@ -146,7 +145,7 @@ class TorchInlinePass(LoaderPass):
             generators.seed_rng(outer)
         if self.is_replayed:
             self._digest = seeding.mix(self._digest, digest(batch))
-            self.digests.note_shard(self._digest)
+            self.ledger.note(Receipt(self._digest), one_stream=False)
         return batch
 
     def stop(self, keep_workers: bool) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from torch.utils.data import IterDataPipe
 
 from torchdata_ext._compat import pipes_compat
+from torchdata_ext._plan import graph
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.pipes import Elements, SameLength
 from torchdata_ext._rng import seeding
@@ -114,3 +115,13 @@ def items_from(head: Pipe, start: int, offset: int) -> Iterator[Any]:
     start += offset
     order = _whole(head)
     return itertools.islice(_bare(head), start, None, step) if order is None else _walk(order, start, step)
+
+
+def all_items(head: Pipe) -> Any:
+    """The sequence that a head only shuffles and shards, if that is all it does."""
+    while isinstance(head, Permutation) or pipes_compat.kind(head) in ("shuffle", "sharding_filter"):
+        (head,) = graph.inputs(head)
+    if isinstance(head, Indices):
+        return range(head.length)
+    is_sequence = isinstance(head, Elements) and not isinstance(head.container, (dict, set, frozenset))
+    return head.container if is_sequence else None

@@ -33,6 +33,7 @@ class Plan(abc.ABC):
     rank: Rank = dataclasses.field(default_factory=Rank)  # whose share it gives
     in_order: bool = True
     survives_errors: bool = False  # a batch's exception does not end the epoch
+    num_shards: int | None = None
 
     # Each kind sets these from its own fields.
     mode: str = dataclasses.field(init=False)
@@ -47,6 +48,11 @@ class Plan(abc.ABC):
     def batches_for_all_workers(self) -> int:
         """How many batches must be in flight for every worker to have work."""
         return self.workers
+
+    @property
+    def shards(self) -> range:
+        """The copies of a stream that this rank runs. Worker n has every nth, and by default only its own."""
+        return range(max(1, self.workers))
 
     @property
     def head_branch(self) -> Branch | None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, MapDataPipe
 
 from torchdata_ext._compat import pipes_compat
-from torchdata_ext._plan import graph, pipes, rewrite, sharding, tail
+from torchdata_ext._plan import graph, indices, pipes, rewrite, sharding, tail
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank
 from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
@@ -24,6 +24,9 @@ class Request:
     obstacle: str | None = None  # a reason not to pool that showed only at run time
     rank: Rank = dataclasses.field(default_factory=Rank)
     chained: bool = False  # an earlier reading service changes the graph at each epoch
+    on_error: str = "raise"
+    max_errors: int | None = None
+    num_shards: int | None = None
 
     @property
     def resets(self) -> bool:
@@ -86,6 +89,8 @@ def make_plan(original: Pipe, request: Request) -> Plan:
     plan: Plan
     if obstacle is None:
         ending.rank = rank if sharding.filters(head) else None
+        ending.on_error = request.on_error
+        ending.spare_items = indices.all_items(head) if request.on_error == "replace" else None
         if request.mode == "auto":
             ending.split_only_if_safe()
         plan = _pooled(head, ending, bool(points), request.workers)

@@ -49,6 +49,9 @@ class Tail:
     setup: WorkerSetup | None = None
     splits_anything: bool = True  # if not, workers share a batch only if its samples are plain data
     whole_because: str | None = None  # why one worker makes each batch, although the plan is pooled
+    takes_batches: bool = False  # each item is a list of indices, for a dataset's ``__getitems__``
+    on_error: str = "raise"
+    spare_items: Any = None  # the sequence that replacements come from; without one, from the same batch
 
     @property
     def stride(self) -> int:
@@ -74,6 +77,10 @@ class Tail:
     def only_joins(self) -> bool:
         """Whether the samples become a batch without user code."""
         return self.batcher is not None and not self.batch_stages and self.wrapper is DataChunk
+
+    @property
+    def replaces_within_batch(self) -> bool:
+        return self.on_error == "replace" and self.spare_items is None
 
     def flow(self) -> list[str]:
         middle = [self.batcher] if self.batcher else []

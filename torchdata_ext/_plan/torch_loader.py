@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
+from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from torchdata_ext._compat import pipes_compat, torch_compat
@@ -15,6 +16,7 @@ from torchdata_ext._plan.datasets import Divided, loads_many
 from torchdata_ext._plan.parts import Branch, Rank, SamplerHead, TorchFetcher, WorkerSetup
 from torchdata_ext._plan.pipes import PerItem
 from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan, TorchPlan
+from torchdata_ext._plan.planner import Request
 from torchdata_ext._plan.tail import Stage, Tail
 
 _TYPICAL_BATCH = 32
@@ -73,9 +75,13 @@ def require_mode(loader: DataLoader, mode: str) -> None:
         )
 
 
-def make_plan(loader: DataLoader, mode: str, base_seed: int, rank: Rank) -> Plan:
-    require_mode(loader, mode)
-    plan = _torch_plan(loader, rank) if mode == "torch" else _own_plan(loader, mode, base_seed, rank)
+def make_plan(loader: DataLoader, request: Request, base_seed: int) -> Plan:
+    require_mode(loader, request.mode)
+    plan = (
+        _torch_plan(loader, request.rank)
+        if request.mode == "torch"
+        else _own_plan(loader, request, base_seed)
+    )
     plan.in_order = isinstance(loader.dataset, IterableDataset) or getattr(loader, "in_order", True)
     plan.survives_errors = True
     return plan
@@ -95,13 +101,16 @@ def _torch_plan(loader: DataLoader, rank: Rank) -> TorchPlan:
     return TorchPlan(reason=reason, workers=loader.num_workers, head=head, fetcher=fetcher)
 
 
-def _own_plan(loader: DataLoader, mode: str, base_seed: int, rank: Rank) -> Plan:
+def _own_plan(loader: DataLoader, request: Request, base_seed: int) -> Plan:
+    mode, rank = request.mode, request.rank
     dataset, workers, fn = dataset_of(loader), loader.num_workers, loader.collate_fn
     dataset = graph.clone(dataset) if isinstance(dataset, IterDataPipe) else dataset
     setup = WorkerSetup(dataset, workers, base_seed, loader.worker_init_fn) if workers else None
     collate = Stage(f"collate({graph.function_name(fn)})", torch_compat.without_dev_shm(fn))
     if not isinstance(dataset, IterableDataset):
         tail = dataclasses.replace(_tail(loader, dataset, collate), setup=setup, in_turn=mode == "replicas")
+        tail.on_error = request.on_error
+        tail.spare_items = _all_indices(loader) if request.on_error == "replace" else None
         reason = "mode='replicas' asks for it" if tail.in_turn else "any worker can load any index"
         if mode == "auto" and workers:
             tail.split_only_if_safe()
@@ -117,10 +126,24 @@ def _own_plan(loader: DataLoader, mode: str, base_seed: int, rank: Rank) -> Plan
     return ReplicaPlan(reason="each worker iterates the dataset", workers=workers, replica=replica, rank=rank)
 
 
+def _all_indices(loader: DataLoader) -> Any:
+    """The indices that the sampler may give, if they are known. Any other might be meant for validation."""
+    sampler = torch_compat.index_sampler(loader)
+    if torch_compat.makes_batches(loader):
+        sampler = sampler.sampler if type(sampler) is data.BatchSampler else None
+    if type(sampler) in (data.SequentialSampler, data.RandomSampler):
+        return range(len(sampler.data_source))
+    if type(sampler) is data.DistributedSampler:
+        return range(len(sampler.dataset))  # type: ignore[arg-type]
+    if type(sampler) is data.SubsetRandomSampler:
+        return sampler.indices
+    return sampler if type(sampler) in (list, tuple, range) else None
+
+
 def _tail(loader: DataLoader, dataset: Any, collate: Stage) -> Tail:
     name = type(dataset).__name__
     if torch_compat.makes_batches(loader) and fetches_whole_batches(loader):
-        return Tail([Stage(f"{name}.__getitems__", dataset.__getitems__), collate])
+        return Tail([Stage(f"{name}.__getitems__", dataset.__getitems__), collate], takes_batches=True)
     look_up = Stage(f"{name}[index]", dataset.__getitem__)
     if not torch_compat.makes_batches(loader):
         return Tail([look_up, collate])

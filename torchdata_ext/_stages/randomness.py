@@ -74,6 +74,10 @@ class SampleRandomness:
         positions = range(first, first + count * self._ranks, self._ranks)
         return generators.seeded_in_turn(self._twisters, self._sample_stream, positions)
 
+    def seed_at(self, position: int) -> int:
+        """The seed of the sample at this position."""
+        return seeding.mix(self._sample_stream, self._first + position * self._ranks)
+
     def seed_owned(self, index: Any, seed: int) -> None:
         """Seed a sample's other generators: of a concatenation's, only those of the part with this index."""
         if self._dataset is None:

@@ -1,19 +1,21 @@
 """Runs a tail: the look-up and maps of each sample, then the collation and maps of each batch."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._plan.object_scan import UserObjectScan
-from torchdata_ext._plan.tail import Stage, Tail, apply_stages, stage_error
+from torchdata_ext._plan.tail import Stage, StageError, Tail, apply_stages, stage_error
 from torchdata_ext._rng import generators, seeding
 from torchdata_ext._stages import draw_analysis, tables, worker_setup
 from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._stages.failures import FAILED, Failures
 from torchdata_ext._stages.hooks import Hooks
 from torchdata_ext._stages.meter import Meter, Timer
 from torchdata_ext._stages.randomness import SampleRandomness
+from torchdata_ext._stages.rescue import Failed, Rescue
 from torchdata_ext._transport.items import all_ints
 
 
@@ -43,6 +45,7 @@ class TailRunner:
         only_looks_up = tail.stacks and len(tail.item_stages) == len(stages) == 1
         self._table = tables.dataset_of(stages[0].fn) if only_looks_up else None
         self._samples_draw = self._batches_draw = True
+        self._rescue = None if tail.on_error == "raise" else Rescue(tail)
 
     def _scan_objects(self) -> None:
         self.scan = UserObjectScan(self.tail.roots())
@@ -54,6 +57,7 @@ class TailRunner:
 
     def begin(self, epoch: Epoch) -> None:
         self.meter.reset()
+        self.take_failures()
         self.randomness.begin(epoch, bool(self.scan.with_epochs))
         try:
             called = self._hooks.set_epoch(epoch.number, epoch.hooks)
@@ -82,36 +86,65 @@ class TailRunner:
         self.randomness.release()
         self._hooks.release()
 
-    def samples(self, items: Iterable[Any], position: int, count: int) -> Iterator[Any]:
-        """Load up to ``count`` items, each as it is reached. The first has this position in the epoch."""
+    def take_failures(self) -> Failures | None:
+        """Those of the samples since the last call."""
+        return self._rescue.log.take() if self._rescue else None
+
+    def samples(
+        self, items: Iterable[Any], position: int, count: int, batch: Sequence[Any] = ()
+    ) -> Iterator[Any]:
+        """Load up to ``count`` items, each as it is reached. The first has this position in the epoch.
+
+        One that ``on_error`` skips gives ``FAILED``. ``batch`` has the boxed items that may replace one.
+        """
         if self._many is None:
             items, values = itertools.tee(items) if isinstance(items, Iterator) else (items, items)
         else:
             values = self._fetched(self._many, items := list(items), position)
         stages, randomness = self._item_stages, self.randomness
-        if not stages:
+        if not stages and self._rescue is None:
             yield from values
             return
         seeds: Iterable[int] = randomness.in_turn(position, count)
         has_owned = randomness.has_owned
         if self._needs_no_seeds(items):
             seeds = range(count)
-        for item, value, seed in zip(items, values, seeds):  # noqa: B905
+        for at, item, value, seed in zip(itertools.count(position), items, values, seeds):
             if has_owned:
                 randomness.seed_owned(item, seed)
-            for name, timer in stages:
+            for name, timer in stages if type(value) is not Failed else ():
                 started = perf_counter()
                 try:
                     value = timer.func(value)
                 except (Exception, SystemExit) as error:
-                    raise stage_error(name, "item", item) from error
+                    if self._rescue is None or not isinstance(error, Exception):
+                        raise stage_error(name, "item", item) from error
+                    value = Failed(item, name, error)
+                    break
                 timer.seconds += perf_counter() - started
+            if type(value) is Failed and self._rescue is not None:
+                failed, value = value, FAILED  # the error's traceback holds this frame
+                try:
+                    value = self._rescue.stand_in(failed, randomness.seed_at(at), batch, self._load_alone)
+                finally:
+                    del failed
             yield value
 
-    def all_samples(self, items: Iterable[Any], position: int, count: int) -> list[Any]:
+    def _load_alone(self, item: Any, seed: int) -> Any:
+        """One sample, outside the epoch's order."""
+        if not self._needs_no_seeds([item]):
+            generators.seed_globals(seed)
+        if self.randomness.has_owned:
+            self.randomness.seed_owned(item, seed)
+        value = item if self._many is None else apply_stages(self._many, [item], "item", item)[0]
+        return apply_stages([Stage(*stage) for stage in self._item_stages], value, "item", item)
+
+    def all_samples(
+        self, items: Iterable[Any], position: int, count: int, batch: Sequence[Any] = ()
+    ) -> list[Any]:
         """As ``samples``, in a plainer loop where there is one stage and nothing to seed."""
-        if len(self._item_stages) != 1 or not self._needs_no_seeds(items):
-            return list(self.samples(items, position, count))
+        if len(self._item_stages) != 1 or self._rescue is not None or not self._needs_no_seeds(items):
+            return list(self.samples(items, position, count, batch))
         ((name, timer),), started, samples = self._item_stages, perf_counter(), []
         function = timer.func
         for item in items:
@@ -127,7 +160,13 @@ class TailRunner:
         for start in range(0, len(items), grain):
             chunk = items[start : start + grain]
             self.randomness.seed_chunk(chunk, position + start)
-            yield from apply_stages(many, chunk, "items", chunk)
+            try:
+                values = apply_stages(many, chunk, "items", chunk)
+            except StageError:
+                if self._rescue is None:
+                    raise
+                values = None
+            yield from (_fetched_alone(many[0], item) for item in chunk) if values is None else values
 
     def join(self, samples: list[Any], index: int) -> Any:
         """Make batch number ``index`` of its samples."""
@@ -142,3 +181,10 @@ class TailRunner:
         if self._batches_draw:
             self.randomness.seed_batch(index)
         return apply_stages(self._batch_stages[1:], collated, "batch", index)
+
+
+def _fetched_alone(many: Stage, item: Any) -> Any:
+    try:
+        return many.fn([item])[0]
+    except Exception as error:
+        return Failed(item, many.name, error)

@@ -16,13 +16,15 @@ class BatchSlice(NamedTuple):
     """Consecutive samples of a batch, as one task's reply brings them.
 
     The payload holds a list. For a *loose* row, which is not in the batch's rows, that has the whole sample.
-    For any other row it has the sample's plain leaves, and its arrays are in the rows.
+    For any other row it has the sample's plain leaves, and its arrays are in the rows. For a *missing* row,
+    whose sample has failed, it has None.
     """
 
     start: int
     length: int
     payload: Payload
     loose: frozenset[int]
+    missing: frozenset[int] = frozenset()
 
 
 class RowBuffer(NamedTuple):
@@ -44,7 +46,7 @@ class Delivery(NamedTuple):
     claims: dict[int, Claim]
     nbytes: int
     number: int  # the batch's, in its epoch
-    digest: int = 0  # of its stream, up to and with this batch
+    receipt: Any  # the engine's, which only travels along
 
     def open(self, returns: ReturnQueue) -> Any:
         try:

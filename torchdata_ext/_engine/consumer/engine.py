@@ -18,8 +18,8 @@ from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
 from torchdata_ext._engine.coordinator.thread import Experience
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import CannotPool, FailedBatch
+from torchdata_ext._engine.ledger import Ledger, LeftOut
 from torchdata_ext._engine.processes.handle import WorkerHandle
-from torchdata_ext._engine.replay import DeliveredDigests
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
 from torchdata_ext._engine.settings import Settings, free_memory
@@ -93,18 +93,16 @@ class Engine(NotUserData):
         self._interrupted = False
         self.end()
 
-    def begin(
-        self, epoch: Epoch, digests: DeliveredDigests, sampler: SamplerFeed | None = None
-    ) -> EpochStart:
-        """Start an epoch, without the batches that ``digests`` says were delivered by an earlier run."""
+    def begin(self, epoch: Epoch, ledger: Ledger, sampler: SamplerFeed | None = None) -> EpochStart:
+        """Start an epoch, without the batches that ``ledger`` says were delivered by an earlier run."""
         self.finish_last()
         guess, self._guess = self._guess, None
         is_sound = self._runner is not None and not self._runner.guess_has_failed
-        if guess is not None and is_sound and guess.is_right(epoch, digests, sampler):
-            start = guess.start._replace(digests=digests)
+        if guess is not None and is_sound and guess.is_right(epoch, ledger, sampler):
+            start = guess.start._replace(ledger=ledger)
             start.counters.started, start.counters.prefetched = time.perf_counter(), True
         else:
-            start = EpochStart(epoch, EpochCounters(epoch.number, self.plan.workers), digests, sampler)
+            start = EpochStart(epoch, EpochCounters(epoch.number, self.plan.workers), ledger, sampler)
         self._history.append(start.counters)
         self.current = start
         try:
@@ -187,10 +185,12 @@ class Engine(NotUserData):
         try:
             try:
                 batch = runner.next()
-                counters.batches += type(batch) is not FailedBatch
+                while type(batch) is LeftOut and start.sampler is None:  # a sampler's pass must read on first
+                    batch = runner.next()
+                counters.batches += type(batch) not in (FailedBatch, LeftOut)
                 return batch
             except CannotPool:
-                untouched = not start.digests.skipped and not any(other.batches for other in self._history)
+                untouched = not start.ledger.skipped and not any(other.batches for other in self._history)
                 pooled = self.settings.mode == "auto" and isinstance(self.plan, PooledPlan)
                 if not (pooled and untouched and (plan := self._without_pooling())):
                     raise

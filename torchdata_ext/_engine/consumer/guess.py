@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
-from torchdata_ext._engine.replay import DeliveredDigests
+from torchdata_ext._engine.ledger import Ledger
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._plan import graph, set_epoch_analysis, set_epoch_calls
@@ -38,7 +38,7 @@ class Guess:
     """What an early epoch was started with. The engine owns it until the next epoch begins."""
 
     def __init__(self, plan: Plan, epoch: Epoch, sampler: SamplerFeed | None) -> None:
-        self.start = EpochStart(epoch, EpochCounters(epoch.number, plan.workers), DeliveredDigests(), sampler)
+        self.start = EpochStart(epoch, EpochCounters(epoch.number, plan.workers), Ledger(), sampler)
         self._groups = sampler and list(sampler.groups)
         scan = UserObjectScan(plan.roots())
         # A ``set_epoch`` may keep its number in shared memory, where a call of the caller's shows.
@@ -50,8 +50,8 @@ class Guess:
             self._watched += [pipe.container for pipe in pipes if isinstance(pipe, Elements)]
         self._seen = list(map(_look_at, self._watched))
 
-    def is_right(self, epoch: Epoch, digests: DeliveredDigests, sampler: SamplerFeed | None) -> bool:
-        same_start = epoch == self.start.epoch and not digests.skipped
+    def is_right(self, epoch: Epoch, ledger: Ledger, sampler: SamplerFeed | None) -> bool:
+        same_start = epoch == self.start.epoch and not (ledger.skipped or ledger.is_resumed)
         same_items = (sampler and list(sampler.groups)) == self._groups
         if not (same_start and same_items):
             return False

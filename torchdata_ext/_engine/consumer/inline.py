@@ -13,7 +13,8 @@ from torchdata_ext._engine.consumer.runner import Runner
 from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch, raised_here
-from torchdata_ext._engine.replay import DigestingIterator
+from torchdata_ext._engine.ledger import LeftOut, Receipt
+from torchdata_ext._engine.replay import REPLAY_DIFFERS, DigestingIterator
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Usage
 from torchdata_ext._plan import pipes
@@ -22,6 +23,7 @@ from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
 from torchdata_ext._plan.tail import StageError
 from torchdata_ext._rng.generators import PrivateRandomState
 from torchdata_ext._stages.branch_runner import BranchRunner
+from torchdata_ext._stages.failures import FAILED
 from torchdata_ext._stages.tail_runner import TailRunner
 from torchdata_ext._system import heap
 from torchdata_ext._system.usage import ProcessCounters
@@ -49,9 +51,10 @@ class InlineRunner(Runner):
         self._results: Any = None  # the source's iterator, during an epoch
 
     def begin(self, start: EpochStart) -> None:
-        epoch, self._counters, self._delivered, self._sampler = start
-        self._index, self._cpu_s = start.digests.skipped, 0.0
-        skipped = self._index * self._group_size
+        super().begin(start)
+        epoch, self._counters, ledger, self._sampler = start
+        self._index, self._cpu_s = ledger.skipped, 0.0
+        skipped = self._index * self._group_size if self._tail else 0
         self._to_replay = skipped if self._runs_user_code else 0
         with self._source_draws:
             results = self._source.begin(epoch, skipped - self._to_replay)
@@ -60,21 +63,29 @@ class InlineRunner(Runner):
                 self._tail.begin(epoch)
         self._results = DigestingIterator(results) if self._runs_user_code else results
 
-    def next(self) -> Any:
+    def _next(self, opened: bool = True) -> Any:
         started, cpu_before = time.perf_counter(), time.thread_time()
         try:
             if self._to_replay:
-                self._replay()
+                self._replay_head()
             result = self._next_of_stream() if self._tail is None else self._next_batch(self._tail)
         except StageError as error:
             result = Raised(error)
+        receipt = self._receipt()
+        self._count(receipt, result is not FAILED)
+        if result is FAILED:
+            return LeftOut(self._counters.latest, receipt)
         if type(result) is Raised:
             return self._failed(raised_here(result.take()))
         self._counters.note_wait(time.perf_counter() - started)
         self._cpu_s += time.thread_time() - cpu_before
         if self._counters.batches % _ACCOUNT_EVERY == 0:
             self._account()
-        return self._device.pin(result) if self._device else result
+        return self._device.pin(result) if self._device and opened else result
+
+    def _receipt(self) -> Receipt:
+        failures = self._tail.take_failures() if self._tail else None
+        return Receipt(self._results.value if self._runs_user_code else 0, failures=failures)
 
     def _failed(self, error: BaseException) -> FailedBatch:
         if self._plan.survives_errors and isinstance(error, Exception):
@@ -84,22 +95,18 @@ class InlineRunner(Runner):
         finally:
             del error  # or the error's traceback would hold the error, and with it the loader
 
-    def _replay(self) -> None:
+    def _replay_head(self) -> None:
         count, self._to_replay = self._to_replay, 0
-        self._delivered.start_replay()
         with self._source_draws:
-            for _ in pipes.groups(itertools.islice(self._results, count), self._group_size, False):
-                self._note_digest()
-        self._delivered.check_replay(self._deferred)
-
-    def _note_digest(self) -> None:
-        (self._delivered.note_head if self._tail else self._delivered.note_shard)(self._results.value)
+            for _ in itertools.islice(self._results, count):
+                pass
+        if self._start.ledger.start.digest not in (None, self._results.value):
+            self._deferred.warn_once("replay", REPLAY_DIFFERS.format("The stream"))
+            self._deferred.flush()
 
     def _next_of_stream(self) -> Any:
         with self._source_draws:
-            result = next(self._results)
-        self._note_digest()
-        return result
+            return next(self._results)
 
     def _head_items(self, count: int) -> Iterator[Any]:
         """Each is made only when the last has gone through the maps, since a source may reuse its memory."""
@@ -129,17 +136,20 @@ class InlineRunner(Runner):
             items = items if all_ints(items) else list(map(pipes.copied, items))
             if len(items) < (count if tail.drop_last else 1):
                 raise StopIteration
+        others = list(map(pipes.copied, items)) if tail.replaces_within_batch else []
+        items = list(map(pipes.copied, others)) if others else items
         self._counters.latest, self._index = self._index, self._index + 1
         with self._tail_draws if runner.may_draw(items) else contextlib.nullcontext():
             try:
                 if (selection := runner.select(items)) is not None:
                     return runner.transform(selection.batch(), self._counters.latest)
-                samples = runner.all_samples(items, tail.start_of(self._counters.latest, count), count)
+                position = tail.start_of(self._counters.latest, count)
+                samples = runner.all_samples(items, position, count, others)
                 if len(samples) < (count if tail.drop_last else 1):
                     raise StopIteration
-                if self._runs_user_code:
-                    self._note_digest()
-                return runner.join(samples, self._counters.latest)
+                if tail.on_error != "raise":
+                    samples = [sample for sample in samples if sample is not FAILED]
+                return runner.join(samples, self._counters.latest) if samples else FAILED
             finally:
                 runner.randomness.restore()
 

@@ -22,11 +22,12 @@ from torchdata_ext._engine.coordinator.shared_epoch import (
 from torchdata_ext._engine.coordinator.thread import Experience, SchedulerThread
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch, with_text_of_traceback
+from torchdata_ext._engine.ledger import LeftOut
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.processes.pool import STOP_GRACE_S
 from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._engine.stats import Stats
-from torchdata_ext._plan.plan import Plan, PooledPlan, TorchPlan
+from torchdata_ext._plan.plan import Plan, TorchPlan
 from torchdata_ext._transport.delivery import Delivery
 
 
@@ -55,8 +56,6 @@ class ParallelRunner(Runner):
         self._pinning: deque[PinMemoryThread] = deque(maxlen=1)  # the latest epoch's
         # Unlike atexit's, this runs before multiprocessing ends its children, and also in a child.
         self._close = Finalize(self, _close, (self._scheduler, self._pinning), exitpriority=10)
-        self._pooled = isinstance(plan, PooledPlan)
-        self._to_replay = 0  # batches of a resumed epoch; only a pooled plan can start after them
 
     def _request(self, start: EpochStart, is_guess: bool) -> SharedEpoch:
         settings, scheduler, free = self._settings, self._scheduler, free_memory()
@@ -85,7 +84,7 @@ class ParallelRunner(Runner):
 
     def begin(self, start: EpochStart) -> None:
         scheduler, guess, self._guess = self._scheduler, self._guess, None
-        self._to_replay = 0 if self._pooled else start.digests.skipped
+        super().begin(start)
         if guess is not None and guess.start.counters is start.counters:
             self._shared = shared = guess
             shared.start, shared.is_guess = start, False
@@ -99,24 +98,11 @@ class ParallelRunner(Runner):
         while (errand := shared.starting.get()) is not None:
             errand.run()
 
-    def _replay(self) -> None:
-        count, self._to_replay, digests = self._to_replay, 0, self._shared.start.digests
-        digests.start_replay()
-        try:
-            for _ in range(count):
-                self.next(opened=False)
-        except StopIteration:
-            digests.check_replay(self._deferred)
-            raise
-        digests.check_replay(self._deferred)
-
-    def next(self, opened: bool = True) -> Any:
-        if self._to_replay:
-            self._replay()
+    def _next(self, opened: bool = True) -> Any:
         shared, scheduler = self._shared, self._scheduler
         if shared.stopped:
             raise RuntimeError(STOPPED)
-        _, counters, digests, _ = shared.start
+        counters = shared.start.counters
         ready = self._pinning[0].ready if self._pinning else shared.ready
         started = time.monotonic()
         while True:
@@ -141,10 +127,10 @@ class ParallelRunner(Runner):
                 raise entry
             finally:
                 del entry  # or the error's traceback would hold the error, and with it the loader
-        if not isinstance(entry, (Delivery, PinnedBatch, FailedBatch)):
+        if not isinstance(entry, (Delivery, PinnedBatch, FailedBatch, LeftOut)):
             shared.is_loaded = True  # the scheduler may not have said so yet
             raise StopIteration
-        (digests.note_head if self._pooled else digests.note_shard)(entry.digest)
+        self._count(entry.receipt, type(entry) is not LeftOut)
         batch, counters.latest = entry, entry.number
         if isinstance(entry, PinnedBatch):
             batch = self._pinning[0].hand_over(entry)

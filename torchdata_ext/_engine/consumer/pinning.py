@@ -74,11 +74,11 @@ class PinMemoryThread:
                 if self._stopped:
                     return Signal.STOPPED
                 batch = uploader.upload(batch)
-            return PinnedBatch(batch, entry.nbytes, entry.number, entry.digest, blocks)
+            return PinnedBatch(batch, entry.nbytes, entry.number, entry.receipt, blocks)
         except Exception as error:
             if has_room:
                 self._room.put(None)
-            return FailedBatch(with_text_of_traceback(error), entry.number, entry.digest)
+            return FailedBatch(with_text_of_traceback(error), entry.number, entry.receipt)
 
     def hand_over(self, entry: PinnedBatch) -> Any:
         """On the consumer's thread, which has taken this batch."""

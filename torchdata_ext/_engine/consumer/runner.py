@@ -6,10 +6,14 @@ from typing import Any
 from torchdata_ext._compat.torch_compat import Accelerator
 from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
+from torchdata_ext._engine.errors import too_many_failures
+from torchdata_ext._engine.ledger import Receipt
 from torchdata_ext._engine.processes.handle import WorkerHandle
+from torchdata_ext._engine.replay import check_replay
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Stats
-from torchdata_ext._plan.plan import Plan
+from torchdata_ext._plan.plan import Plan, PooledPlan
+from torchdata_ext._stages.failures import Failures
 
 NOT_STARTED = "No epoch has been started. Iterate the loader, or call initialize_iteration()."
 STOPPED = (
@@ -25,13 +29,54 @@ class Runner(abc.ABC):
         self, plan: Plan, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
     ) -> None:
         self._plan, self._settings, self._deferred, self._device = plan, settings, deferred, device
+        self._pooled = isinstance(plan, PooledPlan)
 
-    @abc.abstractmethod
-    def begin(self, start: EpochStart) -> None: ...
+    def begin(self, start: EpochStart) -> None:
+        self._start, self._has_warned = start, False
+        # Only a pooled plan can start after a number of batches. Streams need their places for that.
+        self._must_replay = start.ledger.lacks_places and not self._pooled
+        self._show(start.ledger.start.failures)
 
-    @abc.abstractmethod
     def next(self) -> Any:
-        """The next batch, or a ``FailedBatch`` if the plan survives errors. It ends with StopIteration."""
+        """The next batch, or a ``FailedBatch`` or a ``LeftOut`` in its place. It ends with StopIteration."""
+        if self._must_replay:
+            self._replay()
+        return self._next()
+
+    @abc.abstractmethod
+    def _next(self, opened: bool = True) -> Any:
+        """``opened`` is False for a batch that is only replayed."""
+
+    def _replay(self) -> None:
+        self._must_replay, ledger = False, self._start.ledger
+        ledger.start_replay()
+        try:
+            while ledger.now.batches < ledger.start.batches:
+                self._next(opened=False)
+        except StopIteration:
+            check_replay(ledger, ledger.start.digest, self._deferred)
+            raise
+        check_replay(ledger, ledger.start.digest, self._deferred)
+
+    def _count(self, receipt: Receipt, is_handed: bool = True) -> None:
+        """Enter the receipt of what is about to be handed over, unless too many samples have failed."""
+        ledger, most = self._start.ledger, self._settings.max_errors
+        if receipt.failures is not None:
+            self._show(failures := ledger.now.failures.plus(receipt.failures))
+            if most is not None and failures.total > most:
+                raise too_many_failures(failures, most)
+            if not self._has_warned:
+                self._has_warned, (item, stage, error) = True, receipt.failures.first[0]
+                self._deferred.warn(
+                    f"In epoch {self._start.epoch.number}, {stage} failed on item {item} with {error}. "
+                    f"Loading goes on, because of on_error={self._settings.on_error!r}. "
+                    "See failed_samples and failures in stats().epochs[-1]."
+                )
+                self._deferred.flush()
+        ledger.note(receipt, self._pooled, is_handed)
+
+    def _show(self, failures: Failures) -> None:
+        self._start.counters.failed_samples, self._start.counters.failures = failures.total, failures.first
 
     @abc.abstractmethod
     def end(self, wait: bool) -> Exception | None:

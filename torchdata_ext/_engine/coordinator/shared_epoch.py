@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from torchdata_ext._compat.pipes_compat import Raised
-from torchdata_ext._engine.replay import DeliveredDigests
+from torchdata_ext._engine.ledger import Ledger, Receipt
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.scheduling.interfaces import Outcome
 from torchdata_ext._engine.stats import EpochCounters
@@ -80,7 +80,7 @@ class PinnedBatch(NamedTuple):
     batch: Any
     nbytes: int
     number: int
-    digest: int
+    receipt: Receipt
     blocks: list[Any]  # of pinned memory
 
 
@@ -92,7 +92,7 @@ class EpochStart(NamedTuple):
 
     epoch: Epoch
     counters: EpochCounters
-    digests: DeliveredDigests  # it also says how many batches an earlier run has delivered
+    ledger: Ledger  # it also says what an earlier run has delivered
     sampler: SamplerFeed | None
 
 

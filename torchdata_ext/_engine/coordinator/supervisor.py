@@ -7,6 +7,7 @@ from torchdata_ext._engine import status
 from torchdata_ext._engine.coordinator.shared_epoch import SharedEpoch, Signal
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import WorkerError
+from torchdata_ext._engine.ledger import Place
 from torchdata_ext._engine.processes import exit_report
 from torchdata_ext._engine.processes.fork_server import Role
 from torchdata_ext._engine.processes.handle import WorkerHandle
@@ -46,6 +47,13 @@ def retire_if_over(worker: WorkerHandle, shared: SharedEpoch, deferred: Deferred
                 f"{event}. Such workers are replaced, and no batch changes. "
                 "Look for a leak in the graph, or raise worker_memory_limit.",
             )
+
+
+def _restores_or_checks(start: dict[int, Place] | bytes) -> bool:
+    """Whether a new worker gets its predecessor's state, or a replay that shows if that state mattered."""
+    return (
+        bool(start) if isinstance(start, bytes) else any(at.results or at.snapshot for at in start.values())
+    )
 
 
 class Supervisor:
@@ -88,16 +96,16 @@ class Supervisor:
                 self._begin(worker)
 
     def _begin(self, worker: WorkerHandle) -> None:
-        worker.begun, replay = True, self._source(worker).join(worker)
-        if replay is None:
+        worker.begun, start = True, self._source(worker).join(worker)
+        if start is None:
             return
         if worker.lacks_state and (obstacle := self._scheduler.cannot_replace):
             event = f"Worker {worker.slot} died or was stopped since the last epoch began."
             self._scheduler.fail(None, WorkerError(f"{event} {obstacle}"))
             return
-        if isinstance(replay, m.TorchReplay):
+        if isinstance(start, m.TorchReplay):
             worker.stateful = True  # every batch moves its generators
-        elif worker.lacks_state and not replay.results:  # a replay would show whether that state mattered
+        elif worker.lacks_state and not _restores_or_checks(start):
             self._deferred.warn_once(
                 "replay",
                 f"{worker.name} replaces one that held state from earlier epochs, such as a counter or a "
@@ -105,7 +113,7 @@ class Supervisor:
                 "set_epoch(), or save it with a state_dict() of its own.",
             )
         worker.lacks_state = False
-        worker.send(m.Begin(self._scheduler.context.serial, self._shared.start.epoch, replay))
+        worker.send(m.Begin(self._scheduler.context.serial, self._shared.start.epoch, start))
 
     def hear(self, worker: WorkerHandle, dead: bool) -> None:
         """Take a worker's messages, and then its death if it has died."""

@@ -17,7 +17,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.coordinator.shared_epoch import Errand, Latch, SharedEpoch, abandon
 from torchdata_ext._engine.coordinator.supervisor import Supervisor
 from torchdata_ext._engine.coordinator.teardown import EpochTeardown
@@ -190,7 +189,7 @@ class SchedulerThread:
             self._forget_earlier()
 
     def _make_scheduler(self, shared: SharedEpoch) -> Scheduler:
-        plan, (epoch, _, digests, sampler) = self._plan, shared.start
+        plan, (epoch, _, ledger, sampler) = self._plan, shared.start
         lasting = plan, self.pool.workers, self.buffers, self.prefetch, self._output, self._deferred.warn_once
         budget = Budget(shared.budget_bytes, self._pinned)
         context = SchedulerContext(*lasting, self._serial, budget, shared.publish)
@@ -198,18 +197,16 @@ class SchedulerThread:
             assert sampler is not None
             return TorchScheduler(context, sampler)
         if not isinstance(plan, PooledPlan) or self._sizer is None:
-            return ReplicaScheduler(
-                context, Dispatcher(context, self.pool.dismiss_head) if plan.head else None
-            )
+            dispatcher = Dispatcher(context, self.pool.dismiss_head) if plan.head else None
+            return ReplicaScheduler(context, dispatcher, ledger.start.places)
         feed: Feed | None = sampler
         if self._head is not None:
             self._head.prepare(epoch)
-            items = items_from(self._head.root, digests.skipped * plan.tail.batch_size, epoch.offset)
+            items = items_from(self._head.root, ledger.skipped * plan.tail.batch_size, epoch.offset)
             name = graph.name(graph.pipes(self._head.root)[-1])
             feed = LocalFeed(boxed_groups(items, plan.tail.batch_size, plan.tail.drop_last, name, cheap=True))
-        start = m.Replay(digests.skipped, digests.expected)
-        feed = feed or RemoteFeed(context, start, "making the items of batch {}")
-        return BundlingScheduler(context, self._sizer, feed, digests.skipped)
+        feed = feed or RemoteFeed(context, ledger.head_place, "making the items of batch {}")
+        return BundlingScheduler(context, self._sizer, feed, ledger.skipped, ledger.start.datasets)
 
     def _serve(self, shared: SharedEpoch, held: list[Scheduler]) -> None:
         """The event loop of one epoch."""

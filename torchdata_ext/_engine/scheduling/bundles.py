@@ -83,6 +83,6 @@ class BundlingScheduler(PooledScheduler):
             if batch.outcome is None:  # ``_complete`` would add nothing here, and take too long
                 part = BatchSlice(0, size, Payload(stream, payloads.NO_BUFFER, []), _NONE_LOOSE)
                 nbytes = row_bytes + len(stream)
-                batch.outcome = Delivery([part], batch.rows, batch.claims, nbytes, batch.index, batch.digest)
+                batch.outcome = Delivery([part], batch.rows, batch.claims, nbytes, batch.index, batch.receipt)
         for other in result.others:
             super().on_reply(worker, m.Reply(other, reply.busy_s / (loaded + 1)), files)

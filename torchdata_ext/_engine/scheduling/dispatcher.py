@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchdata_ext._engine import messages as m
+from torchdata_ext._engine.ledger import Place
 from torchdata_ext._engine.scheduling.feeds import RemoteFeed
 from torchdata_ext._engine.scheduling.interfaces import SchedulerContext
 
@@ -19,7 +20,7 @@ class Dispatcher:
         self._queues: list[deque[m.Group]] = [deque() for _ in range(context.plan.workers)]
         self._assigned = [0] * len(self._queues)  # the items given to each slot's current process
         self.waiting: set[int] = set()  # the slots of the workers that have asked
-        self.feed, self._position = RemoteFeed(context, m.Replay(), "making item {} for dispatch"), 0
+        self.feed, self._position = RemoteFeed(context, Place(), "making item {} for dispatch"), 0
         self._end: m.Exhausted | Exception | None = None
 
     def dispatch(self) -> Exception | None:

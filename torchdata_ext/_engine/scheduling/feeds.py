@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import ExceptionWrapper
+from torchdata_ext._engine.ledger import Place
 from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE, SizeEstimate
 from torchdata_ext._engine.scheduling.interfaces import SchedulerContext, TaskSource, Worker
 from torchdata_ext._transport.channel import Files
@@ -63,8 +64,8 @@ class _Request(NamedTuple):
 class RemoteFeed(Feed, TaskSource):
     """Asks the head's process for groups, which count against the budget from then on."""
 
-    def __init__(self, context: SchedulerContext, start: m.Replay, task_text: str) -> None:
-        self.received = start  # what a new head process would have to replay
+    def __init__(self, context: SchedulerContext, start: Place, task_text: str) -> None:
+        self.received = start  # where a new head process would have to begin
         self.passed_over = 0  # groups that were made again only to be dropped, and that no worker counts
         self._serial, self._budget, self._task_text = context.serial, context.budget, task_text
         self._head: Worker | None = None
@@ -98,11 +99,11 @@ class RemoteFeed(Feed, TaskSource):
         self.on_lost(self._head)
         while self._waiting:
             self.take()
-        self.received, self._head, self._end = m.Replay(first=self.received.first), None, None
+        self.received, self._head, self._end = Place(first=self.received.first), None, None
 
-    def join(self, worker: Worker) -> m.Replay | None:
+    def join(self, worker: Worker) -> m.Start | None:
         self._head = worker
-        return self.received if self._end is None else None
+        return {0: self.received} if self._end is None else None
 
     def on_reply(self, worker: Worker, reply: m.Reply, files: Files) -> None:
         result, received = reply.result, self.received
@@ -116,7 +117,7 @@ class RemoteFeed(Feed, TaskSource):
         elif isinstance(result, m.Group):
             self._size.observe(result.nbytes)
             first = result.first if not received.results and received.first is None else received.first
-            self.received = m.Replay(received.results + 1, result.digest, first)
+            self.received = received.after(result.receipt)._replace(first=first)
             self._waiting.append(result)
             self._budget.charged += result.nbytes
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import FailedBatch
+from torchdata_ext._engine.ledger import LeftOut
 from torchdata_ext._engine.scheduling.budget import Budget, SizeEstimate
 from torchdata_ext._engine.scheduling.prefetch_depth import PrefetchDepth
 from torchdata_ext._plan.plan import Plan
@@ -13,7 +14,8 @@ from torchdata_ext._transport.buffers import Buffer, BufferPool
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import Delivery
 
-Outcome = Delivery | FailedBatch | Exception | m.Exhausted  # what the consumer gets; an Exception is its last
+Handed = Delivery | FailedBatch | LeftOut  # each has a receipt, and takes one place among those in flight
+Outcome = Handed | Exception | m.Exhausted  # what the consumer gets; an Exception is its last
 
 
 class Worker(Protocol):
@@ -38,8 +40,8 @@ class TaskSource(abc.ABC):
     """What sends a process its tasks, and is told what becomes of them: a scheduler, or a head's feed."""
 
     @abc.abstractmethod
-    def join(self, worker: Worker) -> m.Replay | m.TorchReplay | None:
-        """A process joins the epoch. Return what it must replay first, or None if it is not needed."""
+    def join(self, worker: Worker) -> m.Start | None:
+        """A process joins the epoch. Return where it must begin, or None if it is not needed."""
 
     @abc.abstractmethod
     def on_reply(self, worker: Worker, reply: m.Reply, files: Files) -> None: ...

@@ -8,7 +8,7 @@ items --Load, finishing--> payload                                              
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torchdata_ext._engine import messages as m
@@ -21,6 +21,7 @@ from torchdata_ext._engine.scheduling.scheduler import PendingBatch, Scheduler, 
 from torchdata_ext._engine.scheduling.stragglers import StragglerDetector
 from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
 from torchdata_ext._plan.tail import describe_item
+from torchdata_ext._stages.failures import Failures, joined
 from torchdata_ext._system import shm
 from torchdata_ext._transport import items, payloads, rows
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
@@ -43,6 +44,7 @@ class PooledBatch(PendingBatch):
     promised: int = 0  # charged ahead for finishing, so that later batches cannot crowd it out
     redo: bool = False  # start again, whole, once its tasks are back
     failure: tuple[int, ExceptionWrapper] | None = None  # the first, by row
+    survived: dict[int, Failures] = dataclasses.field(default_factory=dict)  # by each task's first row
 
 
 class PendingLoad(NamedTuple):
@@ -73,14 +75,23 @@ Pending = PendingLoad | PendingFinish
 class PooledScheduler(Scheduler[PooledBatch]):
     """Cuts each batch into tasks, and gives each task to the worker that has the fewest."""
 
-    def __init__(self, context: SchedulerContext, sizer: TaskSizer, feed: Feed, first: int = 0) -> None:
+    def __init__(
+        self,
+        context: SchedulerContext,
+        sizer: TaskSizer,
+        feed: Feed,
+        first: int = 0,
+        datasets: Mapping[int, bytes] | None = None,
+    ) -> None:
+        """``datasets`` has the states that new workers give their map-style datasets."""
         super().__init__(context, feed if isinstance(feed, RemoteFeed) else None)
         self._tail, self._sizer, self._feed, self._index = sizer.tail, sizer, feed, first
         self._tasks: list[deque[Pending | Recalled]] = [deque() for _ in range(context.plan.workers)]
         self._fed_out, self._revision, self._stragglers = False, 0, StragglerDetector()
+        self._datasets = dict(datasets or {})
 
-    def join(self, worker: Worker) -> m.Replay:
-        return m.Replay()
+    def join(self, worker: Worker) -> bytes:
+        return self._datasets.get(worker.slot, b"")
 
     @property
     def slack_s(self) -> float:
@@ -93,15 +104,18 @@ class PooledScheduler(Scheduler[PooledBatch]):
     def _open_one(self) -> PooledBatch | None:
         while isinstance(group := self._feed.take(), m.Group) and not group.items:
             self._index += 1
-        if group is None or isinstance(group, m.Exhausted):
-            self._fed_out = group is not None
+        self._fed_out = isinstance(group, m.Exhausted)
+        if group is None or (isinstance(group, m.Exhausted) and group.receipt is None):
             return None
         batch = PooledBatch(self._index)
         self._index += 1
         if isinstance(group, Exception):
             self._fail_batch(batch, group)
+        elif isinstance(group, m.Exhausted):
+            batch.receipt = group.receipt or batch.receipt
+            self._leave_out(batch)
         else:
-            batch.items, batch.digest = group.items, group.digest
+            batch.items, batch.receipt = group.items, group.receipt
             self._reset(batch)
         return batch
 
@@ -114,13 +128,13 @@ class PooledScheduler(Scheduler[PooledBatch]):
             return
         # Tasks that still run for its later rows are charged until they are back, and not with the batch.
         batch.charge -= sum(task.reserved for task in self._tasks_of(batch))
-        batch.outcome = FailedBatch(error, batch.index)
+        batch.outcome = FailedBatch(error, batch.index, batch.receipt)
 
     def _reset(self, batch: PooledBatch) -> None:
         """Go back to the batch's items alone."""
         batch.todo, batch.slices, batch.claims = [range(len(batch.items))], [], {}
-        batch.rows, batch.staging, batch.promised = None, None, 0
-        self._charge(batch, items.size(batch.items) - batch.charge)
+        batch.rows, batch.staging, batch.promised, batch.survived = None, None, 0, {}
+        self._charge(batch, items.size(batch.items) + batch.receipt.nbytes - batch.charge)
 
     # ---- submitting tasks
 
@@ -192,7 +206,8 @@ class PooledScheduler(Scheduler[PooledBatch]):
         target, chunk = batch.rows if layout else None, batch.items[span.start : span.stop]
         allowance = self._allowance(batch, max(held, output) if finish else held)
         fields = batch.index, size, span.start, chunk, target, space, finish, allowance, self._revision
-        task = m.Load(self.context.serial, *fields, sizer.indivisible)
+        others = batch.items if tail.replaces_within_batch and len(span) < size else ()
+        task = m.Load(self.context.serial, *fields, sizer.indivisible, others)
         self._submit(worker, batch, task, target, space)
         self._tasks[worker.slot].append(PendingLoad(batch, reserved, self._revision, span))
         return True
@@ -219,7 +234,8 @@ class PooledScheduler(Scheduler[PooledBatch]):
     def _finish(self, batch: PooledBatch, worker: Worker) -> bool:
         layout = batch.rows.layout if batch.rows else self._sizer.layout
         # Samples that were loaded before their layout was known only need moving into rows.
-        output = 0 if layout is not None and self._tail.only_joins else self.context.output.value or 0
+        only_moves = layout is not None and self._tail.only_joins and not _missing(batch)
+        output = 0 if only_moves else self.context.output.value or 0
         if not self._admit_with_rows(batch, layout, output, output - batch.promised):
             return False
         space = self._space(batch, output)
@@ -246,6 +262,9 @@ class PooledScheduler(Scheduler[PooledBatch]):
         if batch.outcome is not None:
             return
         if isinstance(result, m.Loaded) and isinstance(task, PendingLoad):
+            if result.dataset is not None:
+                self._datasets[worker.slot] = result.dataset
+                batch.receipt = batch.receipt._replace(dataset=(worker.slot, result.dataset))
             self._on_loaded(task, result, reply.busy_s, files)
         elif isinstance(result, m.Finished):
             content = result.content
@@ -266,13 +285,29 @@ class PooledScheduler(Scheduler[PooledBatch]):
 
     def _on_loaded(self, task: PendingLoad, result: m.Loaded, busy_s: float, files: Files) -> None:
         batch, content, sample_bytes = task.batch, result.content, result.sample_bytes
-        if isinstance(content, Payload):
+        if result.failures is not None:
+            batch.survived[task.span.start] = result.failures
+        if content is None:
+            self._leave_out(self._with_failures(batch))
+        elif isinstance(content, Payload):
             self._sizer.observe(busy_s, len(task.span), sample_bytes, True, result.layout)
             self._complete(batch, self._receive(batch, content, files))
         else:
             self._sizer.observe(busy_s, content.length, sample_bytes, bool(content.loose), result.layout)
             batch.slices.append(self._receive_slice(batch, content, files))
             self._put_back(batch, task.span[content.length :])
+
+    def _with_failures(self, batch: PooledBatch) -> PooledBatch:
+        """Put the failures of a finished batch on its receipt, in the order of their rows."""
+        if batch.survived:
+            found = joined(batch.receipt.failures, *(batch.survived[row] for row in sorted(batch.survived)))
+            batch.receipt = batch.receipt._replace(failures=found)
+        return batch
+
+    def _complete(
+        self, batch: PooledBatch, content: Payload | list[BatchSlice], in_rows: RowBuffer | None = None
+    ) -> None:
+        super()._complete(self._with_failures(batch), content, in_rows)
 
     def _settle(self, task: Pending) -> PooledBatch:
         task.batch.running -= 1
@@ -309,7 +344,10 @@ class PooledScheduler(Scheduler[PooledBatch]):
             self._requeue(batch)
         elif not batch.running:
             batch.slices.sort(key=lambda part: part.start)
-            if self._tail.only_joins and not (self._tail.stacks and any(part.loose for part in batch.slices)):
+            missing, unstacked = _missing(batch), self._tail.stacks and any(p.loose for p in batch.slices)
+            if missing == len(batch.items):
+                self._leave_out(self._with_failures(batch))
+            elif self._tail.only_joins and not (missing or unstacked):
                 self._complete(batch, batch.slices, batch.rows)
             else:
                 self._requeue(batch)
@@ -371,3 +409,7 @@ class PooledScheduler(Scheduler[PooledBatch]):
 
     def give_up(self, worker: Worker, position: int, error: Exception) -> None:
         self.fail(self._batch_at(position), error)
+
+
+def _missing(batch: PooledBatch) -> int:
+    return sum(len(part.missing) for part in batch.slices) if batch.survived else 0

@@ -17,10 +17,10 @@ from collections import deque
 from typing import Generic, TypeVar
 
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine.errors import FailedBatch
+from torchdata_ext._engine.ledger import NO_RECEIPT, LeftOut, Receipt
 from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE
 from torchdata_ext._engine.scheduling.feeds import RemoteFeed
-from torchdata_ext._engine.scheduling.interfaces import Outcome, SchedulerContext, TaskSource, Worker
+from torchdata_ext._engine.scheduling.interfaces import Handed, Outcome, SchedulerContext, TaskSource, Worker
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport import payloads, rows
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES, Buffer, Claim
@@ -38,7 +38,7 @@ class PendingBatch:
     claims: dict[int, Claim] = dataclasses.field(default_factory=dict)
     charge: int = 0  # bytes
     running: int = 0  # tasks
-    digest: int = 0
+    receipt: Receipt = NO_RECEIPT
 
 
 _Batch = TypeVar("_Batch", bound=PendingBatch)
@@ -138,7 +138,7 @@ class Scheduler(TaskSource, Generic[_Batch]):
                 break
             self._close(batch)
         if not (self.context.plan.in_order or self.done):
-            for batch in [one for one in self._open if isinstance(one.outcome, (Delivery, FailedBatch))]:
+            for batch in [one for one in self._open if isinstance(one.outcome, Handed)]:
                 self._close(batch)
         if not self.done and not self._open and self._exhausted():
             self.done = True
@@ -147,7 +147,7 @@ class Scheduler(TaskSource, Generic[_Batch]):
 
     def _close(self, batch: _Batch) -> None:
         self._open.remove(batch)
-        if isinstance(batch.outcome, (Delivery, FailedBatch)):
+        if isinstance(batch.outcome, Handed):
             self._published.append(batch.charge)
             self._publish(batch.outcome)
         else:
@@ -235,6 +235,10 @@ class Scheduler(TaskSource, Generic[_Batch]):
     def _receive_slice(self, batch: _Batch, part: BatchSlice, files: Files) -> BatchSlice:
         return part._replace(payload=self._receive(batch, part.payload, files))
 
+    def _leave_out(self, batch: _Batch) -> None:
+        batch.outcome, batch.claims = LeftOut(batch.index, batch.receipt), {}
+        self._charge(batch, batch.receipt.nbytes - batch.charge)
+
     def _complete(
         self, batch: _Batch, content: Payload | list[BatchSlice], in_rows: RowBuffer | None = None
     ) -> None:
@@ -243,14 +247,14 @@ class Scheduler(TaskSource, Generic[_Batch]):
         needed = {payload.buffer for payload in found} | ({in_rows.buffer} if in_rows else set())
         batch.claims = {number: claim for number, claim in batch.claims.items() if number in needed}
         held = sum(claim.buffer.size for claim in batch.claims.values()) + sum(len(p.stream) for p in found)
-        self._charge(batch, held - batch.charge)
+        self._charge(batch, held + batch.receipt.nbytes - batch.charge)
         self.context.prefetch.note_batch(held)
         nbytes = sum(payload.nbytes for payload in found)
         if isinstance(content, Payload):
             self.context.output.observe(content.extent)
         elif in_rows is not None:
             nbytes += rows.layout(in_rows.layout).row_bytes * sum(part.length for part in content)
-        batch.outcome = Delivery(content, in_rows, batch.claims, nbytes, batch.index, batch.digest)
+        batch.outcome = Delivery(content, in_rows, batch.claims, nbytes, batch.index, batch.receipt)
         if self.budget.cost(nbytes) > self.budget.limit:
             self.context.warn_once(
                 "oversize",

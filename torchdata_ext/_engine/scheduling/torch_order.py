@@ -29,7 +29,7 @@ class TorchScheduler(ReplicaScheduler):
         self._logged_bytes = 0
 
     def join(self, worker: Worker) -> m.TorchReplay | None:
-        replay = m.TorchReplay(self._log[worker.slot], self._digests[worker.slot])
+        replay = m.TorchReplay(self._log[worker.slot], self._received[worker.slot].digest or 0)
         return None if worker.slot in self._lost_for_good else replay
 
     def drain(self) -> None:
@@ -49,7 +49,7 @@ class TorchScheduler(ReplicaScheduler):
 
     def _all_given_out(self) -> bool:
         used_up = self.draining and not (self._spare or self._feed.groups)
-        return self._fed_out or used_up or not self._rotation
+        return self._fed_out or used_up or not self._turns
 
     def _open_one(self) -> ShardBatch | None:
         if self._all_given_out():
@@ -78,12 +78,12 @@ class TorchScheduler(ReplicaScheduler):
         elif self.cannot_replace is None:
             self.cannot_replace, self._log = CANNOT_REBUILD, [[] for _ in self._tasks]
 
-    def _drop(self, slot: int) -> None:
-        unused = [self._entries.pop(b.index) for b in self._open if b.slot == slot and b.outcome is None]
+    def _drop(self, shard: int) -> None:
+        unused = [self._entries.pop(b.index) for b in self._open if b.shard == shard and b.outcome is None]
         if unused:  # a replay must run the stream to its end too
-            self._remember(slot, unused[0])
+            self._remember(shard, unused[0])
         self._spare += unused
-        super()._drop(slot)
+        super()._drop(shard)
 
     def doing(self, position: int) -> str:
         return f"making its batch {position}"

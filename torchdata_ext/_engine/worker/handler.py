@@ -16,7 +16,7 @@ from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
 Answer = tuple[m.Result, Files]
 _Task = TypeVar("_Task")
-_Replay = TypeVar("_Replay")
+_Start = TypeVar("_Start")
 
 
 class Cancelled(BaseException):
@@ -37,14 +37,14 @@ class Host(Protocol):
     def dispatched(self) -> Iterator[Any]: ...
 
 
-class TaskHandler(abc.ABC, Generic[_Task, _Replay]):
+class TaskHandler(abc.ABC, Generic[_Task, _Start]):
     """Does the tasks of one kind of plan. A worker's loop owns one for its whole life."""
 
     meter: Meter
     state: StateWatch | None = None  # if the user's objects may carry state that a new worker would lack
 
     @abc.abstractmethod
-    def begin(self, epoch: Epoch, replay: _Replay) -> None: ...
+    def begin(self, epoch: Epoch, start: _Start) -> None: ...
 
     @abc.abstractmethod
     def run(self, task: _Task) -> Answer: ...

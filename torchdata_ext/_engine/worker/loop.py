@@ -162,7 +162,7 @@ class WorkerLoop:
         self._connection.begin_epoch()
         self._stats.begin(now)
         self._stateful = self._stateful or None
-        self.handler.begin(begin.epoch, begin.replay)
+        self.handler.begin(begin.epoch, begin.start)
         while set_epoch_calls.unrepeatable:
             self.warn("set_epoch", set_epoch_calls.unrepeatable.pop())
 

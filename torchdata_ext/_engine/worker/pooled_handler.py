@@ -4,7 +4,7 @@ import functools
 import pickle
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, cast
 
 from torchdata_ext._engine import messages as m
@@ -15,6 +15,7 @@ from torchdata_ext._plan import splitting
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._rng.generators import AnyGenerator
 from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._stages.failures import FAILED
 from torchdata_ext._stages.tail_runner import TailRunner
 from torchdata_ext._stages.user_state import StateWatch
 from torchdata_ext._transport import codec, delivery, items, payloads, rows
@@ -34,7 +35,7 @@ def _no_rows(row: int, sample: Any) -> None:
     return None
 
 
-class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
+class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
     """Runs a tail on whichever items it is sent, and holds nothing between tasks."""
 
     def __init__(self, host: Host, tail: Tail, setup: m.Setup) -> None:
@@ -48,7 +49,7 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
         self._last_stage = ["the source", *tail.flow()][-1]
         self._last_item_stage = tail.item_stages[-1].name if tail.item_stages else "the source"
 
-    def begin(self, epoch: Epoch, replay: m.Replay) -> None:
+    def begin(self, epoch: Epoch, start: bytes) -> None:
         self._halted = -1
         self._runner.begin(epoch)
 
@@ -76,17 +77,22 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
             raise
         except BaseException as error:
             return ExceptionWrapper.capture(error, self._host.name), []
+        finally:
+            failures = self._runner.take_failures()
+        if failures is not None and isinstance(result, m.Loaded):
+            result = result._replace(failures=failures)
         if isinstance(result, (m.Loaded, m.Finished)) and result.halted:
             self._halted = task.revision
         return result, files
 
-    def _samples(self, boxed: list[Any], position: int) -> Iterator[Any]:
-        return self._runner.samples(items.unbox_all(boxed), position, len(boxed))
+    def _samples(self, boxed: list[Any], position: int, others: Sequence[Any] = ()) -> Iterator[Any]:
+        return self._runner.samples(items.unbox_all(boxed), position, len(boxed), others or boxed)
 
     def _load_several(self, task: m.LoadSeveral) -> Answer:
         size, limits = self._tail.batch_size, (task.allowance, task.revision, False)
         # Boxed items are left to their own batch, since opening one can fail.
         in_one_go = items.all_ints(task.items) and self._runner.select(task.items[:1]) is None
+        in_one_go = in_one_go and not self._tail.replaces_within_batch
         samples = self._samples(task.items, task.batch * size) if in_one_go else None
         leaves: list[bytes] = []
         others: list[m.Result] = []
@@ -95,7 +101,8 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
             chunk, target = task.items[number * size : (number + 1) * size], RowBuffer(task.layout, buffer)
             load = m.Load(task.serial, task.batch + number, size, 0, chunk, target, None, False, *limits)
             result, files = self._attempt(load, samples)
-            part = result.content if isinstance(result, m.Loaded) and not result.halted else None
+            is_usual = isinstance(result, m.Loaded) and not (result.halted or result.failures)
+            part = cast(m.Loaded, result).content if is_usual else None
             if not isinstance(part, BatchSlice) or part.loose or part.payload.spans:
                 others.append(result)
                 break
@@ -116,7 +123,7 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
         base, grain, self._has_loaded = tail.start_of(task.batch, task.size), tail.grain, True
         not_counted = self._runner.scan.objects if task.finish else ()
         entries: list[Any] = []
-        loose, held, largest, halted = [], 0, 0, False
+        loose, missing, held, largest, halted = [], [], 0, 0, False
         check, write = host.check, _no_rows if target is None else target.write
         allowance = sys.maxsize if task.allowance is None else task.allowance
         check(base + task.start)
@@ -125,10 +132,16 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
             payload = Payload(pickle.dumps([[]] * len(task.items), 5), payloads.NO_BUFFER, [])
             part = BatchSlice(task.start, len(task.items), payload, frozenset())
             return m.Loaded(part, plain_bytes or 0, False, None), []
-        samples = samples or self._samples(task.items, base + task.start)
+        samples = samples or self._samples(task.items, base + task.start, task.others)
         for row in range(task.start, task.start + len(task.items)):
             check(base + row)
             sample = next(samples)
+            if sample is FAILED:
+                entries.append(None)
+                missing.append(row)
+                if halted and not task.whole and len(entries) % grain == 0:
+                    break
+                continue
             entry, size = write(row, sample), plain_bytes
             if entry is None:
                 entry, size = sample, None
@@ -149,7 +162,9 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
         per_sample = largest if halted else -(-held // len(entries))
         if task.finish and len(entries) == task.size:
             host.check(status.finishing(task.batch))
-            payload, files = self._send(self._runner.join(entries, task.batch), task.space)
+            if not (kept := _without(entries, missing)):
+                return m.Loaded(None, 0, False, None), []
+            payload, files = self._send(self._runner.join(kept, task.batch), task.space)
             return m.Loaded(payload, per_sample, halted or _is_over(payload, task), described), files
         if task.finish and (refusal := self._refuse_to_send(entries)):  # the budget has cut it short
             return refusal
@@ -163,7 +178,7 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
                 raise
             return m.Indivisible("its samples cannot be pickled"), []
         payload, files = host.buffers.place(packed, task.space)
-        part = BatchSlice(task.start, len(entries), payload, frozenset(loose))
+        part = BatchSlice(task.start, len(entries), payload, frozenset(loose), frozenset(missing))
         return m.Loaded(part, max(per_sample, -(-payload.extent // len(entries))), halted, described), files
 
     def _refuse_to_send(self, samples: list[Any]) -> Answer | None:
@@ -183,17 +198,18 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
         read: payloads.Read = buffers.read if self._tail.only_joins else lambda *at: buffers.read(*at).copy()
         entries = delivery.entries(task.slices, read)
         loose = {row for part in task.slices for row in part.loose}
+        missing = {row for part in task.slices for row in part.missing}
         if task.rows is None:
-            batch = self._runner.join(entries, task.batch)
+            batch = self._runner.join(_without(entries, missing), task.batch)
         else:
             target = buffers.rows_of(task.rows, len(entries))
             for row in sorted(loose):  # loaded before the layout was known
                 if (plain := target.write(row, entries[row])) is not None:
                     entries[row] = plain
                     loose.remove(row)
-            if loose:
-                samples = [e if row in loose else target.sample(row, e) for row, e in enumerate(entries)]
-                batch = self._runner.join(samples, task.batch)
+            if apart := loose | missing:
+                samples = [e if row in apart else target.sample(row, e) for row, e in enumerate(entries)]
+                batch = self._runner.join(_without(samples, missing), task.batch)
             elif self._tail.batch_stages:
                 collated = target.layout.batch(functools.partial(read, task.rows.buffer), entries)
                 batch = self._runner.transform(collated, task.batch)
@@ -202,6 +218,10 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, m.Replay]):
                 return m.Finished(BatchSlice(0, len(entries), payload, frozenset())), files
         payload, files = self._send(batch, task.space)
         return m.Finished(payload, _is_over(payload, task)), files
+
+
+def _without(samples: list[Any], missing: Collection[int]) -> list[Any]:
+    return [sample for row, sample in enumerate(samples) if row not in missing] if missing else samples
 
 
 def _is_over(payload: Payload, task: m.Load | m.Finish) -> bool:

@@ -8,6 +8,7 @@ from torchdata_ext._compat.pipes_compat import Raised
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import ExceptionWrapper
 from torchdata_ext._engine.head_groups import boxed_groups
+from torchdata_ext._engine.ledger import Place, Receipt
 from torchdata_ext._engine.replay import REPLAY_DIFFERS, DigestingIterator
 from torchdata_ext._engine.worker.handler import Answer, Cancelled, Host, TaskHandler, pack
 from torchdata_ext._plan import graph, pipes
@@ -23,7 +24,7 @@ _READ_ONCE = "A source that can be read only once cannot be replayed. It needs a
 _LOOK_EVERY = 64  # results, between looks at the size of shuffle buffers
 
 
-class StreamHandler(TaskHandler[m.Emit, m.Replay]):
+class StreamHandler(TaskHandler[m.Emit, dict[int, Place]]):
     """Runs a replica or a head. It makes each result before it is asked for it, and holds that one alone."""
 
     def __init__(self, host: Host, job: Branch | HeadProcess, setup: m.Setup) -> None:
@@ -37,14 +38,15 @@ class StreamHandler(TaskHandler[m.Emit, m.Replay]):
         self._source = DigestingIterator(iter(()))
         self._results: Iterator[Any] = self._source
         self._number = 0  # of the result that is held, or is made next
-        self._to_replay: tuple[Epoch, m.Replay] | None = None
+        self._to_replay: tuple[Epoch, Place] | None = None
         self._held: _Held | None = None
 
-    def begin(self, epoch: Epoch, replay: m.Replay) -> None:
+    def begin(self, epoch: Epoch, start: dict[int, Place]) -> None:
+        ((self._shard, replay),) = start.items()
         self._to_replay, self._number, self._held = (epoch, replay), replay.results, None
         self._open(epoch, replay)
 
-    def _open(self, epoch: Epoch, replay: m.Replay) -> None:
+    def _open(self, epoch: Epoch, replay: Place) -> None:
         self._results = self._source = DigestingIterator(self._runner.begin(epoch), replay.first)
         if (head := self._head) is not None:
             self._results = boxed_groups(self._source, head.group_size, head.drop_last, self._stage)
@@ -53,7 +55,7 @@ class StreamHandler(TaskHandler[m.Emit, m.Replay]):
         self._results = itertools.chain(list(itertools.islice(self._results, 1)), self._results)
         return self._source.first
 
-    def _replay(self, epoch: Epoch, replay: m.Replay) -> None:
+    def _replay(self, epoch: Epoch, replay: Place) -> None:
         if replay.first is not None and (found := self._peek()) != replay.first:
             self._runner.end(release=False)
             self._open(epoch, replay)
@@ -92,9 +94,12 @@ class StreamHandler(TaskHandler[m.Emit, m.Replay]):
                 raise RuntimeError(f"{self._stage} gave other items when it was replayed. {_READ_ONCE}")
             return m.Exhausted()
         if type(result) is Raised:
-            return m.Skipped(ExceptionWrapper.capture(result.take(), self._host.name), self._source.value)
+            return m.Skipped(
+                ExceptionWrapper.capture(result.take(), self._host.name),
+                Receipt(self._source.value, self._shard),
+            )
         if self._head is not None:
-            return result._replace(digest=self._source.value, first=self._source.first)
+            return result._replace(receipt=Receipt(self._source.value), first=self._source.first)
         return pack(result, self._stage, result)
 
     def run(self, task: m.Emit) -> Answer:
@@ -109,7 +114,7 @@ class StreamHandler(TaskHandler[m.Emit, m.Replay]):
         if not isinstance(held, codec.Packed):
             return held, []
         payload, files = self._host.buffers.place(held, task.space)
-        return m.Emitted(payload, self._source.value), files
+        return m.Emitted(payload, Receipt(self._source.value, self._shard)), files
 
     def end(self, release: bool) -> None:
         self._results = self._source = DigestingIterator(iter(()))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import CANNOT_REBUILD, ExceptionWrapper, WorkerError
+from torchdata_ext._engine.ledger import Receipt
 from torchdata_ext._engine.worker.handler import Answer, Host, TaskHandler, pack
 from torchdata_ext._plan.datasets import loads_many
 from torchdata_ext._plan.digest import digest
@@ -55,7 +56,7 @@ class TorchHandler(TaskHandler[m.Fetch, m.TorchReplay]):
         self._number = self._digest = self._seed = 0
         self._held: _Result | _Begun | m.Exhausted | None = None
 
-    def begin(self, epoch: Epoch, replay: m.TorchReplay) -> None:
+    def begin(self, epoch: Epoch, start: m.TorchReplay) -> None:
         fetcher, slot, base_seed, shared_seed = self._fetcher, self._setup.slot, *epoch.shared, *epoch.local
         if self._started:
             torch_compat.seed_pipes_as_torch(fetcher.dataset, shared_seed)
@@ -69,10 +70,10 @@ class TorchHandler(TaskHandler[m.Fetch, m.TorchReplay]):
         self._started, self._number, self._digest, self._held = True, 0, 0, None
         self._seed = seeding.mix(seeding.mix(base_seed, epoch.stream_number), slot)
         self.meter.reset()
-        for entry in replay.entries:
+        for entry in start.entries:
             close_all(self.run(m.Fetch(0, self._number, None, None, entry), not fetcher.persistent)[1])
             self._host.page.replayed += 1
-        self._diverged |= replay.digest != self._digest
+        self._diverged |= start.digest != self._digest
         if self._diverged:
             raise WorkerError(
                 f"A worker died, and its replacement made other batches of the same items. {CANNOT_REBUILD}"
@@ -138,9 +139,13 @@ class TorchHandler(TaskHandler[m.Fetch, m.TorchReplay]):
         self._digest = seeding.mix(self._digest, digest(batch))
         return pack(batch, self._stage, batch)
 
+    @property
+    def _receipt(self) -> Receipt:
+        return Receipt(self._digest, self._setup.slot)
+
     def _skipped(self, error: Exception) -> m.Skipped:
         where = f"{self._host.name}, in {self._stage}"
-        return m.Skipped(ExceptionWrapper.capture(error, where, as_torch=True), self._digest)
+        return m.Skipped(ExceptionWrapper.capture(error, where, as_torch=True), self._receipt)
 
     def _deliver(self, result: _Result, space: BufferRange | None) -> Answer:
         if isinstance(result, _Uncollated):
@@ -150,7 +155,7 @@ class TorchHandler(TaskHandler[m.Fetch, m.TorchReplay]):
         if isinstance(result, RowBatch):
             if (part := result.finish()) is not None:
                 self._digest = seeding.mix(self._digest, digest(result.values()))
-                return m.EmittedRows(part, result.layout, result.nbytes, self._digest), result.files
+                return m.EmittedRows(part, result.layout, result.nbytes, self._receipt), result.files
             try:
                 batch = self._fetcher.collate_fn(result.samples())
             except Exception as error:
@@ -159,7 +164,7 @@ class TorchHandler(TaskHandler[m.Fetch, m.TorchReplay]):
         if isinstance(result, m.Skipped):
             return result, []
         payload, files = self._host.buffers.place(result, space)
-        return m.Emitted(payload, self._digest), files
+        return m.Emitted(payload, self._receipt), files
 
 
 def _large_layout(sample: Any, count: int) -> tuple[bytes | None, int]:
