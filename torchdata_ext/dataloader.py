@@ -8,7 +8,7 @@ import torch.utils.data
 from torch.utils.data.graph_settings import apply_shuffle_settings
 
 from torchdata_ext._engine.consumer.engine import Engine
-from torchdata_ext._engine.settings import MODES, Settings
+from torchdata_ext._engine.settings import MODES, Settings, as_number
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._epochs import loader_settings
 from torchdata_ext._epochs.epochs import Progress
@@ -32,6 +32,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
     that ``between_epochs`` follows ``persistent_workers`` unless it is given: ``"release"`` with it, and
     without it ``"restart"``, where each epoch's workers see the dataset as it then is.
 
+    ``num_workers="auto"`` keeps to the fewest workers that feed the consumer. The attribute is then the most
+    that there can be.
+
     ``mode="torch"`` gives torch's batches bit for bit, epoch after epoch.
     """
 
@@ -42,7 +45,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Any] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -80,7 +83,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
             shuffle,
             sampler,
             batch_sampler,
-            num_workers,
+            as_number(num_workers),
             collate_fn,
             pin_memory,
             drop_last,
@@ -120,6 +123,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         return options
 
     def __settings(self) -> Settings:
+        if isinstance(self.num_workers, str):  # it was set after the loader was made
+            self.num_workers = as_number(self.num_workers)
         return loader_settings.checked(self, self.__options(), self.prefetch_factor)
 
     def __before_epoch(self) -> Settings:

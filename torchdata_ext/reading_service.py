@@ -39,6 +39,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
 
     Args:
         num_workers: Worker processes. By default, this rank's share of the CPUs. 0 loads in this process.
+            ``"auto"`` keeps to the fewest that feed the consumer.
         multiprocessing_context: ``"fork"``, ``"spawn"``, ``"forkserver"``, or None for Python's default.
         worker_prefetch_cnt: With ``main_prefetch_cnt``, sets ``prefetch_batches`` to what
             ``MultiProcessingReadingService`` would hold.
@@ -78,7 +79,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
 
     def __init__(
         self,
-        num_workers: int | None = None,
+        num_workers: int | Literal["auto"] | None = None,
         multiprocessing_context: Any = None,
         worker_prefetch_cnt: int | None = None,
         main_prefetch_cnt: int | None = None,
@@ -123,7 +124,8 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
             self.device = device
         self._options = {"num_shards": num_shards, "on_error": on_error, "max_errors": max_errors}
         checked = self._settings()
-        self.num_workers, self.multiprocessing_context = checked.num_workers, checked.multiprocessing_context
+        self.num_workers = "auto" if checked.auto_workers else checked.num_workers
+        self.multiprocessing_context = checked.multiprocessing_context
 
     def _settings(self) -> settings.Settings:
         given = {name: getattr(self, name) for name in settings.NAMES if name not in _KEPT_APART}
@@ -144,6 +146,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
                 _STOCK_PREFETCH if n is None else settings.count(n, k, 0) for k, n in counts.items()
             )
             checked.prefetch_batches = max(1, max(1, each) * checked.num_workers + main)
+            checked.prefetch_each = max(1, each)
         return checked
 
     # ---- ReadingServiceInterface

@@ -32,6 +32,7 @@ from torchdata_ext._engine.ledger import NO_RECEIPT, Place, Receipt
 from torchdata_ext._engine.stats import Usage
 from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.failures import Failures
+from torchdata_ext._system.resources import Memory
 from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
 from torchdata_ext._transport.payloads import BufferRange, Payload
 
@@ -44,6 +45,7 @@ class Setup(NamedTuple):
     slot: int
     workers: int
     name: str
+    reports_costs: bool = False  # each Reply has a ``TaskCost``
 
 
 class Attach(NamedTuple):
@@ -81,6 +83,7 @@ class End(NamedTuple):
     """Ends a worker's epoch."""
 
     release: bool
+    exits: bool = False  # it is not needed any more, and exits after its Ended
 
 
 class DispatchedItems(NamedTuple):
@@ -250,6 +253,14 @@ class StartFailed(NamedTuple):
     error: ExceptionWrapper
 
 
+class TaskCost(NamedTuple):
+    """What a task took, by which ``num_workers="auto"`` chooses the count."""
+
+    cpu_s: float
+    blocked_s: float  # neither on a CPU nor in line for one
+    memory: tuple[Memory, int] | None  # now and then: what the machine has, and this worker's own bytes
+
+
 class Reply(NamedTuple):
     """A task's result, with the worker's report on itself."""
 
@@ -259,6 +270,7 @@ class Reply(NamedTuple):
     memory: int = 0
     usage: Usage | None = None  # twice a second at most
     stateful: bool = False  # as in Ended; it comes at a stream's end too, since the worker may die first
+    cost: TaskCost | None = None
 
 
 class NeedItems(NamedTuple):

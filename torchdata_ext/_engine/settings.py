@@ -14,6 +14,7 @@ from torchdata_ext._system.sizes import parse_size
 MODES = ["auto", "pooled", "replicas", "torch"]
 _START_METHODS = [None, *multiprocessing.get_all_start_methods()]
 _MOST_SHARDS = 65_536
+_MOST_AUTO_WORKERS = 32  # unless there are more CPUs
 _AUTO_BUDGET_SHARE = 0.25
 _AUTO_GROWTH_SHARE = 0.5
 _LEAST_AUTO_GROWTH_BYTES = 512 << 20
@@ -32,6 +33,26 @@ def choice(value: object, name: str, allowed: Sequence[object]) -> None:
 
 def _is_auto(value: object) -> bool:
     return isinstance(value, str) and value.strip().lower() == "auto"
+
+
+class AutoWorkers(int):
+    """``num_workers="auto"`` as the number that code written for torch expects: the most that there can be.
+
+    Libraries that rebuild a loader from its attributes pass this on, so the new loader is automatic too.
+    """
+
+    def __new__(cls) -> "AutoWorkers":
+        return super().__new__(cls, max(_MOST_AUTO_WORKERS, resources.cpu_share()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AutoWorkers, ()
+
+
+def as_number(num_workers: Any) -> Any:
+    """Turn ``"auto"`` into its number, and refuse any other text more clearly than torch would."""
+    if isinstance(num_workers, str):
+        return AutoWorkers() if _is_auto(num_workers) else count(num_workers, "num_workers", 0, ", or 'auto'")
+    return num_workers
 
 
 @dataclasses.dataclass
@@ -58,10 +79,15 @@ class Settings:
     on_error: str = "raise"
     max_errors: int | None = 100
 
+    auto_workers: bool = dataclasses.field(init=False)  # then ``num_workers`` is the most that there can be
+    prefetch_each: int = dataclasses.field(init=False, default=0)  # of ``prefetch_batches``, for each worker
+
     def __post_init__(self) -> None:
         if self.num_workers is None:
             self.num_workers = resources.cpu_share()
-        self.num_workers = count(self.num_workers, "num_workers", 0, ", or None for one on each CPU")
+        workers = as_number(self.num_workers)
+        self.auto_workers = isinstance(workers, AutoWorkers)
+        self.num_workers = count(workers, "num_workers", 0, ", 'auto', or None for one on each CPU")
         if isinstance(self.multiprocessing_context, multiprocessing.context.BaseContext):
             self.multiprocessing_context = self.multiprocessing_context.get_start_method()
         choice(self.multiprocessing_context, "multiprocessing_context", _START_METHODS)
@@ -69,7 +95,7 @@ class Settings:
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise TypeError(f"{name}={getattr(self, name)!r} is not callable. Give a function, or None.")
         self.budget_bytes(0)
-        self.growth_limit_bytes(0, caches=False)
+        self.growth_limit_bytes(0, caches=False, workers=1)
         self.fixed_prefetch()
         choice(self.between_epochs, "between_epochs", ["release", "restart", "keep", "prefetch"])
         choice(self.mode, "mode", MODES)
@@ -108,11 +134,19 @@ class Settings:
 
     def for_plans(self) -> dict[str, Any]:
         """The arguments that a planner's ``Request`` takes as they are."""
-        return {name: getattr(self, name) for name in ("on_error", "max_errors", "num_shards")}
+        return {
+            name: getattr(self, name) for name in ("on_error", "max_errors", "num_shards", "auto_workers")
+        }
 
-    def fixed_prefetch(self) -> int | None:
-        depth = self.prefetch_batches
-        return None if _is_auto(depth) else count(depth, "prefetch_batches", 1, ", or 'auto'")
+    def fixed_prefetch(self, workers: int | None = None) -> int | None:
+        """``workers`` is the present count, where that changes."""
+        if _is_auto(self.prefetch_batches):
+            return None
+        absent = self.num_workers - workers if workers and self.auto_workers else 0
+        return max(
+            1,
+            count(self.prefetch_batches, "prefetch_batches", 1, ", or 'auto'") - absent * self.prefetch_each,
+        )
 
     def budget_bytes(self, free: float) -> int:
         """The budget for an epoch that starts with this much of ``free_memory``."""
@@ -120,14 +154,14 @@ class Settings:
             return max(1, int(free * _AUTO_BUDGET_SHARE))
         return parse_size(self.memory_budget, "memory_budget")
 
-    def growth_limit_bytes(self, free: float, caches: bool) -> int | None:
+    def growth_limit_bytes(self, free: float, caches: bool, workers: int) -> int | None:
         """By how much a worker may grow. A graph that keeps memory on purpose has no automatic limit."""
         if not _is_auto(self.worker_memory_limit):
             limit = self.worker_memory_limit
             return None if limit is None else parse_size(limit, "worker_memory_limit")
         if caches or self.between_epochs == "keep":
             return None
-        share = free * _AUTO_GROWTH_SHARE / max(1, self.num_workers)
+        share = free * _AUTO_GROWTH_SHARE / max(1, workers)
         return max(_LEAST_AUTO_GROWTH_BYTES, int(share))
 
 
@@ -136,4 +170,4 @@ def free_memory() -> float:
     return resources.memory().available / resources.local_ranks()
 
 
-NAMES = [field.name for field in dataclasses.fields(Settings)]
+NAMES = [field.name for field in dataclasses.fields(Settings) if field.init]

@@ -76,6 +76,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         plan = torch_loader.make_plan(loader, request, seed)
         self._watching = Engine(plan, settings, self._deferred, self.history)
         self._watching.sizer = self.engine.sizer if self.engine else None
+        self._watching.choice = self.engine.choice if self.engine else None
         return self._watching
 
     def start(self, loader: DataLoader, settings: Settings, last: LoaderPass | None) -> LoaderPass:
@@ -275,7 +276,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             return LoaderCheckpoint(
                 dataset=_signature(loader),
                 mode="torch" if settings.mode == "torch" else "auto",
-                workers=current.engine.plan.workers if current else loader.num_workers,
+                workers=current.engine.plan.workers if current else settings.num_workers,
                 seed=self._seed_at_start if current else self._seed,
                 random=self._sampler_draws(loader).save(current is not None, read),
                 initial_seed=self._reseeds.seed,

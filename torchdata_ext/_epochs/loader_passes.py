@@ -24,6 +24,7 @@ from torchdata_ext._plan import torch_loader
 from torchdata_ext._transport import items
 
 _READ_AHEAD = 16  # batches for each worker. With 32, tiny samples load 10% faster, but peak above torch
+_READ_AHEAD_IF_RESIZED = 2  # for each that there could be, so that the count of the moment decides nothing
 
 
 def torchs_read_ahead(loader: DataLoader) -> int:
@@ -82,9 +83,8 @@ class SampledPass(LoaderPass):
         self._whole = torch_loader.fetches_whole_batches(loader)
         # A sampler may draw when it ends, so its end is read no further ahead than torch would read it.
         self._end_ahead = torchs_read_ahead(loader)
-        self._ahead = max(
-            self._end_ahead, engine.settings.fixed_prefetch() or _READ_AHEAD * engine.plan.workers
-        )
+        each = _READ_AHEAD_IF_RESIZED if engine.plan.is_resized else _READ_AHEAD
+        self._ahead = max(self._end_ahead, engine.settings.fixed_prefetch() or each * engine.plan.workers)
         if torch_samplers.ends_unnoticed(torch_compat.index_sampler(loader)):
             self._end_ahead = self._ahead
         self._exhausted = False

@@ -48,10 +48,16 @@ def checked(loader: DataLoader, options: dict[str, Any], prefetch_factor: int | 
                 f"{prefetch_factor!r}, which sets the same limit for each worker. Give one of them."
             )
         settings.prefetch_batches = max(1, prefetch_factor * loader.num_workers)
+        settings.prefetch_each = prefetch_factor
     return settings
 
 
 def _refuse_what_torch_cannot_do(settings: Settings, persistent: bool) -> None:
+    if settings.auto_workers:
+        raise ValueError(
+            "num_workers='auto' conflicts with mode='torch', whose batches depend on the number of workers. "
+            "Give num_workers a number, or leave mode out; a stream then needs num_shards."
+        )
     if settings.hooks:
         raise ValueError("hooks=True conflicts with mode='torch', which calls no hooks. Give one of them.")
     if settings.on_error != "raise":

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from torchdata_ext._engine.settings import Settings
+from torchdata_ext._engine.settings import AutoWorkers, Settings
 from torchdata_ext._engine.stats import EpochCounters, Stats
 from torchdata_ext._epochs import ranks
 from torchdata_ext._epochs.graph_epochs import GraphEpochs
@@ -173,7 +173,8 @@ def _describe(loader: DataLoader) -> str:
         batcher = getattr(batcher, "batch_sampler", None)
     if batcher is not None and isinstance(batcher.batch_size, int):
         parts.append(f"batch_size={batcher.batch_size}")
-    return ", ".join([*parts, f"num_workers={loader.num_workers}"])
+    workers = "'auto'" if isinstance(loader.num_workers, AutoWorkers) else loader.num_workers
+    return ", ".join([*parts, f"num_workers={workers}"])
 
 
 def _forget_the_parents_loaders() -> None:

@@ -34,6 +34,7 @@ class Plan(abc.ABC):
     in_order: bool = True
     survives_errors: bool = False  # a batch's exception does not end the epoch
     num_shards: int | None = None
+    is_resized: bool = False  # the count changes as it runs, and ``workers`` is the most
 
     # Each kind sets these from its own fields.
     mode: str = dataclasses.field(init=False)
@@ -114,6 +115,7 @@ class PooledPlan(Plan):
     def _describe_workers(self) -> tuple[str, Sequence[str], str | None]:
         tail, remark = self.tail, _IN_ROWS if self.tail.stacks else None
         where = "{} workers, in turn" if tail.in_turn else "whichever of {} workers is free"
+        where = "whichever worker is free" if self.is_resized else where
         remark = _WHOLE.format(tail.whole_because) if tail.whole_because else remark
         return where.format(self.workers), tail.flow(), remark
 

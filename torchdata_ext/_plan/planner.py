@@ -27,6 +27,7 @@ class Request:
     on_error: str = "raise"
     max_errors: int | None = None
     num_shards: int | None = None
+    auto_workers: bool = False  # then ``workers`` is the most that there can be
 
     @property
     def resets(self) -> bool:
@@ -103,6 +104,20 @@ def make_plan(original: Pipe, request: Request) -> Plan:
         plan = _replicas(root, obstacle, request)
     plan.rank = rank
     plan.caches = any(pipes_compat.kind(pipe) == "cache" for pipe in graph.pipes(original))
+    return allow_resizing(plan, request)
+
+
+def allow_resizing(plan: Plan, request: Request) -> Plan:
+    """Under ``num_workers="auto"``, let the count change, unless the batches would change with it."""
+    if request.auto_workers and plan.workers > 1:
+        if not plan.interchangeable:
+            whole_because = plan.tail.whole_because if isinstance(plan, PooledPlan) else None
+            raise ValueError(
+                "num_workers='auto' cannot be used: the batches depend on the number of workers, because "
+                f"{whole_because or plan.reason}. Give num_shards, which makes them the same for any number, "
+                "or give num_workers a number."
+            )
+        plan.is_resized = True
     return plan
 
 

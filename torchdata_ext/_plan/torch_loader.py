@@ -16,7 +16,7 @@ from torchdata_ext._plan.datasets import Divided, loads_many
 from torchdata_ext._plan.parts import Branch, Rank, SamplerHead, TorchFetcher, WorkerSetup
 from torchdata_ext._plan.pipes import PerItem
 from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan, TorchPlan
-from torchdata_ext._plan.planner import Request
+from torchdata_ext._plan.planner import Request, allow_resizing
 from torchdata_ext._plan.tail import Stage, Tail
 
 _TYPICAL_BATCH = 32
@@ -84,7 +84,7 @@ def make_plan(loader: DataLoader, request: Request, base_seed: int) -> Plan:
     )
     plan.in_order = isinstance(loader.dataset, IterableDataset) or getattr(loader, "in_order", True)
     plan.survives_errors = True
-    return plan
+    return allow_resizing(plan, request)
 
 
 def _head(loader: DataLoader) -> SamplerHead:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import mmap
+import os
 import resource
+import threading
 import time
 from typing import NamedTuple
 
@@ -45,6 +47,26 @@ def _words(name: str) -> list[str]:
 
 def _field(name: str, words: list[str]) -> int:
     return int(words[words.index(name) + 1]) if name in words else 0
+
+
+class QueueGauge:
+    """Reads for how long this process's threads have been in line for a CPU, cheaply enough for each task."""
+
+    def __init__(self) -> None:
+        try:
+            self._main: int | None = os.open(f"{resources.PROC}/self/schedstat", os.O_RDONLY)
+        except OSError:
+            self._main = None
+
+    def read(self) -> float:
+        """Seconds, or 0 where the kernel does not count them."""
+        if self._main is None:
+            return 0.0
+        rows = [os.pread(self._main, 128, 0).decode().split()]
+        for thread in threading.enumerate():
+            if thread is not threading.main_thread():
+                rows.append(_words(f"self/task/{thread.native_id}/schedstat"))
+        return sum(int(row[1]) for row in rows if row) / 1e9
 
 
 class CopyGauge:

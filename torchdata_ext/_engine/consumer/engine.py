@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import os
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from torchdata_ext._engine.consumer.inline import InlineRunner
 from torchdata_ext._engine.consumer.parallel import ParallelRunner
 from torchdata_ext._engine.consumer.runner import NOT_STARTED, STOPPED, Runner
 from torchdata_ext._engine.consumer.uploader import Uploader
+from torchdata_ext._engine.coordinator.resizer import memory_room
 from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
 from torchdata_ext._engine.coordinator.thread import Experience
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
@@ -22,12 +24,14 @@ from torchdata_ext._engine.ledger import Ledger, LeftOut
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
+from torchdata_ext._engine.scheduling.worker_count import WorkerCount
 from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._engine.stats import EpochCounters, Stats
 from torchdata_ext._plan.object_scan import NotUserData
 from torchdata_ext._plan.plan import Plan, PooledPlan, TorchPlan
 from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.hooks import HookPolicy
+from torchdata_ext._system import resources
 from torchdata_ext._system.sizes import format_size
 
 _BRIEF_EPOCH_S = 2.0
@@ -51,6 +55,7 @@ class Engine(NotUserData):
         self._caller_roots, self._without_pooling = caller_roots, without_pooling
         self.current: EpochStart | None = None  # the latest epoch
         self.sizer: TaskSizer | None = None  # the latest workers', which the next ones start from
+        self.choice: WorkerCount | None = None  # likewise, under ``num_workers="auto"``
         self.is_last_stage = True  # no pipe of the caller's works on its batches, so it may move them
         self.uploads = False  # its batches are on the device already
         self._runner: Runner | None = None
@@ -167,7 +172,19 @@ class Engine(NotUserData):
             self.sizer = TaskSizer(self.plan.tail, self.plan.workers, self.settings.timeout is not None)
             self.sizer.learn_from(earlier or self.sizer)
         brief = any(last.complete and last.seconds < _BRIEF_EPOCH_S for last in self._history[-2:-1])
-        return Experience(self.sizer, brief)
+        self.choice = self._next_choice()
+        return Experience(self.sizer, brief, self.choice)
+
+    def _next_choice(self) -> WorkerCount | None:
+        """What the last workers have shown, within the memory that is free now."""
+        if not self.plan.is_resized:
+            return None
+        if self.choice is None or self.choice.most != self.plan.workers:
+            return WorkerCount(self.plan.workers, resources.cpu_share())
+        choice = self.choice.copy()
+        if choice.memory is not None:
+            choice.fit(memory_room(resources.memory(), choice.memory.each, resources.local_ranks()))
+        return choice
 
     def batches(self) -> Iterator[Any]:
         """The latest epoch's batches. Unlike a generator, this can still be asked after it has raised."""
@@ -265,10 +282,12 @@ class Engine(NotUserData):
         """The lines of ``explain()`` that follow the plan."""
         if not self.plan.workers:
             return ""
-        settings, depth = self.settings, self.settings.fixed_prefetch()
+        settings, choice = self.settings, self.plan.is_resized and (self.choice or self._next_choice())
+        depth = settings.fixed_prefetch(choice.count if choice else self.plan.workers)
+        workers = f"\n{textwrap.fill(choice.describe(), 100, subsequent_indent='  ')}" if choice else ""
         batches = f"{depth} batches" if depth else "the fewest batches that keep the consumer fed"
         budget = format_size(self.stats().memory_budget or settings.budget_bytes(free_memory()))
         between = settings.between_epochs
         if self.no_guess_because:
             between += f", but nothing is loaded early, because {self.no_guess_because}"
-        return f"\nIn flight: at most {budget} and {batches}.\nBetween epochs: {between}."
+        return f"{workers}\nIn flight: at most {budget} and {batches}.\nBetween epochs: {between}."

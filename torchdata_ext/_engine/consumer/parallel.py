@@ -59,7 +59,8 @@ class ParallelRunner(Runner):
 
     def _request(self, start: EpochStart, is_guess: bool) -> SharedEpoch:
         settings, scheduler, free = self._settings, self._scheduler, free_memory()
-        growth_limit = settings.growth_limit_bytes(free, self._plan.caches)
+        workers = scheduler.pool.wanted if settings.auto_workers else settings.num_workers
+        growth_limit = settings.growth_limit_bytes(free, self._plan.caches, workers)
         shared = SharedEpoch(start, settings.budget_bytes(free), growth_limit, is_guess=is_guess)
         if start.sampler is not None:
             start.sampler.wake = scheduler.waker.wake
@@ -109,6 +110,8 @@ class ParallelRunner(Runner):
             if self._settings.timeout is not None and ready.empty():
                 shared.waiting_since = shared.waiting_since or time.monotonic()
                 scheduler.waker.wake()
+            elif self._settings.auto_workers:
+                shared.waiting_since = started
             if type(entry := ready.get()) is Errand:
                 entry.run()
             elif entry is Signal.WARNING:

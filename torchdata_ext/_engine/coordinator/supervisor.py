@@ -4,6 +4,7 @@ import time
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
+from torchdata_ext._engine.coordinator.resizer import Resizer
 from torchdata_ext._engine.coordinator.shared_epoch import SharedEpoch, Signal
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import WorkerError
@@ -49,6 +50,12 @@ def retire_if_over(worker: WorkerHandle, shared: SharedEpoch, deferred: Deferred
             )
 
 
+def note_ended(worker: WorkerHandle, ended: m.Ended, shared: SharedEpoch) -> None:
+    worker.begun, shared.start.counters.parts[worker.pid] = False, ended.usage
+    if ended.error is not None and shared.release_error is None:
+        shared.release_error = ended.error.rebuild()
+
+
 def _restores_or_checks(start: dict[int, Place] | bytes) -> bool:
     """Whether a new worker gets its predecessor's state, or a replay that shows if that state mattered."""
     return (
@@ -66,8 +73,9 @@ class Supervisor:
         shared: SharedEpoch,
         settings: Settings,
         deferred: DeferredWarnings,
+        resizer: Resizer | None,
     ) -> None:
-        self._pool, self._scheduler, self._shared = pool, scheduler, shared
+        self._pool, self._scheduler, self._shared, self._resizer = pool, scheduler, shared, resizer
         self._plan, self._settings, self._deferred = scheduler.context.plan, settings, deferred
         self._counters = shared.start.counters
         self._deaths = self._replayed = 0
@@ -85,14 +93,14 @@ class Supervisor:
         if self._scheduler.done:
             return
         for worker in self._pool.all:
-            if worker.retiring and worker.alive and not worker.unanswered:
+            if worker.retiring and worker.alive and not (worker.unanswered or worker.leaving):
                 self._pool.dismiss([worker])
                 self._counters.restarts += 1
         self._pool.fill(self._mid_epoch, run_fork)
         self._mid_epoch = True
         self._under_way = self._under_way or all(worker.ready for worker in self._pool.living)
         for worker in self._pool.all if self._under_way else ():
-            if worker.ready and worker.alive and not worker.begun:
+            if worker.ready and worker.alive and not (worker.begun or worker.leaving):
                 self._begin(worker)
 
     def _begin(self, worker: WorkerHandle) -> None:
@@ -123,6 +131,11 @@ class Supervisor:
             if isinstance(message, m.Reply):
                 self._note_reply(worker, message)
                 self._source(worker).on_reply(worker, message, files)
+                if self._resizer is not None and message.cost is not None:
+                    self._resizer.note_cost(message, message.cost)
+                worker.has_answered = True
+            elif isinstance(message, m.Ended):
+                note_ended(worker, message, self._shared)
             elif isinstance(message, m.NeedItems):
                 self._scheduler.on_need(worker)
             elif isinstance(message, m.Ready):
@@ -145,7 +158,7 @@ class Supervisor:
             self._timeout_from = time.monotonic()
         if reply.usage is not None:
             self._counters.parts[worker.pid] = reply.usage
-        if self._plan.interchangeable and worker.role is Role.WORKER:
+        if self._plan.interchangeable and worker.role is Role.WORKER and not worker.leaving:
             retire_if_over(worker, self._shared, self._deferred)
 
     def _doing(self, worker: WorkerHandle) -> str:
@@ -155,7 +168,7 @@ class Supervisor:
 
     def _on_death(self, worker: WorkerHandle) -> None:
         scheduler, code = self._scheduler, self._pool.stop(worker)
-        if scheduler.done:
+        if scheduler.done or (worker.leaving and not worker.unanswered):
             return
         position, most = worker.status.position, self._settings.max_restarts
         # A pooled position means the same item in every worker; a replica's is within its own shard.

@@ -6,7 +6,7 @@ import time
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.coordinator.shared_epoch import Latch, SharedEpoch
-from torchdata_ext._engine.coordinator.supervisor import retire, retire_if_over
+from torchdata_ext._engine.coordinator.supervisor import note_ended, retire, retire_if_over
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.processes import exit_report
 from torchdata_ext._engine.processes.handle import WorkerHandle
@@ -46,7 +46,7 @@ class EpochTeardown:
                 ended, worker.begun = message, False
         if dead:
             code = self.pool.stop(worker)
-            if worker.ready and not self.closing.is_set:
+            if worker.ready and not (self.closing.is_set or worker.leaving):
                 self.deferred.warn(f"{worker.name} {exit_report.how(code)} between epochs. {_REPLACED}")
         return ended
 
@@ -67,10 +67,14 @@ class EpochTeardown:
             if not any(worker.begun for worker in pool.all):
                 break
             for worker, dead in pool.wait(self.waker, check_at - now):
-                if (ended := self.hear(worker, dead)) is not None and worker.alive:
+                if (ended := self.hear(worker, dead)) is not None and (worker.alive or worker.leaving):
                     self._on_ended(worker, ended, shared)
         shared.start.counters.restarts += sum(worker.retiring for worker in pool.living)
         pool.dismiss([worker for worker in pool.living if worker.retiring or between == "restart"])
+        pool.dismiss(
+            [worker for worker in pool.living if worker.leaving or worker in pool.workers[pool.wanted :]]
+        )
+        pool.forget_the_gone()
         for worker in pool.all if between == "restart" else ():
             worker.stateful = False  # the user has asked for new workers, so no state is missed
 
@@ -87,10 +91,8 @@ class EpochTeardown:
 
     def _on_ended(self, worker: WorkerHandle, ended: m.Ended, shared: SharedEpoch) -> None:
         counters, between = shared.start.counters, self.settings.between_epochs
-        counters.parts[worker.pid] = ended.usage
-        if ended.error is not None and shared.release_error is None:
-            shared.release_error = ended.error.rebuild()
-        if shared.is_guess:
+        note_ended(worker, ended, shared)
+        if shared.is_guess or worker.leaving:
             return
         growth = worker.growth.end_epoch(ended.memory)
         worker.stateful |= ended.stateful

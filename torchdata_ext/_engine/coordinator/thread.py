@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torchdata_ext._engine.coordinator.resizer import Resizer
 from torchdata_ext._engine.coordinator.shared_epoch import Errand, Latch, SharedEpoch, abandon
 from torchdata_ext._engine.coordinator.supervisor import Supervisor
 from torchdata_ext._engine.coordinator.teardown import EpochTeardown
@@ -29,11 +30,13 @@ from torchdata_ext._engine.scheduling.bundles import BundlingScheduler
 from torchdata_ext._engine.scheduling.dispatcher import Dispatcher
 from torchdata_ext._engine.scheduling.feeds import Feed, LocalFeed, RemoteFeed
 from torchdata_ext._engine.scheduling.interfaces import SchedulerContext
+from torchdata_ext._engine.scheduling.pooled import PooledScheduler
 from torchdata_ext._engine.scheduling.prefetch_depth import PrefetchDepth
 from torchdata_ext._engine.scheduling.replicas import ReplicaScheduler
 from torchdata_ext._engine.scheduling.scheduler import Scheduler
 from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
 from torchdata_ext._engine.scheduling.torch_order import TorchScheduler
+from torchdata_ext._engine.scheduling.worker_count import WorkerCount
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import EpochCounters, Usage
 from torchdata_ext._plan import graph
@@ -46,6 +49,7 @@ from torchdata_ext._transport.buffers import BufferPool
 
 _ERRAND_CHECK_S = 0.02
 _LONGEST_NAP_S = 0.005
+_PICKLED_AT_START = "the dataset holds a lock or queue, so it is pickled anew for each worker"
 _MOST_NAPS = 4  # in a row without news, so that workers which are stuck are not polled for ever
 
 
@@ -54,6 +58,7 @@ class Experience(NamedTuple):
 
     sizer: TaskSizer | None  # for a pooled plan
     brief: bool  # the last epoch was so short that one more fork would show in its time
+    choice: WorkerCount | None  # under ``num_workers="auto"``
 
 
 @dataclasses.dataclass
@@ -78,11 +83,16 @@ class SchedulerThread:
     ) -> None:
         self._plan, self._settings, self._deferred, self._pinned = plan, settings, deferred, pinned
         self._head = BranchRunner(plan.head.branch) if isinstance(plan.head, CheapHead) else None
+        self._choice, first = past.choice, past.choice.count if past.choice else None
         # It may fork, so no thread exists yet.
-        self.pool = WorkerPool(plan, settings.multiprocessing_context, not settings.keeps_workers, past.brief)
+        self.pool = WorkerPool(
+            plan, settings.multiprocessing_context, not settings.keeps_workers, past.brief, first
+        )
+        if self._choice is not None and not self.pool.can_add_later:
+            self.pool.wanted = self._choice.freeze(_PICKLED_AT_START)
         self.waker = Waker()
         self.buffers = BufferPool(self.waker.wake, self.pool.forget)
-        fixed, bridges = settings.fixed_prefetch(), settings.between_epochs == "prefetch"
+        fixed, bridges = settings.fixed_prefetch(plan.workers), settings.between_epochs == "prefetch"
         self.prefetch = PrefetchDepth(fixed, plan.workers, plan.batches_for_all_workers, bridges)
         self.in_flight = 0, 0  # bytes, batches
         self.requests: deque[SharedEpoch] = deque()
@@ -212,7 +222,10 @@ class SchedulerThread:
         """The event loop of one epoch."""
         scheduler, counters, naps = self._make_scheduler(shared), shared.start.counters, 0
         held.append(scheduler)
-        supervisor = Supervisor(self.pool, scheduler, shared, self._settings, self._deferred)
+        resizer = None
+        if self._choice is not None and isinstance(scheduler, PooledScheduler):
+            resizer = Resizer(self._choice, self.pool, scheduler, shared, self._settings)
+        supervisor = Supervisor(self.pool, scheduler, shared, self._settings, self._deferred, resizer)
         self.prefetch.begin_epoch()
         has_started = False
         if self._earlier is not None:
@@ -226,7 +239,10 @@ class SchedulerThread:
             if self._earlier is not None:
                 self._follow_earlier(self._earlier, scheduler, now)
             while shared.taken and not shared.stopped:
-                scheduler.on_taken(now, shared.taken.popleft())
+                scheduler.on_taken(now, waited_s := shared.taken.popleft())
+                if resizer is not None:
+                    resizer.note_taken(now, waited_s)
+            is_growing = resizer is not None and resizer.step(now)
             scheduler.advance(now)
             if scheduler.done and not scheduler.failed:
                 shared.is_loaded = True
@@ -246,7 +262,7 @@ class SchedulerThread:
             if shared.stopped and scheduler.done:
                 continue
             wakes = deadline, scheduler.wake_at, supervisor.watch_for_lost_locks(now)
-            wake_at = min(filter(None, wakes), default=None)
+            wake_at = now if is_growing else min(filter(None, wakes), default=None)
             if naps < _MOST_NAPS and (slack_s := scheduler.slack_s):
                 self._nap(slack_s)
                 wake_at, naps = now, naps + 1

@@ -21,13 +21,15 @@ _ORPHAN_EXIT_S = 10.0
 class WorkerHandle:
     """Starts one process, and holds its channel, status page and lifeline. The ``WorkerPool`` owns it."""
 
-    def __init__(self, launcher: Launcher, role: Role, slot: int, workers: int) -> None:
+    def __init__(self, launcher: Launcher, role: Role, slot: int, workers: int, reports_costs: bool) -> None:
         self.role, self.slot = role, slot
         self.alive = True
         self.exit_code: int | None = None
         self.ready = False  # it has started up
         self.begun = False  # it is in the current epoch
         self.retiring = False  # it gets no more tasks, and is replaced once it is idle
+        self.leaving = False  # it gets no more tasks, and exits by itself, since fewer workers will do
+        self.has_answered = False
         self.stateful = False  # the user's objects in it hold state from earlier epochs
         self.lacks_state = False  # it replaces such a worker
         self.unanswered = 0  # tasks
@@ -50,14 +52,16 @@ class WorkerHandle:
             page = theirs.enter_context(shm.create(status.BYTES))
             self.status = status.StatusPage.open(page)
             self.status.position = status.NOWHERE
-            self.channel.send(m.Setup(slot, workers, name), [page, far, *child.files])
+            self.channel.send(m.Setup(slot, workers, name, reports_costs), [page, far, *child.files])
             with contextlib.suppress(OSError):
                 self._pidfd = forks.private(io.FileIO(syscalls.pidfd_open(self.pid)))
             ours.pop_all()
 
     @property
     def available(self) -> bool:
-        return self.begun and not self.retiring and not (self.status.recalled and self.unanswered)
+        return self.begun and not (
+            self.retiring or self.leaving or (self.status.recalled and self.unanswered)
+        )
 
     @property
     def busy(self) -> bool:

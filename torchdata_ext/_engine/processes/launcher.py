@@ -118,6 +118,11 @@ class SpawnLauncher:
                     forks.private(saved.file)
             on_error.pop_all()
 
+    @property
+    def pickles_at_each_start(self) -> bool:
+        """Whether a later worker would get the user's objects as they are by then."""
+        return self._saved[Role.WORKER] is None
+
     def start(self, role: Role, sock: socket.socket) -> Child:
         saved = self._saved[role]
         job, shared = (None, saved.segments) if saved else (job_pickling.PickledAtStart(self._jobs[role]), [])

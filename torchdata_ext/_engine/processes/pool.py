@@ -9,15 +9,18 @@ from collections.abc import Callable
 from torchdata_ext._engine.errors import CANNOT_REBUILD, WorkerError
 from torchdata_ext._engine.processes.fork_server import ForkServerLost, Role
 from torchdata_ext._engine.processes.handle import WorkerHandle
-from torchdata_ext._engine.processes.launcher import ForkLauncher, make_launcher
+from torchdata_ext._engine.processes.launcher import ForkLauncher, SpawnLauncher, make_launcher
 from torchdata_ext._engine.processes.waker import Waker
 from torchdata_ext._plan.parts import HeadProcess
 from torchdata_ext._plan.plan import Plan, TorchPlan
+from torchdata_ext._system import resources
 
 STOP_GRACE_S = 5.0  # for a worker to finish its sample and run its finalizers, as under torch
 _FORK_SERVER_TRIES = 5
 _MOST_DIRECT = 8
 _ADVICE = "The system has probably run out of memory: lower num_workers or memory_budget."
+_NO_SERVER = "the process that forks them has died"
+_DESCRIPTORS_EACH = 16  # a worker takes three, and the buffers and the program need the rest
 _LONGEST_WAIT_S = 86_400.0  # poll takes a 32-bit count of milliseconds
 
 RunFork = Callable[[Callable[[], None]], bool]  # calls a function that forks, and says whether it did
@@ -26,8 +29,15 @@ RunFork = Callable[[Callable[[], None]], bool]  # calls a function that forks, a
 class WorkerPool:
     """A plan's workers, and its head process if it has one. The scheduler's thread owns it."""
 
-    def __init__(self, plan: Plan, method: str | None, for_one_epoch: bool, brief: bool) -> None:
-        """``brief`` says that the last epoch was too short to be worth a fork server in reserve."""
+    def __init__(
+        self, plan: Plan, method: str | None, for_one_epoch: bool, brief: bool, first: int | None
+    ) -> None:
+        """``brief`` says that the last epoch was too short to be worth a fork server in reserve.
+
+        ``first`` is the count to start with, if it may change later.
+        """
+        self.wanted = first or plan.workers  # the slots to keep filled
+        self._is_resized = first is not None
         self.workers: list[WorkerHandle] = []  # by slot; a replacement takes its predecessor's
         self.head: WorkerHandle | None = None
         self.may_have_lost_a_lock = False  # a worker has died or been killed
@@ -36,12 +46,12 @@ class WorkerPool:
         if isinstance(plan.head, HeadProcess):
             jobs[Role.HEAD] = plan.head
         # Workers that come from a server share more pages, which matters more if they are many or stay long.
-        direct = self._as_torch or (for_one_epoch and plan.workers <= _MOST_DIRECT)
-        self._launcher = make_launcher(jobs, method, (plan.workers + len(jobs) - 1) * direct)
+        direct = self._as_torch or (for_one_epoch and self.wanted <= _MOST_DIRECT)
+        self._launcher = make_launcher(jobs, method, (self.wanted + len(jobs) - 1) * direct)
         if direct and isinstance(self._launcher, ForkLauncher):
             try:
                 self.fill(False, lambda fork: False)
-                has_spares = plan.interchangeable and plan.workers > 1 and len(jobs) == 1
+                has_spares = plan.interchangeable and plan.workers > 1 and len(jobs) == 1 and not first
                 if not (self._as_torch or (brief and has_spares)):  # 5 MiB would put the peak above torch's
                     self._launcher.start_server()
             except BaseException:
@@ -79,19 +89,47 @@ class WorkerPool:
                 continue
             role, slot, old = vacancy
             with contextlib.suppress(ForkServerLost):
-                new = WorkerHandle(self._launcher, role, slot, self._plan.workers)
+                new = self._start(role, slot)
                 new.lacks_state = old is not None and (old.stateful or old.lacks_state)
                 if role is Role.HEAD:
                     self.head = new
                 else:
                     self.workers[slot : slot + 1] = [new]
 
+    def _start(self, role: Role, slot: int) -> WorkerHandle:
+        reports_costs = self._is_resized and role is Role.WORKER
+        return WorkerHandle(self._launcher, role, slot, self._plan.workers, reports_costs)
+
+    @property
+    def can_add_later(self) -> bool:
+        """Whether a worker that starts later gets the same data as the first ones."""
+        return not (isinstance(self._launcher, SpawnLauncher) and self._launcher.pickles_at_each_start)
+
+    def add(self) -> str | None:
+        """Start one more worker, or say why that cannot be done. The epoch can go on without it."""
+        if isinstance(self._launcher, ForkLauncher) and self._launcher.needs_server:
+            return _NO_SERVER
+        if (self.wanted + 1) * _DESCRIPTORS_EACH > resources.descriptor_limit():
+            return "more would need a higher `ulimit -n`"
+        try:
+            self.workers.append(self._start(Role.WORKER, self.wanted))
+        except ForkServerLost:
+            return _NO_SERVER
+        except OSError as error:
+            return f"the system refused to start another ({error})"
+        self.wanted += 1
+        return None
+
+    def forget_the_gone(self) -> None:
+        while len(self.workers) > self.wanted and not self.workers[-1].alive:
+            self.workers.pop()
+
     def _vacancy(self) -> tuple[Role, int, WorkerHandle | None] | None:
         """The role and slot of a process to start, and its predecessor."""
-        for worker in self.workers:
+        for worker in self.workers[: self.wanted]:
             if not worker.alive:
                 return Role.WORKER, worker.slot, worker
-        if len(self.workers) < self._plan.workers:
+        if len(self.workers) < self.wanted:
             return Role.WORKER, len(self.workers), None
         lacks_head = isinstance(self._plan.head, HeadProcess) and not (self.head and self.head.alive)
         return (Role.HEAD, 0, self.head) if lacks_head else None

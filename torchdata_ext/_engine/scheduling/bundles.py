@@ -74,6 +74,7 @@ class BundlingScheduler(PooledScheduler):
         size, loaded = self._tail.batch_size, len(result.leaves)
         self.context.prefetch.note_idle(reply.idle_s)
         batches = [cast(PendingLoad, self._tasks[worker.slot].popleft()).batch for _ in range(loaded)]
+        self.loaded += loaded
         if batches:
             self._sizer.observe(reply.busy_s, loaded * size, result.sample_bytes, False, None)
             self.context.prefetch.note_batch(batches[0].charge)

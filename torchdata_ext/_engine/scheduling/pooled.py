@@ -89,13 +89,17 @@ class PooledScheduler(Scheduler[PooledBatch]):
         self._tasks: list[deque[Pending | Recalled]] = [deque() for _ in range(context.plan.workers)]
         self._fed_out, self._revision, self._stragglers = False, 0, StragglerDetector()
         self._datasets = dict(datasets or {})
+        self.loaded = 0.0  # batches, counting parts of one
+
+    def set_workers(self, workers: int) -> None:
+        self._sizer.set_workers(workers)
 
     def join(self, worker: Worker) -> bytes:
         return self._datasets.get(worker.slot, b"")
 
     @property
     def slack_s(self) -> float:
-        queued = min(map(len, self._tasks))
+        queued = min(map(len, self._tasks[: len(self.context.workers)]), default=0)
         return self._sizer.task_s * queued / 3 if queued >= _DEEP_QUEUE else 0.0
 
     def _exhausted(self) -> bool:
@@ -285,6 +289,9 @@ class PooledScheduler(Scheduler[PooledBatch]):
 
     def _on_loaded(self, task: PendingLoad, result: m.Loaded, busy_s: float, files: Files) -> None:
         batch, content, sample_bytes = task.batch, result.content, result.sample_bytes
+        self.loaded += (content.length if isinstance(content, BatchSlice) else len(task.span)) / len(
+            batch.items
+        )
         if result.failures is not None:
             batch.survived[task.span.start] = result.failures
         if content is None:
@@ -361,7 +368,7 @@ class PooledScheduler(Scheduler[PooledBatch]):
 
     def _recall_from_stragglers(self) -> None:
         """Take back the tasks that are queued behind a slow sample."""
-        if self._tail.in_turn or len(self._tasks) < 2:
+        if self._tail.in_turn or len(self.context.workers) < 2:
             return
         for worker in self._stragglers.find(self.context.workers, self._tasks, self._now, self._sizer.task_s):
             first, *queued = queue = self._tasks[worker.slot]

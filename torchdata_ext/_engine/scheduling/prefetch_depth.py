@@ -24,14 +24,17 @@ class PrefetchDepth:
         self, fixed: int | None, workers: int, batches_for_all_workers: int, bridges: bool = False
     ) -> None:
         """With ``bridges``, the batches must last while the workers end one epoch and start the next."""
-        self._fixed, self._workers, self._bridges = fixed, workers, bridges
-        self._least = batches_for_all_workers + 1
-        self._most = max(2 * workers, 2 * self._least)
+        self._bridges = bridges
         self._cheap = 0  # the greatest depth that takes little memory
         self._for_small = self._learned = self._calm = 0
         self._patience_s, self._taken_at = _PATIENCE_S[0], 0.0
-        self._resize()
+        self.set_workers(fixed, workers, batches_for_all_workers)
         self.begin_epoch()
+
+    def set_workers(self, fixed: int | None, workers: int, batches_for_all_workers: int) -> None:
+        self._fixed, self._workers, self._least = fixed, workers, batches_for_all_workers + 1
+        self._most = max(2 * workers, 2 * self._least)
+        self._resize()
 
     def begin_epoch(self) -> None:
         self._taken = 0

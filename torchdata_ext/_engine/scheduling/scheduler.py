@@ -199,7 +199,7 @@ class Scheduler(TaskSource, Generic[_Batch]):
         """What a task may produce: what it was charged for, and its share of the bytes that are free."""
         if self._urgent(batch):
             return None
-        return expected + max(0, self.budget.free) // (self.context.plan.workers * DEEPEST_QUEUE)
+        return expected + max(0, self.budget.free) // (len(self.context.workers) * DEEPEST_QUEUE)
 
     def _charge(self, batch: _Batch, nbytes: int) -> None:
         batch.charge += nbytes

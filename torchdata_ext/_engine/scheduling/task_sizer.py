@@ -36,6 +36,9 @@ class TaskSizer:
         self._layout: bytes | None = None
         self._unconfirmed = -1  # samples that must still agree before the layout is used; -1 before the first
 
+    def set_workers(self, workers: int) -> None:
+        self._workers = workers
+
     def learn_from(self, earlier: TaskSizer) -> None:
         """Start from what was measured on an earlier epoch's workers."""
         if earlier.tail.flow() == self.tail.flow() and earlier.tail.batch_size == self.tail.batch_size:

@@ -17,6 +17,7 @@ from torchdata_ext._engine.errors import ExceptionWrapper
 from torchdata_ext._engine.worker import worker_signals
 from torchdata_ext._engine.worker.connection import WorkerConnection
 from torchdata_ext._engine.worker.handler import Cancelled, Host, TaskHandler
+from torchdata_ext._engine.worker.load_gauge import LoadGauge
 from torchdata_ext._engine.worker.pooled_handler import PooledHandler
 from torchdata_ext._engine.worker.stream_handler import StreamHandler
 from torchdata_ext._engine.worker.torch_handler import TorchHandler
@@ -110,6 +111,7 @@ class WorkerLoop:
             raise Cancelled
         self.handler = handler_for(job, self, setup)
         self._stats = WorkerStats(isinstance(job, HeadProcess), forked)
+        self._load = LoadGauge(reads_memory=not setup.slot) if setup.reports_costs else None
         inherited_pages.freeze()
 
     def check(self, position: int, cancellable: bool = True) -> None:
@@ -142,6 +144,8 @@ class WorkerLoop:
                 self._work(message)
             elif isinstance(message, m.End):
                 self._end(message.release)
+                if message.exits:
+                    return
 
     def _work(self, message: m.Begin | m.Task) -> None:
         self.page.phase, self.page.position = status.WORKING, status.NOWHERE
@@ -167,12 +171,15 @@ class WorkerLoop:
             self.warn("set_epoch", set_epoch_calls.unrepeatable.pop())
 
     def _answer(self, task: m.Task, started: float) -> None:
+        if self._load is not None:
+            self._load.start()
         result, files = self.handler.run(task)
         now = time.perf_counter()
         memory = self._stats.recent_memory(now)
+        cost = self._load.stop(now - started, memory) if self._load else None
         stateful = isinstance(result, m.Exhausted) and self._has_state()
         usage = self._stats.report_if_due(now, self.handler.meter)
-        reply, self._idle_s = m.Reply(result, now - started, self._idle_s, memory, usage, stateful), 0.0
+        reply, self._idle_s = m.Reply(result, now - started, self._idle_s, memory, usage, stateful, cost), 0.0
         self.page.position = status.NOWHERE
         self._connection.send(reply, files)
         close_all(files)
