@@ -80,7 +80,8 @@ def _run(case: Case) -> bool:
     path = " ".join(str(count) for count, _ in itertools.groupby(counts))
     print(
         f"{case.name:24} step {case.step_s * 1000:2.0f} ms: {counts[-1]:2} workers "
-        f"from batch {last_change:3}, mean wait {wait_s * 1000:5.2f} ms, {'met' if is_met else 'MISSED'} (counts: {path})"
+        f"from batch {last_change:3}, mean wait {wait_s * 1000:5.2f} ms, "
+        f"{'met' if is_met else 'MISSED'} (counts: {path})"
     )
     return is_met
 

@@ -147,7 +147,8 @@ def forget_old_epochs(history: list[EpochCounters]) -> None:
 
 def note_service(epochs: GraphEpochs) -> None:
     plan = epochs.engine.plan
-    for record in _records(epochs, lambda: (origin.find(epochs), f"DataLoader2, num_workers={plan.workers}")):
+    workers = "'auto'" if epochs.engine.settings.auto_workers else plan.workers
+    for record in _records(epochs, lambda: (origin.find(epochs), f"DataLoader2, num_workers={workers}")):
         record.mode, record.fixed_depth = plan.mode, epochs.engine.settings.fixed_prefetch()
 
 

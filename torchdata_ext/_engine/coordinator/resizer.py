@@ -92,9 +92,9 @@ class Resizer:
         if worker.begun and not worker.leaving:
             worker.leaving = True
             worker.send(m.End(self._settings.between_epochs != "keep", exits=True))
-        elif worker.leaving and worker.alive and not worker.begun:  # it is running its finalizers
-            if now > self._exits_due.setdefault(worker.pid, now + STOP_GRACE_S):
-                self._pool.stop(worker)
+        is_exiting = worker.leaving and worker.alive and not worker.begun
+        if is_exiting and now > self._exits_due.setdefault(worker.pid, now + STOP_GRACE_S):
+            self._pool.stop(worker)
 
     def _size_tasks(self, workers: int) -> None:
         context, self._sized_for = self._scheduler.context, workers

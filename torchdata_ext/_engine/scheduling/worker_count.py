@@ -3,7 +3,7 @@
 The *demand* is a batch's load time over the consumer's step: that many workers would be busy all the time.
 It is judged once for each *window* of measurements, all of which are taken at one count.
 
-The count grows only while the consumer waits and the workers are busy, and it is taken back if loading does
+The count grows only while the workers are busy and can hardly keep up, and it is taken back if loading does
 not get faster for it. It shrinks only after several windows in a row have had workers to spare. Each change
 that proves wrong makes the next of its kind wait four times as long, so the count comes to rest.
 """
@@ -20,7 +20,7 @@ from torchdata_ext._system.sizes import format_size
 
 _FIRST_COUNT = 2
 _MARGIN = 1.2  # workers for each that the demand keeps busy
-_SPARE_MARGIN = 1.45  # a count beyond this has workers to spare
+_LEAST_MARGIN, _SPARE_MARGIN = 1.05, 1.45  # between these, the count of a consumer that is fed stays
 _HAND_OVER_S = 0.0005  # a quicker step counts as this, since the loader's own work then sets the pace
 _STEPS = 32  # that the step time is the mean of
 
@@ -32,11 +32,11 @@ _BUSY_SHARE = 0.6  # of the workers' time, below which something else holds load
 _COMPUTING_SHARE = 0.85  # of a load, from which all of it counts as computing
 _CPU_TOLERANCE = 1.15
 
-_LEAST_GAIN = 0.25  # of what the added workers should have brought
-_TRIAL_WINDOWS = 2
+_CLEAR_GAIN, _LEAST_GAIN = 0.6, 0.25  # of what the added workers should have brought
+_TRIAL_WINDOWS = 4  # after which a gain that is not clear is judged
 _CALM_WINDOWS, _CALM_S = 4, 2.0
 _CALM_STARTS = 10  # the calm also lasts this many times as long as a worker takes to start
-_HOLD_S = 30.0
+_HOLD_S = 60.0
 _BACK_OFF, _LONGEST_BACK_OFF_S = 4, 1800.0
 
 
@@ -75,7 +75,6 @@ class _Trial(NamedTuple):
 
     workers: int  # before it
     rate: float  # batches a second at that count
-    rates: tuple[float, ...] = ()  # in each window since
 
 
 class WorkerCount:
@@ -91,6 +90,7 @@ class WorkerCount:
         self._ticked_at: float | None = None
         self._taken_at: float | None = None
         self._trial: _Trial | None = None
+        self._rates: tuple[float, ...] = ()  # batches a second, in the latest windows at this count
         self._is_frozen = False
         self._short_of = 0  # the count that the last window asked for, if that was more
         self._spare: tuple[int, float, int] = 0, 0.0, 0  # windows in a row, their seconds, their highest need
@@ -173,20 +173,20 @@ class WorkerCount:
         for_cpus = self.cpus / (1.0 if computing >= _COMPUTING_SHARE else max(computing, 1e-3))
         self.measured = f"A batch takes {_milliseconds(load_s)} to load, {computing:.0%} of it computing"
         self.measured += f", and a step takes {_milliseconds(step_s)}." if self._steps else "."
-        rate, asked_before, self._short_of = window.batches / window.seconds, self._short_of, 0
+        self._rates = (*self._rates, window.batches / window.seconds)[-_TRIAL_WINDOWS:]
+        rate, asked_before, self._short_of = sum(self._rates) / len(self._rates), self._short_of, 0
         if self._is_on_trial(now, rate, is_short=waits > _STARVED_SHARE and demand > self.count):
             return
         limit, limited_by = self._limit(now, for_cpus)
         wanted, reason = math.ceil(demand * _MARGIN), "that many keep the consumer fed"
-        if waits > _FED_SHARE and wanted > self.count:
-            if busy < _BUSY_SHARE * self.count:
-                demand = min(demand, 2 * busy / _MARGIN)
-                reason = "workers are idle while the consumer waits, so more would not help"
-            elif limit > self.count:
+        if waits > _FED_SHARE and busy < _BUSY_SHARE * min(self.count, demand):
+            demand = min(demand, 2 * busy / _MARGIN)  # so that those which stay are half idle
+            reason = "workers are idle while the consumer waits, so more would not help"
+        elif demand * (_MARGIN if waits > _FED_SHARE else _LEAST_MARGIN) > self.count:
+            if limit > self.count:
                 self._grow(min(wanted, limit, 2 * self.count), rate, asked_before)
                 return
-            else:
-                reason = limited_by
+            reason = limited_by
         is_over_cpus = self.count > max(1.0, for_cpus * _CPU_TOLERANCE, round(for_cpus))
         self.reason = self._for_cpus() if is_over_cpus else reason
         if is_over_cpus or math.ceil(demand * _SPARE_MARGIN) < self.count:
@@ -221,8 +221,8 @@ class WorkerCount:
         count = min(count, asked_before or count)
         if self._has_shrunk:
             self._calm_s, self._has_shrunk = _backed_off(self._calm_s), False
-        trial = _Trial(self.count, rate)
-        self._change(count, f"the consumer waited with {self.count}")
+        trial = _Trial(self.count, min(rate, _MARGIN * self._rates[-1]))  # the work may just have got slower
+        self._change(count, f"{self.count} could not keep up with the consumer")
         self._trial = trial
 
     def _is_on_trial(self, now: float, rate: float, is_short: bool) -> bool:
@@ -230,14 +230,13 @@ class WorkerCount:
         trial, self._trial = self._trial, None
         if trial is None or not is_short:
             return False
-        rates = (*trial.rates, rate)
-        gain = sum(rates) / len(rates) / trial.rate
-        if gain - 1 >= _LEAST_GAIN * (self.count / trial.workers - 1):
+        gain, is_over = rate / trial.rate, len(self._rates) == _TRIAL_WINDOWS
+        if gain - 1 >= (_LEAST_GAIN if is_over else _CLEAR_GAIN) * (self.count / trial.workers - 1):
             return False
-        if len(rates) < _TRIAL_WINDOWS:
-            self._trial = trial._replace(rates=rates)
+        if not is_over:
+            self._trial = trial
         else:
-            count = max(trial.workers, round(trial.workers * gain))
+            count = max(trial.workers, int(trial.workers * gain))
             self._hold(now, count, f"{self.count} were tried and loaded little or no faster")
         return True
 
@@ -256,7 +255,7 @@ class WorkerCount:
     def _change(self, count: int, reason: str) -> None:
         if (memory := self.memory) is not None:  # until the next reading
             self.memory = memory._replace(free=memory.free - (count - self.count) * memory.each)
-        self.count, self.reason, self._short_of = count, reason, 0
+        self.count, self.reason, self._short_of, self._rates = count, reason, 0, ()
         self._window, self._ticked_at, self._trial, self._spare = _Window(), None, None, (0, 0.0, 0)
 
     def describe(self) -> str:

@@ -1,0 +1,360 @@
+"""`num_workers="auto"` with real processes. A test waits for a count, and never for a time."""
+
+import copy
+import itertools
+import multiprocessing
+import os
+import pickle
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+from support import MIB, Log, assert_same, draws, indices, is_gone, keep_all, numbers, same, wait_until
+from torch.utils import data
+
+from torchdata_ext import DataLoader, MemoryAwareReadingService, WorkerError, from_dataset
+from torchdata_ext._engine.processes import pool
+from torchdata_ext._engine.scheduling import worker_count
+from torchdata_ext._system import resources
+
+ENDLESS = 20_000
+
+
+class Remote(data.Dataset):
+    """Its samples wait for as long as a file exists."""
+
+    def __init__(self, folder, count=ENDLESS, then=same):
+        self.switch, self.count, self.then, self.version = folder / "slow", count, then, 0
+        self.switch.touch()
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        if self.switch.exists():
+            time.sleep(0.01)
+        return {**draws(self.then(index)), "version": self.version}
+
+    def becomes_free(self):
+        self.switch.unlink()
+
+
+@pytest.fixture(autouse=True)
+def quick_decisions(monkeypatch):
+    """Other programs may make a growth look useless, and a test must not sit out the hold that follows."""
+    for name, value in {"_WINDOW_S": 0.03, "_CALM_S": 0.05, "_CALM_STARTS": 0, "_HOLD_S": 0.0}.items():
+        monkeypatch.setattr(worker_count, name, value)
+    monkeypatch.setattr(worker_count, "_BACK_OFF", 1)
+
+
+def count(loader):
+    return len(loader.stats().worker_pids)
+
+
+def until(condition, batches, step_s=0.0):
+    taken = []
+    while not condition():
+        taken.append(next(batches))
+        time.sleep(step_s)
+    return taken
+
+
+def grow(loader, batches):
+    return until(lambda: count(loader) >= 4, batches) + list(itertools.islice(batches, 8))
+
+
+def shrink(loader, dataset, batches):
+    dataset.becomes_free()
+    return until(lambda: count(loader) <= 2, batches, 0.005)
+
+
+def explained(loader):
+    return " ".join(loader.explain().split())
+
+
+def shuffled(dataset, workers, **arguments):
+    generator = torch.Generator().manual_seed(0)
+    return DataLoader(dataset, 4, True, num_workers=workers, generator=generator, **arguments)
+
+
+def test_a_loader_grows_and_shrinks_and_gives_the_batches_of_a_fixed_count(tmp_path):
+    loader = shuffled(dataset := Remote(tmp_path), "auto")
+    assert "Workers: 2, of at most" in explained(loader) and "nothing has been measured" in explained(loader)
+    taken = grow(loader, batches := iter(loader))
+    pids = loader.stats().worker_pids
+    assert "to load," in explained(loader) and "a step takes" in explained(loader)
+    taken += shrink(loader, dataset, batches)
+    assert all(map(is_gone, set(pids) - set(loader.stats().worker_pids)))
+    assert loader.stats().restarts == 0
+    assert_same(taken, list(itertools.islice(shuffled(dataset, 1), len(taken))))
+
+
+@pytest.mark.parametrize(
+    "head", [lambda pipe: pipe, lambda pipe: pipe.filter(keep_all)], ids=["cheap", "process"]
+)
+def test_a_graph_grows_and_shrinks_and_gives_the_batches_of_a_fixed_count(head, make_loader, tmp_path):
+    dataset = Remote(tmp_path)
+    pipe = head(numbers(ENDLESS).shuffle()).sharding_filter().map(dataset.__getitem__).batch(4).collate()
+    loader = make_loader(pipe, num_workers="auto")
+    taken = grow(loader, batches := iter(loader))
+    taken += shrink(loader, dataset, batches)
+    assert "whichever worker is free" in explained(loader) and "Workers: " in explained(loader)
+    assert_same(taken, list(itertools.islice(make_loader(pipe, num_workers=0), len(taken))))
+
+
+class Releases(Remote):
+    def release(self):
+        self.log(os.getpid())
+
+
+def test_a_worker_that_leaves_releases_and_reports_as_at_the_end_of_an_epoch(make_loader, tmp_path):
+    dataset = Releases(tmp_path, 8000)
+    dataset.log = Log(tmp_path / "log")
+    pipe = from_dataset(dataset).sharding_filter().probe("loaded").batch(4).collate()
+    loader = make_loader(pipe, num_workers="auto", hooks=True)
+    taken, pids = grow(loader, batches := iter(loader)), loader.stats().worker_pids
+    taken += shrink(loader, dataset, batches)
+    assert set(pids) - set(loader.stats().worker_pids) <= set(map(int, dataset.log.lines()))
+    assert indices([*taken, *batches]) == list(range(8000))
+    assert loader.stats().epochs[0].probes["loaded"].items == 8000
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"persistent_workers": True},
+        {"between_epochs": "prefetch"},
+        {"multiprocessing_context": "forkserver"},
+    ],
+    ids=lambda arguments: "-".join(map(str, arguments.values())),
+)
+def test_later_workers_see_the_dataset_of_the_first_and_the_next_epoch_starts_with_their_count(
+    arguments, tmp_path
+):
+    loader = shuffled(dataset := Remote(tmp_path), "auto", **arguments)
+    batches = iter(loader)
+    dataset.version = 1
+    assert not any(batch["version"].any() for batch in grow(loader, batches))
+    del batches
+    batches = iter(loader)
+    assert count(loader) > 2
+    assert next(batches)["version"].tolist() == [int(not loader._iterator)] * 4
+
+
+def test_the_count_is_learned_over_epochs_that_are_each_too_short_to_judge(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker_count, "_WINDOW_TAKES", 12)
+    loader = shuffled(Remote(tmp_path, 24), "auto")
+    while "Workers: 2," in explained(loader):
+        assert sorted(indices(loader)) == list(range(24))
+    assert len(loader.stats().epochs) > 2
+
+
+def test_a_dataset_that_is_pickled_for_each_worker_gets_a_count_that_is_chosen_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "cpu_share", lambda: 1)
+    dataset = Remote(tmp_path, 64)
+    dataset.lock = multiprocessing.get_context("forkserver").Lock()
+    loader = shuffled(dataset, "auto", multiprocessing_context="forkserver")
+    assert {count(loader) for _ in loader} == {1}
+    assert "chosen once" in explained(loader)
+
+
+class Computing(Remote):
+    def __getitem__(self, index):
+        done_at = time.thread_time() + 0.002
+        while time.thread_time() < done_at:
+            pass
+        return index
+
+
+def on_one_cpu(_):
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="it makes the workers share one CPU")
+def test_workers_that_stand_in_line_for_a_cpu_do_not_count_as_waiting(tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "cpu_share", lambda: 2)
+    loader = shuffled(Computing(tmp_path), "auto", worker_init_fn=on_one_cpu)
+    until(lambda: "the 2 CPUs" in explained(loader), batches := iter(loader))
+    assert {count(loader) for _ in itertools.islice(batches, 40)} == {2}
+
+
+def test_a_containers_memory_limit_caps_the_count_and_a_shortage_lowers_it(tmp_path, monkeypatch):
+    (used := tmp_path / "used").write_text(str(900 * MIB))
+
+    def use(mebibytes):
+        (tmp_path / "new").write_text(str(mebibytes * MIB))
+        (tmp_path / "new").replace(used)
+
+    monkeypatch.setattr(resources, "_memory_limits", lambda _: [(int(used.read_text()), 1000 * MIB)])
+    loader = shuffled(Remote(tmp_path), "auto")
+    until(lambda: "only 100.0 MiB is free" in explained(loader), batches := iter(loader))
+    assert count(loader) == 2
+    use(100)
+    grow(loader, batches)
+    use(1000)
+    until(lambda: count(loader) == 1, batches)
+    assert "is free" in explained(loader)
+
+
+def test_torchs_names_tell_of_the_most_workers_that_there_can_be(tmp_path):
+    log = Log(tmp_path / "log")
+
+    def init(number):
+        log(f"{number} {data.get_worker_info().id} {data.get_worker_info().num_workers}")
+
+    loader = shuffled(Remote(tmp_path), "auto", worker_init_fn=init, prefetch_factor=3)
+    assert isinstance(loader.num_workers, int) and loader.num_workers >= 32
+    assert "and 6 batches" in explained(loader)
+    grow(loader, batches := iter(loader))
+    wait_until(lambda: {f"{n} {n} {loader.num_workers}" for n in range(4)} <= set(log.lines()))
+    until(lambda: (stats := loader.stats()).prefetch_batches == 3 * len(stats.worker_pids) > 6, batches)
+    assert 0 < loader.stats().epochs[0].worker_busy <= 1
+
+
+def test_the_services_prefetch_counts_follow_the_workers(make_loader):
+    loader = make_loader(numbers(8).map(abs), num_workers="auto", worker_prefetch_cnt=3, main_prefetch_cnt=1)
+    assert list(loader) == list(range(8)) and loader.stats().prefetch_batches == 3 * count(loader) + 1
+
+
+def test_copies_and_rebuilt_loaders_are_automatic_too():
+    loader, later = (
+        DataLoader(range(8), 4, num_workers="auto", persistent_workers=True),
+        DataLoader(range(8), 4),
+    )
+    later.num_workers = "auto"
+    rebuilt = DataLoader(loader.dataset, 4, num_workers=loader.num_workers)
+    for one in (pickle.loads(pickle.dumps(loader)), copy.deepcopy(loader), rebuilt, later):
+        assert torch.cat(list(one)).tolist() == list(range(8)) and "Workers: 2, of" in one.explain()
+    service = pickle.loads(pickle.dumps(MemoryAwareReadingService("auto")))
+    service.initialize(numbers(8).map(abs))
+    assert service.num_workers == "auto" and "Workers: 2, of" in service.explain()
+
+
+def test_a_number_in_place_of_auto_starts_that_many_workers():
+    loader = DataLoader(range(8), 4, num_workers="auto", persistent_workers=True)
+    list(loader)
+    loader.num_workers = 3
+    assert len(list(loader)) == 2 and count(loader) == 3 and "Workers:" not in loader.explain()
+
+
+def test_a_checkpoint_is_plain_data_and_resumes_with_any_count(tmp_path):
+    loader = shuffled(dataset := Remote(tmp_path), "auto")
+    torch.save(loader.state_dict(), tmp_path / "first")
+    grow(loader, batches := iter(loader))
+    torch.save(loader.state_dict(), tmp_path / "later")
+    dataset.becomes_free()
+    rest = list(itertools.islice(batches, 5))
+    for workers in (0, "auto"):
+        other = shuffled(dataset, workers)
+        for name in ("first", "later"):
+            other.load_state_dict(torch.load(tmp_path / name, weights_only=True))
+        assert_same(list(itertools.islice(other, 5)), rest)
+
+
+def test_an_added_worker_that_dies_is_replaced(tmp_path):
+    loader = DataLoader(Remote(tmp_path), 4, num_workers="auto")
+    taken = grow(loader, batches := iter(loader))
+    os.kill(loader.stats().worker_pids[2], signal.SIGKILL)
+    with pytest.warns(UserWarning, match="Worker 2 .* It is replaced"):
+        taken += until(lambda: loader.stats().restarts, batches) + list(itertools.islice(batches, 40))
+    assert indices(taken) == list(range(4 * len(taken)))
+
+
+@pytest.mark.parametrize("refusal", ["fork server", "system"])
+def test_the_epoch_goes_on_when_no_worker_can_be_added(refusal, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise BlockingIOError(11, "Resource temporarily unavailable")
+
+    loader = DataLoader(Remote(tmp_path), 4, num_workers="auto")
+    monkeypatch.setattr(worker_count, "_WINDOW_S", 1e9)
+    batches = iter(loader)
+    if refusal == "system":
+        monkeypatch.setattr(pool, "WorkerHandle", refuse)
+    else:
+        others = [p for p in psutil.Process().children() if p.pid not in loader.stats().worker_pids]
+        max(others, key=lambda process: (process.create_time(), process.pid)).kill()
+    monkeypatch.setattr(worker_count, "_WINDOW_S", 0.03)
+    reason = "refused to start another" if refusal == "system" else "forks them has died"
+    taken = until(lambda: reason in explained(loader), batches) + list(itertools.islice(batches, 8))
+    assert count(loader) == 2 and indices(taken) == list(range(4 * len(taken)))
+
+
+class HangsOnDemand:
+    def __init__(self, path):
+        self.path = path
+
+    def __call__(self, index):
+        while index % 50 == 0 and self.path.exists():
+            time.sleep(0.05)
+        return index
+
+
+def test_a_timeout_ends_the_wait_for_a_sample_that_hangs(make_loader, tmp_path):
+    pipe = from_dataset(Remote(tmp_path, then=HangsOnDemand(tmp_path / "hang"))).batch(4).collate()
+    loader = make_loader(pipe, num_workers="auto", timeout=100)
+    grow(loader, batches := iter(loader))
+    loader.reading_service._epochs.engine.settings.timeout = 0.2  # only now, since the machine may be busy
+    (tmp_path / "hang").touch()
+    with pytest.raises(WorkerError, match="No batch came within"):
+        list(batches)
+    (tmp_path / "hang").unlink()
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        info = data.get_worker_info()
+        return map(draws, range(info.id, 24, info.num_workers))
+
+
+class Stateful(data.Dataset):
+    def __init__(self):
+        self.seen = []
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.seen.append(index)
+        return index
+
+    def collate(self, samples):
+        return list(self.seen)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(Stream(), num_workers="auto"),
+        lambda: DataLoader(range(8), num_workers="auto", mode="replicas"),
+        lambda: DataLoader(range(8), num_workers="auto", mode="torch"),
+        lambda: DataLoader(one := Stateful(), 2, num_workers="auto", collate_fn=one.collate),
+    ],
+    ids=["stream", "replicas", "torch", "in turn"],
+)
+def test_a_loader_whose_batches_depend_on_the_count_is_refused(make):
+    with pytest.raises(ValueError, match=r"num_workers='auto'.*depend on the number of workers.*num_shards"):
+        make()
+
+
+def test_a_graph_whose_batches_depend_on_the_count_is_refused(make_loader):
+    with pytest.raises(ValueError, match=r"num_workers='auto'.*filter.*num_shards"):
+        make_loader(numbers(8).sharding_filter().filter(keep_all), num_workers="auto")
+    with pytest.raises(ValueError, match=r"num_workers='auto'.*worker_init_fn.*num_shards"):
+        make_loader(numbers(8).sharding_filter(), num_workers="auto", worker_init_fn=lambda pipe, _: pipe)
+
+
+def test_a_graph_that_turns_out_to_need_replicas_is_refused_in_every_epoch(make_loader):
+    pipe = numbers(8).map(lambda n: (n for _ in "a")).filter(keep_all).sharding_filter().map(next)
+    loader = make_loader(pipe, num_workers="auto")
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"cannot be pickled.*num_shards"):
+            list(loader)
+
+
+@pytest.mark.parametrize("make", [lambda n: DataLoader([], num_workers=n), MemoryAwareReadingService])
+def test_another_text_is_refused_with_the_one_that_is_allowed(make):
+    with pytest.raises(ValueError, match=r"num_workers='many' is not valid.*'auto'"):
+        make("many")
