@@ -155,3 +155,12 @@ def test_two_ranks_divide_each_epoch_and_resume(tmp_path):
             assert_resumed(name, *runs[name])
         first, second = (indices(runs[name][0][:5]) for runs in ranks)
         assert len({*first, *second}) == 20
+
+
+def test_an_automatic_worker_count_stays_automatic():
+    loader = accelerate.Accelerator(cpu=True).prepare(DataLoader(Noisy(), 2, num_workers="auto"))
+    assert indices(batch["features"].tolist() for batch in loader) == list(range(len(Noisy())))
+    assert "Workers: " in loader.explain()
+    assert "Workers: " in accelerate.skip_first_batches(loader, 1).explain()
+    del loader
+    gc.collect()

@@ -286,3 +286,12 @@ class TestTwoRanks:
         pids = [pid for rank in ranks for seen in rank.values() for pid in seen["workers"]]
         assert len(pids) == 12
         wait_until(lambda: all(map(is_gone, pids)))
+
+
+def test_an_automatic_worker_count_trains_as_a_fixed_one_and_survives_a_rebuilt_loader():
+    from lightning.pytorch.utilities.data import _update_dataloader
+
+    automatic, fixed = (fit(shuffled(COUNT, workers, seed=0), max_epochs=2) for workers in ("auto", 1))
+    assert automatic.trained == fixed.trained and len(automatic.worker_pids) <= 2
+    rebuilt = _update_dataloader(shuffled(COUNT, "auto"), data.SequentialSampler(range(COUNT)))
+    assert "Workers: 2, of" in rebuilt.explain()

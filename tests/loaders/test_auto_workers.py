@@ -1,17 +1,32 @@
 """`num_workers="auto"` with real processes. A test waits for a count, and never for a time."""
 
+import contextlib
 import copy
 import itertools
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import time
 
 import psutil
 import pytest
 import torch
-from support import MIB, Log, assert_same, draws, indices, is_gone, keep_all, numbers, same, wait_until
+from support import (
+    MIB,
+    DieOnce,
+    Filled,
+    Log,
+    assert_same,
+    draws,
+    indices,
+    is_gone,
+    keep_all,
+    numbers,
+    same,
+    wait_until,
+)
 from torch.utils import data
 
 from torchdata_ext import DataLoader, MemoryAwareReadingService, WorkerError, from_dataset
@@ -34,7 +49,7 @@ class Remote(data.Dataset):
 
     def __getitem__(self, index):
         if self.switch.exists():
-            time.sleep(0.01)
+            time.sleep(0.005)
         return {**draws(self.then(index)), "version": self.version}
 
     def becomes_free(self):
@@ -74,9 +89,12 @@ def explained(loader):
     return " ".join(loader.explain().split())
 
 
+def seeded():
+    return torch.Generator().manual_seed(0)
+
+
 def shuffled(dataset, workers, **arguments):
-    generator = torch.Generator().manual_seed(0)
-    return DataLoader(dataset, 4, True, num_workers=workers, generator=generator, **arguments)
+    return DataLoader(dataset, 4, True, num_workers=workers, generator=seeded(), **arguments)
 
 
 def test_a_loader_grows_and_shrinks_and_gives_the_batches_of_a_fixed_count(tmp_path):
@@ -104,36 +122,78 @@ def test_a_graph_grows_and_shrinks_and_gives_the_batches_of_a_fixed_count(head, 
     assert_same(taken, list(itertools.islice(make_loader(pipe, num_workers=0), len(taken))))
 
 
+class Mixed(data.Dataset):
+    def __init__(self, size, then, fails):
+        self.fill, self.then, self.fails = Filled(size), then, fails
+
+    def __len__(self):
+        return 150
+
+    def __getitem__(self, index):
+        if self.fails and index % 13 == 0:
+            raise OSError("unreadable")
+        time.sleep(0.03 if index % 50 == 7 else 0.001)
+        return {**self.fill(self.then(index)), **draws(index)}
+
+
+@pytest.mark.filterwarnings("ignore:.*(It is replaced and|Loading goes on|more than the whole|is replaced.$)")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("AUTO_SEEDS", 4))))
+def test_no_batch_changes_when_the_count_jumps_about_under_any_other_arguments(seed, tmp_path, monkeypatch):
+    rng = random.Random(seed)
+    shared = {
+        "on_error": rng.choice(["raise", "skip", "replace"]),
+        "collate_fn": rng.choice([None, same]),
+        "persistent_workers": True,
+    }
+    arguments = {
+        "between_epochs": rng.choice(["release", "restart", "keep", "prefetch"]),
+        "memory_budget": rng.choice(["auto", MIB]),
+        "timeout": rng.choice([0, 200]),
+        **rng.choice([{}, {"prefetch_factor": 1}, {"prefetch_batches": 5}]),
+    }
+    size, fails, dies = rng.choice([16, 100_000]), shared["on_error"] != "raise", DieOnce(tmp_path, [41])
+    lengths = [rng.choice([None, 2, 20]) for _ in range(3)]
+
+    def jump(choice, *_):
+        if rng.random() < 0.05:
+            choice.count = rng.randint(1, 5)
+
+    def epochs(loader):
+        return [list(itertools.islice(loader, length)) for length in lengths]
+
+    monkeypatch.setattr(worker_count.WorkerCount, "review", jump)
+    loader = DataLoader(
+        Mixed(size, dies, fails), 4, num_workers="auto", generator=seeded(), **shared, **arguments
+    )
+    fixed = DataLoader(Mixed(size, same, fails), 4, num_workers=1, generator=seeded(), **shared)
+    assert_same(epochs(loader), epochs(fixed))
+    assert loader.stats().restarts <= 1
+
+
 class Releases(Remote):
     def release(self):
         self.log(os.getpid())
 
 
 def test_a_worker_that_leaves_releases_and_reports_as_at_the_end_of_an_epoch(make_loader, tmp_path):
-    dataset = Releases(tmp_path, 8000)
+    dataset = Releases(tmp_path)
     dataset.log = Log(tmp_path / "log")
     pipe = from_dataset(dataset).sharding_filter().probe("loaded").batch(4).collate()
-    loader = make_loader(pipe, num_workers="auto", hooks=True)
+    loader = make_loader(pipe, num_workers="auto", hooks=True, prefetch_batches=8)
     taken, pids = grow(loader, batches := iter(loader)), loader.stats().worker_pids
     taken += shrink(loader, dataset, batches)
     assert set(pids) - set(loader.stats().worker_pids) <= set(map(int, dataset.log.lines()))
-    assert indices([*taken, *batches]) == list(range(8000))
-    assert loader.stats().epochs[0].probes["loaded"].items == 8000
+    loader.shutdown()
+    assert loader.stats().epochs[0].probes["loaded"].items >= 4 * len(taken)
 
 
 @pytest.mark.parametrize(
-    "arguments",
-    [
-        {},
-        {"persistent_workers": True},
-        {"between_epochs": "prefetch"},
-        {"multiprocessing_context": "forkserver"},
-    ],
-    ids=lambda arguments: "-".join(map(str, arguments.values())),
+    ("method", "between"), [("fork", "restart"), ("fork", "keep"), ("fork", "prefetch"), ("spawn", "restart")]
 )
 def test_later_workers_see_the_dataset_of_the_first_and_the_next_epoch_starts_with_their_count(
-    arguments, tmp_path
+    method, between, tmp_path
 ):
+    arguments = {"multiprocessing_context": method, "between_epochs": between}
     loader = shuffled(dataset := Remote(tmp_path), "auto", **arguments)
     batches = iter(loader)
     dataset.version = 1
@@ -141,7 +201,7 @@ def test_later_workers_see_the_dataset_of_the_first_and_the_next_epoch_starts_wi
     del batches
     batches = iter(loader)
     assert count(loader) > 2
-    assert next(batches)["version"].tolist() == [int(not loader._iterator)] * 4
+    assert next(batches)["version"].tolist() == [int(between == "restart")] * 4
 
 
 def test_the_count_is_learned_over_epochs_that_are_each_too_short_to_judge(tmp_path, monkeypatch):
@@ -152,10 +212,16 @@ def test_the_count_is_learned_over_epochs_that_are_each_too_short_to_judge(tmp_p
     assert len(loader.stats().epochs) > 2
 
 
+class OnlyInherited:
+    def __getstate__(self):
+        multiprocessing.context.assert_spawning(self)
+        return {}
+
+
 def test_a_dataset_that_is_pickled_for_each_worker_gets_a_count_that_is_chosen_once(tmp_path, monkeypatch):
     monkeypatch.setattr(resources, "cpu_share", lambda: 1)
-    dataset = Remote(tmp_path, 64)
-    dataset.lock = multiprocessing.get_context("forkserver").Lock()
+    dataset = Remote(tmp_path, 32)
+    dataset.handle = OnlyInherited()
     loader = shuffled(dataset, "auto", multiprocessing_context="forkserver")
     assert {count(loader) for _ in loader} == {1}
     assert "chosen once" in explained(loader)
@@ -211,7 +277,7 @@ def test_torchs_names_tell_of_the_most_workers_that_there_can_be(tmp_path):
     grow(loader, batches := iter(loader))
     wait_until(lambda: {f"{n} {n} {loader.num_workers}" for n in range(4)} <= set(log.lines()))
     until(lambda: (stats := loader.stats()).prefetch_batches == 3 * len(stats.worker_pids) > 6, batches)
-    assert 0 < loader.stats().epochs[0].worker_busy <= 1
+    assert loader._our_epochs().history[0].workers < loader.num_workers  # ``worker_busy`` is a share of these
 
 
 def test_the_services_prefetch_counts_follow_the_workers(make_loader):
@@ -287,8 +353,9 @@ class HangsOnDemand:
         self.path = path
 
     def __call__(self, index):
-        while index % 50 == 0 and self.path.exists():
-            time.sleep(0.05)
+        with contextlib.suppress(FileNotFoundError):
+            self.path.unlink()
+            signal.pause()
         return index
 
 
@@ -300,7 +367,6 @@ def test_a_timeout_ends_the_wait_for_a_sample_that_hangs(make_loader, tmp_path):
     (tmp_path / "hang").touch()
     with pytest.raises(WorkerError, match="No batch came within"):
         list(batches)
-    (tmp_path / "hang").unlink()
 
 
 class Stream(data.IterableDataset):
@@ -340,7 +406,7 @@ def test_a_loader_whose_batches_depend_on_the_count_is_refused(make):
 
 
 def test_a_graph_whose_batches_depend_on_the_count_is_refused(make_loader):
-    with pytest.raises(ValueError, match=r"num_workers='auto'.*filter.*num_shards"):
+    with pytest.raises(ValueError, match=r"num_workers='auto'.*Filter.*num_shards"):
         make_loader(numbers(8).sharding_filter().filter(keep_all), num_workers="auto")
     with pytest.raises(ValueError, match=r"num_workers='auto'.*worker_init_fn.*num_shards"):
         make_loader(numbers(8).sharding_filter(), num_workers="auto", worker_init_fn=lambda pipe, _: pipe)

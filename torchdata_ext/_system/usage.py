@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import mmap
-import os
 import resource
 import threading
 import time
 from typing import NamedTuple
 
-from torchdata_ext._system import resources
+from torchdata_ext._system import resources, syscalls
 
 _PAGE_WALK_TIME_SHARE = 0.002
 _MIN_FAULTS_BETWEEN_WALKS = 4096
@@ -49,24 +48,21 @@ def _field(name: str, words: list[str]) -> int:
     return int(words[words.index(name) + 1]) if name in words else 0
 
 
-class QueueGauge:
-    """Reads for how long this process's threads have been in line for a CPU, cheaply enough for each task."""
+class CpuTimes(NamedTuple):
+    """What ``cpu_times()`` reads, for all of this process's threads."""
 
-    def __init__(self) -> None:
-        try:
-            self._main: int | None = os.open(f"{resources.PROC}/self/schedstat", os.O_RDONLY)
-        except OSError:
-            self._main = None
+    cpu_s: float  # with that of the children that it has waited for
+    queued_s: float  # ready to run, but waiting for a CPU; 0 where the kernel does not count it
+    waits: int  # how often a thread has given up its CPU
 
-    def read(self) -> float:
-        """Seconds, or 0 where the kernel does not count them."""
-        if self._main is None:
-            return 0.0
-        rows = [os.pread(self._main, 128, 0).decode().split()]
-        for thread in threading.enumerate():
-            if thread is not threading.main_thread():
-                rows.append(_words(f"self/task/{thread.native_id}/schedstat"))
-        return sum(int(row[1]) for row in rows if row) / 1e9
+
+def cpu_times() -> CpuTimes:
+    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+    # After a fork, Python may still have the parent's number for the main thread.
+    threads = {threading.get_native_id(), *(thread.native_id for thread in threading.enumerate())}
+    rows = [syscalls.read_line(f"{resources.PROC}/self/task/{n}/schedstat").split() for n in threads]
+    cpu_s = own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
+    return CpuTimes(cpu_s, sum(int(row[1]) for row in rows if row) / 1e9, own.ru_nvcsw)
 
 
 class CopyGauge:

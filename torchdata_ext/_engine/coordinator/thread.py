@@ -49,7 +49,7 @@ from torchdata_ext._transport.buffers import BufferPool
 
 _ERRAND_CHECK_S = 0.02
 _LONGEST_NAP_S = 0.005
-_PICKLED_AT_START = "the dataset holds a lock or queue, so it is pickled anew for each worker"
+_PICKLED_AT_START = "the dataset can be pickled only while a worker starts, and may have changed by then"
 _MOST_NAPS = 4  # in a row without news, so that workers which are stuck are not polled for ever
 
 

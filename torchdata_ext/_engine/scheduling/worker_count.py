@@ -91,6 +91,7 @@ class WorkerCount:
         self._taken_at: float | None = None
         self._trial: _Trial | None = None
         self._rates: tuple[float, ...] = ()  # batches a second, in the latest windows at this count
+        self._computing = 1.0  # the share of a load
         self._is_frozen = False
         self._short_of = 0  # the count that the last window asked for, if that was more
         self._spare: tuple[int, float, int] = 0, 0.0, 0  # windows in a row, their seconds, their highest need
@@ -169,7 +170,9 @@ class WorkerCount:
         waits = (window.waited_s + waiting_s * is_stalled) / window.seconds
         load_s, step_s = window.busy_s / window.batches, self._step_s()
         demand, busy = load_s / max(step_s, _HAND_OVER_S), window.busy_s / window.seconds
-        computing = window.cpu_s / max(window.cpu_s + window.blocked_s, 1e-9)
+        if measured_s := window.cpu_s + window.blocked_s:
+            self._computing = window.cpu_s / measured_s
+        computing = self._computing
         for_cpus = self.cpus / (1.0 if computing >= _COMPUTING_SHARE else max(computing, 1e-3))
         self.measured = f"A batch takes {_milliseconds(load_s)} to load, {computing:.0%} of it computing"
         self.measured += f", and a step takes {_milliseconds(step_s)}." if self._steps else "."
