@@ -163,8 +163,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         """Return the place after the last batch that was handed over, as plain data."""
         return self._state_at(lightning.progress())
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Make the next ``iter()`` go on from a state."""
+    def load_state_dict(self, state_dict: dict[str, Any] | list[dict[str, Any]]) -> None:
+        """Make the next ``iter()`` go on from a state, or from the list of all ranks' states."""
         self.__epochs.load(self, self.__settings(), state_dict)
 
     def shutdown(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from torchdata_ext._compat import dataloader2_compat, torchdata_compat
 from torchdata_ext._compat.dataloader2_compat import Seeding
 from torchdata_ext._engine.stats import Stats
-from torchdata_ext._epochs import checkpoint
+from torchdata_ext._epochs import checkpoint, ranks
 from torchdata_ext._integrations import lightning
 from torchdata_ext._plan import graph, planner
 from torchdata_ext.monitor._diagnosis import Diagnosis
@@ -98,14 +98,17 @@ class DataLoader2(dataloader2_compat.DataLoader2Base):
         body = {"service": saved and saved.decode("latin-1"), **self._seeding()._asdict()}
         return checkpoint.encode("DataLoader2", body)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Make the next ``iter()`` go on from a state. This loader's own graph is kept."""
-        if dataloader2_compat.is_stock_state(state_dict):
+    def load_state_dict(self, state_dict: dict[str, Any] | list[dict[str, Any]]) -> None:
+        """Make the next ``iter()`` go on from a state, or from all ranks' states. Its own graph is kept."""
+        every: list[bytes] = []
+        if isinstance(state_dict, dict) and dataloader2_compat.is_stock_state(state_dict):
             saved, seeding = self._read_stock_state(state_dict)
             if self.datapipe is None:
                 self._adopt(dataloader2_compat.graph_of_stock_state(state_dict))
         else:
-            state = checkpoint.decode("DataLoader2", state_dict)
+            states = checkpoint.decode_all("DataLoader2", state_dict)
+            state = states[ranks.own_of(len(states))]
+            every = [one["service"].encode("latin-1") for one in states if one["service"]]
             seeding = Seeding(*(state[name] for name in Seeding._fields))
             saved = state["service"] and state["service"].encode("latin-1")
         if self.datapipe is None:
@@ -118,7 +121,7 @@ class DataLoader2(dataloader2_compat.DataLoader2Base):
                 f"The state needs the reading service that saved it, not {type(service).__name__}."
             )
         if saved is not None and isinstance(service, MemoryAwareReadingService):
-            self._run_service_output(service.restore(datapipe, saved))
+            self._run_service_output(service.restore(datapipe, every or saved))
         else:
             self._run_graph(datapipe, saved)
         self._set_seeding(seeding)

@@ -186,13 +186,16 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
             state = self._epochs.save(lightning.progress())
         return json.dumps(checkpoint.encode(_KIND, state)).encode()
 
-    def restore(self, datapipe: Any, serialized_state: bytes) -> Any:
-        """As ``initialize``, but go on from a ``checkpoint``. A state that is refused changes nothing."""
-        state = checkpoint.decode(_KIND, serialized_state)
-        seeds = SeedChain(state["seeds"])
+    def restore(self, datapipe: Any, serialized_state: bytes | list[bytes]) -> Any:
+        """As ``initialize``, but go on from a ``checkpoint``, or from the list of all ranks' checkpoints.
+
+        A state that is refused changes nothing.
+        """
+        states = checkpoint.decode_all(_KIND, serialized_state)
+        seeds = SeedChain(states[0]["seeds"])
         epochs = GraphEpochs(datapipe, self._settings(), seeds)
-        if state["graph"] is not None:  # or it was saved before the loader had shown the service its graph
-            epochs.load(state)
+        if states[0]["graph"] is not None:  # or the loader had not yet shown the service its graph
+            epochs.load(states)
         self.finalize()
         self._epochs, self._seeds = epochs, seeds
         return epochs.output()

@@ -75,6 +75,9 @@ class FakeWorker:
         self.page.recalled = True
         return len(self.outbox) == 1
 
+    def warn(self, topic, text):
+        raise AssertionError(text)
+
     def check(self, position):
         """No epoch is cancelled here."""
 

@@ -26,6 +26,9 @@ _KINDS = {
     "iter.combining.MultiplexerIterDataPipe": "mux",
     "iter.combining.ZipperIterDataPipe": "zip",
     "iter.grouping.BatcherIterDataPipe": "batch",
+    "iter.grouping.UnBatcherIterDataPipe": "unbatch",
+    "iter.selecting.FilterIterDataPipe": "filter",
+    "iter.transform.callable.FlatMapperIterDataPipe": "flatmap",
     "iter.sharding.ShardingFilterIterDataPipe": "sharding_filter",
     "iter.utils.IterableWrapperIterDataPipe": "wrapper",
     "map.combinatorics.ShufflerIterDataPipe": "index_shuffle",
@@ -103,8 +106,15 @@ def map_function(mapper: Any) -> Callable[[Any], Any]:
     if mapper.input_col is None:
         return mapper.fn
     detached = object.__new__(type(mapper))
-    vars(detached).update(fn=mapper.fn, input_col=mapper.input_col, output_col=mapper.output_col)
+    vars(detached).update(fn=mapper.fn, input_col=mapper.input_col, output_col=vars(mapper).get("output_col"))
     return detached._apply_fn
+
+
+def flatmap_function(pipe: Any) -> Callable[[Any], Any]:
+    """What a ``flatmap`` or ``unbatch`` pipe makes of one item."""
+    if kind(pipe) == "unbatch":
+        return lambda item: list(pipe._dive(item, pipe.unbatch_level))
+    return map_function(pipe)
 
 
 def shards_in_groups(pipe: Any) -> bool:
@@ -116,13 +126,18 @@ def shuffled(shuffle: Any, items: Iterator[Any]) -> Iterator[Any]:
     """What a ``shuffle`` pipe makes of ``items``: the same order, in a third of the time."""
     if type(shuffle.buffer_size) is not int:
         return iter(shuffle)
+    return shuffle_pass(shuffle, items)[0]
+
+
+def shuffle_pass(shuffle: Any, items: Iterator[Any]) -> tuple[Iterator[Any], list[Any], random.Random]:
+    """Those items, and the buffer and the generator, which may be set before the first is taken."""
     shuffle.reset()
-    size, generator = shuffle.buffer_size, shuffle._rng
-    return _through_buffer(items, shuffle._buffer, size, generator) if shuffle._enabled else items
+    size, buffer, generator = int(shuffle.buffer_size), shuffle._buffer, shuffle._rng
+    return _through_buffer(items, buffer, size, generator) if shuffle._enabled else items, buffer, generator
 
 
 def _through_buffer(items: Iterator[Any], buffer: list[Any], size: int, rng: random.Random) -> Iterator[Any]:
-    buffer += itertools.islice(items, size)
+    buffer += itertools.islice(items, size - len(buffer))
     draw, bits = rng.getrandbits, size.bit_length()
     for item in items if len(buffer) == size else ():
         while (place := draw(bits)) >= size:  # as ``randint`` draws

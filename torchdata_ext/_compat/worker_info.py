@@ -26,6 +26,22 @@ def set_for_this_thread(info: Any) -> None:
     _thread.info = info
 
 
+class InForce:
+    """``with`` this, ``get_worker_info()`` gives ``info`` in this thread. One shard owns it."""
+
+    def __init__(self, info: Any, whole_process: bool) -> None:
+        _route_worker_info(_answer)
+        self._info, self._whole_process = info, whole_process
+
+    def __enter__(self) -> None:
+        self._outer, _thread.info = getattr(_thread, "info", _UNSET), self._info
+        if self._whole_process:  # for the threads that the shard starts
+            _worker._worker_info = self._info
+
+    def __exit__(self, *_: object) -> None:
+        _thread.info = self._outer
+
+
 def iterate(dataset: Any, info: Any) -> Iterator[Any]:
     """The dataset's items, made with ``info`` in force for it alone."""
     _route_worker_info(_answer)

@@ -56,8 +56,9 @@ class Place(NamedTuple):
     first: int | None = None  # for a head: the digest of its first item
 
     def after(self, receipt: Receipt) -> Place:
-        results, snapshot = self.results + (not receipt.ended), receipt.snapshot or self.snapshot
-        return Place(results, receipt.digest, snapshot, receipt.ended, self.first)
+        if receipt.ended:
+            return Place(self.results, receipt.digest, receipt.snapshot, True, self.first)
+        return Place(self.results + 1, receipt.digest, receipt.snapshot or self.snapshot, False, self.first)
 
 
 class Record(NamedTuple):
@@ -69,6 +70,11 @@ class Record(NamedTuple):
     places: Mapping[int, Place] = {}  # by shard; a head is shard 0
     datasets: Mapping[int, bytes] = {}  # by worker
     failures: Failures = Failures()
+
+    @property
+    def lacks_places(self) -> bool:
+        """Whether it is known only how many batches the streams have given together."""
+        return self.batches > 0 and not self.places
 
 
 _START = Record()
@@ -94,11 +100,6 @@ class Ledger:
     def head_place(self) -> Place:
         return self.start.places.get(0, _NOWHERE)._replace(results=self.skipped, digest=self.start.digest)
 
-    @property
-    def lacks_places(self) -> bool:
-        """Whether it is known only how many batches the streams have given together."""
-        return self.start.batches > 0 and not self.start.places
-
     def after(self, batches: int) -> Record | None:
         return next((one for one in (*self._recent.copy(), self.start) if one.batches == batches), None)
 
@@ -122,6 +123,19 @@ class Ledger:
             oldest = (self.now.batches if self.used is None else self.used) - self._kept
             while self._recent[0].batches < oldest:
                 self._recent.popleft()
+
+    def amend(self, snapshots: Mapping[int, Snapshot], datasets: Mapping[int, bytes]) -> None:
+        """Add states that were taken just after the latest batch."""
+        now = self.now
+        fresh = {n: now.places.get(n, _NOWHERE)._replace(snapshot=one) for n, one in snapshots.items()}
+        self.now = now._replace(places={**now.places, **fresh}, datasets={**now.datasets, **datasets})
+        self._recent[-1] = self.now
+
+    def carried(self) -> Record:
+        """How the next epoch starts, if it has the same objects: with the states that this one has left."""
+        ends = {shard: at.snapshot for shard, at in self.now.places.items() if at.ended and at.snapshot}
+        places = {shard: Place(snapshot=Snapshot(0, 0, one.data)) for shard, one in ends.items()}
+        return Record(places=places, datasets=self.now.datasets)
 
     def start_replay(self) -> None:
         self.now = Record(digest=0)

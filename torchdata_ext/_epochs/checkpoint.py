@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and its envelope of kind, version and checksum. docs/resume.md lists the fields.
+"""What a checkpoint holds, and its envelope of kind, version and checksum. docs/formats.md lists the fields.
 
 The names of the fields below are the stored format. Those with a default may be missing from a stored state.
 """
@@ -15,7 +15,7 @@ from torchdata_ext._epochs.sampler_draws import SavedDraws
 
 State = dict[str, Any]  # JSON
 
-VERSION = 1
+VERSION = 2
 _FIX = "Load another checkpoint, or start without the loader's state."
 
 
@@ -28,6 +28,11 @@ class Position:
     batches: int = 0  # handed over in order
     digest: int | None = None  # what a replay of those must give
     unchecked: bool = True  # the epoch began in a run that saved no digest
+    left_out: int = 0  # a graph's batches whose samples all failed
+    failures: list[Any] | None = None  # their number, and the first of them
+    streams: dict[str, list[Any]] | None = None  # each shard's place, if a replay of ``batches`` is not meant
+    datasets: dict[str, str] | None = None  # the state of each worker's map-style dataset
+    redealt: bool = False  # its shards were on other ranks before, so ``batches`` is only their average
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -38,6 +43,9 @@ class LoaderPosition(Position):
     sampler_epoch: int | None = None
     first: int | None = None  # a fingerprint of the sampler's first entry
     sampler: list[int] | None = None  # how many entries were read, and their digest
+    sampler_state: list[Any] | None = (
+        None  # its class, a number of entries, their digest, and its state there
+    )
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -58,6 +66,11 @@ class Checkpoint:
     epoch: int  # the unfinished one, or else the next
     count: dict[str, int] | None = None  # the other fields of an ``EpochCount``
     position: Position | None  # None between epochs
+    shards: int | None = None
+    rank: list[int] | None = None  # the one that saved it, and the world size
+    carried: dict[str, Any] | None = (
+        None  # between epochs: the ``streams`` and ``datasets`` that the last has left
+    )
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -71,6 +84,7 @@ class LoaderCheckpoint(Checkpoint):
     initial_seed: int | None = None
     reseeded: bool = False
     trainer_epoch: int | None = None  # the number that Accelerate gives to ``set_epoch``
+    sampler_state: str | None = None  # between epochs
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -117,11 +131,18 @@ def decode(kind: str, state: object) -> State:
     if type(version) is int and version > VERSION:
         raise ValueError(
             f"The state has format version {version}, which is newer than this release's {VERSION}. "
-            "Run: pip install --upgrade torchdata-ext"
+            "Upgrade torchdata_ext to open it."
         )
     if state.get("checksum") != checksum:
         raise ValueError(f"The state is damaged: its checksum does not match. {_FIX}")
     return state
+
+
+def decode_all(kind: str, given: object) -> list[State]:
+    """As ``decode``, for one state or for a list of those of all ranks."""
+    return [
+        decode(kind, state) for state in (given if isinstance(given, (list, tuple)) and given else [given])
+    ]
 
 
 def require_same(what: str, saved: list[str], present: list[str]) -> None:

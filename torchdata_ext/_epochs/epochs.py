@@ -14,11 +14,14 @@ from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.ledger import Ledger, Record
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.stats import EpochCounters
+from torchdata_ext._epochs import checkpoint, places, ranks
 from torchdata_ext._epochs.checkpoint import Checkpoint, Position, State
+from torchdata_ext._plan.parts import Rank
 from torchdata_ext._stages.epoch import Epoch
 
 _P = TypeVar("_P", bound=Position)
 _C = TypeVar("_C", bound=Checkpoint)
+_NOT_CARRIED = "The dataset starts without its saved state, because that is from {}."
 
 
 class Progress(NamedTuple):
@@ -64,9 +67,9 @@ class Pass(Iterator[Any], Generic[_P]):
 
     is_replayed = True  # a resumed run makes the earlier batches again, and checks them against a digest
 
-    def __init__(self, engine: Engine, position: _P) -> None:
+    def __init__(self, engine: Engine, position: _P, ledger: Ledger | None = None) -> None:
         self.engine, self.position, self.ended = engine, position, False
-        self.ledger = Ledger(Record(position.batches, position.digest))
+        self.ledger = ledger or Ledger()
         self.batches: Iterator[Any] = iter(())
 
     def begin(self, epoch: Epoch, sampler: SamplerFeed | None = None) -> None:
@@ -86,14 +89,26 @@ class Pass(Iterator[Any], Generic[_P]):
         except StopIteration:
             self.ended = True
             raise
-        self.position.batches += 1
+        self.ledger.used = self.position.batches = self.position.batches + 1
         return batch
 
     def saved_position(self, unused_batches: int) -> _P:
         batches = max(0, self.position.batches - (unused_batches if self.engine.plan.in_order else 0))
-        record = self.ledger.after(batches)
-        digest = record.digest if record and self.is_replayed else None
-        return dataclasses.replace(self.position, batches=batches, digest=digest)
+        if not unused_batches:
+            self.engine.take_states()
+        return self._position_at(batches, self.ledger.after(batches))
+
+    def _position_at(self, batches: int, record: Record | None) -> _P:
+        """Without a record, a resumed run replays the epoch unchecked."""
+        plan, known = self.engine.plan, record or Record()
+        shards = plan.shards if record and plan.num_shards and not record.lacks_places else None
+        failures = [known.failures.total, known.failures.first] if known.failures.total else None
+        own: State = {
+            "digest": known.digest if self.is_replayed else None,
+            "left_out": known.left_out,
+            "failures": failures,
+        }
+        return dataclasses.replace(self.position, batches=batches, **own, **places.stored(known, shards))
 
 
 class Epochs(Generic[_P, _C]):
@@ -113,6 +128,36 @@ class Epochs(Generic[_P, _C]):
         self._count.peeks += self._current is not None and self._current.only_peeked
         self._count.epoch += 1
 
+    def _keeps_objects(self, engine: Engine) -> bool:
+        """Whether the next epoch has the same copies of the user's objects, as this one leaves them."""
+        return engine.settings.keeps_workers or not engine.plan.workers
+
+    def _carried(self) -> Record:
+        last = self._current
+        return last.ledger.carried() if last and self._keeps_objects(last.engine) else Record()
+
+    def _ledger_for(self, position: _P, engine: Engine) -> Ledger:
+        """For the epoch that starts now."""
+        saved, plan = self.pending, engine.plan
+        if saved is None:
+            return Ledger(self._carried() if engine.running or not plan.workers else Record())
+        if saved.position is not None:
+            start = places.record_at(position)
+        else:
+            start = places.record_of(**saved.carried) if saved.carried else Record()
+            is_dealt = plan.num_shards is not None and plan.rank.total == (ranks.current() or Rank()).total
+            is_own = saved.rank == list(ranks.current() or Rank())
+            if saved.carried and not (is_own or (is_dealt and set(plan.shards) <= start.places.keys())):
+                self._deferred.warn(
+                    _NOT_CARRIED.format("another rank. Load each rank's own state, or their list")
+                )
+                start = Record()
+        by_worker = start.datasets or (start.places and plan.head is None and plan.num_shards is None)
+        if by_worker and max(1, saved.workers) != max(1, plan.workers):
+            self._deferred.warn(_NOT_CARRIED.format(f"num_workers={saved.workers}. Resume with as many"))
+            start = start._replace(datasets={}, places=start.places if saved.position else {})
+        return Ledger(start, is_resumed=bool(saved.position or start.places or start.datasets))
+
     def _unfinished(self, progress: Progress) -> Pass[_P] | None:
         current = self._current
         return None if current is None or current.ended or progress.epoch_is_over else current
@@ -124,7 +169,20 @@ class Epochs(Generic[_P, _C]):
         current, count = self._unfinished(progress), dataclasses.asdict(self._count)
         epoch = count.pop("epoch") + (current is None)
         position = current and current.saved_position(progress.unused_batches)
-        return dataclasses.asdict(make(epoch=epoch, count=count, position=position))
+        if current is None and self._current is not None:
+            self._current.engine.take_states()
+        carried = {} if current else places.stored(self._carried())
+        common = {
+            "rank": list(ranks.current() or Rank()),
+            "carried": carried if any(carried.values()) else None,
+        }
+        return dataclasses.asdict(make(epoch=epoch, count=count, position=position, **common))
+
+    @staticmethod
+    def _require_same_shards(saved: _C, num_shards: int | None) -> None:
+        if saved.shards != num_shards:
+            problem = checkpoint.other_value("num_shards", saved.shards, num_shards)
+            raise ValueError(f"{problem} Resume with the saved value, or start without the loader's state.")
 
     def _load(self, saved: _C, conflict: str | None) -> None:
         """Have the next epoch start from ``saved``. ``conflict`` says why its batches would be others."""

@@ -12,11 +12,12 @@ from torchdata_ext._compat.torchdata_compat import SeedGenerator
 from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.consumer.runner import NOT_STARTED
-from torchdata_ext._engine.ledger import Ledger
+from torchdata_ext._engine.deferred_warnings import DeferredWarnings
+from torchdata_ext._engine.ledger import Ledger, Record
 from torchdata_ext._engine.replay import CheckedReplay
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Usage
-from torchdata_ext._epochs import checkpoint, ranks
+from torchdata_ext._epochs import checkpoint, places, ranks
 from torchdata_ext._epochs.checkpoint import GraphCheckpoint, GraphPosition, State
 from torchdata_ext._epochs.epochs import Epochs, Pass, Progress
 from torchdata_ext._epochs.seed_chain import SeedChain
@@ -28,6 +29,7 @@ from torchdata_ext._plan.plan import PooledPlan
 from torchdata_ext._plan.planner import GraphPlanner
 from torchdata_ext._plan.signature import passes_on, signature
 from torchdata_ext._stages.branch_runner import BranchRunner
+from torchdata_ext._stages.epoch import Epoch
 
 _CANNOT_POOL = "the items before the sharding point cannot be pickled"
 
@@ -133,7 +135,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         length, request = len(self._caller.root), self._planner.request
         if (rank := request.rank).total > 1 and self.engine.settings.even_ranks and self._one_to_one:
             # A filter gives out items from the first rank on, so the last has the fewest.
-            for number in range(0 if self._own_shares else rank.total - 1, rank.total):
+            for number in range(0 if self._own_shares or request.num_shards else rank.total - 1, rank.total):
                 other = dataclasses.replace(request, rank=rank._replace(number=number))
                 length = min(length, planner.make_plan(self._planner.root, other).length())
         return length
@@ -144,25 +146,23 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         engine = self.engine
         self._end(engine.finish_last)
         devices.require(engine.settings.device)
-        if engine.settings.distributed and ranks.current() is None:
-            raise RuntimeError(
-                "distributed=True needs a process group. Call torch.distributed.init_process_group() before "
-                "iterating, or pass distributed=False."
-            )
+        if engine.settings.distributed:
+            ranks.require_group()
         self._shard()
         if reset_fn is not None:
             self._replan(chained=True)
         position, self._has_started = self._next_position(generator), False
         self._count_epoch()
-        current = GraphPass(engine, position)
+        current = GraphPass(engine, position, self._ledger_for(position, engine))
+        if not self._one_to_one:  # all is replayed through the caller's pipes
+            current.ledger = Ledger(Record(position.batches, position.digest))
         current.one_to_one, current.begin_early = self._one_to_one, weakref.WeakMethod(self._begin_early)
         self._current, self.pending = current, None
         lengths = self._agree(position, generator)
         epoch = self._count.numbered(engine.settings.hooks, position.shared, position.local)
         epoch = epoch._replace(reset_fn=reset_fn, offset=position.offset, unchecked=position.unchecked)
         epoch = engine.with_hooks(epoch)
-        if position.ranks > 1:  # so that any rank's checkpoint serves all
-            epoch = epoch.on_rank(position.rank)
+        epoch = self._on_this_rank(epoch)
         self._caller.prepare(epoch)
         self._caller_is_running = True
         # If the caller's pipes make other batches of the engine's, a resumed epoch replays through them.
@@ -171,7 +171,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         if not self._one_to_one:
             batches = CheckedReplay(batches, current.ledger, self._deferred)
         if lengths is not None and self._ranks is not None and None in lengths:
-            batches = ranks.PolledSteps(batches, self._ranks, counters)
+            batches = ranks.PolledSteps(batches, self._ranks, counters, warns=self._shards() is not None)
         elif lengths is not None:
             own, done = lengths[self._planner.request.rank.number], position.batches
             batches = ranks.CountedSteps(batches, own - done, min(lengths) - done, counters)
@@ -183,7 +183,19 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
             engine.settings.hooks, local if self._undivided else shared, local
         )
         epoch = epoch._replace(reset_fn=engine.current.epoch.reset_fn if engine.current else None)
-        engine.begin_early(epoch.on_rank(engine.plan.rank.number) if engine.plan.rank.total > 1 else epoch)
+        engine.begin_early(self._on_this_rank(epoch))
+
+    def _on_this_rank(self, epoch: Epoch) -> Epoch:
+        """So that any rank's checkpoint serves all. A shard has the same seeds on whichever rank it runs."""
+        plan = self.engine.plan
+        if self._shards() is not None:
+            return epoch.on_rank(0)
+        return epoch.on_rank(plan.rank.number) if plan.rank.total > 1 else epoch
+
+    def _shards(self) -> range | None:
+        """Those that this rank is dealt. An earlier service that has given it a share deals none."""
+        plan = self.engine.plan
+        return plan.shards if plan.num_shards and plan.rank == self._planner.request.rank else None
 
     def _next_position(self, generator: SeedGenerator) -> GraphPosition:
         (number, total), saved = self.engine.plan.rank, self.pending.position if self.pending else None
@@ -191,11 +203,16 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
             shared, local = self.seeds.draw(generator, *self._seed_counts)
             shared = local if self._undivided else shared
             return GraphPosition(shared=shared, local=local, ranks=total, rank=number, unchecked=False)
-        if saved.ranks != total:
-            saved = dataclasses.replace(saved, offset=self._items_used(saved), batches=0, digest=None)
+        position = self._for_this_rank(saved, self._deferred)
         self.seeds.resume(generator)
-        digest = saved.digest if saved.rank == number else None
-        return dataclasses.replace(saved, ranks=total, rank=number, digest=digest)
+        return dataclasses.replace(position)
+
+    def _for_this_rank(self, saved: GraphPosition, deferred: DeferredWarnings) -> GraphPosition:
+        rank = self.engine.plan.rank
+        if saved.ranks != rank.total and self._shards() is None:
+            anew = {"batches": 0, "left_out": 0, "digest": None, "streams": None, "datasets": None}
+            saved = dataclasses.replace(saved, offset=self._items_used(saved), **anew)  # type: ignore[arg-type]
+        return places.for_rank(saved, rank, self._shards(), deferred)
 
     def _items_used(self, saved: GraphPosition) -> int:
         """How many of the head's items all the ranks of a saved run have used."""
@@ -208,7 +225,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
                 f"{checkpoint.other_value('world size', saved.ranks, plan.rank.total)} Only a pooled plan "
                 "with one sharding_filter() resumes with another in mid-epoch."
             )
-        return saved.offset + saved.batches * plan.tail.batch_size * saved.ranks
+        return saved.offset + (saved.batches + saved.left_out) * plan.tail.batch_size * saved.ranks
 
     def _agree(self, position: GraphPosition, generator: SeedGenerator) -> Sequence[Any] | None:
         """Take the first rank's seeds. If the ranks are to end together, return each one's length or None."""
@@ -218,15 +235,12 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         self._ranks = self._ranks or ranks.Ranks()
         even, length = settings.distributed and settings.even_ranks and not self._synced, None
         with contextlib.suppress(TypeError, NotImplementedError):
-            length = plan.length(position.offset) if even and self._one_to_one else None
+            is_known = self._one_to_one and settings.on_error == "raise" and plan.num_shards is None
+            length = plan.length(position.offset) if even and is_known else None
         place = self._count.epoch, position.offset, position.batches if even else 0
         gathered = self._ranks.gather(((position.shared, position.local, self.seeds.state), place, length))
-        seeds, places, lengths = zip(*gathered, strict=True)
-        if any(other != places[0] for other in places):
-            where = "; ".join(f"rank {r}: epoch {p[0]}, batch {p[2]}" for r, p in enumerate(places))
-            raise RuntimeError(
-                f"The ranks stand at different places ({where}). Load one state on all of them."
-            )
+        seeds, stands, lengths = zip(*gathered, strict=True)
+        ranks.require_same_place(stands)
         position.shared, position.local, self.seeds.state = seeds[0]
         torchdata_compat.set_generator_state(generator, seeds[0][2])
         return lengths if even else None
@@ -265,20 +279,32 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
     def save(self, progress: Progress) -> State:
         plan, seeds = self.engine.plan, self.seeds.saved()
         own: State = {"graph": self._signature, "mode": plan.mode, "workers": plan.workers, "seeds": seeds}
+        own["shards"] = plan.num_shards
         return self._save(progress, functools.partial(GraphCheckpoint, **own))
 
-    def load(self, state: State) -> None:
-        saved = checkpoint.from_fields(GraphCheckpoint, GraphPosition, state)
-        checkpoint.require_same("graph", saved.graph, self._signature)
+    def load(self, states: list[State]) -> None:
+        """``states`` has one, or one for each rank."""
+        every = [checkpoint.from_fields(GraphCheckpoint, GraphPosition, state) for state in states]
+        for saved in every:
+            checkpoint.require_same("graph", saved.graph, self._signature)
+            self._require_same_shards(saved, self.engine.plan.num_shards)
+        saved = places.one_of(every)
+        self.seeds.state = saved.seeds
+        self._shard()
+        if saved.position and saved.shards and (ranks.current() or not self._by_rank):
+            self._for_this_rank(saved.position, DeferredWarnings())  # it raises now rather than later
         may_change = self.engine.settings.mode == "auto" and isinstance(self.engine.plan, PooledPlan)
         if saved.mode == "replicas" and may_change:
             self._replan(obstacle="the run that is resumed used replicas")
         plan, conflict = self.engine.plan, None
         if saved.mode != plan.mode:
             conflict = checkpoint.other_value("mode", saved.mode, plan.mode)
-        elif not isinstance(plan, PooledPlan) and max(1, saved.workers) != max(1, plan.workers):
+        elif not (isinstance(plan, PooledPlan) or plan.num_shards) and max(1, saved.workers) != max(
+            1, plan.workers
+        ):
             conflict = checkpoint.other_value("num_workers", saved.workers, plan.workers)
-        self._load(dataclasses.replace(saved, mode=plan.mode, workers=plan.workers), conflict)
+        workers = saved.workers if saved.carried or not conflict else plan.workers
+        self._load(dataclasses.replace(saved, mode=plan.mode, workers=workers), conflict)
         if conflict:
             self._deferred.warn(f"{conflict} Later epochs will differ from those of the saved run.")
 

@@ -13,14 +13,16 @@ from torchdata_ext._compat import torch_compat
 from torchdata_ext._compat.torch_compat import TorchIterator
 from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.consumer.engine import Engine
+from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._epochs import checkpoint, ranks, sampler_copies, torch_samplers
+from torchdata_ext._epochs import checkpoint, places, ranks, sampler_copies, torch_samplers
 from torchdata_ext._epochs.checkpoint import LoaderCheckpoint, LoaderPosition, State
 from torchdata_ext._epochs.epochs import EpochCount, Epochs, Progress
 from torchdata_ext._epochs.loader_passes import LoaderPass, SampledPass, torchs_read_ahead
 from torchdata_ext._epochs.sampler_draws import SamplerDraws
 from torchdata_ext._epochs.sampler_reader import SamplerReader
+from torchdata_ext._epochs.sampler_state import SamplerState
 from torchdata_ext._epochs.torch_passes import TorchInlinePass, TorchPass
 from torchdata_ext._plan import torch_loader
 from torchdata_ext._plan.parts import Rank
@@ -40,6 +42,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         self.engine: Engine | None = None  # the latest
         self._watching: Engine | None = None  # it keeps the record of the caller's ``set_epoch`` alive
         self._draws: SamplerDraws | None = None
+        self._sampler: SamplerState | None = None
         self._seed: int | None = None  # the base seed, once it is drawn
         self._seed_at_start: int | None = None  # as the latest epoch found it
         self._dataset_epoch: int | None = None  # the dataset's ``epoch`` attribute, as last seen
@@ -59,11 +62,19 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
     @property
     def taken(self) -> int:
         """The batches of the latest epoch that have been handed over in order."""
-        return self._current.position.batches if self._current else 0
+        return cast(LoaderPass, self._current).handed if self._current else 0
 
     def _sampler_draws(self, loader: DataLoader) -> SamplerDraws:
         self._draws = self._draws or SamplerDraws(loader.generator, loader.sampler, loader.batch_sampler)
         return self._draws
+
+    def _sampler_state(self, loader: DataLoader) -> SamplerState:
+        self._sampler = self._sampler or SamplerState(torch_compat.index_sampler(loader), self._deferred)
+        return self._sampler
+
+    def _keeps_objects(self, engine: Engine) -> bool:
+        """Shards in the calling process are copied for each epoch, as workers that do not persist are."""
+        return super()._keeps_objects(engine) and bool(engine.plan.workers or not engine.plan.num_shards)
 
     def new_engine(self, loader: DataLoader, settings: Settings, first_seed: bool = False) -> Engine:
         """Each epoch's new workers get a new seed, as under torch, unless ``first_seed`` says otherwise."""
@@ -73,7 +84,9 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         request = Request(
             settings.num_workers, settings.mode, rank=ranks.current() or Rank(), **settings.for_plans()
         )
-        plan = torch_loader.make_plan(loader, request, seed)
+        plan = torch_loader.make_plan(
+            loader, dataclasses.replace(request, deals_shards=settings.distributed), seed
+        )
         self._watching = Engine(plan, settings, self._deferred, self.history)
         self._watching.sizer = self.engine.sizer if self.engine else None
         return self._watching
@@ -81,7 +94,9 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
     def start(self, loader: DataLoader, settings: Settings, last: LoaderPass | None) -> LoaderPass:
         """``last`` is the latest epoch of an iterator whose workers may go on."""
         devices.require(settings.device)
-        saved, draws, position = self.pending, self._sampler_draws(loader), self._next_position()
+        if settings.distributed:
+            ranks.require_group()
+        saved, draws, position = self.pending, self._sampler_draws(loader), self._next_position(settings)
         if last is not None:
             last.drop_iterators()
         if last is not None and (saved is not None or not _can_go_on(last.engine, settings)):
@@ -98,6 +113,8 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         draws.after_start(not isinstance(current, TorchInlinePass) or not _is_stream(loader))
         self._reseeds.leave(_generator(loader))
         self._current, self.pending, self._seed_at_start = current, None, seed
+        if settings.num_shards is not None:  # another rank may have drawn it
+            self._seed_at_start = self._seed
         position.sampler_epoch = _epoch_of(_with_epoch(loader))
         self._dataset_epoch = _epoch_of(torch_loader.dataset_of(loader))
         self._deferred.flush()
@@ -107,16 +124,11 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
     def _resumes_mid_epoch(self) -> bool:
         return self.pending is not None and self.pending.position is not None
 
-    def _next_position(self) -> LoaderPosition:
+    def _next_position(self, settings: Settings) -> LoaderPosition:
+        if self.pending is not None and self.pending.position is not None:
+            return _for_this_rank(self.pending.position, settings, self._deferred)
         number, total = ranks.current() or Rank()
-        if self.pending is None or (saved := copy.deepcopy(self.pending.position)) is None:
-            return LoaderPosition(ranks=total, rank=number, unchecked=False)
-        if saved.ranks != total:
-            problem = checkpoint.other_value("world size", saved.ranks, total)
-            raise ValueError(f"{problem} Resume with the saved one, or from the end of an epoch.")
-        if saved.rank != number:  # another rank's batches say nothing of ours
-            saved.rank, saved.first, saved.digest, saved.sampler = number, None, None, None
-        return saved
+        return LoaderPosition(ranks=total, rank=number, unchecked=False)
 
     def _follow_the_caller(self, loader: DataLoader, settings: Settings) -> None:
         """Number the epoch, after whatever the caller has loaded, set or seeded since the last one."""
@@ -145,26 +157,33 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             self._count.restart_seeds(max(0, set_to or 0))
             self._sampler_draws(loader).forget_copies()
 
-    def _reader(self, loader: DataLoader, entries: Iterator[Any], position: LoaderPosition) -> SamplerReader:
+    def _reader(
+        self, loader: DataLoader, entries: Iterator[Any], position: LoaderPosition, *state: Any
+    ) -> SamplerReader:
         sampler = torch_compat.index_sampler(loader)
-        return SamplerReader(sampler, entries, self._sampler_draws(loader), position, self._deferred)
+        return SamplerReader(sampler, entries, self._sampler_draws(loader), position, self._deferred, *state)
 
     def _begin(
         self, loader: DataLoader, settings: Settings, position: LoaderPosition, last: LoaderPass | None
     ) -> LoaderPass:
-        entries = self._draw_seed(loader, settings)
+        reader, group = self._draw_seed(loader, settings, position), self._agree(settings, position)
         self.engine = engine = last.engine if last else self.new_engine(loader, settings, position.unchecked)
         seed = seeding.mix(self._seed or 0, self._count.for_seeds)
-        if isinstance(loader.dataset, IterDataPipe) and position.ranks > 1:  # torch shards a pipe by rank
-            with contextlib.closing(ranks.Ranks()) as group:
-                seed = group.gather(seed)[0]
+        if isinstance(loader.dataset, IterDataPipe) and position.ranks > 1 and group is None:
+            with contextlib.closing(ranks.Ranks()) as once:  # torch shards a pipe by rank
+                seed = once.gather(seed)[0]
         epoch = self._count.numbered(settings.hooks, [seed], [seed])._replace(unchecked=position.unchecked)
-        epoch = engine.with_hooks(epoch.on_rank(position.rank))
-        if entries is None:
-            stream = LoaderPass(engine, position)
+        # A shard has the same seeds on whichever rank it runs.
+        epoch = engine.with_hooks(epoch.on_rank(0 if settings.distributed else position.rank))
+        ledger = self._ledger_for(position, engine)
+        if reader is None:
+            stream = LoaderPass(engine, position, ledger)
+            stream.group = group
             stream.begin(epoch)
+            if group is not None and settings.even_ranks:
+                stream.batches = ranks.PolledSteps(stream.batches, group, stream.start.counters, warns=True)
             return stream
-        current = SampledPass(engine, position, self._reader(loader, entries, position), loader)
+        current = SampledPass(engine, position, reader, loader, ledger)
         coming = 0 if settings.num_workers else 1
         if self._resumes_mid_epoch:
             current.reader.pass_over(position.batches)
@@ -182,7 +201,8 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         """Start the next epoch from a guess at what the caller will do until then."""
         engine, count = current.engine, self._count.following()
         seed = seeding.mix(self._seed or 0, count.for_seeds)
-        epoch = count.numbered(engine.settings.hooks, [seed], [seed]).on_rank(current.position.rank)
+        epoch = count.numbered(engine.settings.hooks, [seed], [seed])
+        epoch = epoch.on_rank(0 if engine.settings.distributed else current.position.rank)
         if _is_stream(loader):
             engine.begin_early(epoch)
             return
@@ -210,17 +230,37 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             trial.feed.groups.clear()  # or an error's traceback would hold the error, and with it the loader
         return None
 
-    def _draw_seed(self, loader: DataLoader, settings: Settings) -> Iterator[Any] | None:
-        """Use the sampler and the generator in torch's order. Return the sampler's iterator, if any."""
-        workers, samples, entries = settings.num_workers, not _is_stream(loader), None
-        sampler = torch_compat.index_sampler(loader)
+    def _draw_seed(
+        self, loader: DataLoader, settings: Settings, position: LoaderPosition
+    ) -> SamplerReader | None:
+        """Use the sampler and the generator in torch's order. Return the sampler's reader, if any."""
+        workers, samples, reader = settings.num_workers, not _is_stream(loader), None
         with self._sampler_draws(loader):
             if self._seed is None or not workers:
-                entries = torch_samplers.iterate(sampler) if samples else None
+                if samples and workers:  # torch drops this one
+                    torch_samplers.iterate(torch_compat.index_sampler(loader))
+                elif samples:
+                    reader = self._read_sampler(loader, position)
                 drawn = seeding.draw_seed(loader.generator)
                 # Only the first counts, since no checkpoint could tell the later ones.
                 self._seed = drawn if self._seed is None else self._seed
-            return torch_samplers.iterate(sampler) if samples and workers else entries
+            return self._read_sampler(loader, position) if samples and workers else reader
+
+    def _read_sampler(self, loader: DataLoader, position: LoaderPosition) -> SamplerReader:
+        if not (state := self._sampler_state(loader)).applies:
+            return self._reader(loader, torch_samplers.iterate(torch_compat.index_sampler(loader)), position)
+        entries, start = state.iterate(position.sampler_state)
+        return self._reader(loader, entries, position, state, start)
+
+    def _agree(self, settings: Settings, position: LoaderPosition) -> ranks.Ranks | None:
+        """Under ``distributed``, take the first rank's seed, and return the group for this epoch."""
+        if not settings.distributed or position.ranks == 1:
+            return None
+        group, place = ranks.Ranks(), (self._count.epoch, position.batches if settings.even_ranks else 0)
+        seeds, stands = zip(*group.gather((self._seed, place)), strict=True)
+        ranks.require_same_place(stands)
+        self._seed = seeds[0]
+        return group
 
     def _begin_as_torch(
         self, loader: DataLoader, settings: Settings, position: LoaderPosition, last: LoaderPass | None
@@ -270,6 +310,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
     def save(self, loader: DataLoader, settings: Settings, progress: Progress) -> State:
         current = cast(LoaderPass | None, self._unfinished(progress))
         read = current.reader.count if current and current.reader else 0
+        asks_sampler = not (current or _is_stream(loader) or settings.mode == "torch")
 
         def make(**common: Any) -> LoaderCheckpoint:
             return LoaderCheckpoint(
@@ -281,26 +322,52 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
                 initial_seed=self._reseeds.seed,
                 reseeded=self._was_reseeded,
                 trainer_epoch=progress.trainer_epoch,
+                shards=settings.num_shards,
+                sampler_state=self._sampler_state(loader).saved_between_epochs() if asks_sampler else None,
                 **common,
             )
 
-        return checkpoint.encode(_KIND, self._save(progress, make))
+        state = checkpoint.encode(_KIND, self._save(progress, make))
+        self._deferred.flush()
+        return state
 
     def load(self, loader: DataLoader, settings: Settings, state: object) -> None:
-        saved = checkpoint.from_fields(LoaderCheckpoint, LoaderPosition, checkpoint.decode(_KIND, state))
-        checkpoint.require_same("loader", saved.dataset, _signature(loader))
+        states = checkpoint.decode_all(_KIND, state)
+        every = [checkpoint.from_fields(LoaderCheckpoint, LoaderPosition, one) for one in states]
+        for saved in every:
+            checkpoint.require_same("loader", saved.dataset, _signature(loader))
+            self._require_same_shards(saved, settings.num_shards)
+        saved = places.one_of(every)
         as_torch, conflict = settings.mode == "torch", None
         least = 0 if as_torch else 1  # otherwise a stream gives the same batches on no worker as on one
+        by_workers = as_torch or (_is_stream(loader) and settings.num_shards is None)
         if (saved.mode == "torch") != as_torch:
             conflict = checkpoint.other_value("mode", saved.mode, settings.mode)
-        elif (as_torch or _is_stream(loader)) and max(least, saved.workers) != max(least, loader.num_workers):
+        elif by_workers and max(least, saved.workers) != max(least, loader.num_workers):
             conflict = checkpoint.other_value("num_workers", saved.workers, loader.num_workers)
+        if saved.position and saved.shards and (ranks.current() or not settings.distributed):
+            _for_this_rank(saved.position, settings, DeferredWarnings())  # it raises now rather than later
         self._load(saved, conflict)
+        if not as_torch and not _is_stream(loader):
+            self._sampler_state(loader).load_between_epochs(saved.sampler_state)
         self._reseeds = ReseedWatch()
         self._reseeds.leave(_generator(loader))
         engine, self.engine = self.engine, None
         if engine is not None:
             engine.close()
+
+
+def _for_this_rank(saved: LoaderPosition, settings: Settings, deferred: DeferredWarnings) -> LoaderPosition:
+    rank = ranks.current() or Rank()
+    is_dealt = settings.num_shards is not None and (settings.distributed or rank.total == 1)
+    if saved.ranks != rank.total and not is_dealt:
+        problem = checkpoint.other_value("world size", saved.ranks, rank.total)
+        raise ValueError(f"{problem} Resume with the saved one, or from the end of an epoch.")
+    shards = range(rank.number, settings.num_shards or 0, rank.total) if is_dealt else None
+    own = copy.deepcopy(places.for_rank(saved, rank, shards, deferred))
+    if saved.rank != rank.number:  # another rank's batches say nothing of ours
+        own.first = own.sampler = own.sampler_state = None
+    return own
 
 
 def _can_go_on(engine: Engine, settings: Settings) -> bool:

@@ -14,11 +14,12 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.errors import FailedBatch
-from torchdata_ext._engine.ledger import NO_RECEIPT, LeftOut
+from torchdata_ext._engine.ledger import NO_RECEIPT, Ledger, LeftOut
 from torchdata_ext._engine.scheduling.feeds import Fed, SamplerFeed
 from torchdata_ext._epochs import torch_samplers
 from torchdata_ext._epochs.checkpoint import LoaderPosition
 from torchdata_ext._epochs.epochs import Pass
+from torchdata_ext._epochs.ranks import Ranks
 from torchdata_ext._epochs.sampler_reader import END, SamplerReader
 from torchdata_ext._plan import torch_loader
 from torchdata_ext._transport import items
@@ -34,6 +35,12 @@ class LoaderPass(Pass[LoaderPosition]):
     """An epoch of a DataLoader. As it stands it serves an ``IterableDataset``, which has no sampler."""
 
     reader: SamplerReader | None = None
+    group: Ranks | None = None  # of the ranks that end this epoch together
+
+    @property
+    def handed(self) -> int:
+        """The batches that the caller has got in order."""
+        return self.position.batches
 
     @property
     def taken(self) -> int:
@@ -51,16 +58,22 @@ class LoaderPass(Pass[LoaderPosition]):
             position.batches += 1
 
     def saved_position(self, unused_batches: int) -> LoaderPosition:
-        position, reader = super().saved_position(unused_batches), self.reader
+        position, reader = self._position_before(unused_batches), self.reader
         position.also, position.sampler = sorted(position.also), reader.saved() if reader else None
         position.first = reader.first if reader and self.engine.plan.head else None
+        position.sampler_state = reader.saved_state(position.batches) if reader else None
         return position
+
+    def _position_before(self, unused_batches: int) -> LoaderPosition:
+        return super().saved_position(unused_batches)
 
     def drop_iterators(self) -> None:
         if self.reader is not None:
             self.reader.close()
 
     def stop(self, keep_workers: bool) -> None:
+        if self.group is not None and not self.engine.detached:
+            self.group.close()
         if not keep_workers:
             self.drop_iterators()
             self.engine.close()
@@ -75,9 +88,14 @@ class SampledPass(LoaderPass):
     is_replayed = False
 
     def __init__(
-        self, engine: Engine, position: LoaderPosition, reader: SamplerReader, loader: DataLoader
+        self,
+        engine: Engine,
+        position: LoaderPosition,
+        reader: SamplerReader,
+        loader: DataLoader,
+        ledger: Ledger | None = None,
     ) -> None:
-        super().__init__(engine, position)
+        super().__init__(engine, position, ledger)
         self.reader, self.feed, self._collate = reader, SamplerFeed(), loader.collate_fn
         self._whole = torch_loader.fetches_whole_batches(loader)
         # A sampler may draw when it ends, so its end is read no further ahead than torch would read it.
@@ -96,6 +114,20 @@ class SampledPass(LoaderPass):
     @property
     def only_peeked(self) -> bool:
         return super().only_peeked and self.position.batches < self._length
+
+    @property
+    def handed(self) -> int:
+        return self.position.batches - self.ledger.now.left_out
+
+    def _position_before(self, unused_batches: int) -> LoaderPosition:
+        """Its ``batches`` are the sampler's entries, and so include those that were left out."""
+        unused = unused_batches if self.engine.plan.in_order else 0
+        if not unused:
+            self.engine.take_states()
+        now, batches = self.ledger.now, self.position.batches
+        record = self.ledger.after(now.batches - unused) if unused else now
+        batches -= unused + (now.left_out - record.left_out if record else 0)
+        return self._position_at(max(0, batches), (record or now)._replace(left_out=0))
 
     def __next__(self) -> Any:
         while True:
@@ -130,6 +162,8 @@ class SampledPass(LoaderPass):
             except Exception as error:
                 group = error
             self._exhausted = isinstance(group, m.Exhausted)
+            if number + 1 >= self._length:  # a trainer that counts its steps never asks for the end
+                self.reader.note_all_read()
             delivered = number in self.position.also and not self._exhausted
             self.feed.groups.append(m.Group([], 0) if delivered else group)
 

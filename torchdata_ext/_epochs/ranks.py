@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,27 @@ _LEAST_COUNTED = 16  # dropped batches that are loaded only to count them; a ten
 def current() -> Rank | None:
     up = dist.is_available() and dist.is_initialized()
     return Rank(dist.get_rank(), dist.get_world_size()) if up else None
+
+
+def own_of(count: int) -> int:
+    """This rank's place in a list with an entry for each rank, or the first if that run had other ranks."""
+    number, total = current() or Rank()
+    return number if total == count else 0
+
+
+def require_group() -> None:
+    if current() is None:
+        raise RuntimeError(
+            "distributed=True needs a process group. Call torch.distributed.init_process_group() before "
+            "iterating, or pass distributed=False."
+        )
+
+
+def require_same_place(places: Sequence[Sequence[int]]) -> None:
+    """Each rank's starts with its epoch, and ends with its batch."""
+    if any(other != places[0] for other in places):
+        where = "; ".join(f"rank {r}: epoch {p[0]}, batch {p[-1]}" for r, p in enumerate(places))
+        raise RuntimeError(f"The ranks stand at different places ({where}). Load one state on all of them.")
 
 
 class Ranks:
@@ -89,9 +111,9 @@ class CountedSteps(Iterator[Any]):
 class PolledSteps(Iterator[Any]):
     """One epoch's batches, for which all ranks are asked at each step whether they have one."""
 
-    def __init__(self, batches: Iterator[Any], ranks: Ranks, counters: EpochCounters) -> None:
+    def __init__(self, batches: Iterator[Any], ranks: Ranks, counters: EpochCounters, warns: bool) -> None:
         self._batches, self._ranks, self._counters = batches, ranks, counters
-        self._ended = False
+        self._ended, self._warns = False, warns
 
     def __next__(self) -> Any:
         if self._ended:
@@ -111,4 +133,11 @@ class PolledSteps(Iterator[Any]):
         rest = itertools.islice(self._batches, max(_LEAST_COUNTED, steps // 10))
         counters.dropped_batches = len(found) + sum(1 for _ in rest)
         counters.batches, counters.complete, self._ended = steps, True, True
+        if self._warns and counters.dropped_batches:
+            warnings.warn(
+                f"Epoch {counters.epoch} ends on rank {dist.get_rank()} with at least "
+                f"{counters.dropped_batches} of its batches unused, because another rank's shards have run "
+                "out. Make the shards equally long, or pass even_ranks=False to get every batch.",
+                stacklevel=2,
+            )
         raise StopIteration

@@ -37,6 +37,7 @@ class SamplerDraws:
         self._late: dict[str, dict[str, str]] = {}  # by the entry's number, as in a checkpoint
         self._left_at: list[object] = []  # where a replay would find each global generator
         self._real_from: int | None = None  # the entry from which a resumed epoch needs no copies
+        self.has_drawn = False  # the latest ``read`` has moved a global generator
 
     def _swap(self, *_: object) -> None:
         for name, state in self._copies.items():
@@ -83,6 +84,7 @@ class SamplerDraws:
 
     def read(self, read: Callable[[], Any], number: int, may_draw: bool) -> Any:
         """Return ``read()``, which takes the sampler's entry of this number."""
+        self.has_drawn = False
         if number == self._real_from:
             self._copies, self._left_at = {}, [None] * len(_NAMES)
         if not (may_draw or self._copies):
@@ -102,6 +104,7 @@ class SamplerDraws:
             if old == new or not self._left_at:
                 continue
             self._used.add(name)
+            self.has_drawn = True
             moved_by_others, self._left_at[index] = old != self._left_at[index], new
             if moved_by_others and len(self._late) < _MOST_LATE_STATES:
                 before.restore()

@@ -10,8 +10,10 @@ from torchdata_ext._engine.replay import REPLAY_DIFFERS
 from torchdata_ext._epochs import torch_samplers
 from torchdata_ext._epochs.checkpoint import LoaderPosition
 from torchdata_ext._epochs.sampler_draws import SamplerDraws
+from torchdata_ext._epochs.sampler_state import SamplerState
 from torchdata_ext._plan.digest import digest
 from torchdata_ext._rng.seeding import mix
+from torchdata_ext._state.snapshots import Snapshot
 
 END: Any = object()
 
@@ -26,13 +28,19 @@ class SamplerReader:
         draws: SamplerDraws,
         saved: LoaderPosition,
         deferred: DeferredWarnings,
+        state: SamplerState | None = None,
+        start: Snapshot | None = None,
     ) -> None:
-        """``saved`` has what the entries must agree with, if the epoch is resumed."""
+        """``saved`` has what the entries must agree with, if the epoch is resumed. They follow ``start``."""
         self.count = 0  # of the entries read, exceptions included
         self.first: int | None = None  # a fingerprint of the first
         self._next, self._draws, self._deferred = functools.partial(next, entries, END), draws, deferred
         self._is_known, self._digest = torch_samplers.draws_only_at_first(sampler), 0
         self._expected_first, self._expected = saved.first, saved.sampler
+        self._position, self._state, self._start = saved, state, 0
+        if start is not None:
+            self.count, self._digest, self._start, self.first = start.at, start.digest, start.at, saved.first
+            self._expected = self._expected if start.at < saved.batches else None
 
     def read(self) -> Any:
         """The next entry, or ``END``."""
@@ -40,6 +48,7 @@ class SamplerReader:
         entry = self._draws.read(self._next, number, may_draw=not (self._is_known and number))
         if entry is END:
             self.count = number
+            self.note_all_read()
             if self._expected is not None and number < self._expected[0]:
                 self._warn()
             return END
@@ -49,7 +58,18 @@ class SamplerReader:
             self._digest = mix(self._digest, digest(entry))
             if self._expected and self._expected[0] == self.count and self._expected[1] != self._digest:
                 self._warn()
+        if self._state is not None and self._draws.has_drawn and number > self._start:
+            self._state.give_up()
+        elif self._state is not None:
+            self._state.note(self.count, self._digest, self._position.batches)
         return entry
+
+    def note_all_read(self) -> None:
+        if self._state is not None:
+            self._state.is_between_passes = True
+
+    def saved_state(self, entries: int) -> list[Any] | None:
+        return self._state.saved_at(entries) if self._state else None
 
     def pass_over(self, count: int) -> None:
         """Read up to this entry. An exception has taken its entry's place in the run that is resumed, too."""
@@ -63,6 +83,8 @@ class SamplerReader:
     def close(self) -> None:
         """Drop the sampler's iterator, so that its ``finally`` clauses run when they do under torch."""
         self._next, self._expected = functools.partial(next, iter(()), END), None
+        if self._state is not None:
+            self._state.close()
 
     def saved(self) -> list[int] | None:
         return None if self._is_known else [self.count, self._digest]

@@ -9,7 +9,7 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch
-from torchdata_ext._engine.ledger import Ledger, Receipt
+from torchdata_ext._engine.ledger import Receipt
 from torchdata_ext._engine.replay import check_replay
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.stats import EpochCounters, Usage
@@ -47,7 +47,6 @@ class TorchPass(LoaderPass):
     ) -> None:
         super().__init__(engine, position)
         self.feed, self.torchs, self.ahead = SamplerFeed(), torchs, ahead
-        self.ledger = Ledger()  # the engine starts from the first batch in any case
         self._is_stream, self._deferred, self._to_replay = engine.plan.head is None, deferred, self.taken
         self._sent = self._received = 0
         self._sampler_ended = False
@@ -101,7 +100,7 @@ class TorchInlinePass(LoaderPass):
         super().__init__(engine, position)
         self.torchs, self.is_replayed = torchs, engine.plan.head is None  # only a stream is
         self._seed, self._digest = seeding.mix(torchs.base_seed, epoch.stream_number), 0
-        self.counters, self.ledger = EpochCounters(epoch.number), Ledger()
+        self.counters = EpochCounters(epoch.number)
         self._cpu_s, self._stage = 0.0, ", ".join(cast(TorchPlan, engine.plan).fetcher.flow())
 
     def replay(self, draws: SamplerDraws, deferred: DeferredWarnings) -> None:

@@ -4,7 +4,7 @@ That list takes 41 bytes for each index. Here the same draws stay in their tenso
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -39,8 +39,13 @@ def iterate(sampler: Any) -> Iterator[Any]:
     if not is_large(sampler):
         return iter(sampler)
     if type(sampler) is data.BatchSampler:
-        return data.BatchSampler.__iter__(_WithLeanSampler(sampler))  # type: ignore[arg-type]
+        return in_batches(sampler, lambda: iterate(sampler.sampler))
     return _LEAN[type(sampler)](sampler)
+
+
+def in_batches(batch_sampler: data.BatchSampler, indices: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+    """What torch's batch sampler makes of these indices, in place of those of its own sampler."""
+    return data.BatchSampler.__iter__(_WithOtherSampler(batch_sampler, indices))  # type: ignore[arg-type]
 
 
 def is_large(sampler: Any) -> bool:
@@ -53,15 +58,15 @@ def is_large(sampler: Any) -> bool:
     return type(sampler) in _LEAN and len(sampler) >= _LEAST_LEAN
 
 
-class _WithLeanSampler:
+class _WithOtherSampler:
     """Shows a batch sampler's attributes as they are at each moment, except for the sampler that it reads."""
 
-    def __init__(self, batch_sampler: data.BatchSampler) -> None:
-        self._batch_sampler = batch_sampler
+    def __init__(self, batch_sampler: data.BatchSampler, indices: Callable[[], Iterable[Any]]) -> None:
+        self._batch_sampler, self._indices = batch_sampler, indices
 
     @property
-    def sampler(self) -> Iterator[int]:
-        return iterate(self._batch_sampler.sampler)
+    def sampler(self) -> Iterable[Any]:
+        return self._indices()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._batch_sampler, name)

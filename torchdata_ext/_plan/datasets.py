@@ -2,14 +2,16 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import ConcatDataset, IterDataPipe, Subset, get_worker_info
+from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 from torchdata_ext._compat import pipes_compat, torch_compat, worker_info
 from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES
 from torchdata_ext._plan import graph
+from torchdata_ext._plan.resumable import Resumable
+from torchdata_ext._state.sources import Cursor, Keeper, Source
 
 _LOOK_UPS = "__getitem__", "__getitems__"
 
@@ -44,23 +46,27 @@ class Held:
         self.dataset = dataset
 
 
-class Streamed(IterDataPipe):
+class Streamed(Resumable):
     """All items of an ``IterableDataset``. If a later pipe shards, it is told that it runs alone."""
 
     def __init__(self, dataset: Any) -> None:
         self.held = Held(dataset)
         self.seed: int | None = None  # set in a worker of ours
 
-    def __iter__(self) -> Iterator[Any]:
-        yield from self._alone()
+    def _iterated(self) -> Any:
+        return self.held.dataset
 
-    def _alone(self) -> Iterator[Any]:
+    def _open(self, saved: Any, keeper: Keeper) -> Cursor:
+        source = Source(self.held.dataset, saved, keeper)
+        return Cursor(self._alone(source), source.save)
+
+    def _alone(self, items: Iterable[Any]) -> Iterator[Any]:
         dataset, seed = self.held.dataset, self.seed
         if seed is None:
             seed = self._seed_under_torch()
         if seed is None:
-            return iter(dataset)
-        return worker_info.iterate(dataset, torch_compat.make_worker_info(0, 1, seed, dataset))
+            return iter(items)
+        return worker_info.iterate(items, torch_compat.make_worker_info(0, 1, seed, dataset))
 
     def _seed_under_torch(self) -> int | None:
         """In a worker of torch's DataLoader, if a later pipe shards: the seed that all workers share."""
@@ -87,6 +93,9 @@ class Divided(Streamed):
         # Not a generator, which an item's exception would end although the dataset's iterator can go on.
         return itertools.chain.from_iterable([self.held.dataset])
 
+    def _open(self, saved: Any, keeper: Keeper) -> Cursor:
+        return Source(self.held.dataset, saved, keeper).cursor()
+
 
 class SelfSharded(Divided):
     """An ``IterableDataset`` with no sharding filter after it. It takes its share by ``get_worker_info()``.
@@ -104,16 +113,25 @@ class SelfSharded(Divided):
         self.groups[sharding_group] = count, index
 
     def __iter__(self) -> Iterator[Any]:
+        yield from self._share_of(self.held.dataset, [self.trusted])
+
+    def _open(self, saved: Any, keeper: Keeper) -> Cursor:
+        inner, divides = saved or (None, self.trusted)  # once its state is loaded, it need not ask again
+        source, verdict = Source(self.held.dataset, inner, keeper), [divides]
+        return Cursor(self._share_of(source, verdict), lambda: (source.save(), verdict[0]))
+
+    def _share_of(self, source: Iterable[Any], divides: list[bool]) -> Iterator[Any]:
         ranks, rank = self.groups.get(SHARDING_PRIORITIES.DISTRIBUTED, (1, 0))
         workers, worker = self.groups.get(SHARDING_PRIORITIES.MULTIPROCESSING, (1, 0))
         index, count, dataset = worker * ranks + rank, workers * ranks, self.held.dataset
         if count == 1:
-            yield from self._alone()
+            yield from self._alone(source)
             return
         info = _WatchedInfo(index, count, (self.seed or 0) + index, dataset)
-        items = worker_info.iterate(dataset, info)
+        items = worker_info.iterate(source, info)
         first = list(itertools.islice(items, 1))
-        if first and not (info.asked or self.trusted):
+        divides[0] |= info.asked
+        if first and not divides[0]:
             problem = f"{type(dataset).__name__} does not divide its items by get_worker_info()"
             if ranks > 1:
                 raise RuntimeError(f"{problem}, so all ranks would repeat them. Add .sharding_filter().")

@@ -80,9 +80,13 @@ def replace(root: Pipe, old: Pipe, new: Pipe) -> Pipe:
         return new
     for pipe in pipes(root, stop=lambda pipe: pipe is old or pipe is new):
         if pipe is not new and any(source is old for source in inputs(pipe)):
-            state = pipe.__dict__
-            state.update({k: _swapped(v, lambda p: new if p is old else p) for k, v in state.items()})
+            replace_input(pipe, old, new)
     return root
+
+
+def replace_input(pipe: Pipe, old: Pipe, new: Pipe) -> None:
+    state = pipe.__dict__
+    state.update({k: _swapped(v, lambda p: new if p is old else p) for k, v in state.items()})
 
 
 def clone(pipe: Pipe, copies: _Copies | None = None) -> Pipe:

@@ -10,11 +10,12 @@ import numpy as np
 from torch.utils.data import IterDataPipe
 
 from torchdata_ext._compat import pipes_compat
-from torchdata_ext._plan import graph
+from torchdata_ext._plan import cursors, graph
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.pipes import Elements, SameLength
 from torchdata_ext._rng import seeding
 from torchdata_ext._rng.permutation import FeistelPermutation
+from torchdata_ext._state.sources import Cursor, Keeper
 
 _BLOCK = 1024  # indices that are Python objects at one time
 _MOST_STORED = 1 << 20  # a longer order would keep the first batch waiting, so it is computed as it is read
@@ -32,6 +33,9 @@ class Indices(IterDataPipe):
 
     def __iter__(self) -> Iterator[int]:
         yield from range(self.length)
+
+    def _open(self, saved: Any, keeper: Keeper) -> Cursor:
+        return cursors.counted(lambda start: iter(range(start, self.length)), saved)
 
     def __len__(self) -> int:
         return self.length
@@ -77,6 +81,18 @@ class Permutation(SameLength):
     def __iter__(self) -> Iterator[int]:
         yield from _walk(self._order())
 
+    def _open(self, saved: Any, keeper: Keeper) -> Cursor:
+        shuffles = [pipe for pipe in graph.pipes(self) if isinstance(pipe, Permutation) and pipe._enabled]
+        seeds, start = saved or ([pipe._seed for pipe in shuffles], 0)
+        unseeded = [pipe for pipe in shuffles if pipe._seed is None]
+        for pipe, seed in reversed(list(zip(shuffles, seeds, strict=True))):
+            pipe._seed = seeding.draw_seed() if seed is None else seed
+        seeds, order = [pipe._seed for pipe in shuffles], self._order()
+        for pipe in unseeded:
+            pipe._seed = None
+        indices = cursors.counted(lambda start: _walk(order, start), start)
+        return Cursor(indices.items, lambda: (seeds, indices.save()))
+
     def _describe(self) -> str:
         return "shuffle (all indices)"
 
@@ -115,6 +131,15 @@ def items_from(head: Pipe, start: int, offset: int) -> Iterator[Any]:
     start += offset
     order = _whole(head)
     return itertools.islice(_bare(head), start, None, step) if order is None else _walk(order, start, step)
+
+
+def open_head(head: Pipe, offset: int, saved: Any, keeper: Keeper) -> Cursor:
+    """As ``items_from`` the first, with a place that can be saved."""
+    if pipes_compat.kind(head) == "sharding_filter":
+        return cursors.every(
+            head.source_datapipe, offset + head.instance_id, head.num_of_instances, saved, keeper
+        )
+    return cursors.every(head, offset, 1, saved, keeper)
 
 
 def all_items(head: Pipe) -> Any:

@@ -26,6 +26,7 @@ class WorkerSetup:
     workers: int
     base_seed: int
     init_fn: Callable[[int], Any] | None
+    in_caller: bool = False  # it is that of a shard in the calling process, which must stay as it is
 
 
 @dataclasses.dataclass
@@ -40,6 +41,14 @@ class Branch:
     rank: Rank = dataclasses.field(default_factory=Rank)  # the share that ``distributed`` asks for
     setup: WorkerSetup | None = None
     survives_errors: bool = False  # an exception takes the place of one result, and later ones follow
+    shards: range | None = None  # under ``num_shards``, those of the copies that this rank runs
+    skips_failures: bool = False  # ``on_error`` covers its maps
+    max_errors: int | None = None
+    replayed_because: str | None = None  # why a state of the user's would be of no use
+
+    @property
+    def is_shard(self) -> bool:
+        return self.shards is not None
 
     def roots(self) -> list[Any]:
         return [self.root, self.init_fn, self.reset_fn]

@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import pickle
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,10 +11,14 @@ import numpy as np
 import torch
 from torch.utils.data import IterDataPipe, MapDataPipe
 
-from torchdata_ext._plan import graph
+from torchdata_ext._plan import cursors, graph
 from torchdata_ext._plan.object_scan import NotUserData
+from torchdata_ext._plan.resumable import Tracked, open_source
+from torchdata_ext._rng import draws
 from torchdata_ext._rng.generators import PrivateRandomState
 from torchdata_ext._rng.seeding import following
+from torchdata_ext._state.snapshots import freeze
+from torchdata_ext._state.sources import Cursor, Keeper
 from torchdata_ext._system import read_ahead
 from torchdata_ext._transport.codec import ATOMS
 
@@ -33,6 +39,7 @@ class PerItem(SameLength):
     """A pipe that turns each item into one other and keeps no state, so any worker can run it."""
 
     _timed: Callable[[Any], Any] | None = None  # what a runner has put in place of ``_many`` or ``_function``
+    _on_failure: Callable[[Any, Exception], None] | None = None  # with it, an item that raises is left out
 
     def _function(self) -> Callable[[Any], Any]:
         """What the pipe does to one item, without a reference to ``source``."""
@@ -43,13 +50,56 @@ class PerItem(SameLength):
         return None
 
     def __iter__(self) -> Iterator[Any]:
-        function, many, items = self._timed or self._function(), self._many(), iter(self.source)
-        if many is None:
+        yield from self._over(iter(self.source), deque())
+
+    def _open(self, saved: Any, keeper: Keeper) -> Cursor:
+        inner, frozen = saved or (None, None)
+        source, ready = open_source(self.source, inner, keeper), pickle.loads(frozen) if frozen else deque()
+        name = graph.name(self)
+        return Cursor(
+            self._over(source.items, ready), lambda: (source.save(), freeze(ready, name) if ready else None)
+        )
+
+    def _over(self, items: Iterator[Any], ready: deque[Any]) -> Iterator[Any]:
+        """``ready`` has the results that are made and not yet given."""
+        many = self._many()
+        function = self._timed or many or self._function()
+        if many is None and self._on_failure is None:
             for item in items:
                 yield function(item)
-        else:
-            while chunk := list(itertools.islice(items, GETITEMS_CHUNK)):
-                yield from (self._timed or many)(chunk)
+            return
+        size, apply = (GETITEMS_CHUNK, function) if many else (1, lambda chunk: [function(chunk[0])])
+        while ready or (chunk := list(itertools.islice(items, size))):
+            if not ready:
+                ready += self._surviving(apply, chunk)
+                del chunk
+            while ready:
+                yield ready.popleft()
+
+    def _surviving(self, apply: Callable[[list[Any]], Sequence[Any]], chunk: list[Any]) -> Sequence[Any]:
+        try:
+            return apply(chunk)
+        except Exception as error:
+            if self._on_failure is None:
+                raise
+            if len(chunk) == 1:
+                self._on_failure(chunk[0], error)
+                return ()
+        return [result for item in chunk for result in self._surviving(apply, [item])]
+
+
+class Mapped(PerItem):
+    """Stands for torch's ``map`` where its failures are survived."""
+
+    def __init__(self, source: IterDataPipe, function: Callable[[Any], Any], name: str) -> None:
+        super().__init__(source)
+        self.function, self.name = function, name
+
+    def _function(self) -> Callable[[Any], Any]:
+        return self.function
+
+    def _describe(self) -> str:
+        return self.name
 
 
 class Lookup(PerItem):
@@ -61,6 +111,10 @@ class Lookup(PerItem):
 
     def _function(self) -> Callable[[Any], Any]:
         return self.dataset.__getitem__
+
+    def _looked_up(self) -> Any:
+        """The user's map-style dataset."""
+        return self.dataset
 
     def _describe(self) -> str:
         return f"{type(self.dataset).__name__.removesuffix('MapDataPipe')}[index]"
@@ -93,11 +147,17 @@ class Elements(IterDataPipe):
     def __iter__(self) -> Iterator[Any]:
         yield from self.elements()
 
-    def elements(self) -> Iterator[Any]:
+    def _iterated(self) -> Any:
+        return self.container if isinstance(self.container, (set, frozenset)) else None
+
+    def _open(self, saved: Any, keeper: Keeper) -> Cursor:
+        return cursors.counted(self.elements, saved)
+
+    def elements(self, start: int = 0) -> Iterator[Any]:
         elements = self.container
-        if isinstance(elements, torch.Tensor):  # its own iterator would first make a view of every row
-            elements = map(elements.__getitem__, range(len(elements)))
-        return map(copied, elements) if self.copies and type(elements) is not range else iter(elements)
+        if start or isinstance(elements, torch.Tensor):  # a tensor's iterator first makes a view of every row
+            elements = cursors.from_position(elements, start)
+        return map(copied, elements) if self.copies and type(self.container) is not range else iter(elements)
 
     def __len__(self) -> int:
         return len(self.container)
@@ -137,15 +197,33 @@ class SharedDraws(SameLength):
     seed = 0
 
     def __iter__(self) -> Iterator[Any]:
-        draws, self.seed = PrivateRandomState(self.seed), following(self.seed)
-        with read_ahead.turn(), draws:
-            items = iter(self.source)
-        while True:
-            with read_ahead.turn(), draws:
-                item = next(items, self)
-            if item is self:
-                return
-            yield item
+        yield from self._drawing(lambda: Cursor(iter(self.source), tuple), {}).items
+
+    def _open(self, saved: Any, keeper: Keeper) -> Cursor:
+        inner, states = saved or (None, {})
+        return self._drawing(lambda: cursors.open_pipe(self.source, inner, keeper), states)
+
+    def _drawing(self, open_source: Callable[[], Cursor], states: draws.States) -> Cursor:
+        with read_ahead.turn():
+            own, self.seed = PrivateRandomState(self.seed), following(self.seed)
+            with own:
+                at_start = draws.marks()
+                draws.restore(states)
+                source = open_source()
+
+        def items() -> Iterator[Any]:
+            while True:
+                with read_ahead.turn(), own:
+                    item = next(source.items, own)
+                if item is own:
+                    return
+                yield item
+
+        def save() -> Any:
+            with read_ahead.turn(), own:
+                return source.save(), draws.states(draws.moved_since(at_start))
+
+        return Cursor(items(), save)
 
 
 class Port(NotUserData):
@@ -184,7 +262,11 @@ class Junction(IterDataPipe):
 
 def flow(root: graph.Pipe) -> list[str]:
     """The names of a graph's pipes, sources first."""
-    return [graph.name(pipe) for pipe in reversed(graph.pipes(root)) if not isinstance(pipe, SharedDraws)]
+    return [
+        graph.name(pipe)
+        for pipe in reversed(graph.pipes(root))
+        if not isinstance(pipe, (SharedDraws, Tracked))
+    ]
 
 
 def groups(items: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:

@@ -62,6 +62,17 @@ class Plan(abc.ABC):
         """The user's objects that the plan runs, from which a ``UserObjectScan`` finds the rest."""
         return [*(self.head_branch.roots() if self.head_branch else ()), *self.job.roots()]
 
+    @property
+    def survived_stages(self) -> list[str]:
+        """The names of the stages whose failures ``on_error`` covers."""
+        branches = (
+            one for one in (self.head_branch, self.job) if isinstance(one, Branch) and one.skips_failures
+        )
+        names = [graph.name(pipe) for one in branches for pipe in reversed(sharding.droppable(one.root))]
+        if isinstance(self.job, Tail) and self.job.on_error != "raise":
+            names += [stage.name for stage in self.job.item_stages]
+        return names
+
     def length(self, offset: int = 0) -> int:
         """How many batches an epoch has, without its first ``offset`` items."""
         raise TypeError("Only the sampler knows how many batches this plan has")
@@ -80,6 +91,8 @@ class Plan(abc.ABC):
             lines += [f"{place}:", *(f"    {name}" for name in names)] if names else []
         if self.workers and remark:
             lines.append(remark)
+        if survived := self.survived_stages:
+            lines.append(f"on_error covers {', '.join(survived)}.")
         lines += [f"Warning: {warning}" for warning in self.warnings]
         return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
 
@@ -93,7 +106,7 @@ class PooledPlan(Plan):
 
     def __post_init__(self) -> None:
         self.job, self.interchangeable = self.tail, not self.tail.in_turn
-        self.mode = "replicas" if self.tail.in_turn and self.tail.splits_anything else "pooled"
+        self.mode = "replicas" if self.tail.in_turn and not self.tail.whole_because else "pooled"
 
     @property
     def batches_for_all_workers(self) -> int:
@@ -127,13 +140,18 @@ class ReplicaPlan(Plan):
 
     def __post_init__(self) -> None:
         self.mode, self.job = "replicas", self.replica
+        self.num_shards = self.replica.copies if self.replica.is_shard else None
+
+    @property
+    def shards(self) -> range:
+        return self.replica.shards or super().shards
 
     @property
     def batches_for_all_workers(self) -> int:
         return 1  # each worker makes its next batch unasked
 
     def length(self, offset: int = 0) -> int:
-        return sum(len(self._shard(index)) for index in range(self.replica.copies or 1))
+        return sum(len(self._shard(index)) for index in self.shards)
 
     def _shard(self, index: int) -> Pipe:
         root, count = graph.clone(self.replica.root), self.replica.copies or 1
@@ -146,6 +164,10 @@ class ReplicaPlan(Plan):
 
     def _describe_workers(self) -> tuple[str, Sequence[str], str]:
         remark = "Each worker also holds the batch that it is building, outside the budget. "
+        if self.num_shards is not None:
+            remark += "The order of batches depends on the number of shards, and not on that of workers."
+            where = f"{self.workers} workers, on {len(self.shards)} of {self.num_shards} shards"
+            return where, pipes.flow(self.replica.root), remark
         remark += "The order of batches depends on the number of workers."
         return f"each of {self.workers} workers, on its own shard", pipes.flow(self.replica.root), remark
 

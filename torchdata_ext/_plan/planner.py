@@ -8,6 +8,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan import graph, indices, pipes, rewrite, sharding, tail
+from torchdata_ext._plan.datasets import Divided
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank
 from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
@@ -27,6 +28,7 @@ class Request:
     on_error: str = "raise"
     max_errors: int | None = None
     num_shards: int | None = None
+    deals_shards: bool = True  # to the ranks; a ``DataLoader`` does only with ``distributed``
 
     @property
     def resets(self) -> bool:
@@ -76,7 +78,8 @@ def split_off_caller(root: Pipe, junction: pipes.Junction) -> tuple[Pipe, Pipe, 
 def make_plan(original: Pipe, request: Request) -> Plan:
     """Plan a copy of ``original``."""
     root = sharding.free_streams(graph.clone(original), trusted=request.init_fn is not None)
-    root = sharding.by_rank(root, request.rank)
+    if request.num_shards is None:
+        root = sharding.by_rank(root, request.rank)
     if not (request.init_fn or request.resets):  # those functions may look for the user's own pipes
         root = rewrite.simplify(root)
     rank = request.rank if request.rank.total > 1 else sharding.found_rank(root)
@@ -93,15 +96,20 @@ def make_plan(original: Pipe, request: Request) -> Plan:
         ending.spare_items = indices.all_items(head) if request.on_error == "replace" else None
         if request.mode == "auto":
             ending.split_only_if_safe()
+            later = graph.pipes(root, stop=lambda pipe: pipe is head)
+            ending.keep_state_of([p._looked_up() for p in later if isinstance(p, pipes.Lookup)])
         plan = _pooled(head, ending, bool(points), request.workers)
     elif request.mode == "pooled":
         raise ValueError(
             f"mode='pooled' cannot run this graph, because {obstacle}. Pooling needs an ending of maps, "
             "batch and collate right after one sharding_filter(). Change the graph, or use mode='auto'."
         )
+    elif request.num_shards is not None:
+        plan = in_shards(Branch(root, None, request.init_fn, request.reset_fn, request.resets), request)
     else:
         plan = _replicas(root, obstacle, request)
     plan.rank = rank
+    survive_failures(plan, request)
     plan.caches = any(pipes_compat.kind(pipe) == "cache" for pipe in graph.pipes(original))
     return plan
 
@@ -119,6 +127,8 @@ def _refuse_double_sharding(points: list[Pipe]) -> None:
 
 
 def _obstacle(head: Pipe, ending: tail.Tail, points: list[Pipe], request: Request) -> str | None:
+    if request.num_shards is not None:
+        return "num_shards asks for copies of the graph"
     if request.mode == "replicas":
         return "mode='replicas' asks for it"
     if request.chained:
@@ -151,11 +161,54 @@ def _replicas(root: Pipe, reason: str, request: Request) -> ReplicaPlan:
     head, dispatched = None, _dispatched_part(root) if request.workers else None
     if dispatched is not None:
         head = HeadProcess(Branch(dispatched, reset_fn=request.reset_fn, keeps_pipes=request.resets))
+        head.branch.replayed_because = "its items are dispatched to replicas"
         root = graph.replace(root, dispatched, pipes.Junction("dispatched items"))
     warnings, alone = _duplication(root) if request.workers > 1 else ([], False)
     workers = 1 if alone else request.workers
     replica = Branch(root, max(1, workers), request.init_fn, request.reset_fn, request.resets, request.rank)
     return ReplicaPlan(reason=reason, workers=workers, head=head, replica=replica, warnings=warnings)
+
+
+def in_shards(replica: Branch, request: Request) -> ReplicaPlan:
+    """``num_shards`` copies of a branch, of which each rank gets every nth."""
+    count, (rank, ranks) = request.num_shards or 1, request.rank
+    if count % ranks:
+        raise ValueError(
+            f"num_shards={count} cannot be dealt evenly to {ranks} ranks. Give a multiple of the world size."
+        )
+    if any(pipes_compat.kind(pipe) == "dispatch" for pipe in graph.pipes(replica.root)):
+        raise ValueError(
+            "num_shards conflicts with sharding_round_robin_dispatch(), which deals items to workers. "
+            "Use sharding_filter() instead."
+        )
+    warnings, alone = (
+        _duplication(replica.root, lambda pipe: isinstance(pipe, Divided)) if count > 1 else ([], False)
+    )
+    if alone:
+        raise ValueError(
+            f"With num_shards={count}, each shard would repeat items, because some of them pass no sharding "
+            "point. Add .sharding_filter() after each source."
+        )
+    replica.copies, replica.shards = count, range(rank, count, ranks)
+    workers, reason = (
+        min(request.workers, count // ranks),
+        f"num_shards={count} asks for copies of the stream",
+    )
+    return ReplicaPlan(reason=reason, workers=workers, replica=replica, warnings=warnings)
+
+
+def survive_failures(plan: Plan, request: Request) -> None:
+    branch = plan.replica if isinstance(plan, ReplicaPlan) else plan.head_branch
+    if request.on_error == "raise":
+        return
+    if branch is not None and not isinstance(plan.head, CheapHead):
+        branch.skips_failures, branch.max_errors = True, request.max_errors
+    if not plan.survived_stages:
+        plan.warnings.append(
+            f"on_error={request.on_error!r} covers nothing here. A generator that has raised cannot go on, "
+            "so in a stream it covers only the maps between the sharding point and the batch. Move the code "
+            "that can fail into one, as in from_dataset(stream).map(decode)."
+        )
 
 
 def _dispatched_part(root: Pipe) -> Pipe | None:
@@ -170,11 +223,13 @@ def _dispatched_part(root: Pipe) -> Pipe | None:
     return min(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
 
-def _duplication(root: Pipe) -> tuple[list[str], bool]:
+def _duplication(
+    root: Pipe, divides_itself: Callable[[Pipe], bool] = lambda _: False
+) -> tuple[list[str], bool]:
     """Warn of sources that every worker would read whole, and say whether one worker must do."""
 
     def divides(pipe: Pipe) -> bool:
-        return graph.is_sharding_point(pipe) or isinstance(pipe, pipes.Junction)
+        return graph.is_sharding_point(pipe) or isinstance(pipe, pipes.Junction) or divides_itself(pipe)
 
     if not any(map(divides, graph.pipes(root))):
         return [

@@ -8,7 +8,7 @@ from torchdata_ext._plan import graph, rewrite, tail
 from torchdata_ext._plan.datasets import Divided, SelfSharded, Streamed
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.parts import Rank
-from torchdata_ext._plan.pipes import Junction
+from torchdata_ext._plan.pipes import Junction, PerItem
 
 _GROUPS = SHARDING_PRIORITIES
 
@@ -71,6 +71,23 @@ def end_empty_cycles(root: Pipe) -> None:
         if divides and rewrite.is_cheap(pipe):
             with contextlib.suppress(TypeError, NotImplementedError):  # it has no length
                 cycle.count = cycle.count if len(pipe) else 0
+
+
+def droppable(root: Pipe) -> list[Pipe]:
+    """The maps of samples that can drop one without shifting the shards, or the pairs of a ``zip``."""
+
+    def pairs(pipe: Pipe) -> bool:
+        return len(graph.inputs(pipe)) > 1 and pipes_compat.kind(pipe) not in ("concat", "mux")
+
+    def makes_batches(pipe: Pipe) -> bool:
+        return "batch" in graph.name(pipe).partition("(")[0].lower() and pipes_compat.kind(pipe) != "unbatch"
+
+    fixed = graph.up_to(root, lambda pipe: graph.shards_by_itself(pipe) or pairs(pipe))
+    maps = (
+        p for p in graph.pipes(root) if isinstance(p, PerItem) or pipes_compat.kind(p) in ("map", "flatmap")
+    )
+    found = (p for p in maps if id(p) not in fixed and not getattr(type(p), "_makes_no_samples", False))
+    return [pipe for pipe in found if not any(map(makes_batches, graph.pipes(pipe)[1:]))]
 
 
 def by_rank(root: Pipe, rank: Rank) -> Pipe:

@@ -12,6 +12,7 @@ from torchdata_ext._plan import graph, splitting
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.parts import WorkerSetup
 from torchdata_ext._plan.pipes import GETITEMS_CHUNK, PerItem
+from torchdata_ext._state.snapshots import has_state
 
 _WIDEST_BATCH = 1 << 28
 _OVERSIZE = 1 << 62  # the positions of batches that are longer than the stride start here
@@ -52,6 +53,7 @@ class Tail:
     takes_batches: bool = False  # each item is a list of indices, for a dataset's ``__getitems__``
     on_error: str = "raise"
     spare_items: Any = None  # the sequence that replacements come from; without one, from the same batch
+    stateful: list[Any] = dataclasses.field(default_factory=list)  # map-style datasets with the protocol
 
     @property
     def stride(self) -> int:
@@ -104,6 +106,12 @@ class Tail:
             return
         if shared := splitting.shared_state(self.loading(), self.collating()):
             self.in_turn, self.whole_because = True, f"collating it can reach {shared}, and so can loading"
+
+    def keep_state_of(self, datasets: list[Any]) -> None:
+        """Each worker's copy of such a dataset must get the same items in every run."""
+        self.stateful = list(filter(has_state, datasets))
+        if self.stateful and not self.in_turn:
+            self.in_turn, self.whole_because = True, f"{type(self.stateful[0]).__name__} has a state_dict()"
 
 
 def split(root: Pipe) -> tuple[Pipe, Tail]:

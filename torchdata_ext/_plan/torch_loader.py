@@ -4,6 +4,7 @@ import dataclasses
 import operator
 import types
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -16,7 +17,7 @@ from torchdata_ext._plan.datasets import Divided, loads_many
 from torchdata_ext._plan.parts import Branch, Rank, SamplerHead, TorchFetcher, WorkerSetup
 from torchdata_ext._plan.pipes import PerItem
 from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan, TorchPlan
-from torchdata_ext._plan.planner import Request
+from torchdata_ext._plan.planner import Request, in_shards, survive_failures
 from torchdata_ext._plan.tail import Stage, Tail
 
 _TYPICAL_BATCH = 32
@@ -24,6 +25,8 @@ _TYPICAL_BATCH = 32
 
 class _Collate(PerItem):
     """The pipe that ends the replica of an ``IterableDataset``: it batches and collates as torch does."""
+
+    _makes_no_samples = True
 
     def __init__(self, source: IterDataPipe, size: int | None, drop_last: bool, stage: Stage) -> None:
         super().__init__(source)
@@ -33,7 +36,9 @@ class _Collate(PerItem):
         return self.stage.apply
 
     def __iter__(self) -> Iterator[Any]:
-        items = iter(self.source)
+        return self._over(iter(self.source), deque())
+
+    def _over(self, items: Iterator[Any], ready: deque[Any]) -> Iterator[Any]:
         batches = pipes.groups(items, self.size, self.drop_last) if self.size else items
         return map(self._timed or self._function(), batches)
 
@@ -84,6 +89,7 @@ def make_plan(loader: DataLoader, request: Request, base_seed: int) -> Plan:
     )
     plan.in_order = isinstance(loader.dataset, IterableDataset) or getattr(loader, "in_order", True)
     plan.survives_errors = True
+    survive_failures(plan, request)
     return plan
 
 
@@ -102,27 +108,39 @@ def _torch_plan(loader: DataLoader, rank: Rank) -> TorchPlan:
 
 
 def _own_plan(loader: DataLoader, request: Request, base_seed: int) -> Plan:
-    mode, rank = request.mode, request.rank
+    mode, rank, deals = request.mode, request.rank, request.num_shards and request.deals_shards
     dataset, workers, fn = dataset_of(loader), loader.num_workers, loader.collate_fn
     dataset = graph.clone(dataset) if isinstance(dataset, IterDataPipe) else dataset
-    setup = WorkerSetup(dataset, workers, base_seed, loader.worker_init_fn) if workers else None
+    copies = request.num_shards or workers
+    setup = WorkerSetup(dataset, copies, base_seed, loader.worker_init_fn, not workers) if copies else None
     collate = Stage(f"collate({graph.function_name(fn)})", torch_compat.without_dev_shm(fn))
     if not isinstance(dataset, IterableDataset):
+        if request.num_shards is not None:
+            raise ValueError(
+                f"num_shards is for streams, and {type(dataset).__name__} is a map-style dataset, whose "
+                "batches do not depend on the number of workers anyway. Leave num_shards out."
+            )
         tail = dataclasses.replace(_tail(loader, dataset, collate), setup=setup, in_turn=mode == "replicas")
         tail.on_error = request.on_error
         tail.spare_items = _all_indices(loader) if request.on_error == "replace" else None
         reason = "mode='replicas' asks for it" if tail.in_turn else "any worker can load any index"
         if mode == "auto" and workers:
             tail.split_only_if_safe()
+        if mode != "pooled":
+            tail.keep_state_of([dataset])
         return PooledPlan(reason=reason, workers=workers, head=_head(loader), tail=tail)
     if not isinstance(dataset, IterDataPipe):
         dataset, rank = Divided(dataset), Rank()
-    elif any(map(graph.is_sharding_point, graph.pipes(dataset))):
+    elif any(map(graph.is_sharding_point, graph.pipes(dataset))) and not deals:
         dataset = sharding.by_rank(dataset, rank)
     else:
         rank = Rank()
     root = _Collate(sharding.free_streams_as_torch(dataset), loader.batch_size, loader.drop_last, collate)
     replica = Branch(root, max(1, workers), rank=rank, setup=setup, survives_errors=True)
+    if request.num_shards is not None:
+        plan = in_shards(replica, request if deals else dataclasses.replace(request, rank=Rank()))
+        plan.rank = request.rank if deals else rank
+        return plan
     return ReplicaPlan(reason="each worker iterates the dataset", workers=workers, replica=replica, rank=rank)
 
 

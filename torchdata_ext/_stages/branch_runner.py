@@ -1,47 +1,54 @@
 """Runs a part of a graph as it stands: a head, a replica, or the pipes that stay with the caller."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterDataPipe
 
 from torchdata_ext._compat import pipes_compat, torch_compat, torchdata_compat
 from torchdata_ext._compat.pipes_compat import ErrorsAsResults
-from torchdata_ext._plan import graph, pipes, rewrite, sharding
+from torchdata_ext._plan import cursors, graph, pipes, rewrite, sharding
 from torchdata_ext._plan.datasets import Divided, Streamed
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.indices import items_from
+from torchdata_ext._plan.indices import items_from, open_head
 from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._plan.parts import Branch
 from torchdata_ext._plan.pipes import PerItem, SharedDraws
 from torchdata_ext._plan.tail import Stage
 from torchdata_ext._rng import generators, seeding
 from torchdata_ext._rng.generators import StreamGenerators
-from torchdata_ext._stages import worker_setup
+from torchdata_ext._stages import guards, worker_setup
 from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._stages.failures import FailureLog
 from torchdata_ext._stages.hooks import Hooks
 from torchdata_ext._stages.meter import Count, Meter
+from torchdata_ext._stages.stream_state import Start, StreamState
 
 
-def _iterate_without_keeping(root: Pipe) -> tuple[Iterator[Any], Iterator[Any]]:
+def _iterate_without_keeping(
+    root: Pipe, iterate: Callable[[Pipe], Iterator[Any]]
+) -> tuple[Iterator[Any], Iterator[Any]]:
     """Iterate a graph whose ending keeps no batch that it has passed on; return its source's iterator too."""
     kind = pipes_compat.kind(root)
     if kind == "batch":
-        items, source = _iterate_without_keeping(root.datapipe)
+        items, source = _iterate_without_keeping(root.datapipe, iterate)
         return map(root.wrapper_class, pipes.groups(items, root.batch_size, root.drop_last)), source
     if kind in ("map", "collate"):
-        items, source = _iterate_without_keeping(root.datapipe)
+        items, source = _iterate_without_keeping(root.datapipe, iterate)
         return map(Stage(graph.name(root), pipes_compat.map_function(root)).apply, items), source
-    source = iter(root)
+    source = iterate(root)
     return source, source
 
 
 class BranchRunner:
     """Seeds, iterates and releases one branch. The process or thread that runs the branch owns it."""
 
-    def __init__(self, branch: Branch, worker: int = 0) -> None:
-        self._branch, self._worker = branch, worker
+    def __init__(self, branch: Branch, worker: int = 0, state: StreamState | None = None) -> None:
+        """``worker`` is the number of its shard. With ``state``, the state protocol is followed."""
+        self._branch, self._worker, self._state = branch, worker, state
+        self.failures = FailureLog(branch.max_errors)
         self._items: Iterator[Any] | None = None
         self.root = branch.root
         if branch.copies is not None:
@@ -53,6 +60,8 @@ class BranchRunner:
         if branch.copies is not None:
             self._share_draws()
         sharding.end_empty_cycles(self.root)
+        if branch.skips_failures:
+            self.root = guards.guard(self.root, self.failures)
         self._running = self.root
         self.scan = UserObjectScan([self.root])
         self._hooks = Hooks(self.scan)
@@ -135,8 +144,9 @@ class BranchRunner:
             if graph.has_method(pipe, "_share"):
                 pipe._share(self._branch.copies or 1)
 
-    def begin(self, epoch: Epoch, start: int = 0) -> Iterator[Any]:
-        """Seed everything, and return the items; for a head, those from number ``start``."""
+    def begin(self, epoch: Epoch, start: int | Start | None = None) -> Iterator[Any]:
+        """Seed everything, and return the items after ``start``, which for a cheap head is a number."""
+        self.failures.take()
         generators.seed_globals(self.global_seed(epoch))
         kept = self._hooks.own_generators(epoch.hooks)
         if epoch.unchecked:
@@ -153,14 +163,34 @@ class BranchRunner:
             self._running = _pipe_from(reset_fn(self._running, self._info(), seeds), "worker_reset_fn")
         if self._branch.keeps_pipes:  # those functions may have added some
             self._share_limits(self._running)
-        if self._branch.copies is None:
-            return items_from(self._running, start, epoch.offset)
-        items, self._items = _iterate_without_keeping(self._running)
+        is_head, state, iterate = self._branch.copies is None, self._state, iter
+        saved = start if isinstance(start, Start) else None
+        if state is not None and state.begin(self._running, self.generators, self._branch.replayed_because):
+
+            def iterate(pipe: Pipe) -> Iterator[Any]:  # type: ignore[misc]
+                open_at = (
+                    partial(open_head, pipe, epoch.offset) if is_head else partial(cursors.open_pipe, pipe)
+                )
+                return state.open(open_at, saved, epoch.hooks)
+
+        elif saved is not None and saved.snapshot.at:
+            raise ValueError(
+                f"The loader's state has a place in {graph.name(self.root)}, which this graph cannot take. "
+                "Build the same graph and dataset, or start without the loader's state."
+            )
+        elif is_head:
+            return items_from(self._running, start if isinstance(start, int) else 0, epoch.offset)
+        if is_head:
+            self._items = iterate(self._running)
+            return self._items
+        items, self._items = _iterate_without_keeping(self._running, iterate)
         return ErrorsAsResults(items) if self._branch.survives_errors else items
 
     def end(self, release: bool) -> None:
         """Close the source's iterator. With ``release``, also empty the pipes and call the hooks."""
         items, self._items = self._items, None
+        if self._state is not None:
+            self._state.end()
         if items is not None and not graph.is_pipe(items) and hasattr(items, "close"):
             items.close()
         if release:

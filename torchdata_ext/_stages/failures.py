@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import traceback
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from torchdata_ext._plan.tail import describe_item
 
 LISTED = 10  # failures of an epoch that its row lists
 _LONGEST_MESSAGE = 500
+
+_thread = threading.local()
 
 FAILED: Any = object()  # in the place of a sample that is skipped
 
@@ -52,7 +55,10 @@ def failure_of(item: Any, stage: str, error: BaseException) -> Failures:
 
 
 class LimitReached(BaseException):
-    """Unwinds a stream in which more than ``max_errors`` samples have failed for one batch."""
+    """Unwinds a stream in which more than ``max_errors`` samples have failed for one batch.
+
+    Its argument has those that have not reached their log.
+    """
 
 
 class FailureLog(NotUserData):
@@ -63,6 +69,11 @@ class FailureLog(NotUserData):
         self._found: Failures | None = None
 
     def add(self, failures: Failures) -> None:
+        if (held := getattr(_thread, "held", None)) is not None:
+            held.append((self, failures))
+            if self._most is not None and len(held) > self._most:
+                raise LimitReached(joined(*(one for _, one in held)))
+            return
         self._found = found = failures if self._found is None else self._found.plus(failures)
         if self._most is not None and found.total > self._most:
             raise LimitReached
@@ -70,3 +81,22 @@ class FailureLog(NotUserData):
     def take(self) -> Failures | None:
         found, self._found = self._found, None
         return found
+
+
+Held = list[tuple[FailureLog, Failures]]
+
+
+def hold_in_this_thread() -> Held:
+    """From now on this thread's failures go into the list, for whoever uses its items to ``release``."""
+    _thread.held = []
+    return _thread.held
+
+
+def taken(held: Held) -> Held:
+    found, held[:] = held.copy(), []
+    return found
+
+
+def release(held: Held) -> None:
+    for log, failures in held:
+        log.add(failures)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torchdata_ext._plan import graph
 from torchdata_ext._transport.measure import size_of
@@ -23,6 +23,12 @@ class Reading(NamedTuple):
     unsharded: tuple[str, ...]  # the stages before the sharding point
     probes: dict[str, ProbeStats]
     shuffled: tuple[int, int]  # the most bytes seen in a shuffle buffer, and in how many items
+
+
+class Metered(Protocol):
+    """A ``Meter``, or whatever adds up several."""
+
+    def read(self) -> Reading: ...
 
 
 class Timer:

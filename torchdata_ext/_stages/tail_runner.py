@@ -16,6 +16,7 @@ from torchdata_ext._stages.hooks import Hooks
 from torchdata_ext._stages.meter import Meter, Timer
 from torchdata_ext._stages.randomness import SampleRandomness
 from torchdata_ext._stages.rescue import Failed, Rescue
+from torchdata_ext._stages.stream_state import DatasetStates
 from torchdata_ext._transport.items import all_ints
 
 
@@ -45,6 +46,7 @@ class TailRunner:
         only_looks_up = tail.stacks and len(tail.item_stages) == len(stages) == 1
         self._table = tables.dataset_of(stages[0].fn) if only_looks_up else None
         self._samples_draw = self._batches_draw = True
+        self.datasets = DatasetStates(tail.stateful)
         self._rescue = None if tail.on_error == "raise" else Rescue(tail)
 
     def _scan_objects(self) -> None:

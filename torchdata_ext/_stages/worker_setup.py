@@ -24,7 +24,8 @@ def set_up_as_torch(setup: WorkerSetup, worker: int, shared_seed: int) -> None:
 
 def _enter(setup: WorkerSetup, worker: int) -> None:
     info = torch_compat.make_worker_info(worker, setup.workers, setup.base_seed + worker, setup.dataset)
-    torch_compat.set_worker_info(info)
-    torch_compat.collate_privately()
+    if not setup.in_caller:
+        torch_compat.set_worker_info(info)
+        torch_compat.collate_privately()
     if setup.init_fn is not None:
         setup.init_fn(worker)

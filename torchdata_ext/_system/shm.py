@@ -91,6 +91,15 @@ def map_read_only(file: BinaryIO, size: int, advice: int) -> ctypes.Array[ctypes
     return buffer
 
 
+def map_private(file: io.FileIO) -> np.ndarray:
+    """The bytes of a file. They take memory of their own only where they are written."""
+    size = size_of(file)
+    address = _mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, file.fileno())
+    exporter = Exporter(address, size, None)
+    weakref.finalize(exporter, _libc.munmap, address, size).atexit = False  # type: ignore[misc]
+    return np.asarray(exporter)
+
+
 def _map(file: io.FileIO, size: int) -> int:
     """Map a file at an address aligned to the huge page size, so that huge pages can back it."""
     access = mmap.PROT_READ | mmap.PROT_WRITE

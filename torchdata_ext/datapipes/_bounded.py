@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from torch.utils.data import IterDataPipe, get_worker_info
 
 from torchdata_ext._plan.pipes import SameLength
+from torchdata_ext._plan.resumable import Resumable
 from torchdata_ext._system.sizes import format_size, parse_size
 
 
@@ -16,7 +17,7 @@ def check_source(source: object, name: str) -> None:
         )
 
 
-class Bounded(SameLength):
+class Bounded(Resumable, SameLength):
     """Base of the pipes that hold up to ``max_bytes`` in ``_holder`` while iterated; copies start empty."""
 
     _name: ClassVar[str]
@@ -51,6 +52,5 @@ class Bounded(SameLength):
     def _describe(self) -> str:
         return f"{self._name}({format_size(self.max_bytes)})"
 
-    def __getstate__(self) -> Any:
-        state = {**vars(self), "_holder": None}
-        return state if IterDataPipe.getstate_hook is None else IterDataPipe.getstate_hook(state)
+    def _attributes(self) -> dict[str, Any]:
+        return {**vars(self), "_holder": None}

@@ -7,9 +7,12 @@ from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.object_scan import NotUserData, UserObjectScan
 from torchdata_ext._plan.pipes import Junction
+from torchdata_ext._plan.resumable import open_source
 from torchdata_ext._rng import generators
+from torchdata_ext._state.sources import Cursor, Keeper
 from torchdata_ext._system import read_ahead
 from torchdata_ext._transport.measure import size_of
+from torchdata_ext.datapipes._ahead import Ahead
 from torchdata_ext.datapipes._bounded import Bounded
 
 _SLOT_BYTES = 64
@@ -44,25 +47,30 @@ class BoundedPrefetch(Bounded):
             if not reader.running:  # a thread that still runs is kept, so that the next iteration joins it
                 self._holder = None
 
-    def __iter__(self) -> Iterator[Any]:
+    def _open(self, saved: Any, keeper: Keeper) -> Cursor:
         # Start no thread if the source reads the service's channels, which read ahead anyway, or is one
         # branch of a fork(). Only one thread may use either.
         upstream = graph.pipes(self.source)
         if graph.shares_a_source(self.source) or any(isinstance(pipe, Junction) for pipe in upstream):
-            yield from self.source
-            return
+            return open_source(self.source, saved, keeper)
+        ahead = Ahead(self.source, saved, keeper)
+        return Cursor(self._read(ahead), ahead.save)
+
+    def _read(self, ahead: Ahead) -> Iterator[Any]:
         watched = self._watched_generators()
         before = None if watched is None else generators.all_marks(watched)
-        self._holder = reader = _Reader(self.source, lambda item: size_of(item) + _SLOT_BYTES)
+        self._holder = reader = _Reader(ahead, lambda entry: size_of(entry.item) + entry.nbytes + _SLOT_BYTES)
         wait_s = None
         try:
-            item = reader.take()
+            entry = reader.take()
             if watched is None or generators.all_marks(watched) == before:
+                ahead.in_lockstep = False
                 reader.allow(self._limit())
-            while item is not read_ahead.END:
-                yield item
-                del item
-                item = reader.take()
+            while entry is not read_ahead.END:
+                if ahead.arrive(entry):
+                    yield entry.item
+                del entry
+                entry = reader.take()
             if reader.stopped:
                 raise self._interrupted()
         except KeyboardInterrupt:

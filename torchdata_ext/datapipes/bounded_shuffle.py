@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import pickle
 import random
 import warnings
 from collections.abc import Iterator
@@ -12,7 +13,10 @@ from torch.utils.data import IterDataPipe
 
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan.object_scan import NotUserData
-from torchdata_ext._rng import seeding
+from torchdata_ext._plan.resumable import open_source
+from torchdata_ext._rng import generators, seeding
+from torchdata_ext._state.snapshots import Unsavable, freeze
+from torchdata_ext._state.sources import Cursor, Keeper
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport.measure import size_of
 from torchdata_ext.datapipes._bounded import Bounded
@@ -25,7 +29,7 @@ class _Buffer(NotUserData):
 
     def __init__(self, seed: int) -> None:
         self.held = 0
-        self.dropped = False
+        self.dropped = self.is_used_up = False
         self._items: list[Any] = []
         self._sizes: list[int] = []
         self._random = random.Random(seed)
@@ -42,6 +46,16 @@ class _Buffer(NotUserData):
         sizes[index], sizes[-1] = sizes[-1], sizes[index]
         self.held -= sizes.pop()
         return items.pop()
+
+    def frozen(self) -> bytes:
+        if self.dropped and not self.is_used_up:
+            raise Unsavable("bounded_shuffle has been reset")
+        return freeze((self._items, self._sizes, generators.get_state(self._random)), "bounded_shuffle")
+
+    def thaw(self, frozen: bytes) -> None:
+        self._items, self._sizes, state = pickle.loads(frozen)
+        self.held = sum(self._sizes)
+        generators.set_state(self._random, state)
 
     def drop(self) -> None:
         self.held, self.dropped, self._items, self._sizes = 0, True, [], []
@@ -81,14 +95,25 @@ class BoundedShuffle(Bounded):
         if buffer is not None:
             buffer.drop()
 
-    def __iter__(self) -> Iterator[Any]:
+    def _open(self, saved: Any, keeper: Keeper) -> Cursor:
         if not self._enabled:
-            yield from self.source
-            return
+            return open_source(self.source, saved, keeper)
+        inner, frozen = saved or (None, None)
         seed, self._seed = seeding.for_pass(self._seed)
         self._holder = buffer = _Buffer(seed)
+        if frozen is not None:
+            buffer.thaw(frozen)
+        source = open_source(self.source, inner, keeper)
+
+        def save() -> Any:
+            keeper.check_size(buffer.held, self._name)
+            return source.save(), buffer.frozen()
+
+        return Cursor(self._until_reset(source.items, buffer), save)
+
+    def _until_reset(self, items: Iterator[Any], buffer: _Buffer) -> Iterator[Any]:
         try:
-            for item in self._shuffled(buffer, self._limit()):
+            for item in self._shuffled(items, buffer, self._limit()):
                 yield item
                 del item  # free it before the next one is loaded
                 if buffer.dropped:
@@ -96,8 +121,10 @@ class BoundedShuffle(Bounded):
         finally:
             buffer.drop()
 
-    def _shuffled(self, buffer: _Buffer, limit: int) -> Iterator[Any]:
-        for item in self.source:
+    def _shuffled(self, items: Iterator[Any], buffer: _Buffer, limit: int) -> Iterator[Any]:
+        while buffer.held > limit:  # it was saved while it made room
+            yield buffer.draw()
+        for item in items:
             size = size_of(item) + _SLOT_BYTES
             if size > limit:  # making room for it would empty the buffer and still fail
                 self._warn(size, limit)
@@ -109,6 +136,7 @@ class BoundedShuffle(Bounded):
                 yield buffer.draw()
         while buffer.held:
             yield buffer.draw()
+        buffer.is_used_up = True
 
     def _warn(self, size: int, limit: int) -> None:
         if not self._warned:

@@ -12,6 +12,7 @@ from torch.utils.data import IterDataPipe
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.pipes import PerItem
+from torchdata_ext._plan.resumable import Resumable
 from torchdata_ext._system.sizes import format_size, parse_size
 from torchdata_ext._transport import codec
 from torchdata_ext.datapipes import _cache_key
@@ -30,7 +31,7 @@ class CacheInfo(NamedTuple):
     max_bytes: int
 
 
-class CachedMap(PerItem):
+class CachedMap(Resumable, PerItem):
     """Applies ``fn`` to each item and keeps the results in shared memory (functional name: ``cached_map``).
 
     One cache serves all workers, all epochs and all copies of the pipe. It fills and then holds: nothing is
@@ -45,6 +46,8 @@ class CachedMap(PerItem):
         max_bytes: The size of the cache: a number, ``"2GiB"`` or ``"25%"``. Only what is filled takes memory.
         key: ``key(item)`` identifies an item's result. By default the item itself does.
     """
+
+    _open = PerItem._open
 
     def __init__(
         self,

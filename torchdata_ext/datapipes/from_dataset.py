@@ -8,6 +8,7 @@ from torch.utils.data import IterableDataset, IterDataPipe
 from torchdata_ext._plan.datasets import Streamed, loads_many
 from torchdata_ext._plan.indices import Indices, Permutation
 from torchdata_ext._plan.pipes import Lookup
+from torchdata_ext._plan.resumable import Resumable
 from torchdata_ext._stages.lookups import Indexed
 
 _CONTROLS = ("set_shuffle", "set_seed", "apply_sharding")
@@ -38,10 +39,11 @@ def from_dataset(dataset: Any) -> IterDataPipe:
     raise TypeError(f"from_dataset() cannot read a {cls.__name__}. {fix}")
 
 
-class DatasetPipe(Lookup):
+class DatasetPipe(Resumable, Lookup):
     """The pipe that ``from_dataset`` makes of a map-style dataset; it shuffles and shards the indices."""
 
     dataset: Indexed
+    _open = Lookup._open
 
     def __getattr__(self, name: str) -> Any:
         """Forward ``set_shuffle``, ``set_seed`` and ``apply_sharding`` to the pipe of indices.
@@ -69,6 +71,9 @@ class DatasetPipe(Lookup):
 
     def _function(self) -> Callable[[Any], Any]:
         return self.dataset.lookup()
+
+    def _looked_up(self) -> Any:
+        return self.dataset.dataset
 
     def _many(self) -> Callable[[list[Any]], Sequence[Any]] | None:
         return self.dataset.many if loads_many(self.dataset.dataset, through_concat=True) else None

@@ -1,5 +1,6 @@
 """A pipe that counts what passes it."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
@@ -18,7 +19,7 @@ class Probe(PerItem):
     For a graph that is iterated directly, call ``stats()`` on this pipe.
     """
 
-    _cheap = _passes_on = True
+    _cheap = _passes_on = _makes_no_samples = True
 
     def __init__(self, source: IterDataPipe, name: str) -> None:
         if not isinstance(name, str) or not name:
@@ -33,9 +34,9 @@ class Probe(PerItem):
     def _function(self) -> Callable[[Any], Any]:
         return Count(self._count.name)
 
-    def __iter__(self) -> Iterator[Any]:
+    def _over(self, items: Iterator[Any], ready: deque[Any]) -> Iterator[Any]:
         count, started = self._count, perf_counter()
-        for item in self.source:
+        for item in items:
             count.seconds += perf_counter() - started
             yield count(item)
             del item

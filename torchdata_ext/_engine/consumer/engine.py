@@ -246,6 +246,11 @@ class Engine(NotUserData):
         if runner is not None:
             runner.close()
 
+    def take_states(self) -> None:
+        """For a checkpoint. A pipe of the caller's may be reading from another thread."""
+        if self._runner is not None and self.is_last_stage and not self.detached:
+            self._runner.take_states()
+
     # ---- reports
 
     @property

@@ -1,7 +1,9 @@
 """A plan with no workers. It gives the same batches, and leaves the caller's generators as they were."""
 
 import contextlib
+import functools
 import itertools
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,24 +15,24 @@ from torchdata_ext._engine.consumer.runner import Runner
 from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch, raised_here
-from torchdata_ext._engine.ledger import LeftOut, Receipt
-from torchdata_ext._engine.replay import REPLAY_DIFFERS, DigestingIterator
+from torchdata_ext._engine.ledger import NO_RECEIPT, LeftOut, Receipt
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Usage
+from torchdata_ext._engine.streams import END, Stream, Streams
 from torchdata_ext._plan import pipes
-from torchdata_ext._plan.parts import Branch, HeadProcess
+from torchdata_ext._plan.parts import HeadProcess
 from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
 from torchdata_ext._plan.tail import StageError
 from torchdata_ext._rng.generators import PrivateRandomState
 from torchdata_ext._stages.branch_runner import BranchRunner
-from torchdata_ext._stages.failures import FAILED
+from torchdata_ext._stages.failures import FAILED, LimitReached, joined
+from torchdata_ext._stages.meter import Meter, Metered
 from torchdata_ext._stages.tail_runner import TailRunner
 from torchdata_ext._system import heap
 from torchdata_ext._system.usage import ProcessCounters
 from torchdata_ext._transport.items import all_ints
 
 _ACCOUNT_EVERY = 16  # batches
-_END: Any = object()
 
 
 class InlineRunner(Runner):
@@ -40,41 +42,52 @@ class InlineRunner(Runner):
         self, plan: Plan, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
     ) -> None:
         super().__init__(plan, settings, deferred, device)
-        source = plan.replica if isinstance(plan, ReplicaPlan) else plan.head_branch
-        with PrivateRandomState(0):
-            self._source = BranchRunner(source or Branch(pipes.Elements((), False)))
+        self._streams: Streams | None = None  # the user's code before the tail, if there is any
+        self._cheap: BranchRunner | None = None
+        if isinstance(plan, ReplicaPlan):
+            self._streams = Streams(plan.replica, plan.shards, deferred.warn_once, in_caller=True)
+        elif isinstance(plan.head, HeadProcess):
+            self._streams = Streams(plan.head.branch, [0], deferred.warn_once, in_caller=True)
+        elif plan.head_branch is not None:
+            self._cheap = BranchRunner(plan.head_branch)
         self._tail = TailRunner(plan.tail) if isinstance(plan, PooledPlan) else None
-        self._source_draws = PrivateRandomState(0, self._source.generators)
-        self._tail_draws = PrivateRandomState(0)
-        self._runs_user_code = isinstance(plan, ReplicaPlan) or isinstance(plan.head, HeadProcess)
-        self._group_size = self._tail.tail.batch_size if self._tail else 1
-        self._results: Any = None  # the source's iterator, during an epoch
+        self._head = self._streams.all[0] if self._streams and self._tail else None
+        self._source_draws, self._tail_draws = PrivateRandomState(0), PrivateRandomState(0)
+        self._items: Iterator[Any] = iter(())  # a cheap head's
+        self._in_epoch = False
+        self._at_rest_in: int | None = None  # the thread that has taken the latest batch, until it wants more
 
     def begin(self, start: EpochStart) -> None:
         super().begin(start)
         epoch, self._counters, ledger, self._sampler = start
-        self._index, self._cpu_s = ledger.skipped, 0.0
-        skipped = self._index * self._group_size if self._tail else 0
-        self._to_replay = skipped if self._runs_user_code else 0
-        with self._source_draws:
-            results = self._source.begin(epoch, skipped - self._to_replay)
+        self._index, self._cpu_s, self._at_rest_in = ledger.skipped, 0.0, None
+        size = self._tail.tail.batch_size if self._tail else 1
+        if self._streams is not None:
+            places = {0: ledger.head_place} if self._head else ledger.start.places
+            group = functools.partial(pipes.groups, size=size, drop_last=False) if self._head else iter
+            self._streams.begin(epoch, places, group, has_last_state=not ledger.is_resumed)
+        elif self._cheap is not None:
+            with self._source_draws:
+                self._items = self._cheap.begin(epoch, self._index * size)
         if self._tail is not None:
             with self._tail_draws:
                 self._tail.begin(epoch)
-        self._results = DigestingIterator(results) if self._runs_user_code else results
+                self._tail.datasets.load(ledger.start.datasets.get(0) if ledger.is_resumed else None, epoch)
+        self._in_epoch = True
 
     def _next(self, opened: bool = True) -> Any:
-        started, cpu_before = time.perf_counter(), time.thread_time()
+        started, cpu_before, self._at_rest_in = time.perf_counter(), time.thread_time(), None
         try:
-            if self._to_replay:
-                self._replay_head()
-            result = self._next_of_stream() if self._tail is None else self._next_batch(self._tail)
+            result, receipt = self._next_of_stream() if self._tail is None else self._next_of_tail(self._tail)
         except StageError as error:
-            result = Raised(error)
-        receipt = self._receipt()
+            result, receipt = Raised(error), NO_RECEIPT
+        self._deferred.flush()
+        if type(result) is Raised and not self._plan.survives_errors:
+            self._failed(raised_here(result.take()))
         self._count(receipt, result is not FAILED)
         if result is FAILED:
             return LeftOut(self._counters.latest, receipt)
+        self._at_rest_in = threading.get_ident()
         if type(result) is Raised:
             return self._failed(raised_here(result.take()))
         self._counters.note_wait(time.perf_counter() - started)
@@ -83,9 +96,14 @@ class InlineRunner(Runner):
             self._account()
         return self._device.pin(result) if self._device and opened else result
 
-    def _receipt(self) -> Receipt:
-        failures = self._tail.take_failures() if self._tail else None
-        return Receipt(self._results.value if self._runs_user_code else 0, failures=failures)
+    def take_states(self) -> None:
+        """Not from a signal's handler in the middle of a batch, and not from another thread."""
+        if self._at_rest_in == threading.get_ident():
+            streams = self._streams.all.items() if self._streams else ()
+            snapshots = {shard: found for shard, stream in streams if (found := stream.snapshot_now())}
+            state = self._tail and self._tail.datasets.state(self._deferred.warn_once)
+            self._start.ledger.amend(snapshots, {0: state} if isinstance(state, bytes) else {})
+            self._at_rest_in = None
 
     def _failed(self, error: BaseException) -> FailedBatch:
         if self._plan.survives_errors and isinstance(error, Exception):
@@ -95,25 +113,45 @@ class InlineRunner(Runner):
         finally:
             del error  # or the error's traceback would hold the error, and with it the loader
 
-    def _replay_head(self) -> None:
-        count, self._to_replay = self._to_replay, 0
-        with self._source_draws:
-            for _ in itertools.islice(self._results, count):
-                pass
-        if self._start.ledger.start.digest not in (None, self._results.value):
-            self._deferred.warn_once("replay", REPLAY_DIFFERS.format("The stream"))
-            self._deferred.flush()
+    def _next_of_stream(self) -> tuple[Any, Receipt]:
+        if self._streams is None or (stream := self._streams.next_in_turn()) is None:
+            raise StopIteration
+        stream.catch_up()
+        result, receipt = stream.make()
+        return FAILED if result is END else result, receipt
 
-    def _next_of_stream(self) -> Any:
-        with self._source_draws:
-            return next(self._results)
+    def _next_of_tail(self, runner: TailRunner) -> tuple[Any, Receipt]:
+        head = self._head
+        if head is not None and head.ended:
+            raise StopIteration
+        try:
+            if head is not None:
+                head.catch_up()
+            result = self._next_batch(runner)
+        except (StopIteration, LimitReached) as error:
+            if head is None:
+                self._at_rest_in = threading.get_ident()
+                raise
+            return FAILED, head.last_receipt(error)
+        except StageError as error:
+            result = Raised(error)
+        receipt, failures = NO_RECEIPT, runner.take_failures()
+        if head is not None:
+            with head:
+                receipt = head.receipt()
+        state = runner.datasets.state(self._deferred.warn_once, paced=True)
+        if failures or state:
+            receipt = receipt._replace(
+                failures=joined(receipt.failures, failures), dataset=(0, state) if state else None
+            )
+        return result, receipt
 
-    def _head_items(self, count: int) -> Iterator[Any]:
+    def _head_items(self, head: Stream, count: int) -> Iterator[Any]:
         """Each is made only when the last has gone through the maps, since a source may reuse its memory."""
         for _ in range(count):
-            with self._source_draws:
-                item = next(self._results, _END)
-            if item is _END:
+            with head:
+                item = next(head.items, END)
+            if item is END:
                 return
             yield item
 
@@ -129,10 +167,10 @@ class InlineRunner(Runner):
                 self._counters.latest, self._index = self._index, self._index + 1
                 return Raised(group)
             items, count = group.items, len(group.items)
-        elif self._runs_user_code:
-            items = self._head_items(count)
+        elif self._head is not None:
+            items = self._head_items(self._head, count)
         else:  # they are copied, as they would be on their way to a worker
-            items = list(itertools.islice(self._results, count))
+            items = list(itertools.islice(self._items, count))
             items = items if all_ints(items) else list(map(pipes.copied, items))
             if len(items) < (count if tail.drop_last else 1):
                 raise StopIteration
@@ -154,21 +192,27 @@ class InlineRunner(Runner):
                 runner.randomness.restore()
 
     def _account(self) -> None:
-        self._source.look_at_buffers()
+        if self._cheap is not None:
+            self._cheap.look_at_buffers()
+        meter: Metered = self._streams or (self._cheap.meter if self._cheap else Meter())
         parts, counters = self._counters.local_parts, ProcessCounters(self._cpu_s)
-        parts["source"] = Usage(self._source.meter.read(), self._counters.wait_seconds, counters=counters)
+        parts["source"] = Usage(meter.read(), self._counters.wait_seconds, counters=counters)
         if self._tail is not None:
             parts["tail"] = Usage(self._tail.meter.read())
 
     def end(self, wait: bool) -> Exception | None:
-        results, self._results = self._results, None
-        if results is None:
+        if not self._in_epoch:
             return None
+        self.take_states()  # a checkpoint may follow a ``break``
+        self._in_epoch, self._items, self._at_rest_in = False, iter(()), None
         self._account()
         keep = self._settings.between_epochs == "keep"
         try:
-            with self._source_draws:
-                self._source.end(release=not keep)
+            if self._streams is not None:
+                self._streams.end(release=not keep)
+            elif self._cheap is not None:
+                with self._source_draws:
+                    self._cheap.end(release=not keep)
             if self._tail is not None and not keep:
                 with self._tail_draws:
                     self._tail.release()

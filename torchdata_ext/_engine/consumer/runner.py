@@ -34,7 +34,7 @@ class Runner(abc.ABC):
     def begin(self, start: EpochStart) -> None:
         self._start, self._has_warned = start, False
         # Only a pooled plan can start after a number of batches. Streams need their places for that.
-        self._must_replay = start.ledger.lacks_places and not self._pooled
+        self._must_replay = start.ledger.start.lacks_places and not self._pooled
         self._show(start.ledger.start.failures)
 
     def next(self) -> Any:
@@ -91,6 +91,9 @@ class Runner(abc.ABC):
     def guess_has_failed(self) -> bool:
         """Whether the epoch that was started early has met an error or a death, which may not come again."""
         return False
+
+    def take_states(self) -> None:  # noqa: B027
+        """Put the states of this very moment into the ledger, if they can be had."""
 
     def begin_early(self, start: EpochStart) -> None:
         """Start the next epoch already. ``begin`` takes it over if it gets the same counters."""

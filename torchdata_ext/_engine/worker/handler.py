@@ -8,7 +8,7 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import Unsendable, unsendable
 from torchdata_ext._stages.epoch import Epoch
-from torchdata_ext._stages.meter import Meter
+from torchdata_ext._stages.meter import Metered
 from torchdata_ext._stages.user_state import StateWatch
 from torchdata_ext._transport import codec
 from torchdata_ext._transport.channel import Files
@@ -40,7 +40,7 @@ class Host(Protocol):
 class TaskHandler(abc.ABC, Generic[_Task, _Start]):
     """Does the tasks of one kind of plan. A worker's loop owns one for its whole life."""
 
-    meter: Meter
+    meter: Metered
     state: StateWatch | None = None  # if the user's objects may carry state that a new worker would lack
 
     @abc.abstractmethod

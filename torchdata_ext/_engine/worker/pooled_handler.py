@@ -45,13 +45,15 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
         # The generators that loading has made, or None until they have been looked for after the first task.
         # They do no harm where the order of a worker's samples is fixed.
         self._made: list[AnyGenerator] | None = None if setup.workers > 1 and not tail.in_turn else []
-        self._has_loaded = False
+        self._has_loaded, self._is_new = False, True
         self._last_stage = ["the source", *tail.flow()][-1]
         self._last_item_stage = tail.item_stages[-1].name if tail.item_stages else "the source"
 
     def begin(self, epoch: Epoch, start: bytes) -> None:
         self._halted = -1
         self._runner.begin(epoch)
+        self._runner.datasets.load(start if self._is_new else None, epoch)
+        self._is_new = False
 
     def look_ahead(self) -> None:
         if self._made is None and self._has_loaded:
@@ -79,8 +81,8 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
             return ExceptionWrapper.capture(error, self._host.name), []
         finally:
             failures = self._runner.take_failures()
-        if failures is not None and isinstance(result, m.Loaded):
-            result = result._replace(failures=failures)
+        if (failures or self._tail.stateful) and isinstance(result, m.Loaded):
+            result = result._replace(failures=failures, dataset=self._runner.datasets.state(self._host.warn))
         if isinstance(result, (m.Loaded, m.Finished)) and result.halted:
             self._halted = task.revision
         return result, files

@@ -47,6 +47,8 @@ _Result = codec.Packed | RowBatch | _Uncollated | m.Skipped
 class TorchHandler(TaskHandler[m.Fetch, m.TorchReplay]):
     """Runs torch's own fetcher, seeded as torch seeds it."""
 
+    meter: Meter
+
     def __init__(self, host: Host, fetcher: TorchFetcher, setup: m.Setup) -> None:
         self._host, self._fetcher, self._setup = host, fetcher, setup
         self.meter, self._stage = Meter(), ", ".join(fetcher.flow())

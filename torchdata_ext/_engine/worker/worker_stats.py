@@ -1,7 +1,7 @@
 """What a worker reports of its own time and memory."""
 
 from torchdata_ext._engine.stats import Usage
-from torchdata_ext._stages.meter import Meter
+from torchdata_ext._stages.meter import Metered
 from torchdata_ext._system import heap, usage
 
 _REPORT_EVERY_S = 0.5
@@ -34,13 +34,13 @@ class WorkerStats:
     def begin(self, now: float) -> None:
         self.busy_s, self._peak, self._before, self._due = 0.0, 0, usage.counters(), now + _REPORT_EVERY_S
 
-    def report_if_due(self, now: float, meter: Meter) -> Usage | None:
+    def report_if_due(self, now: float, meter: Metered) -> Usage | None:
         if now < self._due:
             return None
         self._due = now + _REPORT_EVERY_S
         return self.report(meter)
 
-    def report(self, meter: Meter, released: int | None = None) -> Usage:
+    def report(self, meter: Metered, released: int | None = None) -> Usage:
         """Only the last report of an epoch has ``released``, the bytes that ending it has freed."""
         counters, growth = usage.counters(), self._latest - self._at_start
         return Usage(

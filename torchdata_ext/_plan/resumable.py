@@ -1,0 +1,185 @@
+"""The state protocol of our own pipes, and the pipe through which one of the user's reads its input."""
+
+import contextlib
+import itertools
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import IterDataPipe
+
+from torchdata_ext._plan import cursors, graph
+from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.object_scan import NotUserData
+from torchdata_ext._plan.signature import signature
+from torchdata_ext._state.snapshots import Unsavable, freeze
+from torchdata_ext._state.sources import Cursor, Keeper
+
+_FORMAT = "torchdata_ext.pipe"
+_MOST_BYTES = 256 << 20
+_MOST_AFTER_BREAK = 1 << 20  # a pipe holds no buffer once its iterator is gone
+
+
+def keeper_for(root: Pipe, most_bytes: int) -> Keeper:
+    keeper = Keeper(most_bytes)
+    keeper.objects = [owner for pipe in graph.pipes(root) if (owner := cursors.iterated_by(pipe)) is not None]
+    return keeper
+
+
+class _Standing(NotUserData):
+    """Where a pipe that is iterated directly stands. The pipe owns it, and its copies do not get it."""
+
+    def __init__(self) -> None:
+        self.save: Callable[[], Any] | None = None  # of the pass that runs
+        self.left_at: Any = None  # of the last one, or the reason why that is not known
+        self.keeper = Keeper(_MOST_BYTES)
+
+
+class Resumable(IterDataPipe):
+    """The base of our pipes that have ``state_dict`` and ``load_state_dict``. A loader calls ``_open``."""
+
+    _loaded: bytes | None = None
+    _standing: _Standing | None = None
+
+    def _open(self, saved: Any, keeper: Keeper) -> Cursor:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        standing = self._standing = _Standing()
+        keeper = standing.keeper = keeper_for(self, _MOST_BYTES)
+        cursor = self._open(self._take_loaded(keeper), keeper)
+        standing.save = cursor.save
+        try:
+            for item in cursor.items:
+                yield item
+                del item
+        except GeneratorExit:
+            keeper.most_bytes = _MOST_AFTER_BREAK
+            try:
+                standing.left_at = cursor.save()
+            except Exception as error:
+                standing.left_at = Unsavable(f"its iterator has been dropped, and {error}")
+            raise
+        except BaseException:
+            standing.left_at = Unsavable("its last pass has raised")
+            raise
+        finally:
+            standing.save, keeper.objects = None, ()
+            with contextlib.suppress(AttributeError):
+                cursor.items.close()  # type: ignore[attr-defined]
+
+    def _take_loaded(self, keeper: Keeper) -> Any:
+        loaded, self._loaded = self._loaded, None
+        if loaded is None:
+            return None
+        saved, finished = pickle.loads(loaded)
+        own = keeper_for(self, 0).objects  # a loader's keeper has those of its whole graph
+        keeper.restore({keeper.number_of(own[number]): state for number, state in finished.items()})
+        return saved
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place after the last item given, of this pipe and of all that it reads."""
+        standing = self._standing or _Standing()
+        try:
+            if (reason := cursors.obstacle(self)) is not None:
+                raise Unsavable(reason)
+            if isinstance(saved := standing.save() if standing.save else standing.left_at, Unsavable):
+                raise Unsavable(str(saved))
+            state = self._loaded or freeze((saved, standing.keeper.finished), graph.name(self))
+        except Unsavable as error:
+            raise TypeError(f"The state of {graph.name(self)} cannot be taken, because {error}.") from None
+        return {"format": _FORMAT, "version": 1, "graph": signature(self), "state": state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next ``iter()`` go on from a state."""
+        if not isinstance(state_dict, dict) or (state_dict.get("format"), state_dict.get("version")) != (
+            _FORMAT,
+            1,
+        ):
+            raise ValueError(f"This is no state of {graph.name(self)}. Give what its state_dict() returned.")
+        if state_dict["graph"] != signature(self):
+            raise ValueError(
+                f"The state is from a different graph: {state_dict['graph']}, not {signature(self)}. "
+                "Build the same graph, or start without the state."
+            )
+        self._loaded = state_dict["state"]
+
+    def __getstate__(self) -> Any:
+        state = {name: value for name, value in self._attributes().items() if name != "_standing"}
+        return state if IterDataPipe.getstate_hook is None else IterDataPipe.getstate_hook(state)
+
+    def _attributes(self) -> dict[str, Any]:
+        return vars(self)
+
+
+def open_source(source: Pipe, saved: Any, keeper: Keeper) -> Cursor:
+    """The input of one of our pipes. If its place cannot be saved, it is iterated as it stands."""
+    reason = cursors.obstacle(source)
+    return cursors.open_pipe(source, saved, keeper) if reason is None else cursors.unsavable(source, reason)
+
+
+class _Track(NotUserData):
+    """One pass of the pipe that reads a ``Tracked``, which owns this."""
+
+    def __init__(self, saved: Any, keeper: Keeper) -> None:
+        self.saved, self.keeper = saved, keeper
+        self.is_asked = False  # the reader puts this state into its own
+        self.count = 0  # of the items that it has read
+        self.cursor_save: Callable[[], Any] | None = None
+
+    def save(self) -> Any:
+        return self.cursor_save() if self.cursor_save else self.saved
+
+    def note(self, item: Any) -> Any:
+        self.count += 1
+        return item
+
+
+class Tracked(IterDataPipe):
+    """Stands between a pipe of the user's that has the state protocol and its input."""
+
+    _passes_on = True
+    _track: _Track | None = None
+
+    def __init__(self, source: Pipe) -> None:
+        self.source = source
+
+    def __getattr__(self, name: str) -> Any:
+        is_own = name.startswith("_") or name == "source" or name in IterDataPipe.functions
+        return super().__getattr__(name) if is_own else getattr(self.source, name)
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def _expect(self, saved: Any, keeper: Keeper) -> _Track:
+        self._track = _Track(saved, keeper)
+        return self._track
+
+    def _open(self, saved: Any, keeper: Keeper) -> Cursor:
+        return cursors.open_pipe(self.source, saved, keeper)
+
+    def __iter__(self) -> Iterator[Any]:
+        if (track := self._track) is None:
+            return itertools.chain(self.source)
+        cursor, track.saved = self._open(track.saved, track.keeper), None
+        track.cursor_save = cursor.save
+        return map(track.note, cursor.items)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._track is None:
+            return {"state": None}
+        self._track.is_asked = True
+        return {"state": self._track.save()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._track is not None:
+            self._track.saved = state_dict["state"]
+
+
+def track_inputs(root: Pipe) -> list[Tracked]:
+    """Put a ``Tracked`` before each of the user's pipes that has the protocol. Return all that there are."""
+    for pipe in filter(cursors.is_users, graph.pipes(root)):
+        for source in graph.inputs(pipe):
+            if isinstance(source, IterDataPipe) and not isinstance(source, Tracked):
+                graph.replace_input(pipe, source, Tracked(source))
+    return [pipe for pipe in graph.pipes(root) if isinstance(pipe, Tracked)]

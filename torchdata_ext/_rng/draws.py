@@ -1,0 +1,60 @@
+"""Which generators have drawn, and their states in a form that another process can take up.
+
+Numbers 0 to 2 are the global generators, 3 is that of ``rng()``, and the user's own follow.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchdata_ext._rng import generators
+from torchdata_ext._rng.generators import GLOBALS, AnyGenerator
+
+States = dict[int, Any]
+
+_RNG = len(GLOBALS)
+COMMON = range(_RNG + 1)
+
+
+def _rng_state() -> Any:
+    generators.seed_rng(source := generators.seed_rng(None))
+    return generators.get_state(source) if isinstance(source, np.random.Generator) else source
+
+
+def marks() -> tuple[object, ...]:
+    return *generators.SavedStates().marks(), _rng_state()
+
+
+def moved_since(before: tuple[object, ...]) -> list[int]:
+    return [number for number, now in enumerate(marks()) if now != before[number]]
+
+
+def states(numbers: Iterable[int], owned: Sequence[AnyGenerator] = ()) -> States:
+    """Those of these numbers, and all of ``owned``."""
+    found: States = dict(enumerate(map(generators.get_state, owned), len(COMMON)))
+    found.update({n: _rng_state() if n == _RNG else generators.get_state(GLOBALS[n]) for n in numbers})
+    return {
+        n: state.numpy().tobytes() if type(state) is torch.Tensor else state for n, state in found.items()
+    }
+
+
+def restore(saved: States, owned: Sequence[AnyGenerator] = ()) -> None:
+    known = [*GLOBALS, None, *owned]
+    for number, state in saved.items():
+        if number == _RNG:
+            _restore_rng(state)
+        elif number < len(known) and (generator := known[number]) is not None:
+            is_torchs = type(state) is bytes
+            generators.set_state(
+                generator, torch.frombuffer(bytearray(state), dtype=torch.uint8) if is_torchs else state
+            )
+
+
+def _restore_rng(state: Any) -> None:
+    before = generators.seed_rng(0 if isinstance(state, dict) else state)
+    if isinstance(state, dict):
+        if isinstance(before, np.random.Generator):  # a stream may hold it
+            generators.seed_rng(before)
+        generators.set_state(generators.rng(), state)

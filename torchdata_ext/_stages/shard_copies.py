@@ -1,0 +1,112 @@
+"""Copies of a branch for the shards that share a process. Each is what a worker of its own would have.
+
+A fork would share code, immutable data and shared memory, and would copy an array only where it is written.
+So do these.
+"""
+
+import io
+import pickle
+import threading
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchdata_ext._plan import graph, set_epoch_analysis, set_epoch_calls
+from torchdata_ext._plan.parts import Branch
+from torchdata_ext._rng.generators import GLOBALS
+from torchdata_ext._system import shm
+
+_LARGE_BYTES = 64 << 10
+_SHARED_TYPES = (str, bytes, type, types.FunctionType, types.ModuleType, np.memmap, type(threading.Lock()))
+_SHARED_TYPES += (type(threading.RLock()), threading.Event, threading.Condition, threading.Semaphore)  # type: ignore[assignment]
+_SHARED_MODULES = (
+    "multiprocessing.",
+    "pyarrow.",
+    "torchdata_ext.datapipes.",
+    "torchdata_ext._plan.torch_loader",
+)
+_PLAIN = frozenset({int, float, bool, type(None), list, tuple, dict})
+
+
+class _Template(pickle.Pickler):
+    """Pickles a branch once for all of its copies, without what they share."""
+
+    def __init__(self, stream: io.BytesIO, arrays: io.FileIO) -> None:
+        super().__init__(stream, 4)
+        self.shared: list[Any] = []
+        self.large: dict[
+            int, tuple[int, np.ndarray, bool]
+        ] = {}  # by the original's id: its offset in the file
+        self.watched: dict[int, tuple[object, int, int]] = {}
+        self._arrays, self._end = arrays, 0
+
+    def persistent_id(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls in _PLAIN:
+            return None
+        if self._is_shared(obj, cls):
+            self.shared.append(obj)
+            return len(self.shared) - 1
+        if id(obj) not in self.large and (array := _large_array(obj)) is not None:
+            shm.write(self._arrays, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, self._end)
+            self.large[id(obj)] = self._end, array, cls is torch.Tensor
+            self._end += shm.whole_pages(array.nbytes)
+        if (watched := set_epoch_calls.describe(obj)) is not None:
+            self.watched[id(obj)] = watched
+        return (id(obj),) if id(obj) in self.large else None
+
+    @staticmethod
+    def _is_shared(obj: Any, cls: type) -> bool:
+        if issubclass(cls, _SHARED_TYPES) or any(obj is generator for generator in GLOBALS):
+            return True
+        if cls is np.ndarray:
+            return not obj.flags.writeable
+        return set_epoch_analysis.is_shared(obj) or (
+            cls.__module__.startswith(_SHARED_MODULES) and not graph.is_pipe(obj)
+        )
+
+
+def _large_array(obj: Any) -> np.ndarray | None:
+    if type(obj) is torch.Tensor:
+        try:
+            obj = obj.numpy()
+        except (TypeError, RuntimeError):
+            return None
+    return obj if type(obj) is np.ndarray and obj.nbytes >= _LARGE_BYTES and not obj.dtype.hasobject else None
+
+
+class _Copy(pickle.Unpickler):
+    """Makes one copy."""
+
+    def __init__(self, data: bytes, template: _Template, arrays: io.FileIO) -> None:
+        super().__init__(io.BytesIO(data))
+        self._shared, self._large = template.shared, {}
+        memory = shm.map_private(arrays) if template.large else np.empty(0)
+        for key, (offset, like, is_tensor) in template.large.items():
+            array = memory[offset : offset + like.nbytes].view(like.dtype).reshape(like.shape)
+            self._large[key] = torch.from_numpy(array) if is_tensor else array
+
+    def persistent_load(self, key: Any) -> Any:
+        return self._shared[key] if type(key) is int else self._large[key[0]]
+
+
+def copies(branch: Branch, count: int) -> list[Branch]:
+    with shm.create(0) as arrays:
+        template = _Template(stream := io.BytesIO(), arrays)
+        try:
+            template.dump(branch)
+            template.dump(list(template.watched.values()))
+        except Exception as error:
+            raise TypeError(
+                f"num_shards needs a copy of the dataset for each shard, but it cannot be copied ({error}). "
+                "Open files and connections in __iter__ instead of in __init__."
+            ) from error
+        found = []
+        for _ in range(count):
+            copy = _Copy(stream.getvalue(), template, arrays)
+            found.append(copy.load())
+            for watched in copy.load():
+                set_epoch_calls.adopt(*watched)
+        return found

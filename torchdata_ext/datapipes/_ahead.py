@@ -1,0 +1,92 @@
+"""The state and the failures of a source that is read ahead, which must count only as its items are used."""
+
+import itertools
+import pickle
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._plan.object_scan import NotUserData
+from torchdata_ext._plan.resumable import open_source
+from torchdata_ext._stages import failures
+from torchdata_ext._state.snapshots import NotYet, Pacer, Unsavable
+from torchdata_ext._state.sources import Cursor, Keeper
+
+
+class Entry(NamedTuple):
+    """One place in the queue of a ``bounded_prefetch``."""
+
+    item: Any
+    state: bytes | Unsavable | None  # of the source, just after this item
+    failures: failures.Held
+    is_item: bool = True  # the last entry has none
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.state) if type(self.state) is bytes else 0
+
+
+class Ahead(NotUserData):
+    """One pass of a ``bounded_prefetch``: its thread iterates this, and its consumer calls the rest."""
+
+    def __init__(self, source: Pipe, saved: Any, keeper: Keeper) -> None:
+        self._pipe, self._keeper, self._own_keeper = source, keeper, keeper.ahead()
+        self._saved: Any = saved and saved[0]  # the source's latest state
+        self._since: int = saved[1] if saved else 0  # the items given after that
+        self._state: bytes | Unsavable | None = None
+        self._finished = dict(keeper.finished)
+        self._source: Cursor | None = None
+        self.in_lockstep = True  # the thread works only while the consumer waits, so the source can be asked
+
+    def __iter__(self) -> Iterator[Entry]:
+        held, pacer = failures.hold_in_this_thread(), Pacer(cheap_is_free=False)
+        self._source = source = open_source(self._pipe, self._saved, self._own_keeper)
+        for _ in itertools.islice(source.items, self._since):
+            held.clear()
+        can_save = True
+        for item in source.items:
+            state = self._paced(pacer) if can_save and not self.in_lockstep else None
+            can_save = can_save and type(state) is not Unsavable
+            yield Entry(item, state, failures.taken(held))
+            del item
+        yield Entry(None, self._paced(Pacer()) if can_save else None, failures.taken(held), is_item=False)
+
+    def _take_state(self) -> bytes:
+        assert self._source is not None
+        return pickle.dumps((self._source.save(), self._own_keeper.finished), 4)
+
+    def _paced(self, pacer: Pacer) -> bytes | Unsavable | None:
+        try:
+            return pacer.take(self._take_state)
+        except NotYet:
+            return None
+        except Unsavable as error:
+            return Unsavable(str(error))
+
+    def arrive(self, entry: Entry) -> bool:
+        """Count an entry that the consumer has taken, and say whether it has an item."""
+        self._since = 0 if entry.state is not None else self._since + entry.is_item
+        self._state = entry.state or self._state
+        if not entry.is_item:
+            self.in_lockstep = False
+            self._pass_on(self._own_keeper.finished)
+        failures.release(entry.failures)
+        return entry.is_item
+
+    def _pass_on(self, finished: dict[int, bytes]) -> None:
+        for number in self._finished.keys() - finished.keys():
+            self._keeper.finished.pop(number, None)
+        self._keeper.finished.update(finished.items() - self._finished.items())
+        self._finished = dict(finished)
+
+    def save(self) -> Any:
+        if self.in_lockstep and self._source is not None:
+            self._state, self._since = self._take_state(), 0
+        if isinstance(self._state, Unsavable):
+            raise Unsavable(str(self._state))
+        if self._state is not None:
+            self._saved, finished = pickle.loads(self._state)
+            self._pass_on(finished)
+        elif self._source is not None and self._saved is None:
+            raise NotYet("bounded_prefetch has only begun")
+        return self._saved, self._since
