@@ -3,13 +3,14 @@
 import dataclasses
 import heapq
 import itertools
+import math
 import os
 import random
 import statistics
 
 import pytest
 
-from torchdata_ext._engine.scheduling.worker_count import MemoryRoom, WorkerCount
+from torchdata_ext._engine.scheduling.worker_count import MemoryRoom, ShardWorkerCount, WorkerCount
 
 GIB = 1 << 30
 SEEDS = pytest.mark.parametrize("seed", range(int(os.environ.get("SCHEDULER_SEEDS", 2))))
@@ -208,3 +209,48 @@ def test_new_workers_start_from_the_last_count_as_far_as_memory_allows():
     assert choice.count == count
     choice.fit(MemoryRoom(5 * GIB, GIB, GIB))
     assert (choice.count, simulation.choice.count) == (4, count)
+
+
+def stream_epoch(choice, phases, computing=0.0, requests=math.inf):
+    """Each phase has its batches, a batch's load time and the step. Return the epoch's count."""
+    choice.note_new_workers()
+    choice.begin_epoch()
+    count, now = choice.count, 0.0
+    side_by_side = choice.shards / math.ceil(choice.shards / count)
+    for batches, load_s, step_s in phases:
+        busy_s = load_s * max(1, side_by_side / requests)
+        for _ in range(batches):
+            now += (period_s := max(step_s, busy_s / side_by_side))
+            choice.tick(now, choice.count == count)
+            choice.note_task(1, busy_s, busy_s * computing, busy_s * (1 - computing))
+            choice.note_taken(now, period_s - step_s)
+            choice.review(now)
+    return count
+
+
+@pytest.mark.parametrize(
+    ("shards", "cpus", "load_s", "computing", "expected"),
+    [
+        (24, 2, 0.26, 0.0, [2, 8, 8, 8]),
+        (24, 16, 0.001, 1.0, [12, 1, 1, 1]),
+        (24, 4, 0.8, 1.0, [4, 4, 4, 4]),
+        (5, 4, 0.1, 0.0, [3, 5, 5, 5]),  # on 3 or 4 workers, one has two of the five shards
+        (4, 2, 0.8, 0.0, [2, 4, 4, 4]),
+        (1, 8, 0.8, 0.0, [1, 1, 1, 1]),
+    ],
+)
+def test_a_stream_gets_its_count_in_the_second_epoch(shards, cpus, load_s, computing, expected):
+    choice = ShardWorkerCount(shards, cpus, shards)
+    assert [stream_epoch(choice, [(300, load_s, 0.04)], computing) for _ in expected] == expected
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["at the start", "at the end"])
+def test_some_slow_steps_do_not_take_a_streams_workers_for_a_whole_epoch(order):
+    choice, phases = ShardWorkerCount(8, 8, 8), [(40, 0.26, 0.5), (2000, 0.26, 0.04)][::order]
+    assert [stream_epoch(choice, phases) for _ in range(3)] == [8, 8, 8]
+
+
+def test_a_stream_rarely_tries_more_workers_than_its_storage_serves_however_long_an_epoch_is():
+    choice = ShardWorkerCount(16, 2, 16)
+    counts = [stream_epoch(choice, [(100, 80.0, 4.0)], requests=2) for _ in range(40)]
+    assert set(counts) == {2, 16} and counts.count(16) <= 3

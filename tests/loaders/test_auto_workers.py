@@ -30,6 +30,7 @@ from support import (
 from torch.utils import data
 
 from torchdata_ext import DataLoader, MemoryAwareReadingService, WorkerError, from_dataset
+from torchdata_ext._engine.coordinator import resizer
 from torchdata_ext._engine.processes import pool
 from torchdata_ext._engine.scheduling import worker_count
 from torchdata_ext._system import resources
@@ -104,7 +105,8 @@ def test_a_loader_grows_and_shrinks_and_gives_the_batches_of_a_fixed_count(tmp_p
     pids = loader.stats().worker_pids
     assert "to load," in explained(loader) and "a step takes" in explained(loader)
     taken += shrink(loader, dataset, batches)
-    assert all(map(is_gone, set(pids) - set(loader.stats().worker_pids)))
+    left = set(pids) - set(loader.stats().worker_pids)
+    wait_until(lambda: all(map(is_gone, left)))
     assert loader.stats().restarts == 0
     assert_same(taken, list(itertools.islice(shuffled(dataset, 1), len(taken))))
 
@@ -168,6 +170,42 @@ def test_no_batch_changes_when_the_count_jumps_about_under_any_other_arguments(s
     fixed = DataLoader(Mixed(size, same, fails), 4, num_workers=1, generator=seeded(), **shared)
     assert_same(epochs(loader), epochs(fixed))
     assert loader.stats().restarts <= 1
+
+
+@pytest.mark.filterwarnings("ignore:.*(It is replaced|No worker has moved)")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("AUTO_SEEDS", 2))))
+def test_workers_that_are_killed_as_they_come_and_go_change_no_batch_and_no_checkpoint(
+    seed, make_loader, monkeypatch
+):
+    rng, step, killed = random.Random(seed), resizer.Resizer.step, set()
+    between, lengths = rng.choice(["release", "restart", "prefetch"]), [rng.choice([3, 20]), None, 15]
+
+    def make(workers, **arguments):
+        dataset = Mixed(16, same, False)
+        if seed % 2:
+            pipe = from_dataset(dataset).shuffle().batch(4).collate()
+            return make_loader(pipe, num_workers=workers, **arguments)
+        return shuffled(dataset, workers, persistent_workers=True, **arguments)
+
+    def jump_and_kill(self, now):
+        if rng.random() < 0.1:
+            self._choice.count = rng.randint(1, 4)
+        is_growing = step(self, now)
+        for worker in self._pool.living:
+            if (worker.leaving or not worker.ready) and rng.random() < 0.1:
+                worker.send_signal(signal.SIGKILL)
+                killed.add(worker.pid)
+        return is_growing
+
+    monkeypatch.setattr(worker_count.WorkerCount, "review", lambda *_: None)
+    monkeypatch.setattr(resizer.Resizer, "step", jump_and_kill)
+    loader, fixed = make("auto", between_epochs=between, max_restarts=1000), make(1)
+    while lengths or not killed:
+        length = lengths.pop(0) if lengths else 15
+        batches, expected = iter(loader), iter(fixed)
+        assert_same(list(itertools.islice(batches, length)), list(itertools.islice(expected, length)))
+    (resumed := make(0)).load_state_dict(loader.state_dict())
+    assert_same(list(resumed), list(expected))
 
 
 class Releases(Remote):
@@ -375,6 +413,82 @@ class Stream(data.IterableDataset):
         return map(draws, range(info.id, 24, info.num_workers))
 
 
+class RemoteShards(data.IterableDataset):
+    """Each pass gives other rows if its copy is kept."""
+
+    def __init__(self, remote):
+        self.remote, self.passes = remote, 0
+
+    def __iter__(self):
+        info, self.passes = data.get_worker_info(), self.passes + 1
+        rows = range(info.id, self.remote.count, info.num_workers)
+        return (self.remote[1000 * self.passes + row] for row in rows)
+
+
+@pytest.fixture(params=["loader", "service"])
+def sharded(request, make_loader, monkeypatch):
+    monkeypatch.setattr(resources, "cpu_share", lambda: 2)
+
+    def make(remote, workers, between):
+        arguments = {"num_workers": workers, "num_shards": 5, "between_epochs": between}
+        if request.param == "service":
+            return make_loader(from_dataset(RemoteShards(remote)).batch(2).collate(), **arguments)
+        return DataLoader(RemoteShards(remote), 2, generator=seeded(), **arguments)
+
+    return make
+
+
+@pytest.mark.filterwarnings("ignore:.*It is replaced")
+def test_shards_move_to_more_and_to_fewer_workers_between_epochs_with_the_same_batches(sharded, tmp_path):
+    remote = Remote(tmp_path, 100, DieOnce(tmp_path, [1047]))
+    loader, epochs, counts = sharded(remote, "auto", "restart"), [], []
+    assert "Workers: 2, of at most 5" in explained(loader) and "only between epochs" in explained(loader)
+
+    def run_until(condition, step_s):
+        while not (counts and condition(counts[-1])):
+            epochs.append([next(batches := iter(loader))])
+            counts.append(count(loader))
+            epochs[-1] += [time.sleep(step_s) or batch for batch in batches]
+
+    run_until(lambda workers: workers > 2, 0.0)
+    remote.becomes_free()
+    run_until(lambda workers: workers <= 2, 0.005)
+    fixed = sharded(remote, 1, "restart")
+    assert_same(epochs, [list(fixed) for _ in epochs])
+
+
+def test_kept_workers_keep_their_shards_and_explain_says_what_would_be_better(sharded, tmp_path):
+    loader, epochs = sharded(remote := Remote(tmp_path, 100), "auto", "release"), []
+    while "could not keep up" not in explained(loader):
+        epochs.append(list(loader))
+    pids = loader.stats().worker_pids
+    remote.becomes_free()
+    epochs.append(list(loader))
+    assert loader.stats().worker_pids == pids and "Workers: 2, of" in explained(loader)
+    assert "between_epochs='restart' gives to each epoch. It will then be" in explained(loader)
+    fixed = sharded(remote, 1, "release")
+    assert_same(epochs, [list(fixed) for _ in epochs])
+
+
+def test_a_checkpoint_of_shards_resumes_with_a_number_and_back(sharded, tmp_path):
+    (remote := Remote(tmp_path, 40)).becomes_free()
+    taken, state = [], None
+    for workers in ("auto", 3, "auto"):
+        loader = sharded(remote, workers, "restart")
+        if state is not None:
+            loader.load_state_dict(state)
+        taken += itertools.islice(batches := iter(loader), 6)
+        state = loader.state_dict()
+    assert_same(taken + list(batches), list(sharded(remote, 1, "restart")))
+
+
+def test_a_stream_that_cannot_be_copied_fails_at_once_and_not_when_the_count_falls():
+    stream = Stream()
+    stream.rows = (row for row in range(8))
+    with pytest.raises(TypeError, match="num_shards needs a copy"):
+        list(DataLoader(stream, num_workers="auto", num_shards=2))
+
+
 class Stateful(data.Dataset):
     def __init__(self):
         self.seen = []
@@ -403,6 +517,12 @@ class Stateful(data.Dataset):
 def test_a_loader_whose_batches_depend_on_the_count_is_refused(make):
     with pytest.raises(ValueError, match=r"num_workers='auto'.*depend on the number of workers.*num_shards"):
         make()
+
+
+def test_a_map_style_dataset_is_told_a_fix_that_it_can_use():
+    with pytest.raises(ValueError, match=r"pass mode='pooled'.*Only a stream can use num_shards"):
+        DataLoader(one := Stateful(), 2, num_workers="auto", collate_fn=one.collate)
+    assert len(list(DataLoader(one, 2, num_workers="auto", collate_fn=one.collate, mode="pooled"))) == 4
 
 
 def test_a_graph_whose_batches_depend_on_the_count_is_refused(make_loader):

@@ -254,8 +254,9 @@ class StartFailed(NamedTuple):
 
 
 class TaskCost(NamedTuple):
-    """What a task took, by which ``num_workers="auto"`` chooses the count."""
+    """What a worker's loading took since its last reply, by which ``num_workers="auto"`` chooses."""
 
+    busy_s: float
     cpu_s: float  # this and the next are 0 for a task that was not measured
     blocked_s: float  # neither on a CPU nor in line for one
     memory: tuple[Memory, int] | None  # now and then: what the machine has, and this worker's own bytes

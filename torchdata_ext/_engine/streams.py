@@ -177,7 +177,7 @@ class Streams:
 
     def __init__(self, branch: Branch, shards: Sequence[int], warn: Warn, in_caller: bool) -> None:
         branches, shared = [branch], None
-        if branch.is_shard and (in_caller or len(shards) > 1):
+        if branch.is_shard and (in_caller or len(shards) > 1 or branch.may_share_a_process):
             branches = shard_copies.copies(branch, len(shards))
             shared = set(map(id, UserObjectScan(branch.roots()).generators))
         pairs = zip(shards, branches, strict=True)

@@ -42,6 +42,7 @@ class Branch:
     setup: WorkerSetup | None = None
     survives_errors: bool = False  # an exception takes the place of one result, and later ones follow
     shards: range | None = None  # under ``num_shards``, those of the copies that this rank runs
+    may_share_a_process: bool = False  # in a later epoch, so a shard that cannot be copied fails in the first
     skips_failures: bool = False  # ``on_error`` covers its maps
     max_errors: int | None = None
     replayed_because: str | None = None  # why a state of the user's would be of no use

@@ -168,7 +168,8 @@ class ReplicaPlan(Plan):
         remark = "Each worker also holds the batch that it is building, outside the budget. "
         if self.num_shards is not None:
             remark += "The order of batches depends on the number of shards, and not on that of workers."
-            where = f"{self.workers} workers, on {len(self.shards)} of {self.num_shards} shards"
+            workers = "the workers" if self.is_resized else f"{self.workers} workers"
+            where = f"{workers}, on {len(self.shards)} of {self.num_shards} shards"
             return where, pipes.flow(self.replica.root), remark
         remark += "The order of batches depends on the number of workers."
         return f"each of {self.workers} workers, on its own shard", pipes.flow(self.replica.root), remark

@@ -10,7 +10,7 @@ from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan import graph, indices, pipes, rewrite, sharding, tail
 from torchdata_ext._plan.datasets import Divided
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank
+from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank, SamplerHead
 from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
 
 
@@ -117,15 +117,24 @@ def make_plan(original: Pipe, request: Request) -> Plan:
 
 def allow_resizing(plan: Plan, request: Request) -> Plan:
     """Under ``num_workers="auto"``, let the count change, unless the batches would change with it."""
-    if request.auto_workers and plan.workers > 1:
-        if not plan.interchangeable:
-            whole_because = plan.tail.whole_because if isinstance(plan, PooledPlan) else None
-            raise ValueError(
-                "num_workers='auto' cannot be used: the batches depend on the number of workers, because "
-                f"{whole_because or plan.reason}. Give num_shards, which makes them the same for any number, "
-                "or give num_workers a number."
-            )
+    if not request.auto_workers or not plan.workers:
+        return plan
+    if isinstance(plan, ReplicaPlan) and plan.num_shards is not None:
+        plan.is_resized = plan.replica.may_share_a_process = True
+    elif plan.interchangeable:
         plan.is_resized = True
+    elif plan.workers > 1:
+        whole_because = plan.tail.whole_because if isinstance(plan, PooledPlan) else None
+        fix = "Give num_shards, which makes them the same for any number, or give num_workers a number."
+        if isinstance(plan.head, SamplerHead):
+            fix = (
+                "Give num_workers a number, or pass mode='pooled' if any worker may load any index. "
+                "Only a stream can use num_shards instead."
+            )
+        raise ValueError(
+            "num_workers='auto' cannot be used: the batches depend on the number of workers, because "
+            f"{whole_because or plan.reason}. {fix}"
+        )
     return plan
 
 

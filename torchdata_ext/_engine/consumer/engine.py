@@ -24,7 +24,7 @@ from torchdata_ext._engine.ledger import Ledger, LeftOut
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
-from torchdata_ext._engine.scheduling.worker_count import WorkerCount
+from torchdata_ext._engine.scheduling.worker_count import ShardWorkerCount, WorkerCount
 from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._engine.stats import EpochCounters, Stats
 from torchdata_ext._plan.object_scan import NotUserData
@@ -179,11 +179,14 @@ class Engine(NotUserData):
         """What the last workers have shown, within the memory that is free now."""
         if not self.plan.is_resized:
             return None
-        if self.choice is None or self.choice.most != self.plan.workers:
-            return WorkerCount(self.plan.workers, resources.cpu_share())
+        most, shards = self.plan.workers, len(self.plan.shards) if self.plan.num_shards else 0
+        if self.choice is None or (self.choice.most, self.choice.shards) != (most, shards):
+            cpus = resources.cpu_share()
+            return ShardWorkerCount(most, cpus, shards) if shards else WorkerCount(most, cpus)
         choice = self.choice.copy()
         if choice.memory is not None:
             choice.fit(memory_room(resources.memory(), choice.memory.each, resources.local_ranks()))
+        choice.note_new_workers()
         return choice
 
     def batches(self) -> Iterator[Any]:
@@ -288,8 +291,12 @@ class Engine(NotUserData):
         if not self.plan.workers:
             return ""
         settings, choice = self.settings, self.plan.is_resized and (self.choice or self._next_choice())
-        depth = settings.fixed_prefetch(choice.count if choice else self.plan.workers)
-        workers = f"\n{textwrap.fill(choice.describe(), 100, subsequent_indent='  ')}" if choice else ""
+        depth = settings.fixed_prefetch(choice.running if choice else self.plan.workers)
+        workers = ""
+        if choice:
+            workers = "\n" + textwrap.fill(
+                choice.describe(settings.keeps_workers), 100, subsequent_indent="  "
+            )
         batches = f"{depth} batches" if depth else "the fewest batches that keep the consumer fed"
         budget = format_size(self.stats().memory_budget or settings.budget_bytes(free_memory()))
         between = settings.between_epochs

@@ -1,5 +1,6 @@
 """Under ``num_workers="auto"``: tells the ``WorkerCount`` what happens, and carries out what it decides."""
 
+import abc
 import dataclasses
 import time
 
@@ -8,7 +9,8 @@ from torchdata_ext._engine.coordinator.shared_epoch import SharedEpoch
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.processes.pool import STOP_GRACE_S, WorkerPool
 from torchdata_ext._engine.scheduling.pooled import PooledScheduler
-from torchdata_ext._engine.scheduling.worker_count import MemoryRoom, WorkerCount
+from torchdata_ext._engine.scheduling.scheduler import Scheduler
+from torchdata_ext._engine.scheduling.worker_count import MemoryRoom, ShardWorkerCount, WorkerCount
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._system import resources
 
@@ -20,37 +22,38 @@ def memory_room(memory: resources.Memory, each: float, ranks: int) -> MemoryRoom
     return MemoryRoom(memory.available / ranks, reserve / ranks, each)
 
 
-class Resizer:
-    """Adds and removes workers during one epoch. The scheduler's thread owns it.
+def resize_shards(choice: ShardWorkerCount, pool: WorkerPool, settings: Settings) -> None:
+    """Before an epoch, take the chosen count if all workers are to be new anyway.
 
-    The workers are always those of the first slots. One that leaves answers its tasks, ends its epoch and
-    exits while the others go on, and its slot is not filled again before it is gone.
+    Workers that are kept may hold state that nobody can see, and moving a shard would lose it.
     """
+    if not (settings.keeps_workers or pool.living):
+        choice.note_new_workers()
+        pool.wanted = choice.count
+        pool.forget_the_gone()
+
+
+class Observer(abc.ABC):
+    """Tells the ``WorkerCount`` what happens during one epoch. The scheduler's thread owns it."""
 
     def __init__(
-        self,
-        choice: WorkerCount,
-        pool: WorkerPool,
-        scheduler: PooledScheduler,
-        shared: SharedEpoch,
-        settings: Settings,
+        self, choice: WorkerCount, pool: WorkerPool, scheduler: Scheduler, shared: SharedEpoch
     ) -> None:
-        self._choice, self._pool, self._scheduler = choice, pool, scheduler
-        self._shared, self._settings, self._ranks = shared, settings, resources.local_ranks()
-        self._loaded, self._sized_for = 0.0, 0
-        self._exits_due: dict[int, float] = {}  # by pid
-        self._began_at = self._counted_at = time.monotonic()
-        self._worker_seconds, self._added_at = 0.0, 0.0
+        self._choice, self._pool, self._scheduler, self._shared = choice, pool, scheduler, shared
+        self._ranks = resources.local_ranks()
         shared.start.counters.workers = pool.wanted
         choice.begin_epoch()
 
+    @abc.abstractmethod
+    def _batches_in(self, reply: m.Reply) -> float: ...
+
     def note_cost(self, reply: m.Reply, cost: m.TaskCost) -> None:
         """Call this once the scheduler has heard the reply."""
-        choice, before, self._loaded = self._choice, self._loaded, self._scheduler.loaded
+        choice, batches = self._choice, self._batches_in(reply)
         choice.tick(time.monotonic(), self._is_steady())
-        choice.note_task(self._loaded - before, reply.busy_s, cost.cpu_s, cost.blocked_s)
-        # The memory of workers that are leaving is not free yet, and must not make others leave.
-        if cost.memory is not None and not any(worker.alive for worker in self._pool.workers[choice.count :]):
+        choice.note_task(batches, cost.busy_s, cost.cpu_s, cost.blocked_s)
+        # What is free says nothing of the chosen count while workers are still to come or to go.
+        if cost.memory is not None and len(self._pool.workers) == choice.count:
             choice.note_memory(memory_room(*cost.memory, self._ranks))
 
     def note_taken(self, now: float, waited_s: float) -> None:
@@ -64,16 +67,72 @@ class Resizer:
         return all(w.begun and not w.leaving and (w.has_answered or not w.unanswered) for w in workers)
 
     def step(self, now: float) -> bool:
-        """Move towards the chosen count. Return whether to call this again without waiting for an event."""
-        choice, pool, since = self._choice, self._pool, self._shared.waiting_since
+        """Review the count. Return whether to call this again without waiting for an event."""
+        since = self._shared.waiting_since
+        self._choice.tick(now, self._is_steady())
+        self._choice.review(now, now - since if since is not None and self._scheduler.starved else 0.0)
+        return False
+
+
+class ShardObserver(Observer):
+    """Measures a stream's workers, from when each shard has given a batch until the first has ended."""
+
+    def __init__(
+        self, choice: WorkerCount, pool: WorkerPool, scheduler: Scheduler, shared: SharedEpoch
+    ) -> None:
+        super().__init__(choice, pool, scheduler, shared)
+        self._started: set[int] = set()  # a shard's first batch may fill a buffer, or follow a replay
+        self._has_ended = False
+
+    def _batches_in(self, reply: m.Reply) -> float:
+        result = reply.result
+        self._has_ended |= isinstance(result, m.Exhausted)
+        if not isinstance(result, (m.Emitted, m.EmittedRows, m.Skipped)):
+            return 0
+        self._started.add(result.receipt.shard)
+        return 1
+
+    def _is_steady(self) -> bool:
+        return len(self._started) == self._choice.shards and not self._has_ended and super()._is_steady()
+
+
+class Resizer(Observer):
+    """Adds and removes a pooled plan's workers during one epoch.
+
+    The workers are always those of the first slots. One that leaves answers its tasks, ends its epoch and
+    exits while the others go on, and its slot is not filled again before it is gone.
+    """
+
+    _scheduler: PooledScheduler
+
+    def __init__(
+        self,
+        choice: WorkerCount,
+        pool: WorkerPool,
+        scheduler: PooledScheduler,
+        shared: SharedEpoch,
+        settings: Settings,
+    ) -> None:
+        super().__init__(choice, pool, scheduler, shared)
+        self._settings, self._loaded, self._sized_for = settings, 0.0, 0
+        self._exits_due: dict[int, float] = {}  # by pid
+        self._began_at = self._counted_at = time.monotonic()
+        self._worker_seconds, self._added_at = 0.0, 0.0
+
+    def _batches_in(self, reply: m.Reply) -> float:
+        before, self._loaded = self._loaded, self._scheduler.loaded
+        return self._loaded - before
+
+    def step(self, now: float) -> bool:
+        """Also move towards the chosen count."""
+        choice, pool = self._choice, self._pool
         if self._scheduler.failed:
             return False
         self._count_workers(now)
         if self._added_at and all(worker.ready for worker in pool.workers):
             choice.note_start(now - self._added_at)
             self._added_at = 0.0
-        choice.tick(now, self._is_steady())
-        choice.review(now, now - since if since is not None and self._scheduler.starved else 0.0)
+        super().step(now)
         pool.wanted = min(pool.wanted, choice.count)
         for worker in pool.workers[pool.wanted :]:
             self._let_go(worker, now)

@@ -4,7 +4,7 @@ import time
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
-from torchdata_ext._engine.coordinator.resizer import Resizer
+from torchdata_ext._engine.coordinator.resizer import Observer
 from torchdata_ext._engine.coordinator.shared_epoch import SharedEpoch, Signal
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import WorkerError
@@ -73,9 +73,9 @@ class Supervisor:
         shared: SharedEpoch,
         settings: Settings,
         deferred: DeferredWarnings,
-        resizer: Resizer | None,
+        observer: Observer | None,
     ) -> None:
-        self._pool, self._scheduler, self._shared, self._resizer = pool, scheduler, shared, resizer
+        self._pool, self._scheduler, self._shared, self._observer = pool, scheduler, shared, observer
         self._plan, self._settings, self._deferred = scheduler.context.plan, settings, deferred
         self._counters = shared.start.counters
         self._deaths = self._replayed = 0
@@ -131,8 +131,8 @@ class Supervisor:
             if isinstance(message, m.Reply):
                 self._note_reply(worker, message)
                 self._source(worker).on_reply(worker, message, files)
-                if self._resizer is not None and message.cost is not None:
-                    self._resizer.note_cost(message, message.cost)
+                if self._observer is not None and message.cost is not None:
+                    self._observer.note_cost(message, message.cost)
                 worker.has_answered = True
             elif isinstance(message, m.Ended):
                 note_ended(worker, message, self._shared)

@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torchdata_ext._engine.coordinator.resizer import Resizer
+from torchdata_ext._engine.coordinator.resizer import Observer, Resizer, ShardObserver, resize_shards
 from torchdata_ext._engine.coordinator.shared_epoch import Errand, Latch, SharedEpoch, abandon
 from torchdata_ext._engine.coordinator.supervisor import Supervisor
 from torchdata_ext._engine.coordinator.teardown import EpochTeardown
@@ -36,7 +36,7 @@ from torchdata_ext._engine.scheduling.replicas import ReplicaScheduler
 from torchdata_ext._engine.scheduling.scheduler import Scheduler
 from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
 from torchdata_ext._engine.scheduling.torch_order import TorchScheduler
-from torchdata_ext._engine.scheduling.worker_count import WorkerCount
+from torchdata_ext._engine.scheduling.worker_count import ShardWorkerCount, WorkerCount
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import EpochCounters, Usage
 from torchdata_ext._plan import graph
@@ -88,7 +88,7 @@ class SchedulerThread:
         self.pool = WorkerPool(
             plan, settings.multiprocessing_context, not settings.keeps_workers, past.brief, first
         )
-        if self._choice is not None and not self.pool.can_add_later:
+        if self._choice is not None and plan.interchangeable and not self.pool.can_add_later:
             self.pool.wanted = self._choice.freeze(_PICKLED_AT_START)
         self.waker = Waker()
         self.buffers = BufferPool(self.waker.wake, self.pool.forget)
@@ -200,6 +200,11 @@ class SchedulerThread:
 
     def _make_scheduler(self, shared: SharedEpoch) -> Scheduler:
         plan, (epoch, _, ledger, sampler) = self._plan, shared.start
+        if isinstance(self._choice, ShardWorkerCount):
+            resize_shards(self._choice, self.pool, self._settings)
+            plan = dataclasses.replace(plan, workers=self.pool.wanted)
+            fixed = self._settings.fixed_prefetch(plan.workers)
+            self.prefetch.set_workers(fixed, plan.workers, plan.batches_for_all_workers)
         lasting = plan, self.pool.workers, self.buffers, self.prefetch, self._output, self._deferred.warn_once
         budget = Budget(shared.budget_bytes, self._pinned)
         context = SchedulerContext(*lasting, self._serial, budget, shared.publish)
@@ -218,14 +223,19 @@ class SchedulerThread:
         feed = feed or RemoteFeed(context, ledger.head_place, "making the items of batch {}")
         return BundlingScheduler(context, self._sizer, feed, ledger.skipped, ledger.start.datasets)
 
+    def _observer(self, scheduler: Scheduler, shared: SharedEpoch) -> Observer | None:
+        if self._choice is None:
+            return None
+        if isinstance(scheduler, PooledScheduler):
+            return Resizer(self._choice, self.pool, scheduler, shared, self._settings)
+        return ShardObserver(self._choice, self.pool, scheduler, shared)
+
     def _serve(self, shared: SharedEpoch, held: list[Scheduler]) -> None:
         """The event loop of one epoch."""
         scheduler, counters, naps = self._make_scheduler(shared), shared.start.counters, 0
         held.append(scheduler)
-        resizer = None
-        if self._choice is not None and isinstance(scheduler, PooledScheduler):
-            resizer = Resizer(self._choice, self.pool, scheduler, shared, self._settings)
-        supervisor = Supervisor(self.pool, scheduler, shared, self._settings, self._deferred, resizer)
+        observer = self._observer(scheduler, shared)
+        supervisor = Supervisor(self.pool, scheduler, shared, self._settings, self._deferred, observer)
         self.prefetch.begin_epoch()
         has_started = False
         if self._earlier is not None:
@@ -240,9 +250,9 @@ class SchedulerThread:
                 self._follow_earlier(self._earlier, scheduler, now)
             while shared.taken and not shared.stopped:
                 scheduler.on_taken(now, waited_s := shared.taken.popleft())
-                if resizer is not None:
-                    resizer.note_taken(now, waited_s)
-            is_growing = resizer is not None and resizer.step(now)
+                if observer is not None:
+                    observer.note_taken(now, waited_s)
+            is_growing = observer is not None and observer.step(now)
             scheduler.advance(now)
             if scheduler.done and not scheduler.failed:
                 shared.is_loaded = True

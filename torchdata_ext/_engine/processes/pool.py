@@ -98,7 +98,8 @@ class WorkerPool:
 
     def _start(self, role: Role, slot: int) -> WorkerHandle:
         reports_costs = self._is_resized and role is Role.WORKER
-        return WorkerHandle(self._launcher, role, slot, self._plan.workers, reports_costs)
+        workers = self._plan.workers if self._plan.interchangeable else self.wanted  # shards are dealt by it
+        return WorkerHandle(self._launcher, role, slot, workers, reports_costs)
 
     @property
     def can_add_later(self) -> bool:

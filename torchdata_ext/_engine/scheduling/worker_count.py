@@ -1,4 +1,4 @@
-"""How many workers a pooled plan has under ``num_workers="auto"``. It is told the time, and reads no clock.
+"""How many workers there are under ``num_workers="auto"``. It is told the time, and reads no clock.
 
 The *demand* is a batch's load time over the consumer's step: that many workers would be busy all the time.
 It is judged once for each *window* of measurements, all of which are taken at one count.
@@ -80,6 +80,9 @@ class _Trial(NamedTuple):
 class WorkerCount:
     """Chooses the count. An engine hands it to the scheduler's thread, and a copy to its next workers."""
 
+    shards = 0  # of a stream
+    _greatest_growth = 2  # times the count, in one step
+
     def __init__(self, most: int, cpus: int) -> None:
         self.most, self.cpus = most, cpus
         self.count = min(_FIRST_COUNT, most)
@@ -116,6 +119,9 @@ class WorkerCount:
         return self.count
 
     # ---- events
+
+    def note_new_workers(self) -> None:
+        """All workers are about to start anew, and will be ``count``."""
 
     def begin_epoch(self) -> None:
         self._ticked_at = self._taken_at = None
@@ -159,6 +165,14 @@ class WorkerCount:
 
     # ---- decisions
 
+    def _worth(self, count: int) -> float:
+        """How many workers, each busy all the time, would load as fast as this count can."""
+        return count
+
+    def _fewest(self, worth: float) -> int:
+        """The least count that is worth so many."""
+        return math.ceil(worth)
+
     def review(self, now: float, waiting_s: float = 0.0) -> None:
         """Change the count if a full window calls for it. ``waiting_s`` is of a wait that is not over."""
         window, is_stalled = self._window, waiting_s > _LONG_WAIT_S
@@ -178,22 +192,23 @@ class WorkerCount:
         self.measured += f", and a step takes {_milliseconds(step_s)}." if self._steps else "."
         self._rates = (*self._rates, window.batches / window.seconds)[-_TRIAL_WINDOWS:]
         rate, asked_before, self._short_of = sum(self._rates) / len(self._rates), self._short_of, 0
-        if self._is_on_trial(now, rate, is_short=waits > _STARVED_SHARE and demand > self.count):
+        worth = self._worth(self.count)
+        if self._is_on_trial(now, rate, is_short=waits > _STARVED_SHARE and demand > worth):
             return
         limit, limited_by = self._limit(now, for_cpus)
-        wanted, reason = math.ceil(demand * _MARGIN), "that many keep the consumer fed"
-        if waits > _FED_SHARE and busy < _BUSY_SHARE * min(self.count, demand):
+        wanted, reason = self._fewest(demand * _MARGIN), "that many keep the consumer fed"
+        if waits > _FED_SHARE and busy < _BUSY_SHARE * min(worth, demand):
             demand = min(demand, 2 * busy / _MARGIN)  # so that those which stay are half idle
             reason = "workers are idle while the consumer waits, so more would not help"
-        elif demand * (_MARGIN if waits > _FED_SHARE else _LEAST_MARGIN) > self.count:
+        elif demand * (_MARGIN if waits > _FED_SHARE else _LEAST_MARGIN) > worth:
             if limit > self.count:
-                self._grow(min(wanted, limit, 2 * self.count), rate, asked_before)
+                self._grow(min(wanted, limit, self._greatest_growth * self.count), rate, asked_before)
                 return
             reason = limited_by
         is_over_cpus = self.count > max(1.0, for_cpus * _CPU_TOLERANCE, round(for_cpus))
         self.reason = self._for_cpus() if is_over_cpus else reason
-        if is_over_cpus or math.ceil(demand * _SPARE_MARGIN) < self.count:
-            self._note_spare(window.seconds, max(1, min(math.ceil(demand * _MARGIN), round(for_cpus))))
+        if is_over_cpus or self._fewest(demand * _SPARE_MARGIN) < self.count:
+            self._note_spare(window.seconds, max(1, min(self._fewest(demand * _MARGIN), round(for_cpus))))
         else:
             self._spare = 0, 0.0, 0
 
@@ -207,14 +222,18 @@ class WorkerCount:
     def _for_cpus(self) -> str:
         return f"more would compute on more than the {self.cpus} CPU{'s' * (self.cpus > 1)} of this process"
 
+    def _for_most(self) -> str:
+        return "each has one shard" if self.most == self.shards else "that is the most that 'auto' starts"
+
     def _limit(self, now: float, for_cpus: float) -> tuple[int, str]:
         """The most workers that there may be now, and why."""
-        limits = [(round(for_cpus), self._for_cpus()), (self.most, "that is the most that 'auto' starts")]
+        limits = [(round(for_cpus), self._for_cpus()), (self.most, self._for_most())]
         if self.memory is not None:
             limits.append((self.count + self.memory.more_workers, _for_memory(self.memory)))
         if now < self._held_until:
             limits.append((self.count, self._held_because))
-        return min(limits, key=lambda limit: limit[0])
+        count, because = min(limits, key=lambda limit: limit[0])
+        return self._fewest(self._worth(max(1, count))), because
 
     def _grow(self, count: int, rate: float, asked_before: int) -> None:
         """A window that asks for less than twice the count may be a hiccup, so the next one must agree."""
@@ -234,12 +253,13 @@ class WorkerCount:
         if trial is None or not is_short:
             return False
         gain, is_over = rate / trial.rate, len(self._rates) == _TRIAL_WINDOWS
-        if gain - 1 >= (_LEAST_GAIN if is_over else _CLEAR_GAIN) * (self.count / trial.workers - 1):
+        expected = self._worth(self.count) / self._worth(trial.workers)
+        if gain - 1 >= (_LEAST_GAIN if is_over else _CLEAR_GAIN) * (expected - 1):
             return False
         if not is_over:
             self._trial = trial
         else:
-            count = max(trial.workers, int(trial.workers * gain))
+            count = max(trial.workers, self._fewest(self._worth(max(1, int(trial.workers * gain)))))
             self._hold(now, count, f"{self.count} were tried and loaded little or no faster")
         return True
 
@@ -250,10 +270,17 @@ class WorkerCount:
 
     def _note_spare(self, seconds: float, needed: int) -> None:
         windows, calm_s, highest = self._spare
-        self._spare = windows, calm_s, highest = windows + 1, calm_s + seconds, max(highest, needed)
-        if windows >= _CALM_WINDOWS and calm_s >= max(self._calm_s, _CALM_STARTS * self._start_s):
-            self._has_shrunk = True
-            self._change(highest, self.reason)
+        self._spare = windows + 1, calm_s + seconds, max(highest, needed)
+        if self._is_calm():
+            self._shrink()
+
+    def _is_calm(self) -> bool:
+        windows, calm_s, _ = self._spare
+        return windows >= _CALM_WINDOWS and calm_s >= max(self._calm_s, _CALM_STARTS * self._start_s)
+
+    def _shrink(self) -> None:
+        self._has_shrunk = True
+        self._change(self._spare[2], self.reason)
 
     def _change(self, count: int, reason: str) -> None:
         if (memory := self.memory) is not None:  # until the next reading
@@ -261,10 +288,84 @@ class WorkerCount:
         self.count, self.reason, self._short_of, self._rates = count, reason, 0, ()
         self._window, self._ticked_at, self._trial, self._spare = _Window(), None, None, (0, 0.0, 0)
 
-    def describe(self) -> str:
+    @property
+    def running(self) -> int:
+        return self.count
+
+    def describe(self, keeps_workers: bool = False) -> str:
         """The sentences of ``explain()``."""
         choice = f"Workers: {self.count}, of at most {self.most}, because {self.reason}."
         return f"{choice} {self.measured}".strip()
+
+
+class ShardWorkerCount(WorkerCount):
+    """The count for a stream with ``num_shards``. A change waits for new workers, and measuring with it.
+
+    A stream may have only one epoch, so the first count is one for each CPU, and a growth goes all the way.
+    A wrong count lasts for an epoch, so shrinking needs a calm that fills the second half of one.
+    """
+
+    _greatest_growth = 1 << 16
+
+    def __init__(self, most: int, cpus: int, shards: int) -> None:
+        super().__init__(most, cpus)
+        self.shards = shards
+        self.count = self._fewest(self._worth(min(max(_FIRST_COUNT, cpus), most)))
+        self.reason = "a stream starts with about one for each CPU" if self.count < most else self._for_most()
+        self._running = self.count, self.reason
+        self._measured_s = 0.0  # of this epoch
+        self._hold_epochs, self._held_epochs = _BACK_OFF, 0
+
+    @property
+    def running(self) -> int:
+        return self._running[0]
+
+    def note_new_workers(self) -> None:
+        if (fewer := self._fewer()) is not None:
+            self._has_shrunk = True
+            self._change(fewer, self.reason)
+        self._running = self.count, self.reason
+
+    def begin_epoch(self) -> None:
+        super().begin_epoch()
+        self._measured_s, self._held_epochs = 0.0, self._held_epochs - 1
+        if self._held_epochs < 0:
+            self._held_until = -math.inf
+
+    def tick(self, now: float, is_steady: bool) -> None:
+        before = self._window.seconds
+        super().tick(now, is_steady)
+        self._measured_s += self._window.seconds - before
+
+    def _worth(self, count: int) -> float:
+        """Shards take turns, so the worker that has the most sets the pace."""
+        return self.shards / math.ceil(self.shards / count)
+
+    def _fewest(self, worth: float) -> int:
+        each = int(self.shards / max(1.0, worth) + 1e-9)
+        return math.ceil(self.shards / max(1, each))
+
+    def _hold(self, now: float, count: int, because: str) -> None:
+        super()._hold(now, count, because)
+        self._held_until, self._held_epochs = math.inf, self._hold_epochs
+        self._hold_epochs *= _BACK_OFF
+
+    def _shrink(self) -> None:
+        """The calm must last until the workers end."""
+
+    def _fewer(self) -> int | None:
+        _, calm_s, highest = self._spare
+        return highest if self._is_calm() and calm_s >= self._measured_s / 2 else None
+
+    def describe(self, keeps_workers: bool = False) -> str:
+        (count, reason), coming, when = self._running, self._fewer() or self.count, "between epochs"
+        if keeps_workers:
+            when = "with new workers, which between_epochs='restart' gives to each epoch"
+        rule = f"A shard stays with its worker, so the count changes only {when}."
+        if count == coming:
+            return f"{super().describe()} {rule}"
+        then = f"It will then be {coming}, because {self.reason}. {self.measured}".strip()
+        return f"Workers: {count}, of at most {self.most}, because {reason}. {rule} {then}"
 
 
 def _backed_off(seconds: float) -> float:

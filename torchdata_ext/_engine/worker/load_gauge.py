@@ -23,12 +23,23 @@ class LoadGauge:
         self._times_due = self._walk_due = 0.0
         self._memory_due = 0.0 if reads_memory else float("inf")
         self._own_bytes = 0
+        self._started = self._busy_s = self._cpu_s = self._blocked_s = 0.0
 
-    def start(self) -> None:
+    def __enter__(self) -> None:
         self._before = usage.cpu_times() if time.monotonic() >= self._times_due else None
+        self._started = time.perf_counter()
 
-    def stop(self, busy_s: float, anonymous_bytes: int) -> m.TaskCost:
-        return m.TaskCost(*self._times(busy_s), self._memory(anonymous_bytes))
+    def __exit__(self, *_: object) -> None:
+        busy_s = time.perf_counter() - self._started
+        cpu_s, blocked_s = self._times(busy_s)
+        self._busy_s += busy_s
+        self._cpu_s += cpu_s
+        self._blocked_s += blocked_s
+
+    def take(self, anonymous_bytes: int) -> m.TaskCost:
+        cost = m.TaskCost(self._busy_s, self._cpu_s, self._blocked_s, self._memory(anonymous_bytes))
+        self._busy_s = self._cpu_s = self._blocked_s = 0.0
+        return cost
 
     def _times(self, busy_s: float) -> tuple[float, float]:
         if (before := self._before) is None:

@@ -112,6 +112,10 @@ class WorkerLoop:
         self.handler = handler_for(job, self, setup)
         self._stats = WorkerStats(isinstance(job, HeadProcess), forked)
         self._load = LoadGauge(reads_memory=not setup.slot) if setup.reports_costs else None
+        # A stream loads ahead of its tasks, which only hand the result over.
+        unmeasured, is_stream = contextlib.nullcontext(), isinstance(self.handler, StreamHandler)
+        self._around_task = self._load if self._load and not is_stream else unmeasured
+        self._around_look_ahead = self._load if self._load and is_stream else unmeasured
         inherited_pages.freeze()
 
     def check(self, position: int, cancellable: bool = True) -> None:
@@ -152,7 +156,8 @@ class WorkerLoop:
         started = time.perf_counter()
         try:
             self._begin(message, started) if isinstance(message, m.Begin) else self._answer(message, started)
-            self.handler.look_ahead()
+            with self._around_look_ahead:
+                self.handler.look_ahead()
         except Cancelled:
             self._running = False
         except BaseException as error:
@@ -171,12 +176,11 @@ class WorkerLoop:
             self.warn("set_epoch", set_epoch_calls.unrepeatable.pop())
 
     def _answer(self, task: m.Task, started: float) -> None:
-        if self._load is not None:
-            self._load.start()
-        result, files = self.handler.run(task)
+        with self._around_task:
+            result, files = self.handler.run(task)
         now = time.perf_counter()
         memory = self._stats.recent_memory(now)
-        cost = self._load.stop(now - started, memory) if self._load else None
+        cost = self._load.take(memory) if self._load else None
         stateful = isinstance(result, m.Exhausted) and self._has_state()
         usage = self._stats.report_if_due(now, self.handler.meter)
         reply, self._idle_s = m.Reply(result, now - started, self._idle_s, memory, usage, stateful, cost), 0.0
