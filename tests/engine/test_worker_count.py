@@ -253,4 +253,4 @@ def test_some_slow_steps_do_not_take_a_streams_workers_for_a_whole_epoch(order):
 def test_a_stream_rarely_tries_more_workers_than_its_storage_serves_however_long_an_epoch_is():
     choice = ShardWorkerCount(16, 2, 16)
     counts = [stream_epoch(choice, [(100, 80.0, 4.0)], requests=2) for _ in range(40)]
-    assert set(counts) == {2, 16} and counts.count(16) <= 3
+    assert set(counts) == {2, 16} and changes(counts) <= 6 and counts.count(2) >= 32

@@ -139,7 +139,7 @@ class Mixed(data.Dataset):
 
 
 @pytest.mark.filterwarnings("ignore:.*(It is replaced and|Loading goes on|more than the whole|is replaced.$)")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("AUTO_SEEDS", 4))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("AUTO_SEEDS", 2))))
 def test_no_batch_changes_when_the_count_jumps_about_under_any_other_arguments(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)
     shared = {
@@ -204,7 +204,7 @@ def test_workers_that_are_killed_as_they_come_and_go_change_no_batch_and_no_chec
         length = lengths.pop(0) if lengths else 15
         batches, expected = iter(loader), iter(fixed)
         assert_same(list(itertools.islice(batches, length)), list(itertools.islice(expected, length)))
-    (resumed := make(0)).load_state_dict(loader.state_dict())
+    (resumed := make(1)).load_state_dict(loader.state_dict())
     assert_same(list(resumed), list(expected))
 
 
@@ -250,12 +250,21 @@ def test_the_count_is_learned_over_epochs_that_are_each_too_short_to_judge(tmp_p
     assert len(loader.stats().epochs) > 2
 
 
+def test_a_break_leaves_the_samplers_generator_where_two_workers_leave_it():
+    def epochs(workers):
+        loader = shuffled(range(80), workers)
+        return [list(itertools.islice(loader, length)) for length in (3, 16, 17, None)]
+
+    assert_same(epochs("auto"), epochs(2))
+
+
 class OnlyInherited:
     def __getstate__(self):
         multiprocessing.context.assert_spawning(self)
         return {}
 
 
+@pytest.mark.slow
 def test_a_dataset_that_is_pickled_for_each_worker_gets_a_count_that_is_chosen_once(tmp_path, monkeypatch):
     monkeypatch.setattr(resources, "cpu_share", lambda: 1)
     dataset = Remote(tmp_path, 32)

@@ -16,6 +16,7 @@ from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.errors import FailedBatch
 from torchdata_ext._engine.ledger import NO_RECEIPT, Ledger, LeftOut
 from torchdata_ext._engine.scheduling.feeds import Fed, SamplerFeed
+from torchdata_ext._engine.settings import AutoWorkers
 from torchdata_ext._epochs import torch_samplers
 from torchdata_ext._epochs.checkpoint import LoaderPosition
 from torchdata_ext._epochs.epochs import Pass
@@ -26,10 +27,12 @@ from torchdata_ext._transport import items
 
 _READ_AHEAD = 16  # batches for each worker. With 32, tiny samples load 10% faster, but peak above torch
 _READ_AHEAD_IF_RESIZED = 2  # for each that there could be, so that the count of the moment decides nothing
+_LIKE_WORKERS = 2  # "auto" reads a sampler's end when this many would, on any machine
 
 
 def torchs_read_ahead(loader: DataLoader) -> int:
-    return max(1, loader.prefetch_factor or 2) * loader.num_workers
+    workers = _LIKE_WORKERS if isinstance(loader.num_workers, AutoWorkers) else loader.num_workers
+    return max(1, loader.prefetch_factor or 2) * workers
 
 
 class LoaderPass(Pass[LoaderPosition]):
