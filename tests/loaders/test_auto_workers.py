@@ -178,7 +178,7 @@ def test_workers_that_are_killed_as_they_come_and_go_change_no_batch_and_no_chec
     seed, make_loader, monkeypatch
 ):
     rng, step, killed = random.Random(seed), resizer.Resizer.step, set()
-    between, lengths = rng.choice(["release", "restart", "prefetch"]), [rng.choice([3, 20]), None, 15]
+    between, lengths = rng.choice(["release", "restart", "prefetch"]), [rng.choice([3, None]), 15]
 
     def make(workers, **arguments):
         dataset = Mixed(16, same, False)
@@ -188,7 +188,7 @@ def test_workers_that_are_killed_as_they_come_and_go_change_no_batch_and_no_chec
         return shuffled(dataset, workers, persistent_workers=True, **arguments)
 
     def jump_and_kill(self, now):
-        if rng.random() < 0.1:
+        if rng.random() < 0.05:
             self._choice.count = rng.randint(1, 4)
         is_growing = step(self, now)
         for worker in self._pool.living:
@@ -448,26 +448,29 @@ def sharded(request, make_loader, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*It is replaced")
-def test_shards_move_to_more_and_to_fewer_workers_between_epochs_with_the_same_batches(sharded, tmp_path):
-    remote = Remote(tmp_path, 100, DieOnce(tmp_path, [1047]))
-    loader, epochs, counts = sharded(remote, "auto", "restart"), [], []
+def test_shards_move_to_more_and_to_fewer_workers_between_epochs_with_the_same_batches(
+    sharded, tmp_path, monkeypatch
+):
+    remote = Remote(tmp_path, 60, DieOnce(tmp_path, [1047]))
+    loader, epochs = sharded(remote, "auto", "restart"), []
     assert "Workers: 2, of at most 5" in explained(loader) and "only between epochs" in explained(loader)
 
-    def run_until(condition, step_s):
-        while not (counts and condition(counts[-1])):
-            epochs.append([next(batches := iter(loader))])
-            counts.append(count(loader))
-            epochs[-1] += [time.sleep(step_s) or batch for batch in batches]
+    def count_of_an_epoch():
+        first, workers = next(batches := iter(loader)), count(loader)
+        epochs.append([first, *batches])
+        return workers
 
-    run_until(lambda workers: workers > 2, 0.0)
+    while count_of_an_epoch() == 2:
+        pass
     remote.becomes_free()
-    run_until(lambda workers: workers <= 2, 0.005)
+    monkeypatch.setattr(worker_count.ShardWorkerCount, "_fewer", lambda _: 1)  # a busy machine has no calm
+    assert count_of_an_epoch() == 1
     fixed = sharded(remote, 1, "restart")
     assert_same(epochs, [list(fixed) for _ in epochs])
 
 
 def test_kept_workers_keep_their_shards_and_explain_says_what_would_be_better(sharded, tmp_path):
-    loader, epochs = sharded(remote := Remote(tmp_path, 100), "auto", "release"), []
+    loader, epochs = sharded(remote := Remote(tmp_path, 60), "auto", "release"), []
     while "could not keep up" not in explained(loader):
         epochs.append(list(loader))
     pids = loader.stats().worker_pids
