@@ -501,14 +501,14 @@ def read(launch, rank, folder="."):
     return results
 
 
-def main(launch):
+def main(launch, scenarios):
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.0 warns of its own torch.load
     gc.freeze()  # spares the many short-lived workers a walk through torch's objects
     rank = dist.get_rank()
     random.seed(rank), np.random.seed(rank), torch.manual_seed(rank)
     with open(f"{launch}-{rank}.pickle", "wb", buffering=0) as file:
-        for key, scenario in globals()[launch]():
+        for key, scenario in scenarios():
             try:
                 result = scenario()
             except Exception:

@@ -21,13 +21,13 @@ EVERYTHING = list(range(COUNT))
 
 
 class Launch:
-    def __init__(self, folder, name, ranks):
+    def __init__(self, folder, name, ranks, module="rank_programs"):
         with socket.create_server(("127.0.0.1", 0)) as server:
             port = server.getsockname()[1]
         launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--monitor_interval=1"]
         launcher += ["--master_addr=127.0.0.1", f"--master_port={port}", f"--log_dir={name}", "--redirects=2"]
         environment = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-        script = f"import rank_programs; rank_programs.main({name!r})"
+        script = f"import rank_programs, {module}; rank_programs.main({name!r}, {module}.{name})"
         with start_script(folder, script, launcher=launcher, env=environment) as process:
             try:
                 self.log = process.communicate(timeout=400)[1]

@@ -9,19 +9,22 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # benchmarks/ is not installed
 
-from benchmarks import soak
+from benchmarks.soak import cases, run
+from benchmarks.soak.__main__ import main
+from benchmarks.soak.processes import Levels
 
 
 def test_a_short_soak(capsys):
-    assert soak.main(["--epochs", "12", "--kills", "8"]) == 0
+    assert main(["--epochs", str(len(cases.CASES) + 4), "--kills", "8"]) == 0
     report = capsys.readouterr().out
     assert re.match(r"\d+ epochs and 8 kills", report)
-    assert all(f"epochs {plan}:" in report for plan in soak.PLANS)
+    assert all(f"epochs {plan}:" in report for plan in cases.PLANS) and "resumes:" in report
 
 
 @pytest.fixture(scope="module")
 def quiet():
-    return soak.Soak(epochs=1, kills=0, seed=0, method="fork")
+    with pytest.warns(UserWarning, match="In epoch"):
+        return run.Soak(epochs=1, kills=0, seed=0, method="fork")
 
 
 @pytest.mark.parametrize(
@@ -33,15 +36,16 @@ def quiet():
     ],
     ids=["lost", "repeated", "wrong"],
 )
-def test_it_notices_a_bad_batch(quiet, make_loader, spoil):
-    graph = soak.GRAPHS[0]
-    batches, right = list(make_loader(graph.build(), num_workers=0)), quiet._right[graph][0]
+def test_it_notices_a_bad_batch(quiet, spoil):
+    with cases.CASES[0].loader(0) as loader:
+        loader.seed(0)
+        batches, right = list(loader), quiet._right[cases.CASES[0]][0].batches
     quiet._check(batches, right, "as loaded")
-    with pytest.raises(soak.SoakFailed, match="expected"):
+    with pytest.raises(run.SoakFailed, match="expected"):
         quiet._check(spoil(batches), right, "spoilt")
 
 
 def test_it_notices_a_descriptor_that_is_left():
-    start = soak.Levels.read()
+    start = Levels.read()
     with open(os.devnull):
-        assert soak.Levels.read().exceeds(start)
+        assert Levels.read().exceeds(start)

@@ -94,7 +94,7 @@ def test_any_graph_resumes_from_its_state_with_the_batches_that_a_replay_gives(
 
 
 def packed(log=int, die=int):
-    pipe = from_dataset(Restarting(90, log)).map(die).bounded_shuffle(1000).map(few)
+    pipe = from_dataset(Restarting(90, lambda row: die(log(row)))).bounded_shuffle(1000).map(few)
     return Packer(pipe, 4).map(sum)
 
 

@@ -288,7 +288,7 @@ def test_on_other_workers_a_map_style_dataset_says_that_it_starts_afresh():
 COMPARISON = """
     import warnings
     warnings.simplefilter("ignore")
-    from streams.sources import STYLES, resumed, stopped
+    from streams.sources import STYLES, plain, resumed, stopped
     from torchdata.stateful_dataloader import StatefulDataLoader, sampler as theirs
     from torchdata_ext import DataLoader
     import torch
@@ -308,7 +308,10 @@ COMPARISON = """
             for cls in (StatefulDataLoader, DataLoader):
                 before, state = stopped(cls(**case(), num_workers=workers), 4)
                 runs.append(before + resumed(cls(**case(), num_workers=workers), state))
-            print(runs[0] == runs[1] and len(runs[0]) > 4)
+            # With workers, StatefulDataLoader starts its RandomSampler once more than torch does.
+            is_apart = workers and isinstance(case().get("sampler"), theirs.RandomSampler)
+            expected = plain(torch.utils.data.DataLoader(**case(), num_workers=2)) if is_apart else runs[0]
+            print(runs[1] == expected and len(expected) > 4)
 """
 
 

@@ -43,10 +43,10 @@ class Ahead(NotUserData):
         self._source = source = open_source(self._pipe, self._saved, self._own_keeper)
         for _ in itertools.islice(source.items, self._since):
             held.clear()
-        can_save = True
+        can_save = is_first = True
         for item in source.items:
-            state = self._paced(pacer) if can_save and not self.in_lockstep else None
-            can_save = can_save and type(state) is not Unsavable
+            state = self._paced(pacer) if can_save and (is_first or not self.in_lockstep) else None
+            can_save, is_first = can_save and type(state) is not Unsavable, False
             yield Entry(item, state, failures.taken(held))
             del item
         yield Entry(None, self._paced(Pacer()) if can_save else None, failures.taken(held), is_item=False)

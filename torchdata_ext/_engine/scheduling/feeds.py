@@ -111,7 +111,7 @@ class RemoteFeed(Feed, TaskSource):
         if isinstance(result, ExceptionWrapper):
             self._end = self._end or result.rebuild()
         elif isinstance(result, m.Exhausted):
-            self._end = result
+            self._end = self._end or result  # only the first has the head's last receipt
         elif isinstance(result, m.Declined):
             self._size.observe(result.nbytes)
         elif isinstance(result, m.Group):
