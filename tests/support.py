@@ -193,7 +193,9 @@ def start_script(tmp_path, source, *arguments, **options):
     paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     if options.pop("forks", True) and multiprocessing.get_all_start_methods()[0] != "fork":
         paths.append(str(Path(__file__).parent / "forking"))
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **options.pop("env", {})}
+    given = options.pop("env", {})
+    paths[:0] = filter(None, [given.get("PYTHONPATH")])
+    environment = {**os.environ, **given, "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, *options.pop("launcher", ()), str(path), *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.PIPE}
     return subprocess.Popen(command, env=environment, text=True, cwd=tmp_path, **pipes, **options)

@@ -1,5 +1,6 @@
 """The graphs and datasets that the soak loads, and the loaders that it builds for them."""
 
+import dataclasses
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -95,14 +96,15 @@ def _dispatched() -> Any:
 
 
 def _buffered(load_one: Callable[[int], Any]) -> Any:
-    return Reversing(from_dataset(Seekable()).bounded_shuffle(200).map(load_one))
+    return Reversing(from_dataset(Seekable()).bounded_shuffle(1000).map(load_one))
 
 
-class Plan(NamedTuple):
+@dataclasses.dataclass
+class Plan:
     """A graph up to its batching, with the arguments that decide its batches."""
 
     samples: Callable[[], Any]
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
     by_worker: bool = False  # its batches depend on the number of workers
 
 
@@ -141,7 +143,10 @@ class Case(NamedTuple):
         arguments = {**self.plan.options, **arguments, "max_restarts": 8}
         if self.front is DataLoader:
             arguments.pop("between_epochs", None)
-            arguments |= {"multiprocessing_context": method if workers else None, "generator": torch.Generator()}
+            arguments |= {
+                "multiprocessing_context": method if workers else None,
+                "generator": torch.Generator(),
+            }
             return DataLoader(self.plan.samples(), BATCH, num_workers=workers, **arguments)
         pipe = self.plan.samples().batch(BATCH).collate()
         service = MemoryAwareReadingService(workers, method, **arguments)

@@ -99,5 +99,3 @@ class Killer:
             except (IndexError, psutil.NoSuchProcess):
                 continue  # it is owed, and made up for in a later epoch
             self.kills += 1
-
-

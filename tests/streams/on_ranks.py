@@ -32,7 +32,7 @@ def decode(row):
 
 
 def packed():
-    rows = from_dataset(Restarting(400)).map(decode).filter(mostly).map(jitter)
+    rows = from_dataset(Restarting(640)).map(decode).filter(mostly).map(jitter)
     return Packer(rows.bounded_shuffle(400).map(few), 3).map(sum)
 
 

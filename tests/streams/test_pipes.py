@@ -9,7 +9,7 @@ from mishaps import notices
 from support import DieOnce, IterableWrapper, Log, numbers
 from torch.utils.data import IterDataPipe
 
-from streams.sources import STYLES, Packer, Restarting, Rows, loader_of, plain, resumed, rows_of, stopped
+from streams.sources import STYLES, Packer, Restarting, Rows, loader_of, plain, resumed, stopped
 from torchdata_ext import SharedList, from_dataset
 
 
@@ -240,11 +240,11 @@ def test_a_pipe_refuses_another_graphs_state_and_names_a_source_that_has_none():
         numbers(5).repeat(2).bounded_shuffle(100).state_dict()
 
 
-def test_a_loader_takes_up_a_state_that_the_pipe_was_given(make_loader):
-    rows, pipe = (
-        iter(first := from_dataset(Restarting()).bounded_prefetch(100)),
-        from_dataset(Restarting()).bounded_prefetch(100),
-    )
-    next(rows)
-    pipe.load_state_dict(first.state_dict())
-    assert rows_of(make_loader(pipe.filter(bool).batch(3), num_workers=0)) == list(rows)
+def test_a_loader_refuses_a_state_that_the_pipe_was_given(make_loader):
+    first, second = (from_dataset(Restarting()).bounded_prefetch(100) for _ in range(2))
+    next(rows := iter(first))
+    second.load_state_dict(first.state_dict())
+    for load in (make_loader, loader_of):
+        with pytest.raises(ValueError, match="Use the loader's own state_dict"):
+            list(load(second))
+    assert list(second) == list(rows)

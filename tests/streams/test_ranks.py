@@ -15,7 +15,9 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def launches(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    return {n: Launch(folder, name, n, "streams.on_ranks") for n, name in [(4, "four_ranks"), (2, "two_ranks")]}
+    return {
+        n: Launch(folder, name, n, "streams.on_ranks") for n, name in [(4, "four_ranks"), (2, "two_ranks")]
+    }
 
 
 @pytest.fixture(scope="module", params=CASES, ids=" ".join)
@@ -44,7 +46,7 @@ def test_the_ranks_batches_together_are_those_of_one_process(launches, case, alo
         assert together(shares) == sorted(expected)
         in_turn = [batch for step in zip(*shares, strict=False) for batch in step]
         assert in_turn[: 2 * SHARDS] == expected[: 2 * SHARDS]  # until a shard ends, so is their order
-    assert failed(*runs) == failed(alone) == (13 if "packed" in case else 0)
+    assert failed(*runs) == failed(alone) == (21 if "packed" in case else 0)
 
 
 @pytest.mark.parametrize("world", [2, 4])
@@ -54,7 +56,9 @@ def test_even_ranks_end_together_and_say_what_they_leave(launches, case, world):
     for run, whole in zip(runs, full, strict=True):
         left = len(whole["epochs"][0]) - steps
         assert run["epochs"][0] == whole["epochs"][0][:steps] and run["rows"][0].dropped_batches == left
-        assert any("Epoch 0 ends" in text and "even_ranks=False" in text for text in run["texts"]) == (left > 0)
+        assert any("Epoch 0 ends" in text and "even_ranks=False" in text for text in run["texts"]) == (
+            left > 0
+        )
 
 
 @pytest.mark.parametrize("name", ["stopped", "stopped apart"])
@@ -78,7 +82,9 @@ def test_a_run_saved_by_one_process_resumes_on_two_ranks(launches, case, alone):
 
 @pytest.mark.parametrize("name", ["one of four", "three of four"])
 def test_some_of_the_ranks_states_are_refused(launches, case, name):
-    assert all("ValueError" in text and "the list of all ranks' states" in text for text in launches[2][name, case])
+    assert all(
+        "ValueError" in text and "the list of all ranks' states" in text for text in launches[2][name, case]
+    )
 
 
 def test_a_world_size_that_does_not_divide_the_shards_is_refused(launches):

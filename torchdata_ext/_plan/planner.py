@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, MapDataPipe
 
 from torchdata_ext._compat import pipes_compat
-from torchdata_ext._plan import graph, indices, pipes, rewrite, sharding, tail
+from torchdata_ext._plan import graph, indices, pipes, resumable, rewrite, sharding, tail
 from torchdata_ext._plan.datasets import Divided
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank
@@ -77,6 +77,7 @@ def split_off_caller(root: Pipe, junction: pipes.Junction) -> tuple[Pipe, Pipe, 
 
 def make_plan(original: Pipe, request: Request) -> Plan:
     """Plan a copy of ``original``."""
+    resumable.refuse_loaded_states(original)
     root = sharding.free_streams(graph.clone(original), trusted=request.init_fn is not None)
     if request.num_shards is None:
         root = sharding.by_rank(root, request.rank)

@@ -112,6 +112,16 @@ class Resumable(IterDataPipe):
         return vars(self)
 
 
+def refuse_loaded_states(root: Pipe) -> None:
+    """A pipe's own state is that of one reader, and a loader divides and rewrites the graph."""
+    for pipe in graph.pipes(root):
+        if isinstance(pipe, Resumable) and pipe._loaded is not None:
+            raise ValueError(
+                f"{graph.name(pipe)} has been given a state, which a loader cannot take up. "
+                "Use the loader's own state_dict() and load_state_dict(), which cover its pipes."
+            )
+
+
 def open_source(source: Pipe, saved: Any, keeper: Keeper) -> Cursor:
     """The input of one of our pipes. If its place cannot be saved, it is iterated as it stands."""
     reason = cursors.obstacle(source)

@@ -12,7 +12,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from torchdata_ext._compat import pipes_compat, torch_compat
-from torchdata_ext._plan import graph, pipes, sharding
+from torchdata_ext._plan import graph, pipes, resumable, sharding
 from torchdata_ext._plan.datasets import Divided, loads_many
 from torchdata_ext._plan.parts import Branch, Rank, SamplerHead, TorchFetcher, WorkerSetup
 from torchdata_ext._plan.pipes import PerItem
@@ -82,6 +82,8 @@ def require_mode(loader: DataLoader, mode: str) -> None:
 
 def make_plan(loader: DataLoader, request: Request, base_seed: int) -> Plan:
     require_mode(loader, request.mode)
+    if request.mode != "torch" and graph.is_pipe(loader.dataset):
+        resumable.refuse_loaded_states(loader.dataset)
     plan = (
         _torch_plan(loader, request.rank)
         if request.mode == "torch"
