@@ -1,50 +1,83 @@
-"""The share of a core that MemoryMonitor takes: `python -m benchmarks.monitor_cost`. Linux only.
+"""MemoryMonitor's cost, and how well it keeps its interval: `python -m benchmarks.monitor_cost`. Linux only.
 
-CPU time includes the kernel's. The calling thread takes the samples on entering and leaving.
+CPU time includes the kernel's. In each run the training process also holds 500 MiB for one second.
 """
 
 import argparse
+import itertools
 import threading
 import time
 
+import numpy as np
 import torch
 
 from benchmarks import allow_more_workers_than_cores
-from torchdata_ext.monitor.memory_monitor import MemoryMonitor
+from benchmarks.report import table
+from torchdata_ext import DataLoader, MemoryMonitor
 
-_CASES = ((0, 0), (4, 0), (4, 1024))  # workers, MiB of heap that they inherit
+_CASES = ((0, 0), (4, 0), (4, 1024), (16, 1024), (64, 1024))  # workers, MiB of heap that they inherit
 _STEP_S = 0.1
+_PEAK_MIB = 500
+_HEADER = [
+    *("Workers", "Summed RSS", "Of a core", "Longest gap", "A mark", "A page walk", "One walk every"),
+    f"Seen of a {_PEAK_MIB} MiB peak",
+]
 
 
-def measure(workers: int, heap_mib: int, seconds: float) -> str:
+def _train(batches, seconds: float) -> None:
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        next(batches)
+        time.sleep(_STEP_S)
+
+
+def _cpu_ms(function) -> str:
+    before = time.thread_time()
+    function()
+    return f"{1000 * (time.thread_time() - before):.1f} ms"
+
+
+def measure(workers: int, heap_mib: int, seconds: float) -> list[str]:
     heap = b"x" * (heap_mib << 20)
     images = torch.zeros(()).expand(10**6, 3, 224, 224)
-    batches = iter(torch.utils.data.DataLoader(images, batch_size=8, num_workers=workers))
+    batches = iter(DataLoader(images, batch_size=8, num_workers=workers))
+    _train(batches, 3)
     others = set(threading.enumerate())
-    start, cpu_s = time.monotonic(), -time.thread_time()
     with MemoryMonitor() as monitor:
-        cpu_s += time.thread_time()
-        (sampler,) = set(threading.enumerate()) - others
-        while time.monotonic() < start + seconds:
-            next(batches)
-            time.sleep(_STEP_S)
-        thread_s = time.clock_gettime(time.pthread_getcpuclockid(sampler.ident))
-        cpu_s -= time.thread_time()
-    cpu_s += time.thread_time() + thread_s
-    wall_s, samples = time.monotonic() - start, len(monitor.history)
-    rss = sum(process.rss for process in monitor.history[-1].processes)
+        started = time.monotonic()
+        _train(batches, seconds / 2)
+        before = monitor.history[-1]
+        peak = np.ones(_PEAK_MIB << 20, np.uint8)
+        time.sleep(1)
+        after = monitor.history[-1]
+        del peak
+        _train(batches, seconds / 2)
+        clocks = [time.pthread_getcpuclockid(thread.ident) for thread in set(threading.enumerate()) - others]
+        cpu_s, wall_s = sum(map(time.clock_gettime, clocks)), time.monotonic() - started
+        history = monitor.history
+        mark, walk = _cpu_ms(lambda: monitor.mark("end")), _cpu_ms(monitor.snapshot)
     del heap
-    return (
-        f"{workers} workers, {rss / 2**30:.1f} GiB summed RSS: {1000 * cpu_s / samples:.0f} ms a sample, "
-        f"one every {wall_s / (samples - 1):.1f} s; of a core over {wall_s:.0f} s: "
-        f"{thread_s / wall_s:.2%} in the background, {cpu_s / wall_s:.2%} with entering and leaving"
+    walks = sum(not each.estimated for each in history[1:])
+    seen = (
+        max(each.total_pss + each.unmapped for each in history if before.time <= each.time <= after.time)
+        - before.total_pss
+        - before.unmapped
     )
+    return [
+        str(workers),
+        f"{sum(process.rss for process in history[-1].processes) / 2**30:.1f} GiB",
+        f"{cpu_s / wall_s:.1%}",
+        f"{max(b.time - a.time for a, b in itertools.pairwise(history)):.2f} s",
+        mark,
+        walk,
+        f"{wall_s / walks:.0f} s" if walks else f"over {seconds:.0f} s",
+        f"{seen / 2**20:.0f} MiB",
+    ]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=60, help="for each of the three cases")
+    parser.add_argument("--seconds", type=float, default=60, help="for each case")
     seconds = parser.parse_args().seconds
     allow_more_workers_than_cores()
-    for case in _CASES:
-        print(measure(*case, seconds), flush=True)
+    print(table(_HEADER, [measure(*case, seconds) for case in _CASES]))

@@ -12,6 +12,7 @@ from torchdata_ext._epochs.loader_settings import OPTIONS
 from torchdata_ext._run.launch import launch
 from torchdata_ext.monitor._command import watch_command, watch_pid
 from torchdata_ext.monitor._outputs import MonitorError, Outputs
+from torchdata_ext.monitor._pacing import INTERVAL_S, checked_interval
 
 _EXIT_INTERRUPTED = 130
 _CONSTANTS = {"none": None, "true": True, "false": False}
@@ -33,6 +34,13 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _interval(text: str) -> float:
+    try:
+        return checked_interval(_value(text))
+    except (TypeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def _demo(options: argparse.Namespace) -> int:
     run_demo(Settings(options.images, options.epochs, options.samples, options.workers))
     return 0
@@ -43,7 +51,9 @@ def _monitor(options: argparse.Namespace) -> int:
     if bool(command) == (options.pid is not None):
         raise MonitorError("give either a command, as in `monitor -- python train.py`, or `--pid N`", 2)
     outputs = Outputs(options.plot, options.csv, options.json)
-    return watch_command(command, outputs) if command else watch_pid(options.pid, outputs)
+    if command:
+        return watch_command(command, outputs, options.interval)
+    return watch_pid(options.pid, outputs, options.interval)
 
 
 def _value(text: str) -> object:
@@ -115,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     monitor = commands.add_parser(
         "monitor",
         help="show the memory of a command or a running process, with all its workers",
-        usage="%(prog)s [--plot FILE] [--csv FILE] [--json FILE] (-- COMMAND... | --pid N)",
+        usage="%(prog)s [--interval S] [--plot FILE] [--csv FILE] [--json FILE] (-- COMMAND... | --pid N)",
         description="Show the memory of a process and its descendants: a live table on a terminal, plain "
         "lines otherwise. The files are written at the end.",
         epilog="A command keeps standard output to itself, so its report goes to standard error. Signals "
@@ -124,6 +134,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     monitor.set_defaults(run=_monitor)
     monitor.add_argument("--pid", type=_count, metavar="N", help="watch a process that is running already")
+    monitor.add_argument(
+        "--interval",
+        type=_interval,
+        default=INTERVAL_S,
+        metavar="S",
+        help=f"seconds between samples (default: {INTERVAL_S})",
+    )
     monitor.add_argument("--plot", metavar="FILE", help="draw memory over time (.png, .svg or .pdf)")
     monitor.add_argument("--csv", metavar="FILE", help="save the history as CSV")
     monitor.add_argument("--json", metavar="FILE", help="save the history as JSON")

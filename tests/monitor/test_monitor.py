@@ -10,7 +10,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from xml.etree import ElementTree
 
 import psutil
@@ -20,7 +19,7 @@ from monitored import running
 from support import MIB, Filled, is_gone, numbers, wait_until
 
 from torchdata_ext._system import resources, smaps
-from torchdata_ext.monitor import _history, _pacing, _table
+from torchdata_ext.monitor import _history, _table
 from torchdata_ext.monitor._records import ProcessMemory, Snapshot, footprint
 from torchdata_ext.monitor.memory_monitor import MemoryMonitor
 
@@ -377,7 +376,7 @@ def test_a_child_forked_during_a_sample_can_use_the_monitor():
         assert os.getppid() in pids(monitor.snapshot())
 
     child = FORK.Process(target=use, daemon=True)
-    with MemoryMonitor() as monitor, monitor._locks[os.getpid()]:
+    with MemoryMonitor() as monitor, monitor._sampler().lock:
         forker = threading.Thread(target=lambda: (child.start(), child.join()), daemon=True)
         forker.start()
         forker.join()
@@ -393,12 +392,3 @@ def test_a_long_history_is_bounded_and_keeps_its_ends_and_its_peak(processes):
     times = [snapshot.time for snapshot in history.snapshots]
     assert {0, 1234, count - 1} <= set(times)
     assert max(later - earlier for earlier, later in itertools.pairwise(times)) < count / 20
-
-
-def test_each_pause_is_a_hundred_times_the_cpu_time_before_it():
-    pacer = _pacing.Pacer()
-    start = time.thread_time()
-    while time.thread_time() < start + 0.02:
-        pass
-    assert pacer.pause_s() >= 2
-    assert _pacing.Pacer(owed_cpu_s=0.05).pause_s() >= 5

@@ -1,4 +1,4 @@
-"""One history that version 1 saved in both formats. A later release may add fields, and change none."""
+"""A history that each version saved in both formats. A later release may add fields, and change none."""
 
 import csv
 import json
@@ -31,9 +31,14 @@ def fields_of(old, new):
     return new
 
 
+@pytest.fixture(params=[1, 2])
+def stored(request):
+    return FIXTURES / f"history_v{request.param}.json"
+
+
 @pytest.fixture
-def history():
-    document = read_json(FIXTURES / "history_v1.json")
+def history(stored):
+    document = read_json(stored)
     history = History(document["pid"])
     history.started = document["started"]
     for fields in document["snapshots"]:
@@ -43,14 +48,14 @@ def history():
     return history
 
 
-def test_a_version_1_history_opens_and_is_saved_as_the_same_json(history, tmp_path):
+def test_a_stored_history_opens_and_is_saved_as_the_same_json(stored, history, tmp_path):
     _formats.write_json(history, tmp_path / "history.json")
-    old = read_json(FIXTURES / "history_v1.json")
-    assert (len(old["snapshots"]), len(old["marks"])) == (3, 2)
-    assert fields_of(old, read_json(tmp_path / "history.json")) == old
+    old = read_json(stored)
+    assert len(old["snapshots"]) >= 3 and len(old["marks"]) == 2
+    assert fields_of(old, read_json(tmp_path / "history.json")) == {**old, "version": 2}
 
 
-def test_a_version_1_history_is_saved_with_the_same_csv_columns_first(history, tmp_path):
+def test_a_stored_history_is_saved_with_the_same_csv_columns_first(stored, history, tmp_path):
     _formats.write_csv(history, tmp_path / "history.csv")
-    old = read_csv(FIXTURES / "history_v1.csv")
+    old = read_csv(stored.with_suffix(".csv"))
     assert [row[: len(old[0])] for row in read_csv(tmp_path / "history.csv")] == old

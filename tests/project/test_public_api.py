@@ -30,10 +30,12 @@ DataLoader2(datapipe, datapipe_adapter_fn=None, reading_service=None)
     .__iter__
     .__len__
     .diagnose()
+    .explain()
     .from_state(state, reading_service)
     .load_state_dict(state_dict)
     .shutdown()
     .state_dict()
+    .stats()
 HandleCache(open_fn, max_open=32)
     .__contains__
     .__getitem__
@@ -59,7 +61,7 @@ MemoryAwareReadingService(num_workers=None, multiprocessing_context=None, worker
     .initialize_iteration(seed_generator, iter_reset_fn=None)
     .restore(datapipe, serialized_state)
     .stats()
-MemoryMonitor(pid=None)
+MemoryMonitor(pid=None, *, interval=0.25)
     .__enter__
     .__exit__
     .history
@@ -119,12 +121,15 @@ stats() has mode, worker_pids, memory_budget, prefetch_batches, bytes_in_flight,
     .wait_seconds
 stats().epochs[n] has epoch, complete, batches, bytes, seconds, wait_seconds, longest_wait_seconds,
         worker_busy, stage_seconds, probes, peak_bytes_in_flight, peak_batches_in_flight, peak_memory,
-        released_memory, minor_faults, major_faults, messages, restarts, dropped_batches, prefetched
+        released_memory, minor_faults, major_faults, messages, restarts, dropped_batches, prefetched,
+        failed_samples, failures
+stats().epochs[n].failures[n] has item, stage, error
 stats().epochs[n].probes[name] has items, bytes, seconds
 diagnose()[n] has cause, summary, evidence, change
 cache_info() has entries, bytes, max_bytes
-snapshot() has time, processes, total_pss, unmapped, shm_used, shm_size, cgroup_used, cgroup_limit
-snapshot().processes[n] has pid, ppid, name, rss, pss, uss, anonymous, file, shared, swap
+snapshot() has time, processes, total_pss, unmapped, shm_used, shm_size, cgroup_used, cgroup_limit,
+        estimated
+snapshot().processes[n] has pid, ppid, name, rss, pss, uss, anonymous, file, shared, swap, job
 marks[n] has time, label
 locate(index) has video, path, frame, time
 """
@@ -160,9 +165,11 @@ def records():
     with MemoryMonitor() as monitor:
         monitor.mark("start")
     (finding,) = typing.get_args(type(loader.diagnose()).__orig_bases__[0])[:1]
+    row = type(loader.stats().epochs[0])
     return {
         "stats()": type(loader.stats()),
-        "stats().epochs[n]": type(loader.stats().epochs[0]),
+        "stats().epochs[n]": row,
+        "stats().epochs[n].failures[n]": typing.get_args(typing.get_type_hints(row)["failures"])[0],
         "stats().epochs[n].probes[name]": type(loader.stats().epochs[0].probes["items"]),
         "diagnose()[n]": finding,
         "cache_info()": type(probed.cached_map(abs, "1KiB").cache_info()),

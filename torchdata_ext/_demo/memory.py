@@ -10,7 +10,7 @@ import os
 from torchdata_ext._system.process_tree import ProcessTree
 from torchdata_ext.monitor._reading import take_snapshot
 
-# Fixed, so that both services are read equally often; `MemoryMonitor` would read the larger one less.
+# Every reading walks the page tables; `MemoryMonitor` would estimate between its walks.
 INTERVAL_S = 0.5
 
 

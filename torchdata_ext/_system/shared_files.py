@@ -27,13 +27,20 @@ def shm_usage(pid: int) -> tuple[int, int] | None:
     return None
 
 
-def unmapped_bytes(shared_pss: Mapping[int, int], tmpfs: Collection[int]) -> int:
-    """Given each process's PSS of shared memory, by pid, return what they hold beyond it."""
+def held_files(pids: Collection[int]) -> dict[smaps.FileId, int]:
+    """Return the bytes of each shared-memory file that these processes keep alive."""
     files: dict[smaps.FileId, int] = {}
-    for path in _held_paths(shared_pss):
+    for path in _held_paths(pids):
         with suppress(OSError):
             status = os.stat(path)
             files[status.st_dev, status.st_ino] = status.st_blocks * _BLOCK_BYTES
+    return files
+
+
+def unmapped_bytes(
+    files: Mapping[smaps.FileId, int], shared_pss: Mapping[int, int], tmpfs: Collection[int]
+) -> int:
+    """Given each process's PSS of shared memory, by pid, return what their files hold beyond it."""
     held = sum(files.values())
     if not held:
         return 0

@@ -30,6 +30,7 @@ class Pages(NamedTuple):
     file: int
     shared: int
     swap: int
+    resident_anonymous: int  # the part of ``rss``
 
 
 class SharedMapping(NamedTuple):
@@ -67,6 +68,7 @@ def pages(pid: int, tmpfs: Collection[int]) -> Pages | None:
         file=sums[b"Pss_File"],
         shared=sums[b"Pss_Shmem"],
         swap=sums[b"SwapPss"],
+        resident_anonymous=sums[b"Anonymous"],
     )
 
 

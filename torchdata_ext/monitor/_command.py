@@ -1,4 +1,4 @@
-"""`torchdata-ext monitor`: one thread that samples, draws, and waits for signals in between.
+"""`torchdata-ext monitor`: the main thread samples, draws, and waits for signals in between.
 
 A command stays in our process group, so it keeps the terminal and its place in the shell's job control. It
 follows that it gets Ctrl-C from the terminal itself, and that passing that one on would deliver it twice.
@@ -8,7 +8,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
@@ -19,9 +18,10 @@ from torchdata_ext._system.process_tree import UNREADABLE, ProcessTree
 from torchdata_ext.monitor._display import LineDisplay, display_for
 from torchdata_ext.monitor._history import History
 from torchdata_ext.monitor._outputs import MonitorError, Outputs
-from torchdata_ext.monitor._pacing import MIN_PAUSE_S, Pacer
-from torchdata_ext.monitor._reading import take_snapshot
+from torchdata_ext.monitor._pacing import Metronome
+from torchdata_ext.monitor._sampler import Sampler
 
+_FIRST_SAMPLE_S = 0.1  # a command that has just started holds nothing yet
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _JOB_CONTROL = (signal.SIGTSTP, signal.SIGCONT)
 _FORWARDED = (*_ENDING, *_JOB_CONTROL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
@@ -32,7 +32,7 @@ _EXIT_NOT_FOUND = 127
 _EXIT_SIGNAL_BASE = 128
 
 
-def watch_command(command: list[str], outputs: Outputs) -> int:
+def watch_command(command: list[str], outputs: Outputs, interval_s: float) -> int:
     with signals.catching((*_FORWARDED, signal.SIGWINCH)) as caught:
         caught.set_handler(signal.SIGCHLD, signal.SIG_DFL)  # ignoring it would lose the exit status
         child = _start(command)
@@ -47,13 +47,13 @@ def watch_command(command: list[str], outputs: Outputs) -> int:
                     child.send_signal(received.number)
 
         tree, display = ProcessTree(child.pid), display_for(sys.stderr)
-        history = _sample(tree, display, caught.wait, forward, lambda: child.poll() is None)
+        history = _sample(tree, interval_s, display, caught.wait, forward, lambda: child.poll() is None)
         saved = _report(history, display, outputs)
     status = child.returncode if child.returncode >= 0 else _EXIT_SIGNAL_BASE - child.returncode
     return status or int(not saved)
 
 
-def watch_pid(pid: int, outputs: Outputs) -> int:
+def watch_pid(pid: int, outputs: Outputs, interval_s: float) -> int:
     tree = ProcessTree(pid)
     if not tree.root_is_alive():
         raise MonitorError(f"no running process has pid {pid}; look the number up with `ps`")
@@ -72,6 +72,7 @@ def watch_pid(pid: int, outputs: Outputs) -> int:
         display = display_for(sys.stdout)
         history = _sample(
             tree,
+            interval_s,
             display,
             lambda timeout_s: caught.wait(timeout_s, exited),
             note,
@@ -98,33 +99,30 @@ def _start(command: list[str]) -> subprocess.Popen[bytes]:
 
 def _sample(
     tree: ProcessTree,
+    interval_s: float,
     display: LineDisplay,
     wait: Callable[[float], list[signals.ReceivedSignal]],
     on_signal: Callable[[signals.ReceivedSignal], None],
     keep_going: Callable[[], bool],
 ) -> History:
     """Take and show snapshots while ``keep_going()``, and handle signals in the pauses between them."""
-    history = History(tree.pid)
-    tree.members()  # the first scan reads every process; pausing for its cost would miss short commands
-    pacer = Pacer()  # it counts the drawing too, which happens in this thread
-    due = time.monotonic() + MIN_PAUSE_S  # a command that has just started holds nothing yet
-    try:
+    history, clock = History(tree.pid), Metronome(interval_s, _FIRST_SAMPLE_S)
+    sampler = Sampler(tree, history)
+    with ExitStack() as stack:
+        stack.callback(display.clear)
+        stack.callback(sampler.stop)
         while keep_going():
-            for received in wait(max(0.0, due - time.monotonic())):
+            for received in wait(clock.pause_s()):
                 on_signal(received)
                 if received.number == signal.SIGTSTP:
                     display.clear()
                     signals.suspend()
                 if received.number in (*_JOB_CONTROL, signal.SIGWINCH) and history.snapshots:
                     display.show(history.snapshots[-1])
-            if time.monotonic() >= due:
-                snapshot = take_snapshot(tree, history.now())
+            if clock.tick():
+                snapshot = sampler.estimate() if sampler.is_recording else sampler.start(interval_s)
                 if snapshot.processes:
-                    history.add(snapshot)
                     display.show(snapshot)
-                due = time.monotonic() + pacer.pause_s()
-    finally:
-        display.clear()
     return history
 
 

@@ -5,9 +5,9 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from torchdata_ext._engine.notebook import printable
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext.monitor._records import Mark, Snapshot, column_sum, footprint
-from torchdata_ext.monitor._table import printable
 
 try:
     from matplotlib.axes import Axes
@@ -104,7 +104,7 @@ def _draw_each(axes: Axes, snapshots: Sequence[Snapshot], measure: str, dot: str
         for process in snapshot.processes:
             if (size := getattr(process, measure)) is not None:
                 curves[process.pid][snapshot.time] = size / _MIB
-                names[process.pid] = printable(process.name)[:20]
+                names[process.pid] = printable(process.job or process.name)[:20]
     largest = sorted(curves, key=lambda pid: -max(curves[pid].values()))[:_MAX_PROCESSES]
     for rank, pid in enumerate(largest):
         named = rank < _NAMED_PROCESSES

@@ -5,12 +5,12 @@ import dataclasses
 import json
 from pathlib import Path
 
+from torchdata_ext._engine.notebook import printable
 from torchdata_ext.monitor._history import History
 from torchdata_ext.monitor._records import PROCESS_SIZES, TREE_SIZES
-from torchdata_ext.monitor._table import printable
 
-_JSON_VERSION = 1
-_COLUMNS = ("time", "kind", "pid", "ppid", "name", *PROCESS_SIZES, *TREE_SIZES)
+_JSON_VERSION = 2  # it has added "job" and "estimated"
+_COLUMNS = ("time", "kind", "pid", "ppid", "name", *PROCESS_SIZES, *TREE_SIZES, "job", "estimated")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -28,10 +28,11 @@ def write_json(history: History, path: Path) -> None:
 def write_csv(history: History, path: Path) -> None:
     rows: list[tuple[float, dict[str, object]]] = []
     for snapshot in tuple(history.snapshots):
-        rows.append((snapshot.time, {"kind": "tree"} | {n: getattr(snapshot, n) for n in TREE_SIZES}))
+        flag = {"estimated": int(snapshot.estimated)}
+        rows.append((snapshot.time, {"kind": "tree"} | {n: getattr(snapshot, n) for n in TREE_SIZES} | flag))
         for process in snapshot.processes:
             fields = dataclasses.asdict(process) | {"kind": "process", "name": _as_text(process.name)}
-            rows.append((snapshot.time, fields))
+            rows.append((snapshot.time, fields | flag))
     rows += [(mark.time, {"kind": "mark", "name": _as_text(mark.label)}) for mark in tuple(history.marks)]
     rows.sort(key=lambda row: row[0])
     with path.open("w", newline="", encoding="utf-8") as file:

@@ -1,5 +1,7 @@
 """The snapshots and marks of a run of any length, in bounded memory."""
 
+import bisect
+import math
 import time
 from collections import deque
 from itertools import groupby
@@ -13,7 +15,7 @@ _MIN_SNAPSHOTS = 16  # kept however many processes there are
 
 
 class History:
-    """One monitor's snapshots and marks; when full it keeps the first, the last and each period's peak."""
+    """One monitor's snapshots and marks; when full it keeps its ends, its peaks and the marks' samples."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -27,7 +29,8 @@ class History:
         return time.monotonic() - self._origin
 
     def add(self, snapshot: Snapshot) -> None:
-        self.snapshots.append(snapshot)
+        """A page walk may end after a later snapshot has been added."""
+        bisect.insort(self.snapshots, snapshot, key=lambda each: each.time)
         self._rows += len(snapshot.processes)
         while len(self.snapshots) > (MAX_SNAPSHOTS if self._rows <= MAX_PROCESS_ROWS else _MIN_SNAPSHOTS):
             self._thin()
@@ -36,5 +39,10 @@ class History:
         first, *middle, last = self.snapshots
         stretch_s = (last.time - first.time) / (len(middle) // 2) or 1.0
         stretches = groupby(middle, key=lambda snapshot: (snapshot.time - first.time) // stretch_s)
-        self.snapshots = [first, *(max(group, key=footprint) for _, group in stretches), last]
+        peaks = (max(group, key=footprint) for _, group in stretches)
+        times = {mark.time for mark in self.marks}
+        marked = [snapshot for snapshot in middle if snapshot.time in times]
+        marked = marked[:: math.ceil(len(marked) / (len(middle) // 4)) or 1]  # so that the history shrinks
+        kept = {snapshot.time: snapshot for snapshot in (*marked, *peaks)}
+        self.snapshots = [first, *(kept[time] for time in sorted(kept)), last]
         self._rows = sum(len(snapshot.processes) for snapshot in self.snapshots)

@@ -1,15 +1,29 @@
 """What the monitor records. Sizes are bytes, and None is a figure that the system does not give."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import MISSING, dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 PROCESS_SIZES = ("rss", "pss", "uss", "anonymous", "file", "shared", "swap")
 TREE_SIZES = ("total_pss", "unmapped", "shm_used", "shm_size", "cgroup_used", "cgroup_limit")
 
 
+class _Growing:
+    """Gives a record from an older release's pickle the defaults of the fields that it lacks."""
+
+    __slots__ = ()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            field = self.__dataclass_fields__.get(name)
+            if field is None or field.default is MISSING:
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            return field.default
+
+
 @dataclass(frozen=True, slots=True)
-class ProcessMemory:
+class ProcessMemory(_Growing):
     """One process in a ``Snapshot``; ``anonymous``, ``file`` and ``shared`` add up to ``pss``."""
 
     pid: int
@@ -22,10 +36,11 @@ class ProcessMemory:
     file: int | None = None
     shared: int | None = None
     swap: int | None = None
+    job: str | None = None  # such as "training", "worker 3" or "fork server"
 
 
 @dataclass(frozen=True, slots=True)
-class Snapshot:
+class Snapshot(_Growing):
     """The monitor's reading of a process tree, which holds ``total_pss + unmapped`` bytes of RAM."""
 
     time: float
@@ -36,6 +51,7 @@ class Snapshot:
     shm_size: int | None
     cgroup_used: int | None
     cgroup_limit: int | None
+    estimated: bool = False  # PSS and USS are the last page walk's, moved by the change in RSS since
 
 
 class Mark(NamedTuple):

@@ -1,11 +1,11 @@
 """A snapshot as a table, in text or HTML, or as one line."""
 
-import html
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from torchdata_ext._engine import notebook
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext.monitor._records import PROCESS_SIZES, ProcessMemory, Snapshot, column_sum
 
@@ -30,18 +30,10 @@ class Table(str):
         printer.text(str(self))
 
 
-def printable(text: str) -> str:
-    """Replace what cannot be printed, since a process can put escape sequences or any bytes in its name."""
-    return "".join(character if character.isprintable() else "?" for character in text)
-
-
 def render(snapshot: Snapshot) -> Table:
     table = Table("\n".join(lines(snapshot)))
     header, *rows = _rows(snapshot)
-    body = "".join(_html_row(row, "td") for row in rows)
-    notes = "<br>".join(map(html.escape, _notes(snapshot)))
-    head = _html_row(header, "th")
-    table._html = f"<table><thead>{head}</thead><tbody>{body}</tbody></table><p>{notes}</p>"
+    table._html = notebook.table(header, rows, text_columns=[_NAME_COLUMN]) + notebook.notes(_notes(snapshot))
     return table
 
 
@@ -72,7 +64,7 @@ def _rows(snapshot: Snapshot, max_processes: int | None = None) -> list[list[str
         shown = [(depth, process) for depth, process in shown if process.pid not in pids]
     rows = [_HEADER]
     for depth, process in shown:
-        name = " " * min(depth, _MAX_INDENT) + printable(process.name)
+        name = " " * min(depth, _MAX_INDENT) + notebook.printable(process.job or process.name)
         rows.append([str(process.pid), name[:_MAX_NAME_CHARS], *_sums([process])])
     if folded:
         rows.append(["", f"{len(folded)} more", *_sums(folded)])
@@ -109,6 +101,8 @@ def _notes(snapshot: Snapshot) -> list[str]:
             f"In RAM: {format_size(snapshot.total_pss + unmapped)} = {format_size(snapshot.total_pss)} PSS "
             f"+ {format_size(unmapped)} of shared buffers not mapped"
         )
+        if snapshot.estimated:
+            notes[-1] += " (estimated)"
         if unread := sum(process.pss is None for process in snapshot.processes):
             notes.append(f"That leaves out {unread} process(es) whose pages may not be read.")
     shm = _use(snapshot.shm_used, snapshot.shm_size) or "none"
@@ -126,10 +120,3 @@ def _mib(size: int | None) -> str:
 
 def _width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
-
-
-def _html_row(cells: list[str], tag: str) -> str:
-    # The classes keep MathJax from reading a name with dollar signs as a formula.
-    name = ' style="text-align:left;white-space:pre" class="tex2jax_ignore mathjax_ignore"'
-    inner = (f"<{tag}{name * (n == _NAME_COLUMN)}>{html.escape(c)}</{tag}>" for n, c in enumerate(cells))
-    return f"<tr>{''.join(inner)}</tr>"

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, SupportsIndex
 
 from torchdata_ext._system.process_tree import ProcessTree
 from torchdata_ext.monitor import _formats, _table
 from torchdata_ext.monitor._history import History
-from torchdata_ext.monitor._pacing import Pacer
-from torchdata_ext.monitor._reading import take_snapshot
+from torchdata_ext.monitor._pacing import INTERVAL_S, Metronome, checked_interval
 from torchdata_ext.monitor._records import Mark, Snapshot
+from torchdata_ext.monitor._sampler import Sampler
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,7 +24,7 @@ class MemoryMonitor:
     """Measure a process and all its descendants, whichever loader started them.
 
     ``snapshot()`` and ``table()`` work at any time. ``with`` records a history: one sample on entering,
-    one on leaving, and in between as many as a thread can take with 1% of a core::
+    one on leaving, one at each mark, and one at each interval::
 
         with MemoryMonitor() as monitor:
             for epoch in range(3):
@@ -35,9 +34,11 @@ class MemoryMonitor:
 
     Args:
         pid: The root of the tree. The default is the calling process.
+        interval: The seconds between two samples.
     """
 
-    def __init__(self, pid: int | None = None) -> None:
+    def __init__(self, pid: int | None = None, *, interval: float = INTERVAL_S) -> None:
+        self._interval_s = checked_interval(interval)
         if pid is None:
             pid = os.getpid()
         if isinstance(pid, bool) or not isinstance(pid, SupportsIndex):
@@ -51,8 +52,8 @@ class MemoryMonitor:
             raise ProcessLookupError(f"No running process has pid {pid}. Look the number up with `ps`.")
         self._history = History(int(pid))
         # Both are keyed by pid, because a forked child inherits a lock that may be held, and no thread.
-        self._locks: dict[int, threading.RLock] = {}
-        self._samplers: dict[int, tuple[threading.Thread, threading.Event]] = {}
+        self._samplers: dict[int, Sampler] = {}
+        self._threads: dict[int, threading.Thread] = {}
 
     @property
     def history(self) -> tuple[Snapshot, ...]:
@@ -65,20 +66,16 @@ class MemoryMonitor:
         return tuple(self._history.marks)
 
     def snapshot(self) -> Snapshot:
-        """Read the tree now. Inside ``with``, the reading also joins the history."""
-        with self._locks.setdefault(os.getpid(), threading.RLock()):
-            snapshot = take_snapshot(self._tree, self._history.now())
-            if snapshot.processes and os.getpid() in self._samplers:
-                self._history.add(snapshot)
-            return snapshot
+        """Read the tree now, page by page. Inside ``with``, the reading also joins the history."""
+        return self._sampler().walk()
 
     def table(self) -> str:
         """Return a new snapshot as text, which a notebook shows as a table."""
         return _table.render(self.snapshot())
 
     def mark(self, label: str) -> None:
-        """Label this moment in the plot and the saved files. It takes no sample."""
-        self._history.marks.append(Mark(self._history.now(), str(label)))
+        """Label this moment in the plot and the saved files. Inside ``with``, it also takes a sample."""
+        self._sampler().mark(str(label))
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """Draw the history, and save the picture if given a path. It needs the extra ``plot``."""
@@ -101,40 +98,42 @@ class MemoryMonitor:
         _WRITERS[file.suffix.lower()](self._history, file)
 
     def __enter__(self) -> MemoryMonitor:
-        if os.getpid() in self._samplers:
+        sampler = self._sampler()
+        if sampler.is_recording:
             raise RuntimeError("This MemoryMonitor is sampling already. Make another for a nested `with`.")
-        before = time.thread_time()
-        first = self.snapshot()
-        if first.processes:
-            self._history.add(first)
-        stop, owed_cpu_s = threading.Event(), time.thread_time() - before
+        sampler.start(self._interval_s)
+        clock = Metronome(self._interval_s, self._interval_s)
 
         def sample() -> None:
-            pacer = Pacer(owed_cpu_s)
-            while not stop.wait(pacer.pause_s()) and self.snapshot().processes:
-                pass
+            while not sampler.stopping.wait(clock.pause_s()):
+                if clock.tick() and not sampler.estimate().processes:
+                    return
 
         thread = threading.Thread(target=sample, name="torchdata_ext monitor", daemon=True)
         thread.start()
-        self._samplers[os.getpid()] = thread, stop
+        self._threads[os.getpid()] = thread
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if os.getpid() not in self._samplers:
+        if (thread := self._threads.pop(os.getpid(), None)) is None:
             return
-        thread, stop = self._samplers[os.getpid()]
+        sampler = self._sampler()
         try:
-            stop.set()
+            sampler.stopping.set()
             thread.join()
-            self.snapshot()
+            sampler.walk()
         finally:
-            del self._samplers[os.getpid()]
+            sampler.stop()
 
     def __repr__(self) -> str:
         return f"MemoryMonitor(pid={self._tree.pid})"
 
     def _repr_html_(self) -> str:
         return _table.render(self.snapshot())._repr_html_()
+
+    def _sampler(self) -> Sampler:
+        pid = os.getpid()
+        return self._samplers.get(pid) or self._samplers.setdefault(pid, Sampler(self._tree, self._history))
 
     def _require_history(self) -> None:
         if not self._history.snapshots:

@@ -17,6 +17,7 @@ import traceback
 from typing import cast
 
 from torchdata_ext._compat import multiprocessing_compat
+from torchdata_ext._engine import process_names
 from torchdata_ext._engine.worker import loop
 from torchdata_ext._engine.worker.worker_signals import Handlers
 from torchdata_ext._plan.plan import Job
@@ -98,6 +99,7 @@ class ForkServer:
 def _serve(sock: socket.socket, jobs: dict[Role, Job], handlers: Handlers) -> None:
     channel = Channel(sock, blocking=True)
     inherited_pages.freeze()
+    process_names.take(process_names.FORK_SERVER)
     sock.recv(1, socket.MSG_PEEK)  # a server that is only kept in reserve does no work at all
     loop.prepare_fork(handlers)
     _fillers = inherited_pages.plug_holes()

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext._compat import multiprocessing_compat
-from torchdata_ext._engine import job_pickling, status
+from torchdata_ext._engine import job_pickling, process_names, status
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import ExceptionWrapper
 from torchdata_ext._engine.worker import worker_signals
@@ -59,6 +59,7 @@ def main(sock: socket.socket, job: Job | bytes | None) -> None:
     channel = Channel(sock, blocking=True)
     with contextlib.suppress(EOFError):
         setup, (status_file, line_file, *job_file) = channel.receive()
+        process_names.take(setup.name if setup.name.startswith("worker") else process_names.HEAD)
         line = forks.private(as_socket(line_file))
         lifeline.die_with(line)
         page = status.StatusPage.open(status_file)

@@ -1,0 +1,58 @@
+"""Says what each process of a tree does for a loader: "training", "worker 3", "fork server"."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import psutil
+
+from torchdata_ext._engine import process_names
+from torchdata_ext._system.process_tree import UNREADABLE, Member
+
+_TRAINING = "training"
+_TORCHS_NAME = "pt_data_worker"
+_HELPERS = {  # multiprocessing's, by the start of the code on their command lines
+    "from multiprocessing.forkserver import": process_names.FORK_SERVER,
+    "from multiprocessing.resource_tracker import": "resource tracker",
+}
+
+
+class Jobs:
+    """Remembers each job, so that a process keeps it after its workers have ended. A ``Sampler`` owns it."""
+
+    def __init__(self, training_pid: int | None = None) -> None:
+        self._training_pid = training_pid
+        self._known: dict[tuple[int, float, str, bool], str | None] = {}
+
+    def of(self, members: Sequence[Member]) -> dict[int, str | None]:
+        """Return the job of each pid. The members come after their parents."""
+        by_pid = {member.pid: member for member in members}
+        keys = {member.pid: (*member.key, member.name, member.is_fork) for member in members}
+        jobs: dict[int, str | None] = {}
+        for member in members:
+            if keys[member.pid] in self._known:
+                jobs[member.pid] = self._known[keys[member.pid]]
+                continue
+            parent = by_pid.get(member.ppid)
+            jobs[member.pid] = _TRAINING if member.pid == self._training_pid else _job(member, parent)
+            if jobs[member.pid] and (member.name == _TORCHS_NAME or process_names.job_in(member.name)):
+                while parent is not None and jobs.get(parent.pid) == process_names.FORK_SERVER:
+                    parent = by_pid.get(parent.ppid)
+                if parent is not None and jobs.get(parent.pid) is None:
+                    jobs[parent.pid] = _TRAINING
+        self._known = {keys[pid]: job for pid, job in jobs.items()}
+        return jobs
+
+
+def _job(member: Member, parent: Member | None) -> str | None:
+    if member.is_fork and parent is not None and member.name == parent.name:
+        return None  # a child has its parent's name and command line until it takes its own
+    if member.name == _TORCHS_NAME:
+        return "torch worker"
+    if (job := process_names.job_in(member.name)) is not None or member.is_fork:
+        return job
+    with suppress(*UNREADABLE):
+        for word in psutil.Process(member.pid).cmdline():
+            for start, job in _HELPERS.items():
+                if word.startswith(start):
+                    return job
+    return None
