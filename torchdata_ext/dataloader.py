@@ -8,6 +8,7 @@ import torch.utils.data
 from torch.utils.data.graph_settings import apply_shuffle_settings
 
 from torchdata_ext._engine.consumer.engine import Engine
+from torchdata_ext._engine.explanation import Explanation
 from torchdata_ext._engine.settings import MODES, Settings
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._epochs import loader_settings
@@ -15,7 +16,7 @@ from torchdata_ext._epochs.epochs import Progress
 from torchdata_ext._epochs.loader_epochs import LoaderEpochs
 from torchdata_ext._epochs.loader_iterator import LoaderIterator
 from torchdata_ext._epochs.loader_settings import OPTIONS
-from torchdata_ext._integrations import accelerate, lightning, loader_log
+from torchdata_ext._integrations import accelerate, lightning, loader_log, loader_traits
 from torchdata_ext._plan import graph
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
@@ -142,7 +143,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
 
     def explain(self) -> str:
         """Say which stage runs where, and why."""
-        return (engine := self.__engine()).plan.describe() + engine.describe_limits()
+        return Explanation((engine := self.__engine()).plan.describe() + engine.describe_limits())
 
     def stats(self) -> Stats:
         """Return a frozen record of the workers, what is in flight, and each epoch so far."""
@@ -150,7 +151,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
 
     def diagnose(self) -> Diagnosis:
         """Return what slows the loader or takes its memory, each with its evidence and the change to make."""
-        return diagnose(self.__epochs.history, self.__settings().fixed_prefetch())
+        return diagnose(self.__epochs.history, loader_traits.of_loader(self, self.__settings(), is_ours=True))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as plain data."""

@@ -13,12 +13,13 @@ import torch
 
 from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._engine import settings
+from torchdata_ext._engine.explanation import Explanation
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._epochs import checkpoint
 from torchdata_ext._epochs.checkpoint import State
 from torchdata_ext._epochs.graph_epochs import GraphEpochs
 from torchdata_ext._epochs.seed_chain import SeedChain
-from torchdata_ext._integrations import lightning, loader_log
+from torchdata_ext._integrations import lightning, loader_log, loader_traits
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 torchdata_compat.require_dataloader2("MemoryAwareReadingService")
@@ -211,7 +212,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
                 "No plan yet. A loader runs a copy of its service: call loader.reading_service.explain(), "
                 "and with torchdata's own DataLoader2 call iter(loader) first."
             )
-        return self._epochs.explain()
+        return Explanation(self._epochs.explain())
 
     def stats(self) -> Stats:
         """Return a frozen record of the workers, what is in flight, and each epoch so far."""
@@ -219,7 +220,10 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
 
     def diagnose(self) -> Diagnosis:
         """Return what slows the loader or takes its memory, each with its evidence and the change to make."""
-        return diagnose(self._epochs.history if self._epochs else (), self._settings().fixed_prefetch())
+        if self._epochs is None:
+            return diagnose((), loader_traits.LoaderTraits())
+        engine = self._epochs.engine
+        return diagnose(self._epochs.history, loader_traits.of_service(engine.plan, engine.settings))
 
     # ---- copies: the arguments alone
 

@@ -1,20 +1,31 @@
-"""Each finding, on a pipeline that really has the fault; and the counts behind them."""
+"""Each finding, on a pipeline that really has the fault. Its advice is then followed, and it must go."""
 
-import mmap
-import os
-import resource
+import functools
+import random
+import re
 import sys
 import time
 
 import numpy as np
 import pytest
-from support import MIB, Filled, keep_all, numbers, same
+import torch
+from diagnosed import Items, findings, goes_with_the_advised_workers
+from support import MIB, Filled, numbers, same
 
-from torchdata_ext import DataLoader, MemoryAwareReadingService, SharedList, from_dataset
+from torchdata_ext import (
+    DataLoader,
+    MemmapArray,
+    MemoryAwareReadingService,
+    SharedList,
+    from_dataset,
+    install,
+)
+from torchdata_ext._engine.stats import EpochCounters, SampleFailure
+from torchdata_ext._integrations.loader_traits import LoaderTraits
 from torchdata_ext._system import resources
+from torchdata_ext.monitor._diagnosis import diagnose
 
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-LEAKED = []
 
 
 def slow(index):
@@ -22,34 +33,15 @@ def slow(index):
     return index
 
 
-def spin(index):
-    until = time.thread_time() + 0.01
-    while time.thread_time() < until:
-        pass
-    return index
+class Stream(torch.utils.data.IterableDataset):
+    """Each worker gives the items that `share(id, count)` names."""
 
+    def __init__(self, share):
+        self.share = share
 
-def leak(index):
-    LEAKED.append(np.ones(4 * MIB, np.uint8))
-    return index
-
-
-class Tires:
-    delay = 0.0
-
-    def set_epoch(self, epoch):
-        self.delay = 0.04 * epoch
-
-    def __call__(self, index):
-        time.sleep(self.delay)
-        return index
-
-
-def findings(loader, step_s=0.0, epochs=1):
-    for _ in range(epochs):
-        for _ in loader:
-            time.sleep(step_s)
-    return {finding.cause: finding for finding in loader.diagnose()}
+    def __iter__(self):
+        info = torch.utils.data.get_worker_info()
+        yield from self.share(*((info.id, info.num_workers) if info else (0, 1)))
 
 
 @pytest.mark.parametrize("mode", ["pooled", "replicas"])
@@ -60,57 +52,226 @@ def test_a_healthy_loader_gets_no_finding(make_loader, mode):
     assert str(loader.reading_service.diagnose()) == "No findings."
 
 
-def test_slow_loading_says_how_many_workers_would_suffice(make_loader):
+def test_a_service_that_has_not_run_says_where_to_ask():
+    with pytest.raises(RuntimeError, match=r"loader\.reading_service"):
+        MemoryAwareReadingService(1).diagnose()
+
+
+# ---- the step waits
+
+
+@pytest.mark.parametrize("front", ["service", "no workers", "stream"])
+def test_loading_that_waits_gets_enough_workers(make_loader, front):
     def diagnosed(workers):
-        return findings(
-            make_loader(numbers(80).sharding_filter().map(slow).batch(8), num_workers=workers), 0.04
-        )
+        if front == "service":
+            loader = make_loader(numbers(24).sharding_filter().map(slow).batch(4), num_workers=workers)
+        else:
+            stream = Stream(lambda own, count: map(slow, range(own, 24, count)))
+            loader = DataLoader(stream if front == "stream" else Items(24, slow), 4, num_workers=workers)
+        return findings(loader, 0.04)
 
-    (finding,) = diagnosed(1).values()
-    assert finding.cause == "bottleneck" and "map(slow)" in str(finding)
-    enough = int(finding.change.removeprefix("num_workers=").split()[0])
-    assert 2 <= enough <= 10 and "bottleneck" not in diagnosed(2 * enough)
-
-
-def test_busy_cores_are_named_for_the_drop_in_loader_too(monkeypatch):
-    class Spins:
-        def __len__(self):
-            return 80
-
-        def __getitem__(self, index):
-            return spin(index)
-
-    monkeypatch.setattr(resources, "cpu_share", lambda: 2)
-    (finding,) = findings(DataLoader(Spins(), 8, num_workers=3)).values()
-    assert "2 cores are used up" in finding.change and "Spins[index]" in finding.evidence
+    found = diagnosed(int(front == "service"))
+    finding = found["bottleneck"]
+    assert "mostly waits" in finding.summary and "cache" not in finding.change
+    assert ("get_worker_info()" in finding.change) == (front == "stream")
+    assert goes_with_the_advised_workers(found, "bottleneck", diagnosed)
 
 
-@pytest.mark.parametrize(
-    ("limit", "change"),
-    [({"memory_budget": "1.5MiB"}, "memory_budget"), ({"prefetch_batches": 1}, "prefetch_batches")],
-)
-def test_a_small_budget(make_loader, limit, change):
+def test_a_loop_without_a_step_is_not_told_to_start_hundreds_of_workers(monkeypatch):
+    monkeypatch.setattr(resources, "cpu_share", lambda: 16)
+    finding = findings(DataLoader(Items(10, slow), collate_fn=same))["bottleneck"]
+    assert finding.change.startswith("Raise num_workers to 32,")
+
+
+def decode(index):
+    total = 0
+    for number in range(400_000):
+        total += number
+    return index
+
+
+def augment(index):
+    return index + random.random()
+
+
+def decode_and_augment(index):
+    return augment(decode(index))
+
+
+@pytest.fixture
+def one_core(monkeypatch):
+    monkeypatch.setattr(resources, "cpu_share", lambda: 1)
+
+
+@pytest.mark.parametrize("load", [decode, decode_and_augment])
+def test_a_plain_dataset_that_computes_is_told_to_do_that_once(one_core, load, tmp_path):
+    finding = findings(DataLoader(Items(32, load), 4, num_workers=1))["bottleneck"]
+    assert "cores are used up" in finding.change and "Items[index]" in finding.evidence
+    assert "cached_map" not in finding.change and "MemmapArray" in finding.change
+    np.save(tmp_path / "decoded.npy", np.arange(32))
+    decoded = MemmapArray(tmp_path / "decoded.npy")
+    loader = DataLoader(Items(32, lambda index: augment(decoded[index])), 4, num_workers=1)
+    assert "bottleneck" not in findings(loader, 0.03)
+
+
+@pytest.mark.parametrize("maps", [[decode_and_augment], [augment, decode], [decode, augment]])
+def test_a_cache_is_advised_only_where_it_freezes_no_random_draw(one_core, make_loader, maps):
+    source = from_dataset(range(24)).shuffle().sharding_filter()
+    pipe = functools.reduce(lambda pipe, fn: pipe.map(fn), maps, source)
+    change = findings(make_loader(pipe.batch(2), num_workers=1))["bottleneck"].change
+    if maps[0] is not decode:
+        assert "cached_map" not in change and "random must still run" in change
+        return
+    assert ".cached_map(decode, max_bytes=...)" in change
+    loader = make_loader(source.cached_map(decode, max_bytes="1MiB").map(augment).batch(4), num_workers=1)
+    assert sorted(map(sorted, loader)) != sorted(map(sorted, loader))
+    assert "bottleneck" not in findings(loader, 0.03)
+
+
+def test_workers_with_uneven_shares_are_not_told_to_be_more():
+    def diagnosed(share):
+        stream = Stream(lambda own, count: map(slow, share(own, count)))
+        return findings(DataLoader(stream, 4, num_workers=4), 0.04)
+
+    change = diagnosed(lambda own, count: range(0 if own else 32))["bottleneck"].change
+    assert "more of them will not help" in change and "share of about the same cost" in change
+    assert "bottleneck" not in diagnosed(lambda own, count: range(own, 32, count))
+
+
+def test_a_small_budget(make_loader):
     pipe = numbers(24).sharding_filter().map(slow).map(Filled(MIB))
-    (finding,) = findings(make_loader(pipe, num_workers=6, **limit)).values()
-    assert finding.cause == "budget" and f"Raise {change}" in finding.change
+    change = findings(make_loader(pipe, num_workers=4, memory_budget="1.5MiB"))["budget"].change
+    budget = re.match(r"Raise memory_budget to ([\d.]+ MiB)", change)[1]
+    assert "budget" not in findings(make_loader(pipe, num_workers=4, memory_budget=budget), 0.03)
 
 
-@pytest.mark.parametrize("mode", ["pooled", "replicas"])
-def test_an_expensive_step_before_the_sharding_point(make_loader, mode):
-    pipe = numbers(36).map(slow).sharding_filter().map(same).batch(2)
-    (finding,) = findings(make_loader(pipe, mode=mode, num_workers=3)).values()
-    assert finding.cause == "serial" and "map(slow)" in finding.evidence
+def test_a_small_depth_is_named_by_the_argument_that_set_it(make_loader):
+    pipe = numbers(16).sharding_filter().map(slow)
+    change = findings(make_loader(pipe, num_workers=4, prefetch_batches=1))["budget"].change
+    assert "Raise prefetch_batches" in change and "budget" not in findings(make_loader(pipe, num_workers=4))
+
+    def diagnosed(factor):  # one sample in four is slow, and the others wait behind it
+        dataset = Items(24, lambda index: index if index % 4 else time.sleep(0.06) or index)
+        return findings(DataLoader(dataset, num_workers=4, prefetch_factor=factor))
+
+    assert diagnosed(1)["budget"].change.startswith("Raise prefetch_factor") and "budget" not in diagnosed(
+        None
+    )
 
 
-def test_a_later_epoch_that_is_slower(make_loader):
-    found = findings(make_loader(numbers(40).sharding_filter().map(same).map(Tires()).batch(2)), epochs=2)
-    assert found["slowdown"].summary == "Epoch 1 is slower than epoch 0, in map(Tires)."
+@pytest.mark.parametrize(("mode", "where"), [("pooled", "map"), ("replicas", "map"), ("pooled", "source")])
+def test_an_expensive_step_before_the_sharding_point(make_loader, mode, where):
+    def diagnosed(pipe):
+        return findings(make_loader(pipe.batch(2), mode=mode, num_workers=3))
+
+    pipe = numbers(24).map(slow) if where == "map" else numbers(24).filter(lambda index: slow(index) >= 0)
+    finding = diagnosed(pipe.sharding_filter().map(same))["serial"]
+    assert (
+        ("map(slow)" in finding.evidence) == ("Put .sharding_filter()" in finding.change) == (where == "map")
+    )
+    assert "serial" not in diagnosed(numbers(24).sharding_filter().map(slow))
+
+
+class Tires:
+    calls = 0
+
+    def __call__(self, index):
+        self.calls += 1
+        time.sleep(0.02 if self.calls <= 6 else 0.1)
+        return index
+
+
+@pytest.mark.parametrize("front", ["service", "torch"])
+def test_a_later_epoch_that_is_slower(make_loader, front):
+    def diagnosed(**options):
+        if front == "service":
+            loader = make_loader(numbers(6).sharding_filter().map(Tires()), num_workers=1, **options)
+        else:
+            loader = DataLoader(
+                Items(6, Tires()), num_workers=1, mode="torch", **{"persistent_workers": True, **options}
+            )
+        try:
+            return findings(loader, epochs=2)
+        finally:
+            loader.shutdown()
+
+    finding = diagnosed()["slowdown"]
+    assert finding.summary.startswith("Epoch 1 is slower than epoch 0, in ")
+    assert ("map(Tires)" if front == "service" else "Items[index]") in finding.summary
+    fix = {"between_epochs": "restart"} if front == "service" else {"persistent_workers": False}
+    assert all(f"{name}={value!r}" in finding.change for name, value in fix.items())
+    assert "slowdown" not in diagnosed(**fix)
+
+
+# ---- the first batch waits
+
+
+def start_slowly(first, *_):
+    time.sleep(0.6)
+    return first
+
+
+@pytest.mark.parametrize("how", ["by default", "told to restart", "service"])
+def test_workers_that_start_slowly_should_stay(make_loader, how):
+    def diagnosed(epochs, **options):
+        if how == "service":
+            loader = make_loader(numbers(8).sharding_filter(), worker_init_fn=start_slowly, **options)
+        else:
+            loader = DataLoader(range(8), num_workers=2, worker_init_fn=start_slowly, **options)
+        return findings(loader, 0.01, epochs)
+
+    finding = diagnosed(1, **{} if how == "by default" else {"between_epochs": "restart"})["slow-start"]
+    assert "persistent_workers" in finding.change and "If the wait stays" not in finding.change
+    assert ("leave out between_epochs" in finding.change) == (how == "told to restart")
+    fix = {"between_epochs": "release"} if how == "service" else {"persistent_workers": True}
+    assert all(f"Pass {name}={value!r}" in finding.change for name, value in fix.items())
+    assert "slow-start" not in diagnosed(2, **fix)
+
+
+def test_the_report_tells_a_program_to_make_its_loader_once():
+    def make(**options):
+        opened = functools.cache(lambda: start_slowly(0))  # as a dataset that opens its file on first use
+        return torch.utils.data.DataLoader(Items(4, lambda n: n + opened()), num_workers=1, **options)
+
+    with install() as installed:
+        list(make())
+        assert "new workers" not in installed.report()  # one epoch has nothing to gain
+        list(make())
+    report = " ".join(installed.report().split())
+    assert "persistent_workers=True" in report and "Make it once" in report and "on first use" in report
+    with install() as installed:
+        loader = make(persistent_workers=True)
+        assert len([*loader, *loader]) == 8
+    assert "first batch" not in installed.report()
+
+
+def test_work_at_the_start_of_each_epoch_is_not_blamed_on_the_workers():
+    def diagnosed(listing):
+        stream = Stream(lambda own, count: listing(range(8)))
+        return findings(DataLoader(stream, num_workers=1, persistent_workers=True), 0.01, epochs=2)
+
+    change = diagnosed(start_slowly)["slow-start"].change
+    assert "__iter__" in change and "persistent_workers" not in change
+    assert "slow-start" not in diagnosed(functools.cache(start_slowly))
+
+
+def test_a_first_batch_that_is_as_slow_as_the_others_is_no_slow_start():
+    found = findings(DataLoader(Items(4, start_slowly), num_workers=2))
+    assert "bottleneck" in found and "slow-start" not in found
+
+
+# ---- memory
 
 
 @pytest.mark.filterwarnings("ignore:.*growing")
-def test_a_worker_that_grows(make_loader):
-    found = findings(make_loader(numbers(40).sharding_filter().map(leak), num_workers=1))
-    assert "growth" in found and "copy-on-read" not in found
+def test_a_worker_that_grows():
+    def diagnosed(most):
+        keep = functools.lru_cache(most)(lambda index: np.ones(4 * MIB, np.uint8))
+        return findings(DataLoader(Items(40, lambda index: len(keep(index))), num_workers=1))
+
+    found = diagnosed(None)
+    assert "lru_cache(maxsize=" in found["growth"].change and "cached_map" not in found["growth"].change
+    assert "copy-on-read" not in found and "growth" not in diagnosed(2)
 
 
 @LINUX
@@ -120,87 +281,47 @@ def test_metadata_that_is_copied_on_read(make_loader, container):
     pipe = from_dataset(records).shuffle().map(len).batch(1000)
     found = findings(make_loader(pipe, num_workers=1, multiprocessing_context="fork"))
     assert ("copy-on-read" in found) == (container is list) and "growth" not in found
+    assert container is SharedList or "SharedList" in found["copy-on-read"].change
 
 
 @pytest.mark.parametrize("sharded_first", [True, False])
 def test_a_shuffle_buffer_of_decoded_samples(make_loader, sharded_first):
-    pipe = numbers(160)
-    pipe = (pipe.sharding_filter() if sharded_first else pipe).map(Filled(MIB // 2)).shuffle(buffer_size=100)
-    pipe = pipe if sharded_first else pipe.sharding_filter()
-    assert "bounded_shuffle" in findings(make_loader(pipe.batch(4)))["shuffle-buffer"].change
+    def diagnosed(shuffle):
+        pipe = numbers(160)
+        pipe = shuffle((pipe.sharding_filter() if sharded_first else pipe).map(Filled(MIB // 2)))
+        return findings(make_loader((pipe if sharded_first else pipe.sharding_filter()).batch(4)))
+
+    assert "bounded_shuffle" in diagnosed(lambda pipe: pipe.shuffle(buffer_size=100))["shuffle-buffer"].change
+    assert "shuffle-buffer" not in diagnosed(lambda pipe: pipe.bounded_shuffle(max_bytes="8MiB"))
 
 
-@LINUX
-def test_storage_and_the_page_cache(make_loader, tmp_path):
-    path = tmp_path / "rows"
-    with path.open("wb") as file:
-        file.write(os.urandom(16 * MIB))
-        file.flush()
-        os.fsync(file.fileno())
-
-    def read_cold(index):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            with mmap.mmap(file.fileno(), MIB, access=mmap.ACCESS_READ, offset=index * MIB) as pages:
-                pages.madvise(mmap.MADV_RANDOM)
-                total = sum(pages[::4096])
-        time.sleep(0.03)  # this machine's disk may be as quick as memory
-        return total
-
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-    read_cold(0)
-    if resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before < MIB // 1024:
-        pytest.skip("the temporary folder is not on a disk")
-    loader = make_loader(numbers(16).sharding_filter().map(read_cold), num_workers=1)
-    assert findings(loader)["storage"].summary == "Storage is slow."
-    assert "page cache" in findings(loader)["storage"].summary
-    assert loader.reading_service.stats().epochs[1].major_faults > 1000
-
-
-def test_swapping_from_recorded_readings(make_loader, tmp_path, monkeypatch):
-    monkeypatch.setattr(resources, "PROC", tmp_path)
-    loader = make_loader(numbers(4), num_workers=0)
-    for pages, swapping in ((1_000_010, False), (1_090_000, True)):
+def test_swapping_on_a_made_up_machine_with_room_for_one_worker(make_loader, tmp_path, monkeypatch):
+    def diagnosed(workers):
         (tmp_path / "vmstat").write_text("pgpgout 7\npswpin 1000000\npswpout 3\n")
-        for _ in loader:
-            (tmp_path / "vmstat").write_text(f"pgpgout 9\npswpin {pages}\npswpout 3\n")
-        assert any(finding.cause == "swap" for finding in loader.diagnose()) == swapping
+        for _ in (loader := make_loader(numbers(4).sharding_filter(), num_workers=workers)):
+            pages = 90_000 if len(loader.stats().worker_pids) > 1 else 10
+            (tmp_path / "vmstat").write_text(f"pgpgout 9\npswpin {1_000_000 + pages}\npswpout 3\n")
+        return findings(loader, epochs=0)
+
+    monkeypatch.setattr(resources, "PROC", tmp_path)
+    change = diagnosed(2)["swap"].change
+    assert "lower num_workers" in change and "memory_budget" not in change and "swap" not in diagnosed(1)
 
 
-def test_a_service_that_has_not_run_says_where_to_ask():
-    with pytest.raises(RuntimeError, match=r"loader\.reading_service"):
-        MemoryAwareReadingService(1).diagnose()
+# ---- failed samples
 
 
-@pytest.mark.parametrize("workers", [0, 3])
-@pytest.mark.parametrize("plan", ["pooled", "head", "replicas"])
-def test_probes_are_summed_over_workers(make_loader, workers, plan):
-    pipe = numbers(12).filter(keep_all) if plan == "head" else numbers(12)
-    pipe = pipe.probe("source").sharding_filter().map(slow).map(lambda _: np.zeros(MIB, np.uint8))
-    pipe = pipe.probe("samples").batch(2).collate().probe("batches")
-    loader = make_loader(pipe, num_workers=workers, mode="replicas" if plan == "replicas" else "pooled")
-    assert [sum(map(len, loader)) for _ in range(2)] == [12, 12]
-    for epoch in loader.reading_service.stats().epochs:
-        source, samples, batches = (epoch.probes[name] for name in ("source", "samples", "batches"))
-        assert source.items == 12 * (max(1, workers) if plan == "replicas" else 1)
-        assert (samples.items, batches.items) == (12, 6)
-        assert samples.bytes // MIB == batches.bytes // MIB == 12
-        assert min(samples.seconds, batches.seconds, epoch.stage_seconds["map(slow)"]) >= 12 * 0.02
-        assert 0 < epoch.worker_busy <= 1
+def test_failed_samples_are_named_until_a_whole_epoch_has_none():
+    def diagnosed(*history):
+        return {finding.cause: finding for finding in diagnose(history, LoaderTraits())}
 
-
-def test_a_probe_works_without_a_service():
-    probe = numbers(3).map(slow).probe("loaded")
-    assert list(probe) == [0, 1, 2] and probe.stats().items == 3 and probe.stats().seconds >= 0.06
-    with pytest.raises(TypeError, match="name=5"):
-        numbers(3).probe(5)
-
-
-@LINUX
-def test_an_epoch_reports_its_memory_and_faults(make_loader):
-    pipe = numbers(40).sharding_filter().map(Filled(MIB)).batch(10).collate()
-    loader = make_loader(pipe, mode="replicas")
-    assert sum(1 for _ in loader) == 4
-    (epoch,) = loader.reading_service.stats().epochs
-    assert epoch.peak_memory >= epoch.peak_bytes_in_flight + 20 * MIB and epoch.released_memory >= 20 * MIB
-    assert epoch.minor_faults > 20 and epoch.longest_wait_seconds <= epoch.wait_seconds <= epoch.seconds
+    failures = tuple(
+        SampleFailure(str(n), "map(decode)", f"OSError: cut\nshort {'x ' * 500}") for n in range(9)
+    )
+    failed = EpochCounters(0, complete=True, batches=5, failed_samples=12, failures=failures)
+    finding = diagnosed(failed)["failed-samples"]
+    assert "12 samples" in finding.evidence and "2 in map(decode) (OSError: cut short" in finding.evidence
+    assert len(finding.evidence) < 1000 and "on_error='raise'" in finding.change
+    assert "failed-samples" in diagnosed(failed, EpochCounters(1, batches=2))
+    assert "failed-samples" not in diagnosed(failed, EpochCounters(1, complete=True, batches=5))
+    assert "1 sample raised" in diagnosed(EpochCounters(0, failed_samples=1))["failed-samples"].evidence

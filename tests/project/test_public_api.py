@@ -123,6 +123,7 @@ stats().epochs[n] has epoch, complete, batches, bytes, seconds, wait_seconds, lo
         worker_busy, stage_seconds, probes, peak_bytes_in_flight, peak_batches_in_flight, peak_memory,
         released_memory, minor_faults, major_faults, messages, restarts, dropped_batches, prefetched,
         failed_samples, failures
+    .metrics()
 stats().epochs[n].failures[n] has item, stage, error
 stats().epochs[n].probes[name] has items, bytes, seconds
 diagnose()[n] has cause, summary, evidence, change

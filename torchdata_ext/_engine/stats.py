@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
+from torchdata_ext._engine import notebook, stats_tables
 from torchdata_ext._stages.meter import ProbeStats, Reading, add_probe
 from torchdata_ext._system import usage
 from torchdata_ext._system.usage import ProcessCounters
@@ -45,6 +46,24 @@ class EpochStats:
     failed_samples: int = 0  # that ``on_error`` has skipped or replaced
     failures: tuple[SampleFailure, ...] = ()  # the first of those
 
+    def metrics(self) -> dict[str, float]:
+        """Return the row as a flat dictionary of numbers, for TensorBoard or a CSV logger."""
+        flat = self._numbers()
+        for name, seconds in self.stage_seconds.items():
+            flat[f"stage_seconds/{notebook.printable(name)}"] = seconds
+        for name, probe in self.probes.items():
+            flat |= {f"probes/{notebook.printable(name)}/{key}": n for key, n in probe._asdict().items()}
+        return flat
+
+    def _numbers(self) -> dict[str, float]:
+        values = {name: getattr(self, name) for name in _FIELDS}
+        return {
+            name: value + 0 for name, value in values.items() if isinstance(value, (int, float))
+        }  # no bool
+
+    def _repr_html_(self) -> str:
+        return stats_tables.of_epoch(self, self._numbers())
+
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
@@ -66,6 +85,9 @@ class Stats:
     def wait_seconds(self) -> float:
         return sum(epoch.wait_seconds for epoch in self.epochs)
 
+    def _repr_html_(self) -> str:
+        return stats_tables.of_loader(self)
+
 
 class Usage(NamedTuple):
     """One process's part in an epoch so far, or the sum of several. ``EpochCounters`` holds them."""
@@ -77,6 +99,7 @@ class Usage(NamedTuple):
     peak_growth: int = 0
     released: int = 0
     copied: int = 0
+    ready_at: float = 0.0  # by ``perf_counter``: when a worker, or the last of several, began its first epoch
 
 
 def total(parts: list[Usage]) -> Usage:
@@ -99,6 +122,7 @@ def total(parts: list[Usage]) -> Usage:
         sum(part.peak_growth for part in parts),
         sum(part.released for part in parts),
         sum(part.copied for part in parts),
+        max((part.ready_at for part in parts), default=0.0),
     )
 
 
@@ -134,9 +158,8 @@ class EpochCounters:
     local_parts: dict[str, Usage] = dataclasses.field(default_factory=dict)  # the consumer's
     started: float = dataclasses.field(default_factory=time.perf_counter)
     ended: float | None = None
-    swapped_in: tuple[int, int | None] = dataclasses.field(
-        default_factory=lambda: (usage.swapped_in_bytes(), None)
-    )
+    at_start: usage.Outlook = dataclasses.field(default_factory=usage.outlook)
+    at_end: usage.Outlook | None = None
 
     @property
     def seconds(self) -> float:
@@ -153,9 +176,9 @@ class EpochCounters:
         return not self.complete and self.batches <= 1
 
     @property
-    def swapped_in_bytes(self) -> int:
-        before, after = self.swapped_in
-        return (usage.swapped_in_bytes() if after is None else after) - before
+    def meanwhile(self) -> usage.Outlook:
+        """What the calling process and the machine have done during the epoch, for whatever purpose."""
+        return (self.at_end or usage.outlook()).since(self.at_start)
 
     def note_wait(self, seconds: float) -> None:
         self.wait_seconds += seconds
@@ -169,7 +192,7 @@ class EpochCounters:
     def note_end(self) -> None:
         if self.ended is None:
             self.ended = time.perf_counter()
-            self.swapped_in = self.swapped_in[0], usage.swapped_in_bytes()
+            self.at_end = usage.outlook()
 
     def used(self) -> Usage:
         return total([*self.parts.copy().values(), *self.local_parts.copy().values()])

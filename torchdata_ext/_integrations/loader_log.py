@@ -16,7 +16,8 @@ from torchdata_ext._engine.stats import EpochCounters, Stats
 from torchdata_ext._epochs import ranks
 from torchdata_ext._epochs.graph_epochs import GraphEpochs
 from torchdata_ext._epochs.loader_epochs import LoaderEpochs
-from torchdata_ext._integrations import origin
+from torchdata_ext._integrations import loader_traits, origin
+from torchdata_ext._integrations.loader_traits import LoaderTraits
 from torchdata_ext._integrations.origin import Origin
 from torchdata_ext._integrations.totals import Totals
 from torchdata_ext._plan import torch_loader
@@ -62,8 +63,7 @@ class LoaderRecord:
     history: list[EpochCounters]
     first: int  # the epochs before this one ran before the log began
     totals: Totals = dataclasses.field(default_factory=lambda: Totals(loaders=1))  # of forgotten epochs
-    mode: str | None = None
-    fixed_depth: int | None = None
+    traits: LoaderTraits = dataclasses.field(default_factory=LoaderTraits)
     left_to_torch: str | None = None  # the reason
 
     @property
@@ -76,7 +76,11 @@ class LoaderRecord:
 
     def stats(self) -> Stats:
         epochs, owner = self.epochs, self.owner()
-        now = owner.engine.stats() if owner is not None and owner.engine is not None else Stats(self.mode)
+        now = (
+            owner.engine.stats()
+            if owner is not None and owner.engine is not None
+            else Stats(self.traits.mode)
+        )
         rows = tuple(counters.freeze() for counters in epochs)
         return dataclasses.replace(now, memory_budget=epochs[-1].budget_bytes if epochs else 0, epochs=rows)
 
@@ -129,11 +133,8 @@ def note_loader(
     for record in _records(epochs, lambda: (Attachment.of(loader).origin, _describe(loader))):
         record.left_to_torch = left_to_torch
         if settings is not None:
-            kind = "replicas" if isinstance(loader.dataset, IterableDataset) else "pooled"
-            record.mode, record.fixed_depth = (
-                "torch" if settings.mode == "torch" else kind,
-                settings.fixed_prefetch(),
-            )
+            is_ours = epochs is not Attachment.of(loader).epochs
+            record.traits = loader_traits.of_loader(loader, settings, is_ours)
 
 
 def forget_old_epochs(history: list[EpochCounters]) -> None:
@@ -148,7 +149,7 @@ def forget_old_epochs(history: list[EpochCounters]) -> None:
 def note_service(epochs: GraphEpochs) -> None:
     plan = epochs.engine.plan
     for record in _records(epochs, lambda: (origin.find(epochs), f"DataLoader2, num_workers={plan.workers}")):
-        record.mode, record.fixed_depth = plan.mode, epochs.engine.settings.fixed_prefetch()
+        record.traits = loader_traits.of_service(plan, epochs.engine.settings)
 
 
 def _records(

@@ -34,9 +34,22 @@ def counters() -> ProcessCounters:
     )
 
 
-def swapped_in_bytes() -> int:
-    """Return what the whole machine has read back from swap since it started."""
-    return _field("pswpin", _words("vmstat")) * mmap.PAGESIZE
+class Outlook(NamedTuple):
+    """This process's counters and two of the whole machine's, from ``outlook()``, or their change."""
+
+    own: ProcessCounters
+    swapped_in_bytes: int
+    refaulted_bytes: int  # of files, read again after the kernel had dropped them to make room
+
+    def since(self, earlier: Outlook) -> Outlook:
+        swapped, refaulted = (now - then for now, then in zip(self[1:], earlier[1:], strict=True))
+        return Outlook(self.own.plus(earlier.own, -1), swapped, refaulted)
+
+
+def outlook() -> Outlook:
+    words = _words("vmstat")
+    refaults = _field("workingset_refault_file", words) or _field("workingset_refault", words)  # before 5.9
+    return Outlook(counters(), _field("pswpin", words) * mmap.PAGESIZE, refaults * mmap.PAGESIZE)
 
 
 def _words(name: str) -> list[str]:

@@ -11,7 +11,8 @@ from torchdata_ext._integrations.loader_log import LoaderLog, LoaderRecord
 from torchdata_ext._integrations.origin import Origin
 from torchdata_ext._integrations.totals import Totals
 from torchdata_ext._system.sizes import format_size
-from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
+from torchdata_ext.monitor._diagnosis import diagnose
+from torchdata_ext.monitor._findings import Diagnosis
 
 _VERSION = 1
 _ENTRIES_FOR_A_LINE = 8  # more come from a dataset that changes, such as a replay buffer
@@ -74,10 +75,10 @@ def _summarize(records: list[LoaderRecord], forgotten: Totals) -> _Summary:
     totals.first_peak_memory = totals.first_peak_memory or totals.peak_memory
     epochs = [counters for record in records for counters in record.epochs if counters.batches]
     return _Summary(
-        *(last.origin, last.description, last.left_to_torch, last.mode),
+        *(last.origin, last.description, last.left_to_torch, last.traits.mode),
         **vars(totals),
         wait_share=totals.wait_seconds / totals.seconds if totals.seconds else None,
-        findings=diagnose(epochs, last.fixed_depth) if epochs else Diagnosis(),
+        findings=diagnose(epochs, last.traits, totals.loaders) if epochs else Diagnosis(),
     )
 
 

@@ -164,6 +164,7 @@ class WorkerLoop:
         self._stats.begin(now)
         self._stateful = self._stateful or None
         self.handler.begin(begin.epoch, begin.replay)
+        self._stats.ready_at = self._stats.ready_at or time.perf_counter()
         while set_epoch_calls.unrepeatable:
             self.warn("set_epoch", set_epoch_calls.unrepeatable.pop())
 

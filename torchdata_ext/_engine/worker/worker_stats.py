@@ -12,7 +12,7 @@ class WorkerStats:
     """A worker's account of the running epoch. Its loop owns it."""
 
     def __init__(self, is_head: bool, forked: bool) -> None:
-        self.busy_s = 0.0
+        self.busy_s = self.ready_at = 0.0
         self._is_head = is_head
         self._gauge, self._copies = heap.Gauge(), usage.CopyGauge(forked)
         self._at_start = self._peak = self._latest = self._gauge.read()
@@ -51,4 +51,5 @@ class WorkerStats:
             max(0, self._peak - self._at_start),
             max(0, released or 0),
             self._copies.read(counters.minor_faults, growth, urgent=released is not None),
+            self.ready_at,
         )

@@ -1,0 +1,1 @@
+"""Why a second epoch can be slower than the first."""

@@ -1,0 +1,68 @@
+"""How a loader was set up, so that advice names only what its user has and can change."""
+
+import dataclasses
+import itertools
+from typing import Literal
+
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
+
+from torchdata_ext._engine.settings import Settings
+from torchdata_ext._plan import torch_loader
+from torchdata_ext._plan.parts import CheapHead
+from torchdata_ext._plan.plan import Plan, PooledPlan
+from torchdata_ext._stages import draw_analysis
+
+
+@dataclasses.dataclass(frozen=True)
+class LoaderTraits:
+    """Plain data about one loader, which holds none of the user's objects. A log may keep it."""
+
+    # "installed" is torch's own loader under ``install()``, which takes our options.
+    front: Literal["service", "DataLoader", "installed"] = "service"
+    data: Literal["pipe", "indexed", "stream"] = "pipe"
+    mode: str | None = None  # the plan's
+    keeps_workers: bool = True
+    asks_for_restarts: bool = False  # it was given between_epochs="restart"
+    refuses_workers: bool = False  # a pipe in the graph keeps it in the calling process
+    fixed_depth: int | None = None
+    has_prefetch_factor: bool = False  # that argument has fixed the depth
+    cacheable: frozenset[str] = frozenset()  # the maps that provably draw nothing, nor does a stage before
+
+
+def of_loader(loader: DataLoader, settings: Settings, is_ours: bool) -> LoaderTraits:
+    dataset = torch_loader.dataset_of(loader)
+    is_stream, depth = isinstance(dataset, IterableDataset), settings.fixed_prefetch()
+    told_to_restart = loader.persistent_workers or (
+        is_ours and vars(loader).get("between_epochs") == "restart"
+    )
+    by_factor = depth == (loader.prefetch_factor or 0) * loader.num_workers and (
+        is_ours or loader.prefetch_factor != 2  # install() takes torch's default for "auto"
+    )
+    return LoaderTraits(
+        "DataLoader" if is_ours else "installed",
+        "pipe" if isinstance(dataset, IterDataPipe) else "stream" if is_stream else "indexed",
+        "torch" if settings.mode == "torch" else "replicas" if is_stream else "pooled",
+        settings.keeps_workers,
+        asks_for_restarts=settings.between_epochs == "restart" and bool(told_to_restart),
+        fixed_depth=depth,
+        has_prefetch_factor=by_factor,
+    )
+
+
+def of_service(plan: Plan, settings: Settings) -> LoaderTraits:
+    return LoaderTraits(
+        mode=plan.mode,
+        keeps_workers=settings.keeps_workers,
+        asks_for_restarts=settings.between_epochs == "restart",
+        refuses_workers=bool(settings.num_workers and not plan.workers),
+        fixed_depth=settings.fixed_prefetch(),
+        cacheable=_cacheable(plan),
+    )
+
+
+def _cacheable(plan: Plan) -> frozenset[str]:
+    """After any other head, or after a stage that draws, a map may get new items in each epoch."""
+    if not (isinstance(plan, PooledPlan) and isinstance(plan.head, CheapHead)):
+        return frozenset()
+    stages = itertools.takewhile(lambda stage: not draw_analysis.may_draw([stage.fn]), plan.tail.item_stages)
+    return frozenset(stage.name for stage in stages if stage.name.startswith("map("))

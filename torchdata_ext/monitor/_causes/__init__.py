@@ -1,0 +1,1 @@
+"""The findings of ``diagnose()``, with a file for each kind of symptom."""

@@ -1,0 +1,81 @@
+"""Changes that several findings name, each in the words of the loader that the user has."""
+
+import math
+
+from torchdata_ext._integrations.loader_traits import LoaderTraits
+from torchdata_ext._system import resources
+from torchdata_ext._system.sizes import format_size
+from torchdata_ext.monitor._causes.figures import EpochFigures
+
+_MARGIN = 1.25  # of workers beyond those that would just keep up
+_MANY_WORKERS = 32  # more are advised only by doubling, since a storage may not keep up with them
+
+
+def overlap_waits(epoch: EpochFigures, traits: LoaderTraits) -> str:
+    """For loading that waits, on a disk or on anything else: how to have more of it wait at once."""
+    more = more_workers(epoch, traits)
+    if more is None:
+        return f"The cores allow no more workers. {cheaper_stage(epoch, traits)}"
+    return f"{more} Workers that wait need no core, so their waits overlap."
+
+
+def more_workers(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
+    """Return None if the cores are used up."""
+    workers, cpus = epoch.counters.workers, resources.cpu_share()
+    needed = max(workers + 1, math.ceil(_MARGIN * epoch.work_s / epoch.stepping_s))
+    for_the_cores = max(1, int(cpus / max(1 - epoch.blocked, 0.01) + 0.5))
+    most = min(for_the_cores, max(_MANY_WORKERS, cpus, 2 * workers))
+    if workers >= most:
+        return None
+    if traits.refuses_workers:
+        return "Move the pipe that cannot be replicated to the graph's end, so that workers can run the rest."
+    if needed <= most:
+        text = f"num_workers={needed} would suffice."
+    elif most == for_the_cores:
+        text = f"Raise num_workers to {most}, which uses up the {cpus} cores. Then make that stage cheaper."
+    else:
+        text = f"Raise num_workers to {most}, and ask again."
+    if traits.front == "service" or traits.data == "indexed":
+        return text
+    if workers > 1:
+        return f"{text} The dataset needs at least as many parts, such as files, as there are workers."
+    share = (
+        "it needs a .sharding_filter()"
+        if traits.data == "pipe"
+        else "it must take its share by get_worker_info()"
+    )
+    return f"{text} Each worker iterates the whole dataset, so {share}, or items will repeat."
+
+
+def cheaper_stage(epoch: EpochFigures, traits: LoaderTraits) -> str:
+    """A cache would freeze random draws, so it is named only for a map that provably has none."""
+    stage, counters = epoch.slowest_stage(), epoch.counters
+    fits = counters.complete and counters.bytes < resources.memory().available / 2
+    if stage in traits.cacheable and fits:
+        return (
+            f"{stage} draws no random numbers. If its result depends on its input alone, replace it with "
+            f".cached_{stage[:-1]}, max_bytes=...), so that only the first epoch pays for it."
+        )
+    return (
+        "Make that stage cheaper. Do the part that gives the same result in every epoch, such as decoding "
+        "and resizing, once before training, and save it, for example in a .npy file that MemmapArray reads. "
+        "Whatever is random must still run in every epoch, in the loader or on the device."
+    )
+
+
+def our_option(name: str, traits: LoaderTraits) -> str:
+    """A sentence on where to give an option that torch's own loader lacks, or nothing."""
+    flag = f"--{name.replace('_', '-')}"
+    return f" Give it to install(), or as {flag} to torchdata-ext run." if traits.front == "installed" else ""
+
+
+def free_memory(epoch: EpochFigures) -> str:
+    """What of the loader's own could be given up. Options that would free next to nothing are left out."""
+    counters, ways = epoch.counters, []
+    if counters.workers > 1:
+        ways.append("lower num_workers")
+    if counters.workers and counters.peak_batches_in_flight > 2 and counters.peak_bytes_in_flight > 64 << 20:
+        ways.append(
+            f"set memory_budget below the {format_size(counters.peak_bytes_in_flight)} that batches took"
+        )
+    return ", or ".join([*ways, "free what else holds memory, which MemoryMonitor shows"])

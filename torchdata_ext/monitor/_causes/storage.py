@@ -1,0 +1,92 @@
+"""Loading that reads from storage, and data that does not stay in the page cache."""
+
+import mmap
+from collections.abc import Sequence
+
+from torchdata_ext._integrations.loader_traits import LoaderTraits
+from torchdata_ext._system import resources
+from torchdata_ext._system.sizes import format_size
+from torchdata_ext.monitor._causes import advice, slowdowns
+from torchdata_ext.monitor._causes.figures import EpochFigures
+from torchdata_ext.monitor._findings import Finding
+
+_BLOCKED_SHARE = 0.2
+_REFAULTED_SHARE = 0.25  # of the reads. The kernel forgets some of the pages that it has dropped
+_MOST_READ_AHEAD_BYTES = 16 << 20
+_WASTE_RATIO = 3
+
+
+def waited_for(epoch: EpochFigures, traits: LoaderTraits) -> Finding | None:
+    if not (epoch.reads_storage and epoch.blocked >= _BLOCKED_SHARE):
+        return None
+    return Finding(
+        "storage",
+        "Loading waits on storage, for data that is not in the page cache.",
+        f"{epoch.waits()}. {_reads(epoch)}, and was blocked for {epoch.blocked:.0%} of its time.",
+        f"{advice.overlap_waits(epoch, traits)} Or move the data to faster storage.{_for_maps(epoch)}",
+    )
+
+
+def read_again(epoch: EpochFigures, earlier: Sequence[EpochFigures]) -> Finding | None:
+    """A later epoch may read for the first time too, as when a sampler takes a part, so this needs proof."""
+    before = [other for other in earlier if other.counters.complete]
+    if not (before and epoch.stalled and epoch.reads_storage):
+        return None
+    read, faster = epoch.kernel.read_bytes, slowdowns.faster_epoch(epoch, earlier)
+    refaulted, memory = min(read, epoch.meanwhile.refaulted_bytes), resources.memory()
+    was_cached = faster is not None and read / epoch.batches > 2 * faster.kernel.read_bytes / faster.batches
+    if not (was_cached or refaulted >= _REFAULTED_SHARE * read or read > memory.total):
+        return None
+    if faster is None and epoch.blocked < _BLOCKED_SHARE and not _reads_too_much(epoch):
+        return None  # the reads keep up
+    other, summary = (
+        faster or before[0],
+        "The data does not stay in the page cache, so each epoch reads it again.",
+    )
+    evidence = (
+        f"{_reads(epoch)}, against {format_size(other.kernel.read_bytes)} in epoch {other.counters.epoch}."
+    )
+    if faster is not None:
+        summary = f"{slowdowns.headline(epoch, faster)}, because the data does not stay in the page cache."
+        evidence = f"{slowdowns.paces(epoch, faster)}. {evidence}"
+    if refaulted >= _REFAULTED_SHARE * read:
+        evidence += f" The kernel read back {format_size(refaulted)} that it had dropped to make room."
+    return Finding(
+        "page-cache",
+        summary,
+        f"{evidence} Of the {format_size(memory.total)} that this job may use, "
+        f"{format_size(memory.available)} is now left for the page cache.",
+        f"Make the data fit. Give the job more memory, or {advice.free_memory(epoch)}. Or store the data "
+        f"smaller, such as at the size that training uses.{_for_maps(epoch)}",
+    )
+
+
+def _reads(epoch: EpochFigures) -> str:
+    return (
+        f"Loading read {format_size(epoch.kernel.read_bytes)} from storage, with "
+        f"{epoch.kernel.major_faults:,} major page faults"
+    )
+
+
+def _reads_too_much(epoch: EpochFigures) -> bool:
+    """Whether page faults bring in much more than the batches hold."""
+    read, faults = epoch.kernel.read_bytes, epoch.kernel.major_faults
+    by_faults = 4 * mmap.PAGESIZE * faults < read < _MOST_READ_AHEAD_BYTES * faults
+    return by_faults and read > _WASTE_RATIO * epoch.counters.bytes > 0
+
+
+def _for_maps(epoch: EpochFigures) -> str:
+    """Advice for memory-mapped files, if the page faults show that they are read badly."""
+    read, faults = epoch.kernel.read_bytes, epoch.kernel.major_faults
+    if _reads_too_much(epoch):
+        return (
+            f" Each page fault read {format_size(read / faults)}, and the batches held only "
+            f"{format_size(epoch.counters.bytes)}. For small rows of a memory-mapped file, turn reading "
+            "ahead off, with MemmapArray(..., advice='random') or madvise(mmap.MADV_RANDOM)."
+        )
+    if read < 2 * mmap.PAGESIZE * faults:
+        return (
+            " Each page fault read a single page. If a sample spans many pages of a memory-mapped file, "
+            "read it with one call, such as os.pread, or use MemmapArray(..., advice='sequential')."
+        )
+    return ""

@@ -1,0 +1,37 @@
+"""What ``diagnose()`` returns, and how it shows at a prompt and in a notebook."""
+
+import dataclasses
+import textwrap
+
+from torchdata_ext._engine import notebook
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One problem that ``diagnose()`` found, with its evidence and the change that should fix it."""
+
+    cause: str  # a stable name that programs can test for
+    summary: str
+    evidence: str
+    change: str
+
+    def __str__(self) -> str:
+        details = (f"Evidence: {self.evidence}", f"Change: {self.change}")
+        indented = (textwrap.fill(t, 100, initial_indent="  ", subsequent_indent="    ") for t in details)
+        return "\n".join((self.summary, *indented))
+
+    def _repr_html_(self) -> str:
+        return Diagnosis([self])._repr_html_()
+
+
+class Diagnosis(tuple[Finding, ...]):
+    """The findings that ``diagnose()`` returns, which print as text; a healthy loader has none."""
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self)) or "No findings."
+
+    def _repr_html_(self) -> str:
+        if not self:
+            return notebook.notes([repr(self)])
+        header = ["Cause", "Finding", "Evidence", "Change"]
+        return notebook.table(header, map(dataclasses.astuple, self), text_columns=range(len(header)))
