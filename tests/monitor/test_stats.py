@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from support import MIB, Filled, keep_all, numbers
 
-from torchdata_ext import DataLoader, DataLoader2
+from torchdata_ext import DataLoader, DataLoader2, MemoryAwareReadingService
 from torchdata_ext._engine.stats import SampleFailure
 
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -70,10 +70,11 @@ def named(index):
 named.__name__ = NAME
 
 
-@pytest.fixture(params=["DataLoader", "DataLoader2"])
-def used(request, make_loader):
+@pytest.fixture(scope="module", params=["DataLoader", "DataLoader2"])
+def used(request):
     pipe = numbers(8).sharding_filter().map(named).probe(NAME)
-    loader = make_loader(pipe, num_workers=0) if request.param == "DataLoader2" else DataLoader(pipe, None)
+    service = MemoryAwareReadingService(0)
+    loader = DataLoader2(pipe, None, service) if request.param == "DataLoader2" else DataLoader(pipe, None)
     assert [list(loader), list(loader)] == [list(range(8))] * 2
     return loader
 

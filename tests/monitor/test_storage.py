@@ -100,6 +100,7 @@ def test_a_second_epoch_that_is_slower_because_its_data_has_left_the_page_cache(
     found = findings(loader)
     assert "does not stay in the page cache" in found["page-cache"].summary and "slowdown" not in found
     assert "more memory" in found["page-cache"].change and "num_workers" not in found["page-cache"].change
+    assert data is memory_maps or "MemmapArray" not in found["page-cache"].change
     assert not findings(loader).keys() & {"storage", "page-cache"}  # now the cache has kept it
 
 

@@ -21,6 +21,7 @@ class ProcessCounters(NamedTuple):
     minor_faults: int = 0
     major_faults: int = 0
     read_bytes: int = 0  # from storage, not from the page cache
+    copied_bytes: int = 0  # by ``read`` and its kin, from anywhere; a memory map adds nothing
 
     def plus(self, other: ProcessCounters, sign: int = 1) -> ProcessCounters:
         return ProcessCounters._make(mine + sign * theirs for mine, theirs in zip(self, other, strict=True))
@@ -29,9 +30,8 @@ class ProcessCounters(NamedTuple):
 def counters() -> ProcessCounters:
     used, waits = resource.getrusage(resource.RUSAGE_SELF), _words("self/schedstat")
     queued_s = int(waits[1]) / 1e9 if waits else 0.0
-    return ProcessCounters(
-        used.ru_utime + used.ru_stime, queued_s, used.ru_minflt, used.ru_majflt, used.ru_inblock * 512
-    )
+    reads = used.ru_inblock * 512, _field("rchar:", _words("self/io"))
+    return ProcessCounters(used.ru_utime + used.ru_stime, queued_s, used.ru_minflt, used.ru_majflt, *reads)
 
 
 class Outlook(NamedTuple):

@@ -32,7 +32,7 @@ def more_workers(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
     if needed <= most:
         text = f"num_workers={needed} would suffice."
     elif most == for_the_cores:
-        text = f"Raise num_workers to {most}, which uses up the {cpus} cores. Then make that stage cheaper."
+        text = f"Raise num_workers to {most}, which uses up the {cores()}. Then make that stage cheaper."
     else:
         text = f"Raise num_workers to {most}, and ask again."
     if traits.front == "service" or traits.data == "indexed":
@@ -61,6 +61,10 @@ def cheaper_stage(epoch: EpochFigures, traits: LoaderTraits) -> str:
         "and resizing, once before training, and save it, for example in a .npy file that MemmapArray reads. "
         "Whatever is random must still run in every epoch, in the loader or on the device."
     )
+
+
+def cores() -> str:
+    return f"{(cpus := resources.cpu_share())} core{'s' * (cpus > 1)}"
 
 
 def our_option(name: str, traits: LoaderTraits) -> str:

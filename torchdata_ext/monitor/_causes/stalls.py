@@ -1,7 +1,6 @@
 """Why the consumer waits in the course of an epoch."""
 
 from torchdata_ext._integrations.loader_traits import LoaderTraits
-from torchdata_ext._system import resources
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext.monitor._causes import advice, storage
 from torchdata_ext.monitor._causes.figures import EpochFigures
@@ -76,7 +75,7 @@ def _limits(epoch: EpochFigures, traits: LoaderTraits) -> Finding | None:
     if traits.has_prefetch_factor:
         change = "Raise prefetch_factor, or leave it out."
     elif traits.front == "service":
-        change = "Raise prefetch_batches, or leave out it, worker_prefetch_cnt and main_prefetch_cnt."
+        change = "Raise prefetch_batches, or worker_prefetch_cnt if you gave the stock service's counts."
     else:
         change = "Raise prefetch_batches, or leave it at 'auto'."
     return Finding(
@@ -101,7 +100,7 @@ def _bottleneck(epoch: EpochFigures, traits: LoaderTraits) -> Finding:
         summary += " It mostly waits, as for remote storage or a lock."
         change = advice.overlap_waits(epoch, traits)
     else:
-        used_up = f"The {resources.cpu_share()} cores are used up, so more workers will not help."
+        used_up = f"Loading uses up the {advice.cores()}, so more workers will not help."
         change = advice.more_workers(epoch, traits) or f"{used_up} {advice.cheaper_stage(epoch, traits)}"
     no_step = " The loop does next to nothing with a batch, so it waits however fast loading is."
     return Finding(

@@ -7,6 +7,7 @@ from torchdata_ext.monitor._causes.figures import EpochFigures
 from torchdata_ext.monitor._findings import Finding
 
 _LOST_SHARE, _LOST_S = 0.2, 0.5
+_ONE_LOADER = "This line makes several loaders. Where they load the same data, make one and use it again."
 _SAME_DATASET = "Workers that stay do not see later changes to the dataset"
 
 
@@ -27,8 +28,8 @@ def cause_of(epochs: Sequence[EpochFigures], traits: LoaderTraits, loaders: int 
     if lost_s < max(_LOST_S, _LOST_SHARE * total_s):
         return None
     evidence = (
-        f"The first batch took {waited_s / len(epochs):.2f} s, which is {waited_s / total_s:.0%} of an "
-        f"epoch. That is the mean of {len(epochs)}."
+        f"The first batch took {waited_s / len(epochs):.2f} s, which is {waited_s / total_s:.0%} of an epoch"
+        + (f", as the mean of {len(epochs)} epochs." if len(epochs) > 1 else ".")
     )
     own_work = (
         "Look for work that is done anew in each epoch: in the sampler, in set_epoch, in __iter__ before its "
@@ -66,7 +67,7 @@ def _starting_workers_s(epoch: EpochFigures) -> float:
 
 def _keep_workers(traits: LoaderTraits, made_anew: bool) -> str:
     if traits.keeps_workers:
-        return "The program makes a new loader each time. Make it once, and iterate it in each epoch."
+        return _ONE_LOADER
     if traits.front == "service":
         text = "Pass between_epochs='release', which is the service's form of persistent_workers."
     elif traits.asks_for_restarts:
@@ -74,7 +75,7 @@ def _keep_workers(traits: LoaderTraits, made_anew: bool) -> str:
     else:
         text = "Pass persistent_workers=True."
     if made_anew:
-        text += " The program also makes a new loader each time. Make it once, and iterate it in each epoch."
+        text += f" {_ONE_LOADER}"
     if traits.mode == "torch":
         return f"{text} {_SAME_DATASET}, and their random draws differ, both as under torch."
     return f"{text} {_SAME_DATASET}, other than through set_epoch."

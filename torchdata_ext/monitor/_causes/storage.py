@@ -51,12 +51,18 @@ def read_again(epoch: EpochFigures, earlier: Sequence[EpochFigures]) -> Finding 
         evidence = f"{slowdowns.paces(epoch, faster)}. {evidence}"
     if refaulted >= _REFAULTED_SHARE * read:
         evidence += f" The kernel read back {format_size(refaulted)} that it had dropped to make room."
+    fit = "Make the data fit."
+    if read < memory.available / 2:
+        fit = (
+            "What was read would fit now, so something may have pushed it out for a while, such as a "
+            "validation pass or another program. Make room for both."
+        )
     return Finding(
         "page-cache",
         summary,
         f"{evidence} Of the {format_size(memory.total)} that this job may use, "
         f"{format_size(memory.available)} is now left for the page cache.",
-        f"Make the data fit. Give the job more memory, or {advice.free_memory(epoch)}. Or store the data "
+        f"{fit} Give the job more memory, or {advice.free_memory(epoch)}. Or store the data "
         f"smaller, such as at the size that training uses.{_for_maps(epoch)}",
     )
 
@@ -68,11 +74,16 @@ def _reads(epoch: EpochFigures) -> str:
     )
 
 
+def _through_maps(epoch: EpochFigures) -> bool:
+    """Faults alone do not show it, since the libraries' code also leaves a page cache that is too small."""
+    return epoch.kernel.copied_bytes < epoch.kernel.read_bytes / 10
+
+
 def _reads_too_much(epoch: EpochFigures) -> bool:
     """Whether page faults bring in much more than the batches hold."""
     read, faults = epoch.kernel.read_bytes, epoch.kernel.major_faults
     by_faults = 4 * mmap.PAGESIZE * faults < read < _MOST_READ_AHEAD_BYTES * faults
-    return by_faults and read > _WASTE_RATIO * epoch.counters.bytes > 0
+    return by_faults and _through_maps(epoch) and read > _WASTE_RATIO * epoch.counters.bytes > 0
 
 
 def _for_maps(epoch: EpochFigures) -> str:
@@ -84,7 +95,7 @@ def _for_maps(epoch: EpochFigures) -> str:
             f"{format_size(epoch.counters.bytes)}. For small rows of a memory-mapped file, turn reading "
             "ahead off, with MemmapArray(..., advice='random') or madvise(mmap.MADV_RANDOM)."
         )
-    if read < 2 * mmap.PAGESIZE * faults:
+    if _through_maps(epoch) and read < 2 * mmap.PAGESIZE * faults:
         return (
             " Each page fault read a single page. If a sample spans many pages of a memory-mapped file, "
             "read it with one call, such as os.pread, or use MemmapArray(..., advice='sequential')."
