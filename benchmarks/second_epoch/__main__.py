@@ -56,6 +56,7 @@ def main() -> None:
     parser.add_argument("--data", choices=_CASES, default="rows")
     parser.add_argument("--advice", choices=["normal", "random", "sequential"], default="normal")
     parser.add_argument("--cold", action="store_true", help="start with little room, and nothing cached")
+    parser.add_argument("--epochs", type=int, choices=range(1, 5), default=4)
     options = parser.parse_args()
     size = int(resources.memory().available * _DATA_SHARE)
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
@@ -67,7 +68,7 @@ def main() -> None:
         loader = DataLoader(dataset, batch_size, shuffle=True, num_workers=2, persistent_workers=True)
         print(f"{options.data}: {format_size(size)} in {len(dataset):,} items")
         taken = None
-        for epoch, is_tight in enumerate([options.cold, True, False, False]):
+        for epoch, is_tight in enumerate([options.cold, True, False, False][: options.epochs]):
             if not is_tight:
                 taken = None
             elif taken is None:

@@ -22,6 +22,7 @@ class ProcessCounters(NamedTuple):
     major_faults: int = 0
     read_bytes: int = 0  # from storage, not from the page cache
     copied_bytes: int = 0  # by ``read`` and its kin, from anywhere; a memory map adds nothing
+    system_s: float = 0.0  # the part of ``cpu_s`` in the kernel
 
     def plus(self, other: ProcessCounters, sign: int = 1) -> ProcessCounters:
         return ProcessCounters._make(mine + sign * theirs for mine, theirs in zip(self, other, strict=True))
@@ -31,7 +32,8 @@ def counters() -> ProcessCounters:
     used, waits = resource.getrusage(resource.RUSAGE_SELF), _words("self/schedstat")
     queued_s = int(waits[1]) / 1e9 if waits else 0.0
     reads = used.ru_inblock * 512, _field("rchar:", _words("self/io"))
-    return ProcessCounters(used.ru_utime + used.ru_stime, queued_s, used.ru_minflt, used.ru_majflt, *reads)
+    cpu_s = used.ru_utime + used.ru_stime
+    return ProcessCounters(cpu_s, queued_s, used.ru_minflt, used.ru_majflt, *reads, used.ru_stime)
 
 
 class Outlook(NamedTuple):

@@ -23,8 +23,8 @@ def diagnose(history: Sequence[EpochCounters], traits: LoaderTraits, loaders: in
     latest = next((epoch for epoch in reversed(epochs) if epoch.counters.batches > 1), epochs[-1])
     earlier = epochs[: epochs.index(latest)]
     stall, evicted = stalls.cause_of(latest, traits), storage.read_again(latest, earlier)
-    if evicted and stall and stall.cause == "bottleneck":  # that CPU time is the kernel's, for the page cache
-        stall = None
+    if evicted and stall and stall.cause == "bottleneck" and slowdowns.faster_epoch(latest, earlier):
+        stall = None  # the stage has shown that it can be quick, so its code needs no change
     found = (
         stall,
         evicted or slowdowns.cause_of(latest, earlier, traits),

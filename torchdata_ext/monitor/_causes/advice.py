@@ -8,6 +8,7 @@ from torchdata_ext._system.sizes import format_size
 from torchdata_ext.monitor._causes.figures import EpochFigures
 
 _MARGIN = 1.25  # of workers beyond those that would just keep up
+_ONLY_COPIES = "MemmapArray[", "TensorDataset[", "collate(default_collate)"
 _MANY_WORKERS = 32  # more are advised only by doubling, since a storage may not keep up with them
 
 
@@ -50,6 +51,8 @@ def more_workers(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
 def cheaper_stage(epoch: EpochFigures, traits: LoaderTraits) -> str:
     """A cache would freeze random draws, so it is named only for a map that provably has none."""
     stage, counters = epoch.slowest_stage(), epoch.counters
+    if stage is not None and stage.startswith(_ONLY_COPIES):
+        return "That stage only copies data, so make samples smaller, as by converting uint8 on the device."
     fits = counters.complete and counters.bytes < resources.memory().available / 2
     if stage in traits.cacheable and fits:
         return (

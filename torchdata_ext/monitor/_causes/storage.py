@@ -13,7 +13,8 @@ from torchdata_ext.monitor._findings import Finding
 _BLOCKED_SHARE = 0.2
 _REFAULTED_SHARE = 0.25  # of the reads. The kernel forgets some of the pages that it has dropped
 _MOST_READ_AHEAD_BYTES = 16 << 20
-_WASTE_RATIO = 3
+_KERNEL_SHARE = 0.4  # on a fast disk, reading and making room cost CPU time rather than waits
+_WASTE_RATIO = 10  # below it, a row that is read page by page may take longer than reading ahead does
 
 
 def waited_for(epoch: EpochFigures, traits: LoaderTraits) -> Finding | None:
@@ -37,7 +38,8 @@ def read_again(epoch: EpochFigures, earlier: Sequence[EpochFigures]) -> Finding 
     was_cached = faster is not None and read / epoch.batches > 2 * faster.kernel.read_bytes / faster.batches
     if not (was_cached or refaulted >= _REFAULTED_SHARE * read or read > memory.total):
         return None
-    if faster is None and epoch.blocked < _BLOCKED_SHARE and not _reads_too_much(epoch):
+    in_kernel = min(epoch.kernel.system_s, epoch.kernel.cpu_s) / epoch.work_s
+    if faster is None and epoch.blocked < _BLOCKED_SHARE and in_kernel < _KERNEL_SHARE:
         return None  # the reads keep up
     other, summary = (
         faster or before[0],
@@ -92,7 +94,7 @@ def _for_maps(epoch: EpochFigures) -> str:
     if _reads_too_much(epoch):
         return (
             f" Each page fault read {format_size(read / faults)}, and the batches held only "
-            f"{format_size(epoch.counters.bytes)}. For small rows of a memory-mapped file, turn reading "
+            f"{format_size(epoch.counters.bytes)}. For rows of a few KiB in a memory-mapped file, turn reading "
             "ahead off, with MemmapArray(..., advice='random') or madvise(mmap.MADV_RANDOM)."
         )
     if _through_maps(epoch) and read < 2 * mmap.PAGESIZE * faults:
