@@ -20,8 +20,10 @@ from torchdata_ext import (
     from_dataset,
     install,
 )
-from torchdata_ext._engine.stats import EpochCounters, SampleFailure
+from torchdata_ext._engine.stats import EpochCounters, Usage
 from torchdata_ext._integrations.loader_traits import LoaderTraits
+from torchdata_ext._stages.failures import SampleFailure
+from torchdata_ext._stages.meter import Reading
 from torchdata_ext._system import resources
 from torchdata_ext.monitor._diagnosis import diagnose
 
@@ -77,6 +79,32 @@ def test_loading_that_waits_gets_enough_workers(make_loader, front):
     assert goes_with_the_advised_workers(found, "bottleneck", diagnosed)
 
 
+@pytest.mark.parametrize("front", ["DataLoader", "service"])
+def test_more_workers_than_shards_come_with_more_shards(make_loader, front):
+    def diagnosed(workers, shards=None):
+        stream = Stream(lambda own, count: map(slow, range(own, 24, count)))
+        options = {"num_workers": workers, "num_shards": shards or workers}
+        if front == "service":
+            return findings(make_loader(from_dataset(stream).batch(4), **options), 0.04)
+        return findings(DataLoader(stream, 4, **options), 0.04)
+
+    found = diagnosed(4, shards=1)
+    change = found["bottleneck"].change
+    workers = re.search(r"num_workers(?:=| to )(\d+)", change)[1]
+    assert f"raise num_shards from 1 to {workers}," in change and "get_worker_info" not in change
+    assert goes_with_the_advised_workers(found, "bottleneck", diagnosed)
+
+
+def test_shards_that_suffice_are_left_alone_and_more_are_counted_for_all_ranks():
+    def change(**traits):
+        used = Usage(Reading({}, (), {}, (0, 0)), busy_s=9.0)
+        counters = EpochCounters(0, 1, batches=9, wait_seconds=6.0, last_batch_seconds=9.0, parts={0: used})
+        return diagnose([counters], LoaderTraits(mode="replicas", **traits))[0].change
+
+    assert "num_workers=4 " in change(num_shards=4) and "num_shards" not in change(num_shards=4)
+    assert "num_shards from 4 to 8," in change(num_shards=4, shard_ranks=2)
+
+
 def test_a_loop_without_a_step_is_not_told_to_start_hundreds_of_workers(monkeypatch):
     monkeypatch.setattr(resources, "cpu_share", lambda: 16)
     finding = findings(DataLoader(Items(10, slow), collate_fn=same))["bottleneck"]
@@ -113,6 +141,21 @@ def test_a_plain_dataset_that_computes_is_told_to_do_that_once(one_core, tmp_pat
     assert "bottleneck" not in findings(loader, 0.03)
 
 
+@pytest.mark.parametrize("front", ["DataLoader", "service"])
+def test_a_stream_that_computes_is_not_told_that_collation_is_slow(one_core, make_loader, front):
+    def diagnosed(rows, step_s=0.0):
+        stream = Stream(lambda own, count: rows)
+        if front == "service":
+            pipe = from_dataset(stream).map(same).batch(4).collate()
+            return findings(make_loader(pipe, num_workers=1, mode="replicas"), step_s)
+        return findings(DataLoader(stream, 4, num_workers=1), step_s)
+
+    finding = diagnosed(map(decode, range(16)))["bottleneck"]
+    assert "The slowest stage is reading the stream," in finding.evidence
+    assert "once before training" in finding.change
+    assert "bottleneck" not in diagnosed(list(range(16)), 0.03)
+
+
 @pytest.mark.parametrize("maps", [[decode_and_augment], [augment, decode], [decode, augment]])
 def test_a_cache_is_advised_only_where_it_freezes_no_random_draw(one_core, make_loader, maps):
     source = from_dataset(range(20)).shuffle().sharding_filter()
@@ -135,6 +178,16 @@ def test_workers_with_uneven_shares_are_not_told_to_be_more():
     change = diagnosed(lambda own, count: range(0 if own else 32))["bottleneck"].change
     assert "more of them will not help" in change and "share of about the same cost" in change
     assert "bottleneck" not in diagnosed(lambda own, count: range(own, 32, count))
+
+
+def test_under_torchs_order_a_few_slow_samples_are_told_to_share_batches():
+    def diagnosed(mode):  # torch gives all the slow batches to the first worker
+        dataset = Items(64, lambda index: index if index // 4 % 4 else time.sleep(0.03) or index)
+        return findings(DataLoader(dataset, 4, num_workers=4, mode=mode), 0.015)
+
+    change = diagnosed("torch")["bottleneck"].change
+    assert "more of them will not help" in change and "mode='auto'" in change
+    assert "bottleneck" not in diagnosed("auto")
 
 
 def test_a_small_budget(make_loader):
@@ -200,6 +253,17 @@ def test_a_later_epoch_that_is_slower(make_loader, front):
     fix = {"between_epochs": "restart"} if front == "service" else {"persistent_workers": False}
     assert all(f"{name}={value!r}" in finding.change for name, value in fix.items())
     assert "slowdown" not in diagnosed(**fix)
+
+
+def test_a_stream_that_is_slower_in_a_later_epoch():
+    def diagnosed(persistent):
+        tires = Tires()
+        stream = Stream(lambda own, count: map(tires, range(6)))
+        return findings(DataLoader(stream, num_workers=1, persistent_workers=persistent), epochs=2)
+
+    finding = diagnosed(True)["slowdown"]
+    assert finding.summary.endswith("in reading the stream.") and "between_epochs='restart'" in finding.change
+    assert "slowdown" not in diagnosed(False)
 
 
 # ---- the first batch waits
@@ -315,6 +379,43 @@ def test_swapping_on_a_made_up_machine_with_room_for_one_worker(make_loader, tmp
 # ---- failed samples
 
 
+@pytest.mark.filterwarnings("ignore:In epoch")
+@pytest.mark.parametrize(
+    ("front", "workers", "on_error"),
+    [
+        *((front, workers, "skip") for front in ("DataLoader", "DataLoader2") for workers in (0, 2)),
+        ("DataLoader", 2, "replace"),
+        ("stream", 2, "skip"),
+    ],
+)
+def test_damaged_files_are_named_until_they_are_repaired(make_loader, tmp_path, front, workers, on_error):
+    def read(index):
+        return int((tmp_path / str(index)).read_text())
+
+    def make(on_error):
+        options = {"num_workers": workers, "on_error": on_error}
+        if front == "DataLoader":
+            return DataLoader(Items(12, read), 4, **options)
+        mode = "replicas" if front == "stream" else "auto"
+        return make_loader(numbers(12).sharding_filter().map(read).batch(4), mode=mode, **options)
+
+    for index in range(12):
+        (tmp_path / str(index)).write_text("damaged" if index in (2, 9) else str(index))
+    finding = findings(loader := make(on_error))["failed-samples"]
+    stage = "Items[index]" if front == "DataLoader" else "map(read)"
+    assert finding.evidence.startswith("2 samples raised an error in epoch 0.")
+    assert all(f"item {index} in {stage} (ValueError: invalid" in finding.evidence for index in (2, 9))
+    assert "lists them under failures" in finding.change and "on_error='raise'" in finding.change
+    with pytest.raises(ValueError, match="damaged"):
+        list(make("raise"))
+    row = loader.stats().epochs[-1]
+    assert row.metrics()["failed_samples"] == 2
+    for failure in row.failures:
+        (tmp_path / failure.item).write_text(failure.item)
+    assert sorted(int(sample) for batch in loader for sample in batch) == list(range(12))
+    assert "failed-samples" not in findings(loader, epochs=0)
+
+
 def test_failed_samples_are_named_until_a_whole_epoch_has_none():
     def diagnosed(*history):
         return {finding.cause: finding for finding in diagnose(history, LoaderTraits())}
@@ -325,6 +426,7 @@ def test_failed_samples_are_named_until_a_whole_epoch_has_none():
     failed = EpochCounters(0, complete=True, batches=5, failed_samples=12, failures=failures)
     finding = diagnosed(failed)["failed-samples"]
     assert "12 samples" in finding.evidence and "2 in map(decode) (OSError: cut short" in finding.evidence
+    assert "lists the first 9 under failures" in finding.change
     assert len(finding.evidence) < 1000 and "on_error='raise'" in finding.change
     assert "failed-samples" in diagnosed(failed, EpochCounters(1, batches=2))
     assert "failed-samples" not in diagnosed(failed, EpochCounters(1, complete=True, batches=5))

@@ -7,6 +7,7 @@ from typing import Literal
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from torchdata_ext._engine.settings import Settings
+from torchdata_ext._epochs import ranks
 from torchdata_ext._plan import torch_loader
 from torchdata_ext._plan.parts import CheapHead
 from torchdata_ext._plan.plan import Plan, PooledPlan
@@ -27,6 +28,8 @@ class LoaderTraits:
     fixed_depth: int | None = None
     has_prefetch_factor: bool = False  # that argument has fixed the depth
     cacheable: frozenset[str] = frozenset()  # the maps that provably draw nothing, nor does a stage before
+    num_shards: int | None = None
+    shard_ranks: int = 1  # the ranks among which those shards are dealt
 
 
 def of_loader(loader: DataLoader, settings: Settings, is_ours: bool) -> LoaderTraits:
@@ -38,6 +41,7 @@ def of_loader(loader: DataLoader, settings: Settings, is_ours: bool) -> LoaderTr
     by_factor = depth == (loader.prefetch_factor or 0) * loader.num_workers and (
         is_ours or loader.prefetch_factor != 2  # install() takes torch's default for "auto"
     )
+    rank = ranks.current() if settings.distributed else None
     return LoaderTraits(
         "DataLoader" if is_ours else "installed",
         "pipe" if isinstance(dataset, IterDataPipe) else "stream" if is_stream else "indexed",
@@ -46,6 +50,8 @@ def of_loader(loader: DataLoader, settings: Settings, is_ours: bool) -> LoaderTr
         asks_for_restarts=settings.between_epochs == "restart" and bool(told_to_restart),
         fixed_depth=depth,
         has_prefetch_factor=by_factor,
+        num_shards=settings.num_shards,
+        shard_ranks=rank.total if rank else 1,
     )
 
 
@@ -57,6 +63,8 @@ def of_service(plan: Plan, settings: Settings) -> LoaderTraits:
         refuses_workers=bool(settings.num_workers and not plan.workers),
         fixed_depth=settings.fixed_prefetch(),
         cacheable=_cacheable(plan),
+        num_shards=plan.num_shards,
+        shard_ranks=plan.num_shards // len(plan.shards) if plan.num_shards else 1,
     )
 
 

@@ -13,7 +13,11 @@ __all__ = ["Diagnosis", "Finding", "diagnose"]  # stored pickles look for both c
 
 def diagnose(history: Sequence[EpochCounters], traits: LoaderTraits, loaders: int | None = None) -> Diagnosis:
     """``loaders`` is given for a report: how many loaders of one line have made this history."""
-    epochs = [EpochFigures(counters) for counters in history if counters.batches or counters.failed_samples]
+    epochs = [
+        EpochFigures(counters, traits.mode == "replicas")
+        for counters in history
+        if counters.batches or counters.failed_samples
+    ]
     if not epochs:
         raise RuntimeError(
             "There is nothing to diagnose yet. Iterate the loader first, and for a DataLoader2 call "

@@ -36,6 +36,8 @@ def more_workers(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
         text = f"Raise num_workers to {most}, which uses up the {cores()}. Then make that stage cheaper."
     else:
         text = f"Raise num_workers to {most}, and ask again."
+    if traits.num_shards is not None:
+        return text + _more_shards(min(needed, most) * traits.shard_ranks, traits.num_shards)
     if traits.front == "service" or traits.data == "indexed":
         return text
     if workers > 1:
@@ -46,6 +48,15 @@ def more_workers(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
         else "it must take its share by get_worker_info()"
     )
     return f"{text} Each worker iterates the whole dataset, so {share}, or items will repeat."
+
+
+def _more_shards(wanted: int, num_shards: int) -> str:
+    if wanted <= num_shards:
+        return ""
+    return (
+        f" Each worker needs a shard, so also raise num_shards from {num_shards} to {wanted}, if the data "
+        "has that many parts. That changes the order of batches, and earlier checkpoints no longer load."
+    )
 
 
 def cheaper_stage(epoch: EpochFigures, traits: LoaderTraits) -> str:

@@ -19,14 +19,15 @@ def cause_of(epochs: Sequence[EpochFigures]) -> Finding | None:
     if not (count := counters.failed_samples):
         return None
     listed = [
-        f"{each.item} in {each.stage} ({textwrap.shorten(each.error, _ERROR_CHARS) or '...'})"
+        f"item {each.item} in {each.stage} ({textwrap.shorten(each.error, _ERROR_CHARS) or '...'})"
         for each in counters.failures[:_LISTED]
     ]
     first = notebook.printable(f" The first: {'; '.join(listed)}.") if listed else ""
+    which = "them" if count <= len(counters.failures) else f"the first {len(counters.failures)}"
     return Finding(
         "failed-samples",
         "Some samples could not be loaded, so training did not see them.",
         f"{count:,} sample{'s' * (count != 1)} raised an error in epoch {counters.epoch}.{first}",
-        "Repair those items or take them out of the dataset. The epoch's row in stats() lists them under "
-        "failures, and on_error='raise' gives the first one's traceback.",
+        "Repair those items or take them out of the dataset. The epoch's row in stats() lists "
+        f"{which} under failures, and on_error='raise' gives the first one's traceback.",
     )

@@ -7,14 +7,17 @@ from torchdata_ext._engine.stats import EpochCounters
 _STALL_SHARE, _STALL_S = 0.1, 0.1
 _NOTABLE_READ_BYTES = 8 << 20
 _TINY_S = 1e-9
+_STREAM = "reading the stream"
 
 
 class EpochFigures:
     """One epoch's figures, for one call of ``diagnose``. "Steady" leaves out the first batch."""
 
-    def __init__(self, counters: EpochCounters) -> None:
+    def __init__(self, counters: EpochCounters, reads_a_stream: bool) -> None:
         self.counters, self.used, self.meanwhile = counters, counters.used(), counters.meanwhile
         self.stages, self.batches = self.used.reading.stages, max(1, counters.batches)
+        if reads_a_stream:  # ``__iter__`` is not timed, and a quick map must not get the blame for it
+            self.stages = {**self.stages, _STREAM: max(0.0, self.used.busy_s - sum(self.stages.values()))}
         self.waited_s = counters.wait_seconds - counters.first_wait_seconds
         self.steady_s = max(_TINY_S, counters.steady_seconds)
         self.stepping_s = max(_TINY_S, self.steady_s - self.waited_s)

@@ -94,8 +94,8 @@ def _for_maps(epoch: EpochFigures) -> str:
     if _reads_too_much(epoch):
         return (
             f" Each page fault read {format_size(read / faults)}, and the batches held only "
-            f"{format_size(epoch.counters.bytes)}. For rows of a few KiB in a memory-mapped file, turn reading "
-            "ahead off, with MemmapArray(..., advice='random') or madvise(mmap.MADV_RANDOM)."
+            f"{format_size(epoch.counters.bytes)}. For rows of a few KiB in a memory-mapped file, turn "
+            "reading ahead off, with MemmapArray(..., advice='random') or madvise(mmap.MADV_RANDOM)."
         )
     if _through_maps(epoch) and read < 2 * mmap.PAGESIZE * faults:
         return (
