@@ -1,6 +1,7 @@
 """MemoryMonitor's cost, and how well it keeps its interval: `python -m benchmarks.monitor_cost`. Linux only.
 
 CPU time includes the kernel's. In each run the training process also holds 500 MiB for one second.
+The page walk on entering `with`, which the caller waits for, counts neither as cost nor as a gap.
 """
 
 import argparse
@@ -67,7 +68,7 @@ def measure(workers: int, heap_mib: int, seconds: float) -> list[str]:
         str(workers),
         f"{sum(process.rss for process in history[-1].processes) / 2**30:.1f} GiB",
         f"{cpu_s / wall_s:.1%}",
-        f"{max(b.time - a.time for a, b in itertools.pairwise(history)):.2f} s",
+        f"{max(b.time - a.time for a, b in itertools.pairwise(history[1:])):.2f} s",
         mark,
         walk,
         f"{wall_s / walks:.0f} s" if walks else f"over {seconds:.0f} s",

@@ -95,20 +95,21 @@ def test_more_workers_than_shards_come_with_more_shards(make_loader, front):
     assert goes_with_the_advised_workers(found, "bottleneck", diagnosed)
 
 
-def test_shards_that_suffice_are_left_alone_and_more_are_counted_for_all_ranks():
-    def change(**traits):
-        used = Usage(Reading({}, (), {}, (0, 0)), busy_s=9.0)
-        counters = EpochCounters(0, 1, batches=9, wait_seconds=6.0, last_batch_seconds=9.0, parts={0: used})
-        return diagnose([counters], LoaderTraits(mode="replicas", **traits))[0].change
+def advice_for(waited_s=6.0, **traits):
+    """The advice after an epoch of 9 s, for all of which its one worker was blocked."""
+    used = Usage(Reading({}, (), {}, (0, 0)), busy_s=9.0)
+    counters = EpochCounters(0, 1, batches=9, wait_seconds=waited_s, last_batch_seconds=9.0, parts={0: used})
+    return diagnose([counters], LoaderTraits(mode="replicas", **traits))[0].change
 
-    assert "num_workers=4 " in change(num_shards=4) and "num_shards" not in change(num_shards=4)
-    assert "num_shards from 4 to 8," in change(num_shards=4, shard_ranks=2)
+
+def test_shards_that_suffice_are_left_alone_and_more_are_counted_for_all_ranks():
+    assert "num_workers=4 " in advice_for(num_shards=4) and "num_shards" not in advice_for(num_shards=4)
+    assert "num_shards from 4 to 8," in advice_for(num_shards=4, shard_ranks=2)
 
 
 def test_a_loop_without_a_step_is_not_told_to_start_hundreds_of_workers(monkeypatch):
     monkeypatch.setattr(resources, "cpu_share", lambda: 16)
-    finding = findings(DataLoader(Items(10, slow), collate_fn=same))["bottleneck"]
-    assert finding.change.startswith("Raise num_workers to 32,")
+    assert advice_for(waited_s=8.99).startswith("Raise num_workers to 32,")
 
 
 def decode(index):
@@ -229,7 +230,7 @@ class Tires:
 
     def __call__(self, index):
         self.calls += 1
-        time.sleep(0.02 if self.calls <= 6 else 0.1)
+        time.sleep(0.06 if self.calls <= 6 else 0.18)
         return index
 
 
