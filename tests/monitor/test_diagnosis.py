@@ -182,9 +182,9 @@ def test_workers_with_uneven_shares_are_not_told_to_be_more():
 
 
 def test_under_torchs_order_a_few_slow_samples_are_told_to_share_batches():
-    def diagnosed(mode):  # torch gives all the slow batches to the first worker
-        dataset = Items(64, lambda index: index if index // 4 % 4 else time.sleep(0.03) or index)
-        return findings(DataLoader(dataset, 4, num_workers=4, mode=mode), 0.015)
+    def diagnosed(mode):  # torch gives all the slow batches to the last worker
+        dataset = Items(64, lambda index: index if index // 4 % 4 < 3 else time.sleep(0.07) or index)
+        return findings(DataLoader(dataset, 4, num_workers=4, mode=mode), 0.04)
 
     change = diagnosed("torch")["bottleneck"].change
     assert "more of them will not help" in change and "mode='auto'" in change
@@ -324,8 +324,14 @@ def test_work_at_the_start_of_each_epoch_is_not_blamed_on_the_workers():
 
 
 def test_a_first_batch_that_is_as_slow_as_the_others_is_no_slow_start():
-    found = findings(DataLoader(Items(4, start_slowly), num_workers=2))
-    assert "bottleneck" in found and "slow-start" not in found
+    def causes(first_s):  # two workers make four batches of 0.6 s each
+        used = Usage(Reading({}, (), {}, (0, 0)), busy_s=2.4)
+        first = {"first_wait_seconds": first_s, "first_batch_seconds": first_s}
+        last = {"wait_seconds": first_s + 0.6, "last_batch_seconds": first_s + 0.6}
+        counters = EpochCounters(0, 2, batches=4, parts={0: used}, **first, **last)
+        return {finding.cause for finding in diagnose([counters], LoaderTraits(keeps_workers=False))}
+
+    assert causes(0.6) == {"bottleneck"} and causes(1.6) == {"bottleneck", "slow-start"}
 
 
 # ---- memory

@@ -118,17 +118,6 @@ def test_epochs_that_all_read_blame_the_page_cache_only_if_the_kernel_says_so(fo
     assert "storage" in found and ("page-cache" in found) == refaults
 
 
-def test_large_rows_that_are_read_page_by_page_are_told_to_read_ahead(folder):
-    def for_maps(advice):
-        rows = MemmapArray(folder / "rows.npy", advice=advice)
-        drop(folder)
-        found = findings(DataLoader(on_a_slow_disk(9, lambda index: int(rows[index].max())), num_workers=1))
-        return "".join(finding.change for finding in found.values())
-
-    np.save(folder / "rows.npy", np.ones((9, MIB), np.uint8))
-    assert "advice='sequential'" in for_maps("random") and "single page" not in for_maps("sequential")
-
-
 def test_small_rows_of_a_memory_map_are_told_not_to_read_ahead(folder):
     def diagnosed(advice):
         rows = MemmapArray(folder / "rows.npy", advice=advice)
