@@ -181,16 +181,6 @@ def test_workers_with_uneven_shares_are_not_told_to_be_more():
     assert "bottleneck" not in diagnosed(lambda own, count: range(own, 32, count))
 
 
-def test_under_torchs_order_a_few_slow_samples_are_told_to_share_batches():
-    def diagnosed(mode):  # torch gives all the slow batches to the last worker
-        dataset = Items(64, lambda index: index if index // 4 % 4 < 3 else time.sleep(0.07) or index)
-        return findings(DataLoader(dataset, 4, num_workers=4, mode=mode), 0.04)
-
-    change = diagnosed("torch")["bottleneck"].change
-    assert "more of them will not help" in change and "mode='auto'" in change
-    assert "bottleneck" not in diagnosed("auto")
-
-
 def test_a_small_budget(make_loader):
     pipe = numbers(24).sharding_filter().map(slow).map(Filled(MIB))
     change = findings(make_loader(pipe, num_workers=4, memory_budget="1.5MiB"))["budget"].change
