@@ -10,7 +10,9 @@ totals, and last stores the node's number in its parent: one aligned word, which
 Whatever it leaves when it is killed is either unreachable or complete.
 
 Locks are POSIX record locks, which the kernel releases when their process dies and which no child inherits.
-Byte 0 is the writers' lock. The others stand for digests that are being loaded.
+Byte 0 is the writers' lock. The others stand for digests that are being loaded. A record lock does not
+keep out the threads of its own process, so a thread first takes a lock of the process that stands for the
+same byte. Threads that read, or that load different entries, do not wait for each other.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ import os
 import struct
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -39,12 +42,14 @@ _TOTALS_OFFSET = _CHILDREN * _WORD_BYTES
 _MAX_SIZE_BYTES = 1 << 42  # of address space; only what is written takes memory
 _WRITER_LOCK_BYTE = 0
 
-_thread_lock = threading.Lock()  # a record lock does not keep out the threads of its own process
+_thread_lock = threading.Lock()  # for the writers' byte
+_loading: dict[tuple[bytes, int], Any] = {}  # by store and byte, a lock that the thread which loads holds
 
 
 def _after_fork() -> None:
     global _thread_lock
     _thread_lock = threading.Lock()
+    _loading.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -125,14 +130,34 @@ class Store(NotUserData):
 
     @contextlib.contextmanager
     def loading(self, digest: bytes) -> Iterator[None]:
-        """Wait for a process that is loading this entry, or else make others wait for this one.
+        """Wait for a thread or process that is loading this entry, or else make others wait for this one.
 
-        Nobody waits once the store is full. Processes that did wait continue in parallel, without the lock.
+        Nobody waits once the store is full. Those that did wait continue in parallel, without the lock.
         """
+        if self._refused:
+            yield
+            return
         byte = 1 + (int.from_bytes(digest[:8], "little") >> 2)
-        claimed = not self._refused and self._lock(byte, wait=False)
+        name, own = (self._segment.token, byte), threading.RLock()
+        with own:
+            try:
+                first = _loading.setdefault(name, own)
+                if first is own:
+                    with self._loading_for_this_process(byte):
+                        yield
+                    return
+            finally:
+                if _loading.get(name) is own:
+                    del _loading[name]
+        with first:
+            pass
+        yield
+
+    @contextlib.contextmanager
+    def _loading_for_this_process(self, byte: int) -> Iterator[None]:
+        claimed = self._lock(byte, wait=False)
         try:
-            if not claimed and not self._refused and self._lock(byte, wait=True):
+            if not claimed and self._lock(byte, wait=True):
                 self._unlock(byte)
             yield
         finally:

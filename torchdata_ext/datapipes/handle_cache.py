@@ -4,28 +4,42 @@ A forked child inherits its parent's handles, with their file offsets. It never 
 empties every cache, and the child's first look-up closes its copies. They have to be closed, not just
 forgotten, because HDF5 and LMDB recognise a file that is open in the process and would go on sharing it.
 Closing waits for that look-up so that no foreign code runs inside the fork.
+
+Threads share the handles. A look-up has no end that the cache could see, so a thread is taken to be using its
+last few handles for as long as it lives, and no other thread evicts those. The lock guards only the
+book-keeping: files are opened and closed without it, and meanwhile their keys are marked as changing.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
 H = TypeVar("H")
 
 _STATE_VERSION = 1
-_OWN_ATTRIBUTES = ("_open_fn", "_max_open", "_handles", "_lock")
+_OWN_ATTRIBUTES = ("_open_fn", "_max_open", "_handles", "_changing", "_changed", "_thread", "_users")
+_KEPT_PER_THREAD = 4
 
 _caches: weakref.WeakValueDictionary[int, HandleCache[Any, Any]] = weakref.WeakValueDictionary()
 _inherited: list[object] = []  # the parent's handles, until the first look-up in this process
 _abandoned: list[object] = []  # handles that another thread was using at the fork, unsafe even to close
+_inherited_lock = threading.RLock()
+
+
+class _User:
+    """The keys that one thread looked up last, the newest at the end. It is freed when the thread ends."""
+
+    def __init__(self) -> None:
+        self.keys: dict[Hashable, None] = {}
 
 
 class HandleCache(Generic[K, H]):
@@ -36,6 +50,9 @@ class HandleCache(Generic[K, H]):
 
         files = HandleCache(h5py.File, max_open=32)
         image = files[path]["images"][row]
+
+    Threads share the handles, and open different files at the same time. The last four handles that a thread
+    looked up are not evicted by any other thread, even if that leaves more than ``max_open`` open.
 
     Args:
         open_fn: Takes a key, usually a path, and returns a handle for reading. The handle's ``close()``
@@ -60,20 +77,74 @@ class HandleCache(Generic[K, H]):
         self._open_fn = open_fn
         self._max_open = max_open
         self._handles: OrderedDict[K, H] = OrderedDict()
-        self._lock = threading.RLock()
+        self._reset_threads()
         _caches[id(self)] = self
-        weakref.finalize(self, _close_all, self._handles)
+        weakref.finalize(self, _close_all, self._handles.values())
+
+    def _reset_threads(self) -> None:
+        self._changing: dict[K, int] = {}  # keys that are being opened or closed, and by which thread
+        self._changed = threading.Condition()
+        self._thread = threading.local()
+        self._users: weakref.WeakSet[_User] = weakref.WeakSet()
 
     def __getitem__(self, key: K) -> H:
-        with self._lock:
+        me = threading.get_ident()
+        with self._changed:
+            self._note_use(key)
+            while self._changing.get(key, me) != me:
+                self._changed.wait()
             if key in self._handles:
                 self._handles.move_to_end(key)
                 return self._handles[key]
+            self._changing[key] = me
+        try:
             _close_inherited()
-            while len(self._handles) >= self._max_open:
-                _close(self._handles.popitem(last=False)[1])
-            handle = self._handles[key] = self._open_fn(key)
+            self._evict(me)
+            handle = self._open_fn(key)
+            with self._changed:
+                self._note_use(key)  # again, since open_fn may have looked up other keys
+                self._handles[key] = handle
             return handle
+        finally:
+            self._finish([key])
+
+    def _note_use(self, key: K) -> None:
+        user = getattr(self._thread, "user", None)
+        if user is None:
+            user = self._thread.user = _User()
+            self._users.add(user)
+        user.keys.pop(key, None)
+        user.keys[key] = None
+        if len(user.keys) > min(self._max_open, _KEPT_PER_THREAD):
+            del user.keys[next(iter(user.keys))]
+
+    def _evict(self, me: int) -> None:
+        """Close the least recently used handles that no thread is using, until those being opened fit."""
+        with self._changed:
+            excess = len(self._handles) + len(self._changing) - self._max_open
+            if excess <= 0:
+                return
+            in_use = {key for user in self._users for key in user.keys}
+            unused = itertools.islice((key for key in self._handles if key not in in_use), excess)
+            evicted = self._take_out(list(unused), me)
+        self._close_taken(evicted)
+
+    def _take_out(self, keys: list[K], me: int) -> dict[K, H]:
+        # Until a handle is closed its key stays marked, because LMDB cannot open a file twice.
+        self._changing.update(dict.fromkeys(keys, me))
+        return {key: self._handles.pop(key) for key in keys}
+
+    def _close_taken(self, handles: dict[K, H]) -> None:
+        try:
+            _close_all(handles.values())
+        finally:
+            self._finish(handles)
+
+    def _finish(self, keys: Iterable[K]) -> None:
+        with self._changed:
+            for key in keys:
+                self._changing.pop(key, None)
+            self._changed.notify_all()
 
     def __contains__(self, key: object) -> bool:
         """Whether ``key`` is open in this process."""
@@ -84,10 +155,16 @@ class HandleCache(Generic[K, H]):
         return len(self._handles)
 
     def close(self) -> None:
-        """Close every handle of this process. A later look-up opens its file again."""
-        with self._lock:
-            _close_inherited()
-            _close_all(self._handles)
+        """Close every handle of this process. A later look-up opens its file again.
+
+        That includes the handles of other threads, so call it when they have finished reading.
+        """
+        me = threading.get_ident()
+        _close_inherited()
+        with self._changed:
+            self._changed.wait_for(lambda: set(self._changing.values()) <= {me})
+            handles = self._take_out(list(self._handles), me)
+        self._close_taken(handles)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._open_fn!r}, max_open={self._max_open})"
@@ -108,10 +185,10 @@ class HandleCache(Generic[K, H]):
 
     def _disown(self) -> None:
         """Give up the parent's handles and lock. Runs in a child that was just forked."""
-        idle = self._lock.acquire(blocking=False)
+        idle = self._changed.acquire(blocking=False) and not self._changing
         (_inherited if idle else _abandoned).extend(self._handles.values())
         self._handles.clear()
-        self._lock = threading.RLock()
+        self._reset_threads()
 
 
 def _close(handle: object) -> None:
@@ -119,19 +196,22 @@ def _close(handle: object) -> None:
         close()
 
 
-def _close_all(handles: OrderedDict[K, H]) -> None:
+def _close_all(handles: Iterable[object]) -> None:
     with contextlib.ExitStack() as stack:  # a close that fails does not keep the others open
-        while handles:
-            stack.callback(_close, handles.popitem()[1])
+        for handle in handles:
+            stack.callback(_close, handle)
 
 
 def _close_inherited() -> None:
-    while _inherited:
-        with contextlib.suppress(Exception):  # some libraries refuse to touch a handle after a fork
-            _close(_inherited.pop())
+    with _inherited_lock:  # no thread may open a file before the last inherited one is closed
+        while _inherited:
+            with contextlib.suppress(Exception):  # some libraries refuse to touch a handle after a fork
+                _close(_inherited.pop())
 
 
 def _after_fork_in_child() -> None:
+    global _inherited_lock
+    _inherited_lock = threading.RLock()
     for cache in list(_caches.values()):
         cache._disown()
 
