@@ -558,7 +558,7 @@ def test_a_file_that_changed_after_it_was_counted(tmp_path, same_size):
         ({"stride": 2, "fps": 5}, ValueError, "not both"),
         ({"fps": float("nan")}, ValueError, "fps"),
         ({"fps": "25"}, TypeError, "fps"),
-        ({"size": 224}, TypeError, "height, width"),
+        ({"size": 224.0}, TypeError, "height, width"),
         ({"size": (224, 0)}, ValueError, "width"),
         ({"max_open": 0}, ValueError, "max_open"),
         ({}, ValueError, "paths is empty"),
@@ -579,7 +579,7 @@ def test_a_pyav_that_is_too_old_is_refused(monkeypatch):
 
 def test_without_pyav_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(ImportError, match=r"torchdata-ext\[video\]"):
+    with pytest.raises(ImportError, match=r"pip install .\.\[video\]"):
         VideoFrames("v.mp4")
 
 

@@ -1,30 +1,31 @@
-"""The frames or clips of many videos, as one map-style dataset."""
+"""The frames, clips or whole videos of many files, as one map-style dataset."""
 
 import functools
-import math
-import numbers
 import operator
 import os
 import warnings
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from torchdata_ext.datapipes._video import sampling
+from torchdata_ext.datapipes._video.catalogue import Catalogue
+from torchdata_ext.datapipes._video.clips import read_clip
 from torchdata_ext.datapipes._video.container import import_av
+from torchdata_ext.datapipes._video.decoders import Decoders
 from torchdata_ext.datapipes._video.index import FORMAT as INDEX_FORMAT
-from torchdata_ext.datapipes._video.index import VideoIndex
-from torchdata_ext.datapipes._video.reader import VideoReader
-from torchdata_ext.datapipes._video.rgb import RgbConverter
-from torchdata_ext.datapipes._video.scan import scan
-from torchdata_ext.datapipes.handle_cache import HandleCache
+from torchdata_ext.datapipes._video.options import Options, check_labels, check_options
+from torchdata_ext.datapipes._video.orientation import AS_STORED, Orientation
+from torchdata_ext.datapipes._video.scan import Scan
+from torchdata_ext.datapipes._video.scan_all import scan_all
 
-_STATE_VERSION = 1
-_OWN_ATTRIBUTES = ("_options", "_videos", "_ends", "_readers", "_converter", "_overlap", "_times")
-_TIME_TOLERANCE_S = 0.001  # Matroska rounds times to milliseconds
+_STATE_VERSION = 2
+# A subclass may use any other name, such as `labels` or `_labels`.
+_OWN_ATTRIBUTES = ("_options", "_videos", "_ends", "_readers", "_times", "_label_of_video")
 
 
 class Location(NamedTuple):
@@ -36,164 +37,168 @@ class Location(NamedTuple):
     time: float  # seconds after the video's first frame
 
 
-class _Options(NamedTuple):
-    """The checked arguments of a ``VideoFrames``."""
+class VideoFrames(Dataset[Any]):
+    """Frames of many videos, as upright uint8 RGB tensors. Needs the extra ``video``.
 
-    clip_length: int | None
-    clip_step: int
-    stride: int
-    fps: float | None
-    size: tuple[int, int] | None
-    max_open: int
-
-
-class _PackedBytes:
-    """A list of byte strings in two objects, so that reading it in a forked worker copies no page."""
-
-    def __init__(self, items: list[bytes]) -> None:
-        self._data = b"".join(items)
-        self._offsets = np.cumsum([0, *map(len, items)])
-
-    def __getitem__(self, position: int) -> bytes:
-        return self._data[self._offsets[position] : self._offsets[position + 1]]
-
-
-class _Videos:
-    """The path and packed index of each video of a ``VideoFrames``."""
-
-    def __init__(self, paths: list[str], packed_indexes: list[bytes]) -> None:
-        self.count = len(paths)
-        self._paths = _PackedBytes([os.fsencode(path) for path in paths])
-        self.packed_indexes = _PackedBytes(packed_indexes)
-
-    def path(self, video: int) -> str:
-        return os.fsdecode(self._paths[video])
-
-    def seconds(self, video: int) -> NDArray[np.float64]:
-        return VideoIndex.unpack(self.packed_indexes[video]).seconds()
-
-    def open(self, video: int) -> VideoReader:
-        return VideoReader(self.path(video), VideoIndex.unpack(self.packed_indexes[video]))
-
-
-class VideoFrames(Dataset[torch.Tensor]):
-    """The frames of many videos, or clips of them, as uint8 RGB tensors. Needs the extra ``video``.
-
-    A frame has shape (3, height, width) and a clip (time, 3, height, width). Items are numbered video by
-    video, and each equals what decoding its video from the start gives. Making the dataset reads every file
-    once to count its frames.
+    An item is a frame of shape (3, height, width), or with ``num_frames`` or ``clip_length`` a clip of shape
+    (time, 3, height, width). With ``pad`` or ``labels`` it is a tuple: the clip, then the mask, then the
+    label. Items are numbered video by video, and each frame equals what decoding its video from the start
+    gives. Making the dataset scans every file, in parallel if that would take long.
 
     Args:
         paths: The video files, or one file.
-        clip_length: The frames in a clip. By default an item is a single frame.
+        num_frames: Give one item for each video: the middle frame of each of this many equal parts. With
+            ``fps``, a frame every ``1 / fps`` seconds from the start, up to this many. A video that is too
+            short repeats frames.
+        random_frames: With ``num_frames``: take a random frame of each part, from torch's global generator,
+            which a loader seeds for each sample.
+        pad: With ``num_frames``: fill a short video's clip with zeros instead of repeats, and give a boolean
+            mask of shape (time,) that is true for its real frames.
+        labels: One value for each path, given with that video's items. ``range(len(paths))`` gives its index.
+        clip_length: Cut each video into clips of this many frames.
         clip_step: From the start of one clip to the next, in frames that ``stride`` or ``fps`` kept. The
             default is ``clip_length``: clips neither overlap nor leave gaps.
         stride: Keep every ``stride``-th frame.
         fps: Instead of ``stride``: keep the frame on screen at every ``1 / fps`` seconds.
-        size: Resize to (height, width).
-        max_open: The most decoders open at once in each process.
+        size: An integer resizes the short side to it and crops a square from the centre. A pair resizes to
+            (height, width).
+        rotate: Turn and mirror the frames as the file says, as ffmpeg does. False gives them as stored.
+        max_open: The most decoders open at once in each process. All datasets share one limit, the largest
+            that any of them has.
+        on_error: ``"skip"`` leaves out the files that the scan cannot read, and lists them in ``skipped``.
+        scan_cache: A file in which to save the scan. Later runs scan only new and changed videos.
     """
 
     def __init__(
         self,
         paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
         *,
+        num_frames: int | None = None,
+        random_frames: bool = False,
+        pad: bool = False,
+        labels: Iterable[Any] | None = None,
         clip_length: int | None = None,
         clip_step: int | None = None,
         stride: int = 1,
         fps: float | None = None,
-        size: tuple[int, int] | None = None,
+        size: int | tuple[int, int] | None = None,
+        rotate: bool = True,
         max_open: int = 8,
+        on_error: Literal["raise", "skip"] = "raise",
+        scan_cache: str | os.PathLike[str] | None = None,
     ) -> None:
-        options = _check_options(clip_length, clip_step, stride, fps, size, max_open)
+        options = check_options(
+            num_frames=num_frames,
+            random_frames=random_frames,
+            pad=pad,
+            clip_length=clip_length,
+            clip_step=clip_step,
+            stride=stride,
+            fps=fps,
+            size=size,
+            rotate=rotate,
+            max_open=max_open,
+        )
+        if on_error not in ("raise", "skip"):
+            raise ValueError(f"on_error must be 'raise' or 'skip', got {on_error!r}")
+        if not isinstance(scan_cache, str | bytes | os.PathLike | None):
+            raise TypeError(f"scan_cache must be a file's path, such as 'videos.scan'; got {scan_cache!r}")
         import_av()
         given = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
-        # Absolute paths survive a chdir, and FFmpeg does not read "name:" as a protocol.
-        files = [os.path.join(os.getcwd(), os.fsdecode(path)) for path in given]
+        files = [_absolute(path) for path in given]
         if not files:
             raise ValueError("paths is empty. If it comes from a pattern, check that the pattern matches.")
-        indexes, counts = _scan_all(files, options)
-        self._set_up(options, files, indexes, counts)
-        short = [path for path, count in zip(files, counts, strict=True) if count == 0]
+        labels = None if labels is None else check_labels(labels, len(files))
+        cache = None if scan_cache is None else _absolute(scan_cache)
+        videos = Catalogue(files, *scan_all(files, skip=on_error == "skip", cache=cache))
+        counts = _item_counts(videos, options)
+        self._set_up(options, videos, counts, labels)
+        short = [path for path, n in zip(files, counts, strict=True) if not n and path not in videos.skipped]
         if short:
             warnings.warn(
                 f"{len(short)} of {len(files)} videos are too short for one clip and give no items, such as "
-                f"{short[0]}. To use them, lower clip_length or stride, or raise fps.",
+                f"{short[0]}. To use them, lower clip_length or stride, raise fps, or use num_frames.",
                 stacklevel=2,
             )
 
-    def _set_up(self, options: _Options, paths: list[str], indexes: list[bytes], counts: list[int]) -> None:
+    def _set_up(self, options: Options, videos: Catalogue, counts: list[int], labels: Any) -> None:
         self._options = options
-        self._videos = _Videos(paths, indexes)
+        self._videos = videos
+        self._label_of_video = labels
         self._ends = np.cumsum(counts, dtype=np.int64)
-        self._readers = HandleCache(self._videos.open, options.max_open)
-        self._converter = RgbConverter()
-        # The images that the next clip shares with the last one, by (video, frame), to save a seek back.
-        self._overlap: dict[tuple[int, int], NDArray[np.uint8]] = {}
-        self._times = functools.lru_cache(options.max_open)(self._videos.seconds)
+        self._readers = Decoders(videos.open, options.max_open)
+        self._times = functools.lru_cache(options.max_open)(videos.seconds)
+
+    # These three are not plain properties, so that a subclass can still have attributes of the same names.
+
+    @functools.cached_property
+    def frame_counts(self) -> NDArray[np.int64]:
+        """The number of frames of each file in ``paths``; 0 for one that was skipped."""
+        return self._videos.counts_and_rates[0].copy()
+
+    @functools.cached_property
+    def frame_rates(self) -> NDArray[np.float64]:
+        """The average frames per second of each file in ``paths``; NaN for one that was skipped."""
+        return self._videos.counts_and_rates[1].copy()
+
+    @functools.cached_property
+    def skipped(self) -> dict[str, str]:
+        """The absolute path of each file that ``on_error="skip"`` left out, with the reason."""
+        return dict(self._videos.skipped)
 
     def __len__(self) -> int:
         return int(self._ends[-1])
 
-    def __getitem__(self, index: int) -> torch.Tensor:
-        video, frames = self._find(index)
+    def __getitem__(self, index: int) -> Any:
         options = self._options
-        with self._readers._lock:  # threads take turns, since a decoder has one position
-            reader = self._readers[video]
-            if options.clip_length is None:
-                return torch.from_numpy(self._converter.convert(reader.read(frames[0]), options.size).copy())
-            return torch.from_numpy(self._read_clip(reader, video, frames))
-
-    def _read_clip(self, reader: VideoReader, video: int, frames: list[int]) -> NDArray[np.uint8]:
-        known, self._overlap = self._overlap, {}
-        clip: np.ndarray = np.empty(0, np.uint8)
-        for time, frame in enumerate(frames):
-            image = known.get((video, frame))
-            if image is None:
-                image = self._converter.convert(reader.read(frame), self._options.size)
-            if time >= self._options.clip_step:
-                self._overlap[video, frame] = image
-            if time == 0:
-                clip = np.empty((len(frames), *image.shape), np.uint8)
-            elif image.shape != clip.shape[1:]:  # a stream may change its size
-                image = self._converter.convert(reader.read(frame), (clip.shape[2], clip.shape[3]))
-            clip[time] = image
-        return clip
+        video, frames = self._find(index, random=options.random_frames)
+        orientation = self._videos.orientation(video) if options.rotate else AS_STORED
+        clip = read_clip(self._readers, video, frames, orientation, options)
+        item = [torch.from_numpy(clip if options.num_frames or options.clip_length else clip[0])]
+        if options.pad:
+            item.append(torch.from_numpy(np.arange(len(clip)) < len(frames)))
+        if self._label_of_video is not None:
+            item.append(self._label_of_video[video])
+        return tuple(item) if len(item) > 1 else item[0]
 
     def locate(self, index: int) -> Location:
-        """The ``video``, ``path``, ``frame`` and ``time`` of an item, for its label. Opens no file."""
+        """The ``video``, ``path``, ``frame`` and ``time`` of an item. Opens no file.
+
+        With ``random_frames``, the frame is the one that the item would start with otherwise.
+        """
         video, frames = self._find(index)
         return Location(video, self._videos.path(video), frames[0], float(self._times(video)[frames[0]]))
 
     def close(self) -> None:
-        """Close the decoders of this process. A later read opens them again."""
-        with self._readers._lock:
-            self._readers.close()
-            self._overlap = {}
+        """Close this dataset's decoders in this process. A later read opens them again."""
+        self._readers.close()
 
-    def _find(self, index: int) -> tuple[int, list[int]]:
+    def _find(self, index: int, random: bool = False) -> tuple[int, list[int]]:
         """Return an item's video and the numbers of its frames."""
         try:
             position = operator.index(index)
         except TypeError:
             raise TypeError(
-                f"VideoFrames takes one integer index, got {index!r}. For clips, set clip_length."
+                f"VideoFrames takes one integer index, got {index!r}. For clips, set num_frames or "
+                "clip_length."
             ) from None
         if not -len(self) <= position < len(self):
             raise IndexError(f"index {position} is out of range for {len(self)} items")
         position %= len(self)
         video = int(self._ends.searchsorted(position, side="right"))
         options = self._options
+        if options.num_frames is not None:
+            return video, sampling.whole_video(self._videos.seconds(video), options, random=random)
         first = (position - (int(self._ends[video - 1]) if video else 0)) * options.clip_step
         kept = range(first, first + (options.clip_length or 1))
         if options.fps is None:
             return video, [n * options.stride for n in kept]
-        moments = np.array(kept) / options.fps + _tolerance(options.fps)
-        return video, (self._times(video)[:-1].searchsorted(moments, side="right") - 1).tolist()
+        return video, sampling.on_screen(self._times(video), kept, options.fps).tolist()
 
     def __repr__(self) -> str:
-        kind = "frames" if self._options.clip_length is None else "clips"
-        return f"<{type(self).__name__}: {len(self)} {kind} of {self._videos.count} videos>"
+        kind = "clips" if self._options.clip_length or self._options.num_frames else "frames"
+        skipped = f", {len(self._videos.skipped)} skipped" if self._videos.skipped else ""
+        return f"<{type(self).__name__}: {len(self)} {kind} of {self._videos.count} videos{skipped}>"
 
     def __getstate__(self) -> dict[str, Any]:
         videos = range(self._videos.count)
@@ -201,72 +206,38 @@ class VideoFrames(Dataset[torch.Tensor]):
             "version": _STATE_VERSION,
             "paths": [self._videos.path(video) for video in videos],
             "options": self._options._asdict(),
+            "labels": self._label_of_video,
+            "skipped": self._videos.skipped,
             "attributes": {k: v for k, v in vars(self).items() if k not in _OWN_ATTRIBUTES},
             # The rest only saves a scan. A release with another index format ignores it.
             "index_format": INDEX_FORMAT,
             "indexes": [self._videos.packed_indexes[video] for video in videos],
+            "orientations": self._videos.orientations.tolist(),
             "counts": np.diff(self._ends, prepend=0).tolist(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > _STATE_VERSION:
             raise ValueError("This VideoFrames was pickled by a newer torchdata-ext; upgrade to open it")
-        options = _Options(**state["options"])
+        options, paths, skipped = Options(**state["options"]), state["paths"], state.get("skipped", {})
         if state["index_format"] == INDEX_FORMAT:
-            indexes, counts = state["indexes"], state["counts"]
+            turns = state.get("orientations", [AS_STORED] * len(paths))
+            scans = [Scan(i, Orientation(*turn)) for i, turn in zip(state["indexes"], turns, strict=True)]
+            videos, counts = Catalogue(paths, scans, skipped), state["counts"]
         else:
-            indexes, counts = _scan_all(state["paths"], options)
-        self._set_up(options, state["paths"], indexes, counts)
+            videos = Catalogue(paths, *scan_all(paths, skip=bool(skipped), cache=None))
+            counts = _item_counts(videos, options)
+        self._set_up(options, videos, counts, state.get("labels"))
         vars(self).update(state["attributes"])
 
 
-def _scan_all(paths: list[str], options: _Options) -> tuple[list[bytes], list[int]]:
-    """The packed index and the number of items of each video."""
-    indexes, counts = [], []
-    for path in paths:
-        index = scan(path)
-        if options.fps is None:
-            kept = math.ceil(index.frame_count / options.stride)
-        else:
-            kept = max(1, math.ceil((index.seconds()[-1] - 2 * _tolerance(options.fps)) * options.fps))
-        indexes.append(index.pack())
-        counts.append(max(0, (kept - (options.clip_length or 1)) // options.clip_step + 1))
-    return indexes, counts
+def _absolute(path: str | os.PathLike[str]) -> str:
+    """An absolute path survives a chdir, and FFmpeg does not read "name:" in it as a protocol."""
+    return os.path.join(os.getcwd(), os.fsdecode(path))
 
 
-def _tolerance(fps: float) -> float:
-    return min(_TIME_TOLERANCE_S, 0.25 / fps)
-
-
-def _check_options(
-    clip_length: Any, clip_step: Any, stride: Any, fps: Any, size: Any, max_open: Any
-) -> _Options:
-    if clip_length is not None:
-        clip_length = _positive("clip_length", clip_length)
-    elif clip_step is not None:
-        raise ValueError("clip_step needs clip_length. To thin out single frames, use stride or fps.")
-    clip_step = (clip_length or 1) if clip_step is None else _positive("clip_step", clip_step)
-    stride = _positive("stride", stride)
-    if fps is not None:
-        if isinstance(fps, bool) or not isinstance(fps, numbers.Real):
-            raise TypeError(f"fps must be a number, got {fps!r}")
-        fps = float(fps)
-        if not 0 < fps < math.inf:
-            raise ValueError(f"fps must be positive and finite, got {fps}")
-        if stride != 1:
-            raise ValueError(f"Give stride or fps, not both; got stride={stride}, fps={fps}")
-    if size is not None:
-        try:
-            height, width = size
-        except (TypeError, ValueError):
-            raise TypeError(f"size must be (height, width), such as (224, 224); got {size!r}") from None
-        size = (_positive("The height in size", height), _positive("The width in size", width))
-    return _Options(clip_length, clip_step, stride, fps, size, _positive("max_open", max_open))
-
-
-def _positive(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if int(value) < 1:
-        raise ValueError(f"{name} must be at least 1, got {value}")
-    return int(value)
+def _item_counts(videos: Catalogue, options: Options) -> list[int]:
+    readable = [bool(videos.packed_indexes[video]) for video in range(videos.count)]
+    if options.num_frames is not None:
+        return list(map(int, readable))
+    return [sampling.clip_count(videos.seconds(v), options) if ok else 0 for v, ok in enumerate(readable)]

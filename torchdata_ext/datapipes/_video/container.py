@@ -21,12 +21,12 @@ def import_av() -> Any:
         import av
     except ImportError as error:
         raise ImportError(
-            "VideoFrames needs PyAV, which comes with the extra 'video': pip install 'torchdata-ext[video]'"
+            "VideoFrames needs PyAV. In a clone of torchdata-ext, run: pip install '.[video]'"
         ) from error
     if av_major_version(av) < _OLDEST_AV:
         raise ImportError(
             f"VideoFrames needs PyAV {_OLDEST_AV} or later, but {av.__version__} is installed, which gives "
-            "wrong colours. Run: pip install --upgrade 'torchdata-ext[video]'"
+            "wrong colours. Run: pip install --upgrade av"
         )
     return av
 

@@ -112,7 +112,10 @@ class PacketCursor:
         return int(matches["packet"][0]) if len(matches) == 1 else None
 
     def _changed_error(self) -> ValueError:
-        return ValueError(f"{self._path} has changed since its frames were counted. Make a new VideoFrames.")
+        return ValueError(
+            f"{self._path} has changed since its frames were counted. Make a new VideoFrames; if that has a "
+            "scan_cache and the error stays, delete the cache."
+        )
 
     def close(self) -> None:
         self._packets = iter(())

@@ -29,7 +29,7 @@ _SELF_CONTAINED_CODECS = {"h264", "hevc", "vp8", "vp9", "libdav1d", "mjpeg"}
 
 
 class VideoReader:
-    """The decoder of one open video, which a ``VideoFrames`` keeps in its ``HandleCache``."""
+    """The decoder of one open video, which one thread at a time borrows from its ``Decoders``."""
 
     def __init__(self, path: str, index: VideoIndex) -> None:
         self._path = path
@@ -56,6 +56,11 @@ class VideoReader:
         self._frame: Any = None
         self._number = -1  # the number of self._frame
         self._drained = False
+
+    @property
+    def position(self) -> int:
+        """The number of the frame that was read last, or -1."""
+        return self._number
 
     def read(self, number: int) -> VideoFrame:
         """Return the frame with this number."""

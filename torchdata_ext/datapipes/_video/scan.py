@@ -12,7 +12,7 @@ import contextlib
 import re
 from array import array
 from fractions import Fraction
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,7 @@ from torchdata_ext.datapipes._video.index import (
     checksum,
     or_missing,
 )
+from torchdata_ext.datapipes._video.orientation import AS_STORED, Orientation, orientation_of
 
 if TYPE_CHECKING:
     from av import Packet, VideoCodecContext
@@ -42,7 +43,14 @@ _VOP_START = b"\x00\x00\x01\xb6"
 _DEFAULT_FPS = 25
 
 
-def scan(path: str) -> VideoIndex:
+class Scan(NamedTuple):
+    """What ``scan`` finds out about one video, in the form in which it is kept, saved and pickled."""
+
+    packed_index: bytes
+    orientation: Orientation
+
+
+def scan(path: str) -> Scan:
     with contextlib.closing(Container(path)) as container:
         container.check_complete()
         packets = _PacketScan(container)
@@ -51,7 +59,7 @@ def scan(path: str) -> VideoIndex:
             packets.decode_all(container)
     if not packets.decoded:
         raise ValueError(f"{path} has a video stream, but no frame of it can be decoded. Leave it out.")
-    return packets.index()
+    return Scan(packets.index().pack(), packets.orientation)
 
 
 class _PacketScan:
@@ -68,6 +76,7 @@ class _PacketScan:
         self._fully_decoded = False
 
         self.decoded: list[int | None] = []  # the packet of each frame that was decoded, in the order shown
+        self.orientation = AS_STORED  # of the first frame
         self.regular = True
         pts, dts, keyframes, shown = array("q"), array("q"), array("q"), bytearray()
         idr: list[bool] = []
@@ -127,7 +136,10 @@ class _PacketScan:
         if packet is not None:
             packet.pts = number  # the decoder hands it on to the packet's frame
         with contextlib.suppress(import_av().FFmpegError):  # then the packet shows nothing
-            self.decoded += [frame.pts for frame in decoder.decode(packet)]
+            frames = decoder.decode(packet)
+            if frames and not self.decoded:
+                self.orientation = orientation_of(frames[0])
+            self.decoded += [frame.pts for frame in frames]
 
     def _apply_probe(self, probed: int) -> bool:
         """Hide the packets that a cut left without references. Return whether the rest gave a frame each."""
