@@ -38,6 +38,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/other/peers -r requirements-bench.txt
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.real)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.video.twelve_frames)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(READY): requirements-dev.txt setup.cfg

@@ -17,6 +17,8 @@ def read_clip(
     is_whole = options.num_frames is not None
     clip: np.ndarray = np.empty(0, np.uint8)
     with decoders.borrow(video, frames[0], keep=not is_whole) as reader:
+        if is_whole:
+            reader.expect_only(frames)
         known, overlap = decoders.overlap, {}
         for time, frame in enumerate(frames):
             image = known.get((video, frame))

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,6 +57,12 @@ class VideoReader:
         self._frame: Any = None
         self._number = -1  # the number of self._frame
         self._drained = False
+        self._only: frozenset[int] | None = None
+        self._sent: set[int] = set()  # those of self._only whose packets the decoder has had since its reset
+
+    def expect_only(self, numbers: Iterable[int]) -> None:
+        """Promise to read just these frames, in rising order, so that less of the rest need be decoded."""
+        self._only = frozenset(numbers)
 
     @property
     def position(self) -> int:
@@ -93,6 +100,7 @@ class VideoReader:
     def _reset(self) -> None:
         self._ready.clear()
         self._recent.clear()
+        self._sent.clear()
         self._frame, self._number, self._drained = None, -1, False
         if self._cursor is not None:
             self._cursor.container.decoder.flush_buffers()
@@ -108,9 +116,12 @@ class VideoReader:
     def _slot_before(self, number: int) -> int:
         return int(self._key_frames.searchsorted(number, side="right")) - 1
 
+    def _can_go_on_to(self, number: int) -> bool:
+        return number > self._number and not (self._drained and self._only is not None)
+
     def _seek_before(self, cursor: PacketCursor, number: int) -> None:
         """Leave the decoder at a point from which going forward reaches the frame, with little waste."""
-        slot, can_continue, failures = self._slot_before(number), number > self._number, 0
+        slot, can_continue, failures = self._slot_before(number), self._can_go_on_to(number), 0
         while slot >= 0 and failures < _MAX_FALSE_KEYFRAMES:
             key = int(self._usable[slot])
             slack = _MAX_LEADING_FRAMES if self._must_count else 0
@@ -144,6 +155,8 @@ class VideoReader:
             number = int(self._shown_before[start]) + leading
             self._key_frames[slot] = number
         while not self._drained and cursor.position < start + _MAX_DELAY_PACKETS:
+            if self._only is not None and cursor.position > start and self._skips(cursor):
+                self._skip_if_unwanted(cursor, number)
             with contextlib.suppress(import_av().FFmpegError):  # from frames that lack their references
                 self._ready.extend(self._decode_next(cursor))
             while self._ready:
@@ -187,21 +200,46 @@ class VideoReader:
             return []
 
     def _decode_until(self, cursor: PacketCursor, number: int, skip: bool = True) -> bool:
-        decoder = cursor.container.decoder
-        # In H.264 the mark for a non-reference picture is reliable, so an unwanted one can be skipped.
-        skip = skip and self._can_skip and decoder.name == "h264"
+        skip = skip and self._skips(cursor)
+        may_drain = skip and self._is_last_before_a_seek(number)
         while self._frame is None or self._number != number:
             if self._ready:
                 self._frame = self._ready.popleft()
                 self._number = self._frame_number(self._frame)
             elif self._drained or self._number > number + _MAX_DELAY_PACKETS:
                 return False
+            elif may_drain and number in self._sent and self._starts_a_frame(cursor.position):
+                # The decoder holds the picture back until it has seen later ones, which nobody wants.
+                self._ready.extend(cursor.container.decoder.decode(None))
+                self._drained = True
             else:
-                if skip and cursor.position < len(self._frame_of_packet):
-                    unwanted = 0 <= self._frame_of_packet[cursor.position] < number
-                    decoder.skip_frame = "NONREF" if unwanted else "DEFAULT"
+                if skip:
+                    self._skip_if_unwanted(cursor, number)
                 self._ready.extend(self._decode_next(cursor))
         return True
+
+    def _skips(self, cursor: PacketCursor) -> bool:
+        # In H.264 the mark for a non-reference picture is reliable, so an unwanted one can be skipped.
+        return self._can_skip and cursor.container.decoder.name == "h264"
+
+    def _skip_if_unwanted(self, cursor: PacketCursor, number: int) -> None:
+        if cursor.position < len(self._frame_of_packet):
+            frame = self._frame_of_packet.item(cursor.position)
+            unwanted = frame < number if self._only is None else frame not in self._only
+            cursor.container.decoder.skip_frame = "NONREF" if unwanted and frame >= 0 else "DEFAULT"
+            if self._only is not None and not unwanted:
+                self._sent.add(frame)
+
+    def _is_last_before_a_seek(self, number: int) -> bool:
+        """Whether the next frame to be read, if there is one, will be decoded from a later keyframe."""
+        if self._only is None:
+            return False
+        following = min((other for other in self._only if other > number), default=None)
+        return following is None or self._slot_before(following) > self._slot_before(number)
+
+    def _starts_a_frame(self, packet: int) -> bool:
+        """False for a packet that may be the second field of the picture before it."""
+        return packet < len(self._shown) and bool(self._shown[packet])
 
     def _frame_number(self, frame: VideoFrame) -> int:
         packet = frame.pts

@@ -81,10 +81,11 @@ class _PacketScan:
         pts, dts, keyframes, shown = array("q"), array("q"), array("q"), bytearray()
         idr: list[bool] = []
         codec, probed, held_back, cut_short = decoder.name, 0, False, False
+        may_hide = codec in ("vp8", "vp9")
         for number, packet in enumerate(container.packets()):
             pts.append(or_missing(packet.pts))
             dts.append(or_missing(packet.dts))
-            shown.append(not packet.is_discard and not _is_hidden(codec, packet))
+            shown.append(not packet.is_discard and not (may_hide and _is_hidden(codec, packet)))
             cut_short = packet.is_corrupt
             if packet.is_keyframe:
                 keyframes.extend((number, checksum(packet), or_missing(packet.pos), pts[-1], dts[-1], 1))

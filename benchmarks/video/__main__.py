@@ -18,16 +18,15 @@ from pathlib import Path
 
 import av
 import numpy as np
-import psutil
 import torch
 
+from benchmarks.video.files import FPS, HEIGHT, KEYFRAME_INTERVAL, WIDTH, write_videos
+from benchmarks.video.memory import LEVEL_TOLERANCE_MIB, memory_mib
 from torchdata_ext.datapipes.video_frames import VideoFrames
 
 FRAMES_PER_VIDEO = {8: 300, 300: 8}  # by the number of videos
-HEIGHT, WIDTH, FPS, KEYFRAME_INTERVAL = 240, 320, 30, 30
 BATCH, WORKERS = 32, 2
 EPOCH_TOLERANCE = 1.05
-LEVEL_TOLERANCE_MIB = 16
 LOADERS = {
     "ours": "VideoFrames, MemoryAwareReadingService",
     "torch": "VideoFrames, torch's DataLoader",
@@ -57,27 +56,6 @@ class OpenPerFrame(torch.utils.data.Dataset):
             return torch.from_numpy(frame.to_ndarray(format="rgb24")).permute(2, 0, 1)
 
 
-def write_videos(directory, count, frames):
-    """H.264 with B-frames, of a noisy texture that pans. Eight are encoded; any more are copies of them."""
-    for number in range(count):
-        path = directory / f"{number:04}.mp4"
-        if number >= 8:
-            path.write_bytes((directory / f"{number % 8:04}.mp4").read_bytes())
-            continue
-        rng = np.random.default_rng(number)
-        texture = rng.integers(0, 224, (HEIGHT // 8, WIDTH // 8, 3), np.uint8).repeat(8, 0).repeat(8, 1)
-        texture += rng.integers(0, 32, texture.shape, np.uint8)
-        options = {"preset": "veryfast", "g": str(KEYFRAME_INTERVAL)}
-        with av.open(str(path), "w") as output:
-            stream = output.add_stream("libx264", rate=FPS, options=options)
-            codec = stream.codec_context
-            codec.height, codec.width, codec.pix_fmt = HEIGHT, WIDTH, "yuv420p"
-            for step in range(frames):
-                image = np.roll(texture, (step, 2 * step), (0, 1))
-                output.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))
-            output.mux(stream.encode())
-
-
 def make_loader(name, dataset):
     if name != "ours":
         return torch.utils.data.DataLoader(
@@ -87,13 +65,6 @@ def make_loader(name, dataset):
 
     pipe = from_dataset(dataset).shuffle().sharding_filter().batch(BATCH).collate()
     return DataLoader2(pipe, reading_service=MemoryAwareReadingService(num_workers=WORKERS))
-
-
-def memory_mib():
-    """Of this process and its workers: PSS, or USS where the system has none."""
-    this = psutil.Process()
-    readings = [process.memory_full_info() for process in (this, *this.children(recursive=True))]
-    return sum(getattr(reading, "pss", reading.uss) for reading in readings) / 2**20
 
 
 def pace_s(control):

@@ -1,0 +1,1 @@
+"""Benchmarks of `VideoFrames`. The package itself runs the one of shuffled single frames."""
