@@ -129,6 +129,17 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
+def in_forked_child(check):
+    child = multiprocessing.get_context("fork").Process(target=check)
+    child.start()
+    child.join(30)
+    code = child.exitcode
+    child.kill()
+    child.join()
+    child.close()
+    assert code == 0
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import av
 import numpy as np
+import psutil
 
 X264 = {"x264-params": "keyint=12:min-keyint=12:scenecut=0:bframes=3:b-adapt=0"}
 X264_OPEN = {"x264-params": "keyint=10:min-keyint=10:scenecut=0:bframes=3:b-adapt=0:open-gop=1"}
@@ -115,6 +116,26 @@ def set_edit_list(path, spans, rate=25):
     data[start : start + old_size] = box
     path.write_bytes(data)
     return path
+
+
+def set_display_matrix(path, a, b, c, d):
+    """Make an MP4 file from ``encode`` show the stored point (x, y) at (a * x + c * y, b * x + d * y)."""
+    data = bytearray(path.read_bytes())
+    fixed = [round(value * 0x10000) for value in (a, b, 0, c, d)]
+    struct.pack_into(">5i", data, data.index(b"tkhd", data.rindex(b"moov")) + 44, *fixed)
+    path.write_bytes(data)
+    return path
+
+
+def copies(source, count):
+    paths = [source.with_name(f"copy {number}{source.suffix}") for number in range(count)]
+    for path in paths:
+        path.write_bytes(source.read_bytes())
+    return paths
+
+
+def open_videos(directory):
+    return [file.path for file in psutil.Process().open_files() if file.path.startswith(str(directory))]
 
 
 def decode(path, size=None):

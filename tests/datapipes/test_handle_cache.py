@@ -1,6 +1,5 @@
 import copy
 import functools
-import multiprocessing
 import os
 import pickle
 import threading
@@ -9,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from support import in_forked_child
 from torch.utils.data import DataLoader
 
 from torchdata_ext.datapipes.handle_cache import HandleCache
@@ -45,17 +45,6 @@ def hdf5_paths(tmp_path):
         with h5py.File(path, "w") as file:
             file.create_dataset("rows", data=rows, chunks=(1, 100), compression="gzip")
     return paths
-
-
-def in_forked_child(check):
-    child = multiprocessing.get_context("fork").Process(target=check)
-    child.start()
-    child.join(30)
-    code = child.exitcode
-    child.kill()
-    child.join()
-    child.close()
-    assert code == 0
 
 
 def test_the_least_recently_used_handle_is_closed():

@@ -16,7 +16,7 @@ import pytest
 import torch
 import videos
 from torch.utils.data import DataLoader
-from videos import B_FRAMES, VPX, X264, X264_OPEN, X264_REFRESH, X265, X265_OPEN, decode, encode
+from videos import B_FRAMES, VPX, X264, X264_OPEN, X264_REFRESH, X265, X265_OPEN, decode, encode, open_videos
 
 from torchdata_ext.datapipes._video.container import Container, import_av
 from torchdata_ext.datapipes.video_frames import VideoFrames
@@ -50,7 +50,7 @@ def make(directory, name, suffix, **arguments):
 
 
 def assert_exact(path):
-    """Read every frame in a random order, then backwards, then each with a new decoder."""
+    """Read every frame in a random order, then backwards, then with new decoders, then as one item."""
     expected = decode(path)
     dataset = VideoFrames(path)
     assert len(dataset) == len(expected) > 0
@@ -61,15 +61,14 @@ def assert_exact(path):
         dataset.close()
         assert np.array_equal(dataset[index], expected[index]), index
     dataset.close()
+    middles = [expected[(2 * part + 1) * len(expected) // 14] for part in range(7)]
+    for frame, middle in zip(VideoFrames(path, num_frames=7)[0], middles, strict=True):
+        assert frame.shape != middle.shape or np.array_equal(frame, middle)  # a stream may change its size
     return dataset
 
 
 def times(dataset):
     return [dataset.locate(index).time for index in range(len(dataset))]
-
-
-def open_videos(directory):
-    return [file.path for file in psutil.Process().open_files() if file.path.startswith(str(directory))]
 
 
 @pytest.fixture
@@ -560,6 +559,16 @@ def test_a_file_that_changed_after_it_was_counted(tmp_path, same_size):
         ({"fps": "25"}, TypeError, "fps"),
         ({"size": 224.0}, TypeError, "height, width"),
         ({"size": (224, 0)}, ValueError, "width"),
+        ({"size": 0}, ValueError, "size must be at least 1"),
+        ({"size": True}, TypeError, "size must be an integer"),
+        ({"num_frames": 0}, ValueError, "num_frames"),
+        ({"num_frames": 12, "clip_length": 4}, ValueError, "does not go with clip_length"),
+        ({"num_frames": 12, "stride": 2}, ValueError, "use fps"),
+        ({"pad": True}, ValueError, "pad=True needs num_frames"),
+        ({"random_frames": True}, ValueError, "random_frames=True needs num_frames"),
+        ({"rotate": 90}, TypeError, "rotate must be True or False"),
+        ({"on_error": "ignore"}, ValueError, "'raise' or 'skip'"),
+        ({"scan_cache": True}, TypeError, "scan_cache must be a file's path"),
         ({"max_open": 0}, ValueError, "max_open"),
         ({}, ValueError, "paths is empty"),
     ],

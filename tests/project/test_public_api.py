@@ -1,6 +1,7 @@
 """The public names and signatures. Adding one adds to the table; changing or removing one breaks programs."""
 
 import dataclasses
+import functools
 import inspect
 import re
 import typing
@@ -74,11 +75,16 @@ SharedList(iterable=())
     .__iter__
     .__len__
     .nbytes
-VideoFrames(paths, *, clip_length=None, clip_step=None, stride=1, fps=None, size=None, max_open=8)
+VideoFrames(paths, *, num_frames=None, random_frames=False, pad=False, labels=None, clip_length=None,
+        clip_step=None, stride=1, fps=None, size=None, rotate=True, max_open=8, on_error='raise',
+        scan_cache=None)
     .__getitem__
     .__len__
     .close()
+    .frame_counts
+    .frame_rates
     .locate(index)
+    .skipped
 WorkerError: RuntimeError
 from_dataset(dataset)
 install(**options)
@@ -146,7 +152,7 @@ def members(cls):
     names = {name for base in cls.__mro__ if is_ours(base) for name in vars(base)}
     for name in sorted(name for name in names if name[0] != "_" or name in special.split()):
         member = inspect.getattr_static(cls, name)
-        if isinstance(member, property) or name[0] == "_":
+        if isinstance(member, property | functools.cached_property) or name[0] == "_":
             yield f"    .{name}"
         elif inspect.isroutine(getattr(cls, name)):
             yield f"    .{name}{signature(getattr(cls, name), inspect.isfunction(member))}"

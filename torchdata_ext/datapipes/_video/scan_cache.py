@@ -50,7 +50,7 @@ def load(cache: str) -> dict[str, Entry]:
     try:
         with open(cache, "rb") as file:
             start = file.read(len(_FIRST_LINE))
-            if not _FIRST_LINE.startswith(start):
+            if not _FIRST_LINE.startswith(start.rstrip()):
                 raise ValueError(
                     f"scan_cache={cache!r} is not a saved scan, or its first line is damaged. It was left as "
                     "it is. Give another path, or delete the file."
