@@ -1,5 +1,6 @@
 """Threads of one process that share an array, a list, open files or a cache. Video has a file of its own."""
 
+import ctypes
 import itertools
 import os
 import pickle
@@ -49,6 +50,18 @@ def test_threads_read_an_array_from_its_first_use(tmp_path, pool, shape, order):
         assert np.array_equal(list(pool.map(array.__getitem__, range(-64, 64))), [*values, *values])
     with pytest.raises(IndexError, match=r"a\.npy"):
         pool.submit(array.__getitem__, 64).result()
+
+
+def test_only_threads_that_take_turns_read_a_small_row_without_the_gil(tmp_path, monkeypatch):
+    values, touched = np.arange(40).reshape(10, 4), []
+    np.save(tmp_path / "a.npy", values)
+    array = MemmapArray(tmp_path / "a.npy")
+    array[0]
+    monkeypatch.setattr(ctypes, "memmove", lambda _, *source: touched.append(ctypes.string_at(*source)))
+    with ThreadPoolExecutor(1) as other:
+        assert np.array_equal(list(other.map(array.__getitem__, [3, 4, 5])), values[3:6])
+    array[-1]
+    assert touched == [values[3].tobytes(), values[9].tobytes()]
 
 
 def test_threads_read_slice_and_pickle_a_shared_list(pool):

@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 
 from torchdata_ext._stages.draw_analysis import DrawsNothing
 from torchdata_ext._system import shm
+from torchdata_ext.datapipes import _page_faults
 
 _STATE_VERSION = 1
 _OWN_ATTRIBUTES = ("_path", "_layout", "_advice", "_array")
@@ -88,11 +89,13 @@ class MemmapArray(Dataset[Any], DrawsNothing):
 
     def __getitem__(self, index: Any) -> Any:
         array = self._array
-        if array is None:
+        if array is None:  # threads may each map it here; all but one mapping end with their read
             array = self._array = self._map()
         if isinstance(index, torch.Tensor):
             index = index.numpy()  # NumPy would take a tensor of one index for an integer
         try:
+            if _page_faults.threads_take_turns():
+                _page_faults.read_row_without_the_gil(array, index)
             return _copy_out(array[index])
         except IndexError as error:
             raise IndexError(f"{self._path}: {error}") from None
