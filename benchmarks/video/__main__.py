@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from benchmarks.video.files import FPS, HEIGHT, KEYFRAME_INTERVAL, WIDTH, write_videos
-from benchmarks.video.memory import LEVEL_TOLERANCE_MIB, memory_mib
+from benchmarks.video.memory import LEVEL_TOLERANCE_MIB, processes
 from torchdata_ext.datapipes.video_frames import VideoFrames
 
 FRAMES_PER_VIDEO = {8: 300, 300: 8}  # by the number of videos
@@ -65,6 +65,12 @@ def make_loader(name, dataset):
 
     pipe = from_dataset(dataset).shuffle().sharding_filter().batch(BATCH).collate()
     return DataLoader2(pipe, reading_service=MemoryAwareReadingService(num_workers=WORKERS))
+
+
+def memory_mib():
+    """Of this process and its workers: PSS, or USS where the system has none."""
+    readings = [process.memory_full_info() for process in processes()]
+    return sum(getattr(reading, "pss", reading.uss) for reading in readings) / 2**20
 
 
 def pace_s(control):

@@ -14,6 +14,7 @@ import psutil
 
 from benchmarks.video.files import write_videos
 from torchdata_ext import DataLoader, VideoFrames
+from torchdata_ext._system import smaps
 
 FRAMES, WANTED, SIZE = 24, 12, 112
 BATCH, WORKERS = 8, 2
@@ -27,9 +28,12 @@ def processes():
 
 
 def memory_mib():
-    """Of this process and its workers: PSS, or USS where the system has none."""
-    readings = [process.memory_full_info() for process in processes()]
-    return sum(getattr(reading, "pss", reading.uss) for reading in readings) / 2**20
+    """The anonymous and shared PSS of this process and its workers, on Linux.
+
+    The pages of libraries are left out: their share changes whenever another program imports torch.
+    """
+    readings = [smaps.pages(process.pid, smaps.tmpfs_devices(process.pid)) for process in processes()]
+    return sum(pages.anonymous + pages.shared for pages in readings if pages) / 2**20
 
 
 def run(paths, epochs):

@@ -24,11 +24,14 @@ def examples(page):
 
 
 def what_files_md_assumes():
-    videos = pytest.importorskip("videos")
     np.save("images.npy", np.zeros((8, 4)))
     np.zeros((20, 1024), np.int32).tofile("tokens.bin")
-    videos.encode(Path("one.mp4"), frames=60)
-    return {"paths": ["one.mp4"]}
+    return {}
+
+
+def what_video_md_assumes():
+    pytest.importorskip("videos").encode(Path("one.mp4"), frames=60)
+    return {"paths": ["one.mp4"], "labels": [0]}
 
 
 def what_pipes_md_assumes():
@@ -39,6 +42,7 @@ def what_pipes_md_assumes():
 
 ASSUMED = {
     "files.md": what_files_md_assumes,
+    "video.md": what_video_md_assumes,
     "pipes.md": what_pipes_md_assumes,
     "monitor.md": lambda: {"train": list, "loader": range(3)},
     "README.md": lambda: {"dataset": range(200), "train_step": same},
