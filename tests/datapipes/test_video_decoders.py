@@ -3,6 +3,8 @@
 import os
 import random
 import resource
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,3 +124,15 @@ def test_a_read_that_fails_gives_its_place_back(source):
     with ThreadPoolExecutor(1) as pool:
         assert isinstance(pool.submit(dataset.__getitem__, 0).exception(), FileNotFoundError)
         assert np.array_equal(dataset[1], decode(source)[7::15])
+
+
+@pytest.mark.slow
+def test_a_program_that_ends_with_open_decoders_ends_quietly(source):
+    program = """if True:
+        import multiprocessing, sys, torchdata_ext
+        frames = torchdata_ext.VideoFrames(sys.argv[1])
+        frames[7]
+        multiprocessing.set_start_method("spawn")  # refused if the scan's progress bar has chosen one
+    """
+    result = subprocess.run([sys.executable, "-c", program, source], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

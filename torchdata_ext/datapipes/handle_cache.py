@@ -79,7 +79,7 @@ class HandleCache(Generic[K, H]):
         self._handles: OrderedDict[K, H] = OrderedDict()
         self._reset_threads()
         _caches[id(self)] = self
-        weakref.finalize(self, _close_all, self._handles.values())
+        weakref.finalize(self, _close_all, self._handles)
 
     def _reset_threads(self) -> None:
         self._changing: dict[K, int] = {}  # keys that are being opened or closed, and by which thread
@@ -89,15 +89,15 @@ class HandleCache(Generic[K, H]):
 
     def __getitem__(self, key: K) -> H:
         me = threading.get_ident()
-        with self._changed:
-            self._note_use(key)
-            while self._changing.get(key, me) != me:
-                self._changed.wait()
-            if key in self._handles:
-                self._handles.move_to_end(key)
-                return self._handles[key]
-            self._changing[key] = me
         try:
+            with self._changed:
+                self._note_use(key)
+                while self._changing.get(key, me) != me:
+                    self._changed.wait()
+                if key in self._handles:
+                    self._handles.move_to_end(key)
+                    return self._handles[key]
+                self._changing[key] = me
             _close_inherited()
             self._evict(me)
             handle = self._open_fn(key)
@@ -106,7 +106,8 @@ class HandleCache(Generic[K, H]):
                 self._handles[key] = handle
             return handle
         finally:
-            self._finish([key])
+            if self._changing.get(key) == me:
+                self._finish([key])
 
     def _note_use(self, key: K) -> None:
         user = getattr(self._thread, "user", None)
@@ -136,7 +137,7 @@ class HandleCache(Generic[K, H]):
 
     def _close_taken(self, handles: dict[K, H]) -> None:
         try:
-            _close_all(handles.values())
+            _close_all(handles.copy())
         finally:
             self._finish(handles)
 
@@ -196,10 +197,10 @@ def _close(handle: object) -> None:
         close()
 
 
-def _close_all(handles: Iterable[object]) -> None:
+def _close_all(handles: dict[K, H]) -> None:
     with contextlib.ExitStack() as stack:  # a close that fails does not keep the others open
-        for handle in handles:
-            stack.callback(_close, handle)
+        while handles:
+            stack.callback(_close, handles.popitem()[1])
 
 
 def _close_inherited() -> None:

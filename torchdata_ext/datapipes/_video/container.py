@@ -77,14 +77,14 @@ class Container:
 
     def packets(self) -> Iterator[Packet]:
         """Yield the packets from the current position, skipping empty ones, which would end the decoding."""
-        av = import_av()
+        ffmpeg_error = import_av().FFmpegError  # at exit, this may be closed after the module is emptied
         try:
             # PyAV 18 frees a generator's own packet when it is closed, but not when it is dropped.
             with contextlib.closing(self._input.demux(self.stream)) as packets:
                 for packet in packets:
                     if packet.size:
                         yield packet
-        except av.FFmpegError as error:
+        except ffmpeg_error as error:
             raise ValueError(
                 f"{self.path} cannot be read to its end ({error.strerror}): it is truncated or damaged. "
                 "Copy it again or leave it out."

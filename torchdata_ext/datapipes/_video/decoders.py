@@ -61,7 +61,7 @@ class Decoders(NotUserData):
         # The images that the next clip shares with the last one, by (video, frame), to save a seek back.
         # They go with the last decoder, so that their memory is within the limit too.
         self.overlap: dict[tuple[int, int], NDArray[np.uint8]] = {}
-        weakref.finalize(self, _close, self._idle).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _close, self._idle)
 
     @contextlib.contextmanager
     def borrow(self, video: int, frame: int, *, keep: bool) -> Iterator[VideoReader]:
