@@ -132,6 +132,22 @@ def test_what_the_processes_cannot_do_is_done_here(paths, scanned, in_processes,
     assert sorted(scanned) == ["a.mp4", "b.mp4", "c.ts"]
 
 
+@pytest.mark.timeout(60)
+def test_a_process_that_is_killed_after_the_others_have_run_out_of_files(paths, in_processes, monkeypatch):
+    gate = paths[0].with_name("gate")
+    os.mkfifo(gate)
+    before_serving(
+        monkeypatch,
+        "import os; names = serve.__globals__\n"
+        f"die = lambda: (open({str(gate)!r}).read(), os.kill(os.getpid(), 9))\n"
+        "names['scan'] = lambda p, real=names['scan']: die() if p.endswith('b.mp4') else real(p)",
+    )
+    outcomes = scan_processes.scan_each(map(str, paths), cpus=2)
+    assert [next(outcomes)[0] for _ in range(2)] == [str(paths[0]), str(paths[2])]
+    gate.write_text("")
+    assert list(outcomes) == [(str(paths[1]), scan_processes.scan(str(paths[1])))]
+
+
 def test_a_file_that_crashes_a_process_is_named(paths, in_processes, monkeypatch):
     before_serving(
         monkeypatch,

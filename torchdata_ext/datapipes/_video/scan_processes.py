@@ -129,7 +129,9 @@ def _in_processes(pending: deque[str], count: int) -> Generator[tuple[str, Outco
                         pending.appendleft(process.path)
                     continue
                 done, process.path = process.path, pending.popleft() if pending else None
-                if process.path is not None:
+                if process.path is None:  # it would never speak again, so nothing may wait for it
+                    running.pop(connection).stop()
+                else:
                     with contextlib.suppress(OSError):  # if it has died, the next wait shows that
                         process.connection.send(process.path)
                 if done is not None:
