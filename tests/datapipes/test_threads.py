@@ -1,12 +1,16 @@
 """Threads of one process that share an array, a list, open files or a cache. Video has a file of its own."""
 
 import ctypes
+import gzip
+import io
 import itertools
 import os
 import pickle
 import random
 import sys
+import tarfile
 import threading
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -150,6 +154,50 @@ def test_no_handle_is_closed_under_its_user(pool):
     assert len(handles.opened) > 30
     cache.close()
     assert not handles.open
+
+
+@pytest.mark.parametrize("kind", ["bytes", "text", "gzip", "tar.gz", "zip", "npz"])
+def test_a_child_closes_a_file_that_a_thread_was_reading_at_the_fork(tmp_path, pool, kind):
+    path, reading, go_on = tmp_path / "data.npz", threading.Event(), threading.Event()
+    np.savez(path, rows=np.arange(3))
+    if "gz" in kind:
+        tarfile.open(path, "w:gz").close()
+
+    class SlowDisk(io.FileIO):
+        def readall(self):
+            if threading.current_thread().name.startswith("ThreadPoolExecutor"):
+                reading.set()
+                go_on.wait(WAIT_S)
+            return super().readall()
+
+    def open_slowly(*_):
+        return file
+
+    def child():
+        cache["another"]
+        assert file.closed
+
+    openers = {
+        "bytes": open_slowly,
+        "text": lambda _: io.TextIOWrapper(file, "ascii"),
+        "gzip": gzip.open,
+        "tar.gz": lambda path: tarfile.open(path, "r:gz"),  # noqa: SIM115
+        "zip": zipfile.ZipFile,
+        "npz": np.load,
+    }
+    with io.BufferedReader(SlowDisk(path)) as file:
+        cache = HandleCache(lambda key: openers[kind](key) if key == path else None)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("builtins.open", open_slowly)
+            patch.setattr("io.open", open_slowly)
+            cache[path]
+        pool.submit(file.read)
+        try:
+            assert reading.wait(WAIT_S)
+            in_forked_child(child)
+        finally:
+            go_on.set()
+        cache.close()
 
 
 def test_a_failed_open_lets_the_next_thread_try(pool):

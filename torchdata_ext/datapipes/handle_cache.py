@@ -13,6 +13,7 @@ book-keeping: files are opened and closed without it, and meanwhile their keys a
 from __future__ import annotations
 
 import contextlib
+import io
 import itertools
 import operator
 import os
@@ -28,6 +29,8 @@ H = TypeVar("H")
 _STATE_VERSION = 1
 _OWN_ATTRIBUTES = ("_open_fn", "_max_open", "_handles", "_changing", "_changed", "_thread", "_users")
 _KEPT_PER_THREAD = 4
+# The way in to the plain file, in this order: from NumPy's .npz, a zip, a tar, a text file and a gzip file.
+_WRAPPED = ("zip", "fp", "fileobj", "buffer", "fileobj")
 
 _caches: weakref.WeakValueDictionary[int, HandleCache[Any, Any]] = weakref.WeakValueDictionary()
 _inherited: list[object] = []  # the parent's handles, until the first look-up in this process
@@ -206,8 +209,19 @@ def _close_all(handles: dict[K, H]) -> None:
 def _close_inherited() -> None:
     with _inherited_lock:  # no thread may open a file before the last inherited one is closed
         while _inherited:
+            handle = _inherited.pop()
+            with contextlib.suppress(Exception):
+                _renew_read_lock(handle)
             with contextlib.suppress(Exception):  # some libraries refuse to touch a handle after a fork
-                _close(_inherited.pop())
+                _close(handle)
+
+
+def _renew_read_lock(handle: object) -> None:
+    """Python's files are locked during a read. If a thread was in one at the fork, closing would hang."""
+    for name in _WRAPPED:
+        handle = getattr(handle, name, handle)
+    if isinstance(handle, io.BufferedReader):
+        io.BufferedReader.__init__(handle, handle.raw)
 
 
 def _after_fork_in_child() -> None:
