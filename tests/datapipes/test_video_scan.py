@@ -6,6 +6,8 @@ import pickle
 import sys
 import threading
 from fractions import Fraction
+from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -111,6 +113,19 @@ def test_processes_without_torch_find_what_this_one_does(paths, scanned, request
     before_serving(monkeypatch, "assert 'torch' not in sys.modules")
     assert VideoFrames(given, on_error="skip").__getstate__() == expected
     assert scanned == ["a.mp4"]
+
+
+@pytest.mark.parametrize(("waits_for", "started"), [("storage", [8]), ("a CPU", [])])
+def test_processes_start_for_slow_storage_but_not_for_a_busy_machine(monkeypatch, waits_for, started):
+    scanned, counts = [], []  # each file takes 100 ms, of which 10 on a CPU
+    clocks = SimpleNamespace(perf_counter=lambda: 0.1 * len(scanned), thread_time=lambda: 0.01 * len(scanned))
+    queued_ns = 90_000_000 if waits_for == "a CPU" else 0
+    monkeypatch.setattr(Path, "read_bytes", lambda _: b"0 %d 0" % (queued_ns * len(scanned)))
+    monkeypatch.setattr(scan_processes, "time", clocks)
+    monkeypatch.setattr(scan_processes, "scan", scanned.append)
+    monkeypatch.setattr(scan_processes, "_in_processes", lambda _, count: counts.append(count) or ())
+    assert len(list(scan_processes.scan_each(["v.mp4"] * 100, cpus=2))) == 100
+    assert counts == started
 
 
 def test_an_error_ends_the_processes(paths, in_processes):

@@ -48,12 +48,12 @@ serve(int(descriptor))
 def scan_each(paths: Iterable[str], cpus: int) -> Generator[tuple[str, Outcome], None, None]:
     """Yield each path with its outcome, as they become known. Closing the generator ends the processes."""
     pending = deque(paths)
-    total, start, cpu_start = len(pending), time.perf_counter(), time.thread_time()
+    total, start, cpu_start = len(pending), _clock_s(), time.thread_time()
     may_start = bool(sys.executable) and not getattr(sys, "frozen", False)
     while pending:
         path = pending.popleft()
         yield path, _try_scan(path)
-        spent = time.perf_counter() - start
+        spent = _clock_s() - start
         if may_start and spent >= _TRIAL_S:
             left = spent / (total - len(pending)) * len(pending)
             per_cpu = min(spent / max(time.thread_time() - cpu_start, 1e-6), _MAX_PROCESSES_PER_CPU)
@@ -61,6 +61,15 @@ def scan_each(paths: Iterable[str], cpus: int) -> Generator[tuple[str, Outcome],
             if count > 1:
                 may_start = False
                 yield from _in_processes(pending, count)
+
+
+def _clock_s() -> float:
+    """A clock that stops while this thread waits for a CPU: more processes would only add to that wait."""
+    try:
+        queued_ns = int(Path("/proc/thread-self/schedstat").read_bytes().split()[1])
+    except (OSError, LookupError):
+        queued_ns = 0
+    return time.perf_counter() - queued_ns / 1e9
 
 
 def _try_scan(path: str) -> Outcome:
