@@ -5,6 +5,7 @@ python notebooks/refresh.py [NOTEBOOK...]
 
 import argparse
 import asyncio
+import os
 import re
 import sys
 import tempfile
@@ -38,7 +39,9 @@ def execute(path: Path) -> nbformat.NotebookNode:
         client = NotebookClient(
             notebook, kernel, timeout=_CELL_TIMEOUT_S, record_timing=False, coalesce_streams=True
         )
-        return asyncio.run(client.async_execute(cleanup_kc=True, cwd=str(path.parent)))
+        # Torchdata imports Hugging Face's datasets if that is installed, which then warns about widgets.
+        env = {"PYTHONWARNINGS": "ignore:IProgress not found", **os.environ}
+        return asyncio.run(client.async_execute(cleanup_kc=True, cwd=str(path.parent), env=env))
 
 
 def clean(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
