@@ -12,11 +12,12 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.video.files import write_videos
+from benchmarks.video.files import HEIGHT, WIDTH, write_videos
 from torchdata_ext import DataLoader, VideoFrames
 from torchdata_ext._system import smaps
 
 FRAMES, WANTED, SIZE = 24, 12, 112
+SMALL_SHAPE, SMALL_SIZE = (48, 64), 32
 BATCH, WORKERS = 8, 2
 READINGS_PER_EPOCH = 10
 LEVEL_TOLERANCE_MIB = 16
@@ -36,9 +37,9 @@ def memory_mib():
     return sum(pages.anonymous + pages.shared for pages in readings if pages) / 2**20
 
 
-def run(paths, epochs):
+def run(paths, epochs, size):
     baseline, start = memory_mib(), time.perf_counter()
-    dataset = VideoFrames(paths, num_frames=WANTED, random_frames=True, size=SIZE, labels=range(len(paths)))
+    dataset = VideoFrames(paths, num_frames=WANTED, random_frames=True, size=size, labels=range(len(paths)))
     print(f"The scan took {time.perf_counter() - start:.1f} s and {memory_mib() - baseline:.0f} MiB.\n")
     loader = DataLoader(
         dataset, BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True, worker_memory_limit=None
@@ -71,13 +72,16 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.video.memory", description=__doc__)
     parser.add_argument("--videos", type=int, default=3000)
     parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--small", action="store_true", help="frames of 64x48, for a quicker run")
     options = parser.parse_args()
     if options.videos < 1 or options.epochs < 2:
         parser.error("--videos must be at least 1, and --epochs at least 2")
-    print(f"## {options.videos:,} videos of {FRAMES} frames; batches of {BATCH}, {WORKERS} workers\n")
+    shape, size = (SMALL_SHAPE, SMALL_SIZE) if options.small else ((HEIGHT, WIDTH), SIZE)
+    videos = f"{options.videos:,} videos of {FRAMES} frames at {shape[1]}x{shape[0]}"
+    print(f"## {videos}; batches of {BATCH}, {WORKERS} workers\n")
     with tempfile.TemporaryDirectory() as folder:
-        write_videos(Path(folder), options.videos, FRAMES)
-        run(sorted(Path(folder).iterdir()), options.epochs)
+        write_videos(Path(folder), options.videos, FRAMES, shape=shape)
+        run(sorted(Path(folder).iterdir()), options.epochs, size)
 
 
 if __name__ == "__main__":

@@ -271,3 +271,17 @@ def test_each_real_pipeline_runs_through_every_front(tmp_path, name):
         pytest.importorskip(library)
     seconds, *ratios = real._ratios(pipeline, pipeline.make(12, tmp_path), real._FRONTS, rounds=1)
     assert seconds > 0 and len(ratios) == 3 and min(ratios) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("twelve_frames --videos 2 --rounds 1", "ms of CPU time to read a video"),
+        ("memory --videos 9 --epochs 2 --small", "MiB after epoch 1"),
+    ],
+)
+def test_the_whole_video_benchmarks_run(arguments, expected):
+    pytest.importorskip("av")
+    command = [sys.executable, "-m", *f"benchmarks.video.{arguments}".split()]
+    assert expected in subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
