@@ -85,6 +85,11 @@ def test_skipped_files_are_listed_and_the_others_keep_their_labels(paths, tmp_pa
     assert np.isnan(dataset.frame_rates).tolist() == [True, False, True, False]
 
 
+def test_a_folder_is_refused_with_the_way_to_list_it(tmp_path):
+    with pytest.raises(IsADirectoryError, match=r"is a folder.*glob"):
+        VideoFrames(tmp_path, num_frames=12)
+
+
 def test_skipping_every_file_is_an_error(tmp_path):
     with pytest.raises(ValueError, match=r"None of the 2 videos can be read.*a\.mp4"):
         VideoFrames([tmp_path / "a.mp4", tmp_path / "b.mp4"], on_error="skip")

@@ -108,6 +108,10 @@ class VideoFrames(Dataset[Any]):
         files = [_absolute(path) for path in given]
         if not files:
             raise ValueError("paths is empty. If it comes from a pattern, check that the pattern matches.")
+        if len(files) == 1 and os.path.isdir(files[0]):
+            raise IsADirectoryError(
+                f"{files[0]} is a folder. Give its videos, such as sorted(Path(folder).glob('*.mp4'))."
+            )
         labels = None if labels is None else check_labels(labels, len(files))
         cache = None if scan_cache is None else _absolute(scan_cache)
         videos = Catalogue(files, *scan_all(files, skip=on_error == "skip", cache=cache))
