@@ -17,7 +17,7 @@ DataLoader(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None
         multiprocessing_context=None, generator=None, *, prefetch_factor=None, persistent_workers=False,
         pin_memory_device='', in_order=True, memory_budget='auto', prefetch_batches='auto',
         between_epochs=None, worker_memory_limit='auto', mode='auto', max_restarts=3, hooks=None,
-        device=None)
+        device=None, num_shards=None, distributed=False, even_ranks=True, on_error='raise', max_errors=100)
     .__iter__
     .check_worker_number_rationality()
     .diagnose()
@@ -52,7 +52,7 @@ MemoryAwareReadingService(num_workers=None, multiprocessing_context=None, worker
         main_prefetch_cnt=None, worker_init_fn=None, worker_reset_fn=None, *, memory_budget='auto',
         prefetch_batches='auto', between_epochs='release', worker_memory_limit='auto', mode='auto',
         pin_memory=False, timeout=None, max_restarts=3, distributed=False, even_ranks=True, hooks=None,
-        device=None)
+        device=None, num_shards=None, on_error='raise', max_errors=100)
     .checkpoint()
     .diagnose()
     .explain()
@@ -95,18 +95,24 @@ pipe.bounded_prefetch(max_bytes)
     .__iter__
     .__len__
     .held_bytes
+    .load_state_dict(state_dict)
     .reset()
+    .state_dict()
 pipe.bounded_shuffle(max_bytes)
     .__iter__
     .__len__
     .held_bytes
+    .load_state_dict(state_dict)
     .reset()
     .set_seed(seed)
     .set_shuffle(shuffle=True)
+    .state_dict()
 pipe.cached_map(fn, max_bytes, key=None)
     .__iter__
     .__len__
     .cache_info()
+    .load_state_dict(state_dict)
+    .state_dict()
 pipe.probe(name)
     .__iter__
     .__len__
@@ -114,8 +120,10 @@ pipe.probe(name)
 from_dataset(map_style)
     .__iter__
     .__len__
+    .load_state_dict(state_dict)
     .sharding_filter(sharding_group_filter=None)
     .shuffle(*, buffer_size=None, unbatch_level=0)
+    .state_dict()
 install()
     .__enter__
     .__exit__

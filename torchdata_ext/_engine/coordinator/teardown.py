@@ -44,6 +44,8 @@ class EpochTeardown:
                 self.deferred.warn_once(*message)
             elif isinstance(message, m.Ended):
                 ended, worker.begun = message, False
+            elif isinstance(message, m.StartFailed) and not (worker.ready or dead):
+                self.pool.dismiss([worker])  # that is no death. Its replacement gives an epoch the error
         if dead:
             code = self.pool.stop(worker)
             if worker.ready and not (self.closing.is_set or worker.leaving):
