@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         help="first drop these loaders' saved rounds and failures, on the chosen workloads",
     )
-    add("--table", type=Path, metavar="FILE", help="also write the Markdown to this file")
+    add("--table", type=Path, metavar="FILE", help="also write the figures, without targets, to this file")
     add("--chart", type=Path, metavar="FILE", help="draw throughput against peak memory, as .png or .svg")
     return parser
 
@@ -164,7 +164,7 @@ def main(argv: list[str] | None = None) -> int:
     elif options.discard:
         results.save(options.json)
     text = report.markdown(results)
-    print(text, end="")
+    print(text + report.targets(results), end="")
     if options.table:
         options.table.write_text(text)
     if options.chart:

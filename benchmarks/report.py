@@ -24,10 +24,12 @@ def markdown(results: Results) -> str:
     parts = ["# Benchmark results", *_introduction(results)]
     for name, comparison in results.comparisons.items():
         parts += _section(name, comparison)
-    if verdicts := results.verdicts():
-        rows = [[v.target, "" if v.value is None else f"{v.value:.3f}", v.outcome] for v in verdicts]
-        parts += ["## Targets", table(["Target", "Measured", "Outcome"], rows)]
     return "\n\n".join(parts) + "\n"
+
+
+def targets(results: Results) -> str:
+    rows = [[v.target, "" if v.value is None else f"{v.value:.3f}", v.outcome] for v in results.verdicts()]
+    return f"\n## Targets\n\n{table(['Target', 'Measured', 'Outcome'], rows)}\n" if rows else ""
 
 
 def _introduction(results: Results) -> list[str]:
@@ -42,7 +44,7 @@ def _introduction(results: Results) -> list[str]:
         "figures delivered every item\nexactly once in every epoch.",
     ]
     if results.scale != 1:
-        parts.append(f"Run at scale {results.scale:g}: the targets are set for scale 1.")
+        parts.append(f"Run at scale {results.scale:g}, which multiplies the number of items.")
     return parts
 
 

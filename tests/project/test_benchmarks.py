@@ -177,7 +177,7 @@ def test_a_saved_result_is_topped_up(bench, tmp_path, capsys):
     capsys.readouterr()
     assert bench(f"--rounds 0 --table {tmp_path}/table.md --chart {tmp_path}/chart.png") == (0, "")
     table = (tmp_path / "table.md").read_text()
-    assert table == capsys.readouterr().out
+    assert capsys.readouterr().out.startswith(f"{table}\n## Targets")
     assert (table.count("| ours | 100 (1.00x) |"), table.count("250 / 300 | 2 |")) == (2, 4)
     with Image.open(tmp_path / "chart.png") as chart:
         assert chart.format == "PNG"
