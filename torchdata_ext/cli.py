@@ -26,6 +26,7 @@ _RUN_OPTIONS = {
     "device": ("DEVICE", "hand batches over on this device"),
     "on_error": ("WHAT", "with --mode auto, skip or replace a sample that raises"),
     "max_errors": ("N", "the most samples that may fail in one epoch"),
+    "concurrency": ("N", "with --mode auto, the samples that each worker loads at once, on threads"),
 }
 
 

@@ -68,6 +68,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         even_ranks: bool = True,
         on_error: Literal["raise", "skip", "replace"] = "raise",
         max_errors: int | None = 100,
+        concurrency: int | None = None,
     ) -> None:
         options = {name: value for name, value in locals().items() if name in OPTIONS}
         is_pipe = isinstance(dataset, torch.utils.data.IterDataPipe)
@@ -170,7 +171,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
     def shutdown(self) -> None:
         """Stop the workers now, instead of when the loader is collected. A later epoch starts new ones."""
         if self.__epochs.engine is not None:
-            self.__epochs.engine.close()
+            self.__epochs.engine.shut_down()
 
     # ---- for Accelerate
 

@@ -27,7 +27,7 @@ from torchdata.dataloader2 import CheckpointableReadingServiceInterface  # noqa:
 
 _STOCK_PREFETCH = 10  # what MultiProcessingReadingService takes for a count that is not given
 _KIND = "MemoryAwareReadingService"
-_KEPT_APART = ("device", "num_shards", "on_error", "max_errors")
+_KEPT_APART = ("device", "num_shards", "on_error", "max_errors", "concurrency")
 _FUNCTIONS = ("worker_init_fn", "worker_reset_fn")
 
 
@@ -66,6 +66,8 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
             depend on neither.
         on_error: ``"skip"`` leaves out a sample whose look-up or map raises, and ``"replace"`` loads another.
         max_errors: The most samples that may fail in one epoch, or None for no limit.
+        concurrency: Samples that each worker loads at once: on threads, or on an event loop for an
+            ``async def`` look-up or map.
     """
 
     _epochs: GraphEpochs | None = None
@@ -100,6 +102,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         num_shards: int | None = None,
         on_error: Literal["raise", "skip", "replace"] = "raise",
         max_errors: int | None = 100,
+        concurrency: int | None = None,
     ) -> None:
         self.num_workers = num_workers
         self.multiprocessing_context = multiprocessing_context
@@ -122,6 +125,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         if device is not None:
             self.device = device
         self._options = {"num_shards": num_shards, "on_error": on_error, "max_errors": max_errors}
+        self._options["concurrency"] = concurrency
         checked = self._settings()
         self.num_workers, self.multiprocessing_context = checked.num_workers, checked.multiprocessing_context
 

@@ -28,6 +28,7 @@ LAYERS = [
     "_state",
     "_rng",
     "_transport",
+    "_calls",
     "_system",
     "_compat",
 ]

@@ -107,6 +107,41 @@ def map_function(mapper: Any) -> Callable[[Any], Any]:
     return detached._apply_fn
 
 
+def function_of_columns(fn: Any) -> Any:
+    """The user's own function, if this is what ``map_function`` gives for a map with an ``input_col``."""
+    mapper: Any = fn.__self__ if inspect.ismethod(fn) else None
+    return mapper.fn if kind(mapper) in ("map", "collate") else None
+
+
+class _Arguments(Exception):
+    """Carries what a mapper has picked from an item's columns out of it, before it changes the item."""
+
+
+def _raise_arguments(*arguments: Any) -> None:
+    raise _Arguments(*arguments)
+
+
+def awaiting_columns(fn: Any) -> Callable[[Any], Any]:
+    """For an ``async def``: the same map, which puts the result into the column and not the coroutine."""
+    if (inner := function_of_columns(fn)) is None:
+        return fn
+
+    def apply(stand_in: Callable[..., Any], item: Any) -> Any:
+        mapper = object.__new__(type(fn.__self__))
+        vars(mapper).update(vars(fn.__self__), fn=stand_in)
+        return mapper._apply_fn(item)
+
+    async def awaited(item: Any) -> Any:
+        try:
+            apply(_raise_arguments, item)
+        except _Arguments as picked:
+            arguments = picked.args
+        result = await inner(*arguments)
+        return apply(lambda *_: result, item)
+
+    return awaited
+
+
 def shards_in_groups(pipe: Any) -> bool:
     """Whether ``apply_sharding`` takes a ``sharding_group``."""
     return len(inspect.signature(pipe.apply_sharding).parameters) >= 3

@@ -57,6 +57,7 @@ class Settings:
     num_shards: int | None = None
     on_error: str = "raise"
     max_errors: int | None = 100
+    concurrency: int | None = None
 
     def __post_init__(self) -> None:
         if self.num_workers is None:
@@ -87,6 +88,8 @@ class Settings:
         choice(self.on_error, "on_error", ["raise", "skip", "replace"])
         if self.max_errors is not None:
             self.max_errors = count(self.max_errors, "max_errors", 0, ", or None for no limit")
+        if self.concurrency is not None:
+            self.concurrency = count(self.concurrency, "concurrency", 1, ", or None to load without threads")
         if self.num_shards is not None:
             self.num_shards = count(self.num_shards, "num_shards", 1, ", or None for one in each worker")
             if self.num_shards > _MOST_SHARDS:
@@ -108,7 +111,7 @@ class Settings:
 
     def for_plans(self) -> dict[str, Any]:
         """The arguments that a planner's ``Request`` takes as they are."""
-        return {name: getattr(self, name) for name in ("on_error", "max_errors", "num_shards")}
+        return {name: getattr(self, name) for name in ("on_error", "max_errors", "num_shards", "concurrency")}
 
     def fixed_prefetch(self) -> int | None:
         depth = self.prefetch_batches

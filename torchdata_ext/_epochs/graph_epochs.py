@@ -249,7 +249,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
 
     def close(self) -> None:
         try:
-            self._end(self.engine.close)
+            self._end(self.engine.shut_down)
         finally:
             if self._ranks is not None and not self.engine.detached:
                 self._ranks.close()

@@ -82,9 +82,11 @@ class SampledPass(LoaderPass):
         self._whole = torch_loader.fetches_whole_batches(loader)
         # A sampler may draw when it ends, so its end is read no further ahead than torch would read it.
         self._end_ahead = torchs_read_ahead(loader)
-        self._ahead = max(
-            self._end_ahead, engine.settings.fixed_prefetch() or _READ_AHEAD * engine.plan.workers
+        plan = engine.plan
+        usual = max(
+            _READ_AHEAD * plan.workers, 2 * plan.batches_for_all_workers + 2 if plan.concurrency else 0
         )
+        self._ahead = max(self._end_ahead, engine.settings.fixed_prefetch() or usual)
         if torch_samplers.ends_unnoticed(torch_compat.index_sampler(loader)):
             self._end_ahead = self._ahead
         self._exhausted = False

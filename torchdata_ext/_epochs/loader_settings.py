@@ -20,6 +20,7 @@ OPTIONS: dict[str, Any] = {  # with their defaults
     "even_ranks": True,
     "on_error": "raise",
     "max_errors": 100,
+    "concurrency": None,
 }
 
 
@@ -58,6 +59,11 @@ def _refuse_what_torch_cannot_do(settings: Settings, persistent: bool) -> None:
         raise ValueError(
             f"on_error={settings.on_error!r} conflicts with mode='torch', which gives torch's batches and "
             "errors. Give one of them."
+        )
+    if settings.concurrency is not None:
+        raise ValueError(
+            f"concurrency={settings.concurrency} conflicts with mode='torch', whose samples draw from the "
+            "global generators one after another. Pass mode='auto'."
         )
     if settings.between_epochs == "prefetch":
         raise ValueError(

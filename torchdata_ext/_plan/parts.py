@@ -18,6 +18,19 @@ class Rank(NamedTuple):
     total: int = 1
 
 
+class Concurrency(NamedTuple):
+    """How many samples one process loads at once, and on what."""
+
+    limit: int
+    on_loop: bool  # a stage is an ``async def``
+    asked: bool  # by the user, who thereby allows threads
+
+    @property
+    def queued(self) -> int:
+        """The calls to keep started, so that the next is at hand when one ends."""
+        return 2 * self.limit
+
+
 @dataclasses.dataclass
 class WorkerSetup:
     """What each worker of a DataLoader's plan does when it starts: ``get_worker_info()`` and ``init_fn``."""

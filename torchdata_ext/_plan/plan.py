@@ -9,7 +9,15 @@ from typing import Any
 
 from torchdata_ext._plan import graph, pipes, sharding
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank, SamplerHead, TorchFetcher
+from torchdata_ext._plan.parts import (
+    Branch,
+    CheapHead,
+    Concurrency,
+    HeadProcess,
+    Rank,
+    SamplerHead,
+    TorchFetcher,
+)
 from torchdata_ext._plan.tail import Tail
 
 Job = Tail | Branch | HeadProcess | TorchFetcher  # what one process is given to run
@@ -34,6 +42,8 @@ class Plan(abc.ABC):
     in_order: bool = True
     survives_errors: bool = False  # a batch's exception does not end the epoch
     num_shards: int | None = None
+    concurrency: Concurrency | None = None
+    overlap: str = ""  # what ``explain()`` says of it
 
     # Each kind sets these from its own fields.
     mode: str = dataclasses.field(init=False)
@@ -80,6 +90,7 @@ class Plan(abc.ABC):
             lines += [f"{place}:", *(f"    {name}" for name in names)] if names else []
         if self.workers and remark:
             lines.append(remark)
+        lines += [self.overlap] * bool(self.overlap)
         lines += [f"Warning: {warning}" for warning in self.warnings]
         return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
 
@@ -97,6 +108,9 @@ class PooledPlan(Plan):
 
     @property
     def batches_for_all_workers(self) -> int:
+        if self.concurrency is not None:
+            each = self.tail.queued_samples / self.tail.batch_size
+            return math.ceil(max(1, self.workers) * (math.ceil(each) if self.tail.whole_because else each))
         tasks = 1 if self.tail.whole_because else math.ceil(self.tail.batch_size / self.tail.grain)
         return math.ceil(self.workers / tasks)
 

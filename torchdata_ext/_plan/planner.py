@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, MapDataPipe
 
 from torchdata_ext._compat import pipes_compat
-from torchdata_ext._plan import graph, indices, pipes, rewrite, sharding, tail
+from torchdata_ext._plan import concurrency, graph, indices, pipes, rewrite, sharding, tail
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank
 from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
@@ -27,6 +27,7 @@ class Request:
     on_error: str = "raise"
     max_errors: int | None = None
     num_shards: int | None = None
+    concurrency: int | None = None
 
     @property
     def resets(self) -> bool:
@@ -101,6 +102,7 @@ def make_plan(original: Pipe, request: Request) -> Plan:
         )
     else:
         plan = _replicas(root, obstacle, request)
+    concurrency.add_to(plan, request.concurrency)
     plan.rank = rank
     plan.caches = any(pipes_compat.kind(pipe) == "cache" for pipe in graph.pipes(original))
     return plan

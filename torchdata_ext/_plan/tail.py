@@ -10,7 +10,7 @@ from torch.utils.data import DataChunk
 from torchdata_ext._compat import pipes_compat, torch_compat
 from torchdata_ext._plan import graph, splitting
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.parts import WorkerSetup
+from torchdata_ext._plan.parts import Concurrency, WorkerSetup
 from torchdata_ext._plan.pipes import GETITEMS_CHUNK, PerItem
 
 _WIDEST_BATCH = 1 << 28
@@ -30,6 +30,8 @@ class Stage(NamedTuple):
 
 class StageError(Exception):
     """Raised from a stage's exception, to say in which stage and on which item that happened."""
+
+    stage = ""
 
 
 @dataclasses.dataclass
@@ -52,6 +54,7 @@ class Tail:
     takes_batches: bool = False  # each item is a list of indices, for a dataset's ``__getitems__``
     on_error: str = "raise"
     spare_items: Any = None  # the sequence that replacements come from; without one, from the same batch
+    concurrency: Concurrency | None = None
 
     @property
     def stride(self) -> int:
@@ -72,6 +75,11 @@ class Tail:
     def grain(self) -> int:
         """Tasks start at multiples of this row."""
         return min(self.batch_size, GETITEMS_CHUNK) if self.item_stages and self.item_stages[0].many else 1
+
+    @property
+    def queued_samples(self) -> int:
+        """How many samples a process must have been given for ``concurrency`` to be reached; else 0."""
+        return self.concurrency.queued * self.grain if self.concurrency else 0
 
     @property
     def only_joins(self) -> bool:
@@ -149,4 +157,6 @@ def apply_stages(stages: list[Stage], value: Any, noun: str, subject: Any) -> An
 
 
 def stage_error(stage: str, noun: str, subject: Any) -> StageError:
-    return StageError(f"in {stage}, on {noun} {describe_item(subject)}")
+    error = StageError(f"in {stage}, on {noun} {describe_item(subject)}")
+    error.stage = stage
+    return error

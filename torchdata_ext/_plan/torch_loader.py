@@ -11,7 +11,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from torchdata_ext._compat import pipes_compat, torch_compat
-from torchdata_ext._plan import graph, pipes, sharding
+from torchdata_ext._plan import concurrency, graph, pipes, sharding
 from torchdata_ext._plan.datasets import Divided, loads_many
 from torchdata_ext._plan.parts import Branch, Rank, SamplerHead, TorchFetcher, WorkerSetup
 from torchdata_ext._plan.pipes import PerItem
@@ -82,6 +82,7 @@ def make_plan(loader: DataLoader, request: Request, base_seed: int) -> Plan:
         if request.mode == "torch"
         else _own_plan(loader, request, base_seed)
     )
+    concurrency.add_to(plan, request.concurrency)
     plan.in_order = isinstance(loader.dataset, IterableDataset) or getattr(loader, "in_order", True)
     plan.survives_errors = True
     return plan

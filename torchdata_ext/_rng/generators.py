@@ -6,6 +6,7 @@ import json
 import random
 import zlib
 from collections.abc import Container, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +27,8 @@ _INT64 = (1 << 63) - 1  # torch draws from a seed's low 32 bits, and a sample ma
 # What ``rng()`` gives: None outside the user's loading code, else a seed, or the generator once it is made.
 RngSource: TypeAlias = int | np.random.Generator | None
 _running: list[RngSource] = [None]
+# Under ``concurrency`` each sample has such a list of its own, in the context of its thread or task.
+_of_context = ContextVar("torchdata_ext.rng", default=_running)
 _torchs = [torch.default_generator]  # and in a worker, those of the devices that it has started
 
 
@@ -35,14 +38,15 @@ def rng() -> np.random.Generator:
     Its draws depend on the loader's seed, the epoch and the sample's position alone, and no two samples of
     an epoch share them. A stream has one such generator for each worker and epoch.
     """
-    found = _running[0]
+    running = _of_context.get()
+    found = running[0]
     if found is None:
         raise RuntimeError(
             "torchdata_ext.rng() was called outside a sample. Call it in a dataset's __getitem__ or "
             "__iter__, a map or a collate function, while a torchdata_ext loader runs that code."
         )
     if isinstance(found, int):
-        found = _running[0] = np.random.default_rng(found)
+        found = running[0] = np.random.default_rng(found)
     return found
 
 
@@ -69,8 +73,14 @@ def reseed(generator: AnyGenerator, seed: int) -> None:
 
 def seed_rng(source: RngSource) -> RngSource:
     """Set what ``rng()`` draws from, and return what it drew from before."""
-    before, _running[0] = _running[0], source
+    running = _of_context.get()
+    before, running[0] = running[0], source
     return before
+
+
+def seed_rng_of_context(seed: int) -> None:
+    """Give ``rng()`` a seed for this context alone, and for the tasks that are started from it."""
+    _of_context.set([seed])
 
 
 def seed_globals(seed: int) -> None:

@@ -75,11 +75,13 @@ class Hooks:
         records = ((obj, set_epoch_calls.find(obj)) for obj in self.countable)
         return [obj for obj, r in records if (r.history.token in orders.counted if r else not orders.callers)]
 
+    def to_release(self) -> list[Any]:
+        chosen = self.releasable if self._policy is None else self._scan.hooked if self._policy else []
+        return [obj for obj in chosen if has_hook(obj, "release")]
+
     def release(self) -> None:
-        released = self.releasable if self._policy is None else self._scan.hooked if self._policy else []
-        for obj in released:
-            if has_hook(obj, "release"):
-                obj.release()
+        for obj in self.to_release():
+            obj.release()
 
     def own_generators(self, orders: HookOrders) -> set[int]:
         """The ids of the generators that a stream or the caller's ``set_epoch`` decides, not the loader."""

@@ -1,7 +1,8 @@
 """Looks items up in a map-style dataset, through torch's subsets and concatenations."""
 
 import bisect
-from collections.abc import Callable
+import inspect
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
@@ -51,7 +52,7 @@ def _holds_a_list(dataset: Any) -> bool:
     return type(dataset) in _LISTS
 
 
-def _load_many(dataset: Any, indices: list[Any]) -> list[Any]:
+def _load_many(dataset: Any, indices: list[Any]) -> Any:
     if type(dataset) in _LISTS:
         return [copied(dataset[index], share_maps=True) for index in indices]
     if is_plain(dataset, Subset):
@@ -60,7 +61,19 @@ def _load_many(dataset: Any, indices: list[Any]) -> list[Any]:
         return _load_from_parts(dataset, indices)
     if not callable(getattr(dataset, "__getitems__", None)):
         return [dataset[index] for index in indices]
-    items = dataset.__getitems__(indices)
+    items: Any = dataset.__getitems__(indices)
+    return (
+        _when_loaded(items, dataset, indices)
+        if inspect.iscoroutine(items)
+        else _checked(items, dataset, indices)
+    )
+
+
+async def _when_loaded(items: Awaitable[Any], dataset: Any, indices: list[Any]) -> list[Any]:
+    return _checked(await items, dataset, indices)
+
+
+def _checked(items: Any, dataset: Any, indices: list[Any]) -> list[Any]:
     if not isinstance(items, list) or len(items) != len(indices):
         raise TypeError(
             f"{type(dataset).__name__}.__getitems__ must return a list of one sample for each index. If it "
@@ -69,15 +82,25 @@ def _load_many(dataset: Any, indices: list[Any]) -> list[Any]:
     return items
 
 
-def _load_from_parts(dataset: ConcatDataset, indices: list[Any]) -> list[Any]:
+def _load_from_parts(dataset: ConcatDataset, indices: list[Any]) -> Any:
     wanted: dict[int, dict[int, int]] = {}
     for row, index in enumerate(indices):
         part, inner = _locate(dataset, index)
         wanted.setdefault(part, {})[row] = inner
-    found: dict[int, Any] = {}
-    for part, rows in wanted.items():
-        found.update(zip(rows, _load_many(dataset.datasets[part], list(rows.values())), strict=True))
-    return [found[row] for row in range(len(indices))]
+    loaded = [_load_many(dataset.datasets[part], list(rows.values())) for part, rows in wanted.items()]
+    rows = [row for of_part in wanted.values() for row in of_part]
+    return (
+        _when_all_loaded(rows, loaded) if any(map(inspect.iscoroutine, loaded)) else _in_order(rows, loaded)
+    )
+
+
+async def _when_all_loaded(rows: list[int], loaded: list[Any]) -> list[Any]:
+    return _in_order(rows, [await part if inspect.iscoroutine(part) else part for part in loaded])
+
+
+def _in_order(rows: list[int], loaded: list[Any]) -> list[Any]:
+    found = dict(zip(rows, (sample for part in loaded for sample in part), strict=True))
+    return [found[row] for row in range(len(rows))]
 
 
 class Indexed(Held, Derived, DrawsNothing):

@@ -78,6 +78,21 @@ class SampleRandomness:
         """The seed of the sample at this position."""
         return seeding.mix(self._sample_stream, self._first + position * self._ranks)
 
+    def seed_of_chunk(self, position: int) -> int:
+        """The seed of the call of ``__getitems__`` that starts at this position."""
+        return seeding.mix(~self._sample_stream, self._first + position * self._ranks)
+
+    def seed_running(self, seed: int) -> None:
+        """Seed what one of several running samples has to itself: ``rng()``, and OpenCV on its thread."""
+        generators.seed_rng_of_context(seed)
+        if self._seed_opencv is not None:
+            self._seed_opencv(seed >> 33)
+
+    def seed_shared(self, worker: int) -> None:
+        """Seed what a worker's running samples share, so that at least workers and epochs differ."""
+        seed = self._seed_globals(~self._batch_stream, worker)
+        self._seed(OwnedGenerators([*self._by_id.values()]), seed)
+
     def seed_owned(self, index: Any, seed: int) -> None:
         """Seed a sample's other generators: of a concatenation's, only those of the part with this index."""
         if self._dataset is None:

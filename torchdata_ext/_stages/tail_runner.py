@@ -166,7 +166,7 @@ class TailRunner:
                 if self._rescue is None:
                     raise
                 values = None
-            yield from (_fetched_alone(many[0], item) for item in chunk) if values is None else values
+            yield from [_fetched_alone(many[0], item) for item in chunk] if values is None else values
 
     def join(self, samples: list[Any], index: int) -> Any:
         """Make batch number ``index`` of its samples."""

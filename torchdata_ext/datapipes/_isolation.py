@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from torchdata_ext._calls.pool import CallPool, running_pool
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.object_scan import NotUserData, UserObjectScan
 from torchdata_ext._rng import generators, seeding
@@ -37,6 +39,8 @@ class Isolation(NotUserData):
         return contextlib.nullcontext() if self._draws_in_threads is False else read_ahead.turn()
 
     def call(self, fn: Callable[[Any], Any], item: Any, seed: int) -> Any:
+        if (pool := running_pool()) is not None:
+            return self._call_beside_others(pool, fn, item, seed)
         # Swapping the generators in the background could rewind the main thread's draws. There the first
         # call shows whether it is needed at all.
         background = threading.current_thread() is not threading.main_thread()
@@ -55,6 +59,15 @@ class Isolation(NotUserData):
             return result
         finally:
             saved.restore()
+
+    def _call_beside_others(self, pool: CallPool, fn: Callable[[Any], Any], item: Any, seed: int) -> Any:
+        """Under ``concurrency`` other samples share the generators, so only ``rng()`` can be isolated."""
+        outer = generators.seed_rng(seeding.mix(seed, self._salt))
+        try:
+            result = fn(item)
+            return pool.wait_for(result) if inspect.iscoroutine(result) else result
+        finally:
+            generators.seed_rng(outer)
 
     def _seed(self, seed: int, owned: list[Any]) -> None:
         generators.seed_globals(seed)

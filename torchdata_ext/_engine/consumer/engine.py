@@ -8,7 +8,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from torchdata_ext._calls.event_loop import LoopLease
 from torchdata_ext._compat.torch_compat import Accelerator
+from torchdata_ext._engine.consumer.concurrent_inline import ConcurrentInlineRunner
 from torchdata_ext._engine.consumer.guess import Guess
 from torchdata_ext._engine.consumer.inline import InlineRunner
 from torchdata_ext._engine.consumer.parallel import ParallelRunner
@@ -68,6 +70,11 @@ class Engine(NotUserData):
         self.plan, self.settings = plan, settings
         policy = False if isinstance(plan, TorchPlan) else settings.hooks
         self._hook_policy = HookPolicy([*plan.roots(), *self._caller_roots], policy)
+        self._hold_loop()
+
+    def _hold_loop(self) -> None:
+        """A loader's next engine is made before its last is dropped, so all its epochs share one loop."""
+        self._lease = LoopLease.take() if self.plan.concurrency and not self.plan.workers else None
 
     def with_hooks(self, epoch: Epoch) -> Epoch:
         """Decide which hooks the epoch calls."""
@@ -156,8 +163,11 @@ class Engine(NotUserData):
             given = self.plan, self.settings, self._deferred, device
             if self.plan.workers:
                 self._runner = ParallelRunner(*given, self._experience(), uploader)
+            elif isinstance(self.plan, PooledPlan) and self.plan.concurrency:
+                self._runner = ConcurrentInlineRunner(self.plan, *given[1:])
             else:
                 self._runner = InlineRunner(*given)
+            self._hold_loop()
         self._runner.begin(start)
         self._deferred.flush()
 
@@ -241,6 +251,13 @@ class Engine(NotUserData):
         finally:
             self._close_runner()
 
+    def shut_down(self) -> None:
+        """As ``close``, for a loader whose user has asked for it. The event loop goes too."""
+        try:
+            self.close()
+        finally:
+            self._lease = None
+
     def _close_runner(self) -> None:
         runner, self._runner, self._guess = self._runner, None, None
         if runner is not None:
@@ -263,7 +280,7 @@ class Engine(NotUserData):
 
     def describe_limits(self) -> str:
         """The lines of ``explain()`` that follow the plan."""
-        if not self.plan.workers:
+        if not (self.plan.workers or (self.plan.concurrency and isinstance(self.plan, PooledPlan))):
             return ""
         settings, depth = self.settings, self.settings.fixed_prefetch()
         batches = f"{depth} batches" if depth else "the fewest batches that keep the consumer fed"

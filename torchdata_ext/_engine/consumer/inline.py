@@ -36,6 +36,8 @@ _END: Any = object()
 class InlineRunner(Runner):
     """Runs a plan on the consumer's thread, with generators of its own that it swaps in for each step."""
 
+    _tail_runner: type[TailRunner] = TailRunner
+
     def __init__(
         self, plan: Plan, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
     ) -> None:
@@ -43,7 +45,7 @@ class InlineRunner(Runner):
         source = plan.replica if isinstance(plan, ReplicaPlan) else plan.head_branch
         with PrivateRandomState(0):
             self._source = BranchRunner(source or Branch(pipes.Elements((), False)))
-        self._tail = TailRunner(plan.tail) if isinstance(plan, PooledPlan) else None
+        self._tail = self._tail_runner(plan.tail) if isinstance(plan, PooledPlan) else None
         self._source_draws = PrivateRandomState(0, self._source.generators)
         self._tail_draws = PrivateRandomState(0)
         self._runs_user_code = isinstance(plan, ReplicaPlan) or isinstance(plan.head, HeadProcess)

@@ -167,7 +167,7 @@ class Supervisor:
             verdict = "It cannot start."
         elif obstacle := scheduler.cannot_replace:
             verdict = obstacle
-        elif position != status.NOWHERE and place in self._deadly:
+        elif position != status.NOWHERE and place in self._deadly and not self._plan.concurrency:
             verdict = "The same item has now killed two workers."
         elif self._deaths > most:
             verdict = f"That is death {self._deaths} of this epoch, and max_restarts={most}."

@@ -3,6 +3,7 @@
 import re
 import signal
 
+from torchdata_ext._calls import threads
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.worker import loop
 from torchdata_ext._system.sizes import format_size
@@ -10,6 +11,8 @@ from torchdata_ext._system.sizes import format_size
 # Below the worker's loop, a forked process still has the frames that its parent had.
 _LOOP_FILE = re.escape(loop.__name__.replace(".", "/") + ".py")
 _FROM_THE_LOOP_DOWN = re.compile(rf'(?m)^  File ".*{_LOOP_FILE}".*\n(?:  .*\n?)*')
+_THREADS_FILE = re.escape(threads.__name__.replace(".", "/") + ".py")
+_IDLE_THREAD = re.compile(rf'(?m)^Thread .*\n  File ".*{_THREADS_FILE}".*\n(?:  .*\n?)*\n?')
 
 
 def how(code: int | None) -> str:
@@ -45,5 +48,5 @@ def advice(worker: WorkerHandle, code: int | None) -> str:
 
 
 def stack(worker: WorkerHandle) -> str:
-    text = _FROM_THE_LOOP_DOWN.sub("", worker.status.stack()).strip()
+    text = _IDLE_THREAD.sub("", _FROM_THE_LOOP_DOWN.sub("", worker.status.stack())).strip()
     return text and f"Its stack:\n{text}"

@@ -98,6 +98,10 @@ class PooledScheduler(Scheduler[PooledBatch]):
         queued = min(map(len, self._tasks))
         return self._sizer.task_s * queued / 3 if queued >= _DEEP_QUEUE else 0.0
 
+    @property
+    def _deepest_queue(self) -> int:
+        return max(DEEPEST_QUEUE, self._sizer.depth)
+
     def _exhausted(self) -> bool:
         return self._fed_out
 
@@ -159,7 +163,7 @@ class PooledScheduler(Scheduler[PooledBatch]):
             return False
         if self._tail.in_turn:
             worker = self.context.workers[batch.index % len(self._tasks)]
-            if not worker.available or self._queued(worker) >= DEEPEST_QUEUE:
+            if not worker.available or self._queued(worker) >= self._deepest_queue:
                 return False
         if not (self._load(batch, worker) if batch.todo else self._finish(batch, worker)):
             return False
@@ -190,6 +194,10 @@ class PooledScheduler(Scheduler[PooledBatch]):
             wanted = 0 if fits else shm.whole_pages(held) * math.ceil(left / len(span))
             promise = 0 if needs_no_finish or batch.promised else 2 * output
             reserved = held if len(span) > 1 or held < COPY_BELOW_BYTES else 0
+        if tail.concurrency and layout:  # a sample that is early waits in the heap for its turn to be written
+            reserved += rows.layout(layout).row_bytes * len(span)
+        elif tail.concurrency:
+            reserved = max(reserved, held)
         if wanted < COPY_BELOW_BYTES:
             reserved += wanted
         if not self._admit_with_rows(batch, layout, wanted, reserved + promise):
@@ -361,7 +369,7 @@ class PooledScheduler(Scheduler[PooledBatch]):
 
     def _recall_from_stragglers(self) -> None:
         """Take back the tasks that are queued behind a slow sample."""
-        if self._tail.in_turn or len(self._tasks) < 2:
+        if self._tail.in_turn or self._tail.concurrency or len(self._tasks) < 2:
             return
         for worker in self._stragglers.find(self.context.workers, self._tasks, self._now, self._sizer.task_s):
             first, *queued = queue = self._tasks[worker.slot]
@@ -405,6 +413,7 @@ class PooledScheduler(Scheduler[PooledBatch]):
         if batch is None:
             return f"loading {where}"
         more = f" or one of the {self._tail.grain - 1} after it" if self._tail.grain > 1 else ""
+        more += ", with others in flight" if self._tail.concurrency else ""
         return f"loading item {describe_item(items.unbox(batch.items[row]))} ({where}){more}"
 
     def give_up(self, worker: Worker, position: int, error: Exception) -> None:

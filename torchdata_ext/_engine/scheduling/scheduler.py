@@ -82,6 +82,11 @@ class Scheduler(TaskSource, Generic[_Batch]):
         """For how long replies can go unread without any worker running out of tasks."""
         return 0.0
 
+    @property
+    def _deepest_queue(self) -> int:
+        """The most tasks that one worker may have."""
+        return DEEPEST_QUEUE
+
     # ---- events
 
     @property
@@ -199,7 +204,7 @@ class Scheduler(TaskSource, Generic[_Batch]):
         """What a task may produce: what it was charged for, and its share of the bytes that are free."""
         if self._urgent(batch):
             return None
-        return expected + max(0, self.budget.free) // (self.context.plan.workers * DEEPEST_QUEUE)
+        return expected + max(0, self.budget.free) // (self.context.plan.workers * self._deepest_queue)
 
     def _charge(self, batch: _Batch, nbytes: int) -> None:
         batch.charge += nbytes

@@ -31,7 +31,7 @@ class TaskSizer:
         self.tail, self._workers = tail, workers
         # A timeout must come after every batch before the one that hangs, and a bundle would hold some back.
         regular = not tail.sizes_vary and tail.batch_size % tail.grain == 0
-        self._can_bundle = tail.only_joins and regular and not timed
+        self._can_bundle = tail.only_joins and regular and not timed and not tail.concurrency
         self._slowest_s = 1e-7
         self._layout: bytes | None = None
         self._unconfirmed = -1  # samples that must still agree before the layout is used; -1 before the first
@@ -67,12 +67,19 @@ class TaskSizer:
 
     def chunk(self, size: int, prefetch_depth: int, loose: bool) -> int:
         """How many samples of a batch of ``size`` the next task gets."""
+        if self.tail.concurrency is None:
+            return self._chunk(size, prefetch_depth, loose)
+        count = self._chunk(size, prefetch_depth, loose, self.tail.concurrency.limit * self.tail.grain)
+        self.depth = math.ceil(self.tail.queued_samples / min(count, size)) + 1
+        return count
+
+    def _chunk(self, size: int, prefetch_depth: int, loose: bool, at_once: int = 0) -> int:
         grain = self.tail.grain
         if self.indivisible or self.seconds is None:
-            return size if self.indivisible else grain
+            return size if self.indivisible else max(grain, at_once)
         seconds = max(self.seconds, 1e-7)
         shared = max(prefetch_depth * size / (2 * self._workers), _SHORTEST_TASK_S / seconds)
-        most = min(max(_TASK_S / seconds, _LONGEST_TASK_S / self._slowest_s), shared)
+        most = max(at_once, min(max(_TASK_S / seconds, _LONGEST_TASK_S / self._slowest_s), shared))
         if loose:
             most = min(most, _LOOSE_TASK_BYTES / max(1, self.loose.value or 0))
         even = math.ceil(size / math.ceil(size / max(1, int(most))))

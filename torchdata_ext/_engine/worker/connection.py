@@ -1,5 +1,6 @@
 """A worker's end of its channel."""
 
+import select
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +32,18 @@ class WorkerConnection:
         if not self._messages:
             self._await(self._messages.__len__)
         return self._messages.popleft()
+
+    def coming(self, wake: int, seconds: float) -> list[object]:
+        """Those that ``receive`` will give. Only for a worker in which no other thread reads."""
+        channel, poller = self._channel, select.poll()
+        poller.register(channel.socket, select.POLLIN)
+        poller.register(wake, select.POLLIN)
+        events = poller.poll(0 if channel.inbox else 1000 * seconds)
+        if any(descriptor != wake for descriptor, _ in events) and not channel.read():
+            raise EOFError
+        while channel.inbox:
+            self._sort(channel.inbox.popleft())
+        return [message for message, _ in self._messages]
 
     def begin_epoch(self) -> None:
         with self._changed:

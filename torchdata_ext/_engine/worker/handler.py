@@ -1,9 +1,10 @@
 """The interface between a worker's loop and the handler that does one plan's tasks."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
+from torchdata_ext._calls.pool import CallPool
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import Unsendable, unsendable
@@ -36,6 +37,8 @@ class Host(Protocol):
 
     def dispatched(self) -> Iterator[Any]: ...
 
+    def coming(self, wake: int, seconds: float) -> Iterable[object]: ...
+
 
 class TaskHandler(abc.ABC, Generic[_Task, _Start]):
     """Does the tasks of one kind of plan. A worker's loop owns one for its whole life."""
@@ -57,6 +60,14 @@ class TaskHandler(abc.ABC, Generic[_Task, _Start]):
 
     def close(self) -> None:
         """Let an unfinished stream's ``finally`` clauses run."""
+
+
+def await_calls(pool: CallPool, page: status.StatusPage) -> None:
+    """Stop an epoch's threads and tasks. Meanwhile the worker counts as loading, so it may be killed."""
+    pool.stop()
+    phase, page.phase = page.phase, status.WORKING
+    pool.join(None)
+    page.phase = phase
 
 
 def pack(value: Any, stage: str, shown: Any) -> codec.Packed:

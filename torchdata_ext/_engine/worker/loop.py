@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torchdata_ext._compat import multiprocessing_compat
@@ -15,6 +15,7 @@ from torchdata_ext._engine import job_pickling, status
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import ExceptionWrapper
 from torchdata_ext._engine.worker import worker_signals
+from torchdata_ext._engine.worker.concurrent_handler import ConcurrentHandler
 from torchdata_ext._engine.worker.connection import WorkerConnection
 from torchdata_ext._engine.worker.handler import Cancelled, Host, TaskHandler
 from torchdata_ext._engine.worker.pooled_handler import PooledHandler
@@ -124,6 +125,13 @@ class WorkerLoop:
     def dispatched(self) -> Iterator[Any]:
         return self._connection.dispatched()
 
+    def coming(self, wake: int, seconds: float) -> Iterable[object]:
+        """The messages after the present one. It waits this long for one more, or for ``wake`` to be read."""
+        try:
+            return self._connection.coming(wake, seconds)
+        except EOFError:
+            raise Cancelled from None
+
     def serve(self) -> None:
         self.page.phase = status.IDLE
         self._connection.send(m.Ready(self._stats.memory()))
@@ -204,4 +212,6 @@ def handler_for(job: Job, host: Host, setup: m.Setup) -> TaskHandler:
     if isinstance(job, TorchFetcher):
         return TorchHandler(host, job, setup)
     generators.seed_devices_too()
+    if isinstance(job, Tail) and job.concurrency:
+        return ConcurrentHandler(host, job, setup)
     return PooledHandler(host, job, setup) if isinstance(job, Tail) else StreamHandler(host, job, setup)

@@ -38,8 +38,8 @@ def _no_rows(row: int, sample: Any) -> None:
 class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
     """Runs a tail on whichever items it is sent, and holds nothing between tasks."""
 
-    def __init__(self, host: Host, tail: Tail, setup: m.Setup) -> None:
-        self._host, self._tail, self._runner = host, tail, TailRunner(tail, setup.slot)
+    def __init__(self, host: Host, tail: Tail, setup: m.Setup, runner: TailRunner | None = None) -> None:
+        self._host, self._tail, self._runner = host, tail, runner or TailRunner(tail, setup.slot)
         self.meter, self.state = self._runner.meter, StateWatch(tail.roots()) if tail.in_turn else None
         self._halted = -1  # the revision of the task that went over its allowance
         # The generators that loading has made, or None until they have been looked for after the first task.
@@ -68,8 +68,13 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
     def run(self, task: m.Load | m.LoadSeveral | m.Finish) -> Answer:
         return self._load_several(task) if isinstance(task, m.LoadSeveral) else self._attempt(task)
 
+    def _declines(self, task: m.Load | m.Finish) -> bool:
+        return bool(self._host.page.recalled) or (
+            task.allowance is not None and task.revision <= self._halted
+        )
+
     def _attempt(self, task: m.Load | m.Finish, samples: Iterator[Any] | None = None) -> Answer:
-        if self._host.page.recalled or (task.allowance is not None and task.revision <= self._halted):
+        if self._declines(task):
             return m.Declined(), []
         try:
             result, files = self._load(task, samples) if isinstance(task, m.Load) else self._finish(task)

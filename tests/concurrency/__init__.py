@@ -1,0 +1,1 @@
+"""Several samples in flight in one process: on threads, and on an event loop."""

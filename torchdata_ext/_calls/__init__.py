@@ -1,0 +1,1 @@
+"""Many calls at once, on threads or on an event loop. It knows nothing of loaders."""

@@ -1,0 +1,282 @@
+"""Runs up to a number of jobs at once, in the order in which they were started.
+
+A job is a coroutine, so that it is written once for both ways of running. On an event loop it is a task. On
+a thread it is run to its end in one step, since ``call`` and ``resolve`` then block instead of suspending.
+
+One thread, the owner, starts jobs and takes their results. It shares no lock with the jobs, so Ctrl-C cannot
+leave one held, and ``stop`` may be called from anywhere, also by the garbage collector.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import contextvars
+import functools
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from torchdata_ext._calls.event_loop import LoopLease
+from torchdata_ext._calls.threads import Threads
+
+Job = Callable[[], Coroutine[Any, Any, Any]]
+
+NAP_S = 0.25  # the longest sleep, since a signal that another thread has caught does not wake the owner
+_EXIT_S = 1.0
+
+_pools: weakref.WeakSet[CallPool] = weakref.WeakSet()
+_pool: contextvars.ContextVar[CallPool | None] = contextvars.ContextVar("torchdata_ext pool", default=None)
+
+
+class Call:
+    """One job and, once it is done, what it has returned or raised. Whoever has started it owns it."""
+
+    __slots__ = "_outcome", "context", "done", "job"
+
+    def __init__(self, job: Callable[[], Any]) -> None:
+        self.job: Callable[[], Any] | None = job
+        self.context, self.done = contextvars.copy_context(), False
+        self._outcome: list[tuple[Any, BaseException | None]] = []
+
+    def drop(self) -> None:
+        """Do not run it, if it has not begun."""
+        self.job = None
+
+    def finish(self, result: Any, error: BaseException | None = None) -> None:
+        self._outcome.append((result, error))
+        self.done = True
+
+    def take(self) -> Any:
+        """Frames in an error's traceback hold this object, so it gives its outcome away."""
+        result, error = self._outcome.pop()
+        try:
+            if error is not None:
+                raise error
+        finally:
+            del error
+        return result
+
+
+def running_pool() -> CallPool | None:
+    """The pool whose job this code runs in, if any."""
+    return _pool.get()
+
+
+class CallPool:
+    """The threads or tasks of one epoch, in one process."""
+
+    def __init__(self, limit: int, on_loop: bool, wake: Callable[[], object] | None = None) -> None:
+        """``wake`` ends a sleep of the owner's own. Without it, the owner sleeps in ``nap``."""
+        self.on_loop, self.stopped, self.cpu_s = on_loop, False, 0.0
+        self.tally = threading.Lock()  # for sums that the jobs add to
+        self._free_places, self._pid = limit, os.getpid()  # on the loop
+        # On a loop, a job may block one thread while it waits for a call on another.
+        self._threads = Threads(2 * limit if on_loop else limit)
+        self._lease: LoopLease | None = LoopLease.take()
+        self._loop, self._has_entered = self._lease.loop, False
+        self._waiting: deque[Call] = deque()  # for their turn on the loop
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._running: set[Call] = set()
+        self._news: SimpleQueue[None] = SimpleQueue()
+        self._wake = wake or functools.partial(self._news.put, None)
+        self._awaited: Call | None = None
+        _pools.add(self)
+
+    # ---- the owner's side
+
+    def start(self, jobs: Iterable[Job]) -> deque[Call]:
+        self._check()
+        calls = deque(map(Call, jobs))
+        if self.on_loop:
+            self._enter_loop()
+            self._waiting.extend(calls)
+            self._loop.soon(self._start_tasks)
+        else:
+            for call in calls:
+                self._threads.submit(functools.partial(call.context.run, self._run_on_thread, call))
+        return calls
+
+    def result(self, call: Call, sleep: Callable[[], None]) -> Any:
+        """Call ``sleep`` until the job is done. It must return at ``wake``, and after ``NAP_S`` at most."""
+        self._awaited = call
+        while not call.done:
+            self._check()
+            sleep()
+        self._awaited = None
+        return call.take()
+
+    def nap(self, seconds: float = NAP_S) -> None:
+        with contextlib.suppress(Empty):
+            self._news.get(timeout=min(seconds, NAP_S))
+
+    def _check(self) -> None:
+        if self._pid != os.getpid():
+            raise RuntimeError(
+                "This iterator's threads stayed behind in a fork. Call iter() in this process."
+            )
+        if self.stopped:
+            raise RuntimeError("This epoch was ended early. Call iter(loader) for a new one.")
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
+
+    def stop(self) -> None:
+        """Begin no more jobs, and cancel the coroutines. A call on a thread cannot be cancelled."""
+        was_stopped, self.stopped = self.stopped, True
+        if was_stopped or self._pid != os.getpid():
+            return
+        self._waiting.clear()
+        self._threads.stop()
+        if self._has_entered:
+            self._loop.soon(self._cancel_tasks)
+            self._loop.leave(self)
+        self._lease = None
+
+    def join(self, seconds: float | None) -> bool:
+        """After ``stop``, wait for the threads and tasks. Say whether the jobs have all ended."""
+        if self._pid != os.getpid():
+            return True
+        deadline = None if seconds is None else time.monotonic() + seconds
+
+        def left_s() -> float:
+            return threading.TIMEOUT_MAX if deadline is None else max(0.0, deadline - time.monotonic())
+
+        self._threads.join(deadline)
+        while self._tasks and left_s():
+            self.nap(left_s())
+        self._loop.join(left_s())
+        return not self.busy
+
+    # ---- for jobs
+
+    async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The result of a function that may block. It runs on a thread."""
+        if not self.on_loop:
+            return function(*arguments)
+        call, done = Call(functools.partial(function, *arguments)), asyncio.Event()
+        self._threads.submit(functools.partial(call.context.run, self._help_loop, call, done))
+        await done.wait()
+        return call.take()
+
+    async def resolve(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """The result of the user's coroutine. It runs on the loop."""
+        return await coroutine if self.on_loop else self.wait_for(coroutine)
+
+    def block_on(self, job: Coroutine[Any, Any, Any]) -> Any:
+        """Run a part of a job, from a function that the job has given to ``call``."""
+        if self.on_loop:
+            return self.wait_for(job)
+        try:
+            job.send(None)
+        except StopIteration as finished:
+            return finished.value
+
+    def wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """As ``resolve``, for a function that runs on a thread."""
+        call, done = Call(lambda: coroutine), threading.Event()
+        try:
+            if self._loop.is_this_thread:
+                raise RuntimeError("A coroutine cannot be awaited here without threads. Pass concurrency.")
+            if self.stopped:
+                raise asyncio.CancelledError
+            self._loop.enter(call)
+            self._enter_loop()
+            self._loop.soon(self._start_task, call, done.set)
+            done.wait()
+        finally:
+            self._loop.leave(call)
+            coroutine.close()  # so that one which never began causes no warning
+        if not call.done:
+            raise asyncio.CancelledError
+        return call.take()
+
+    # ---- on the threads
+
+    def _run_on_thread(self, call: Call) -> None:
+        started = time.thread_time()
+        self.block_on(self._run(call))
+        with self.tally:
+            self.cpu_s += time.thread_time() - started
+
+    def _help_loop(self, call: Call, done: asyncio.Event) -> None:
+        self._running.add(call)
+        try:
+            if not self.stopped and call.job is not None:
+                call.finish(call.job())
+        except BaseException as error:
+            call.finish(None, error)
+        self._running.discard(call)
+        with contextlib.suppress(RuntimeError):  # the loop was closed meanwhile
+            if not self.stopped:
+                self._loop.soon(done.set)
+
+    async def _run(self, call: Call) -> None:
+        job, call.job = call.job, None
+        self._running.add(call)
+        try:
+            if job is not None and not self.stopped:
+                _pool.set(self)
+                call.finish(await job())
+        except BaseException as error:
+            if not self.stopped:
+                call.finish(None, error)
+        self._running.discard(call)
+        if call is self._awaited:
+            self._wake()
+
+    # ---- on the loop
+
+    def _enter_loop(self) -> None:
+        if not self._has_entered:
+            self._has_entered = True
+            self._loop.enter(self)
+            if self.stopped:  # meanwhile, on another thread
+                self._loop.leave(self)
+
+    def _start_tasks(self) -> None:
+        with contextlib.suppress(IndexError):
+            while self._free_places and not self.stopped:
+                call = self._waiting.popleft()
+                self._free_places -= 1
+                call.context.run(self._start_task, call, self._free_place)
+
+    def _free_place(self) -> None:
+        self._free_places += 1
+        self._start_tasks()
+
+    def _start_task(self, call: Call, then: Callable[[], None]) -> None:
+        def finished(task: asyncio.Task[None]) -> None:
+            if not (call.done or self.stopped):  # the user's code has cancelled it before it began
+                call.finish(None, asyncio.CancelledError())
+            self._loop.leave(task)
+            self._tasks.discard(task)
+            then()
+            if self.stopped:
+                self._news.put(None)
+
+        task = asyncio.get_running_loop().create_task(self._run(call))
+        self._loop.enter(task)
+        self._tasks.add(task)
+        task.add_done_callback(finished)
+
+    def _cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Stop the threads, because one that is inside torch when the interpreter ends aborts the process."""
+    pools, deadline = list(_pools), time.monotonic() + _EXIT_S
+    for pool in pools:
+        pool.stop()
+    for pool in pools:
+        pool.join(max(0.0, deadline - time.monotonic()))
