@@ -4,6 +4,8 @@ import warnings
 
 # torchdata's banner would be printed by every run.
 warnings.filterwarnings("ignore", r"(?s).*modules are deprecated", module="torchdata")
+# The jpeg workload draws from `random` on threads too, so that every loader runs the same code.
+warnings.filterwarnings("ignore", "Loading has drawn from")
 
 
 def allow_more_workers_than_cores() -> None:

@@ -138,6 +138,13 @@ class Workload:
         return {name: getattr(self, name) for name in names}
 
 
+class AsyncWorkload(Workload):
+    """One whose `load` is an `async def`."""
+
+    async def __getitem__(self, index: int) -> Sample:
+        return await self.load(index)
+
+
 WORKLOADS = {
     "images": Workload(_image, items=8192, batch_size=64, workers=2, step_s=0, epochs=2),
     "jpeg": Workload(_jpeg, items=2048, batch_size=64, workers=2, step_s=0, epochs=2, needs_photo=True),

@@ -31,7 +31,7 @@ def build(workload: Workload) -> Loader:
     if "threads" in setting:
         source, reading = (
             _Repeated(replace(workload, workers=1)),
-            (workers, DEEP * workers * workload.batch_size),
+            (workers, DEEP * workers * (1 if "samples" in setting else workload.batch_size)),
         )
     else:
         source, reading = _Repeated(workload), (0, 0)

@@ -10,7 +10,7 @@ from typing import Any
 from spdl.pipeline import PipelineBuilder
 
 from benchmarks.loaders import DEEP, Loader
-from benchmarks.loaders._stream import index_batches, load_batch
+from benchmarks.loaders._stream import index_batches, load_batch, stack
 from benchmarks.workloads import Workload
 
 
@@ -31,8 +31,24 @@ class _Running:
         return iter(self._pipeline)
 
 
+def _by_sample(workload: Workload) -> Loader:
+    """For samples that wait: each is a call of its own, on a thread or as a coroutine."""
+    return _Running(
+        PipelineBuilder()
+        .add_source(_Sampler(workload), continuous=True)
+        .disaggregate()
+        .pipe(workload.load, concurrency=workload.workers, output_order="input")
+        .aggregate(workload.batch_size)
+        .pipe(stack)
+        .add_sink(3)
+        .build(num_threads=workload.workers + 1, use_thread_output_queue=True)
+    )
+
+
 def build(workload: Workload) -> Loader:
     setting, load = workload.peer_settings.get("spdl", ""), functools.partial(load_batch, workload)
+    if "samples" in setting:
+        return _by_sample(workload)
     executor = None
     if "processes" in setting:
         executor = ProcessPoolExecutor(workload.workers, multiprocessing.get_context("fork"))

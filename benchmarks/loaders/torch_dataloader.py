@@ -28,7 +28,7 @@ def arguments(workload: Workload) -> dict[str, Any]:
         "batch_size": workload.batch_size,
         "num_workers": workload.workers,
         "collate_fn": workload.collate,
-        "persistent_workers": True,
+        "persistent_workers": bool(workload.workers),
     }
 
 
