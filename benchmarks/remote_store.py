@@ -6,6 +6,7 @@ Run as a program, this is that server. It prints its port, and ends when its sta
 import asyncio
 import contextlib
 import http.client
+import os
 import subprocess
 import sys
 import threading
@@ -80,6 +81,7 @@ async def _serve() -> None:
     listening = await asyncio.start_server(_answer, _HOST, 0, backlog=1024)
     print(listening.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)
+    os._exit(0)  # cancelling the connections that are still open would print an error for each
 
 
 if __name__ == "__main__":
