@@ -3,8 +3,8 @@
 A job is a coroutine, so that it is written once for both ways of running. On an event loop it is a task. On
 a thread it is run to its end in one step, since ``call`` and ``resolve`` then block instead of suspending.
 
-One thread, the owner, starts jobs and takes their results. It shares no lock with the jobs, so Ctrl-C cannot
-leave one held, and ``stop`` may be called from anywhere, also by the garbage collector.
+The thread that starts a job, its owner, takes its result. It waits without a lock, so Ctrl-C cannot leave
+one held, and ``stop`` may be called from anywhere, also by the garbage collector.
 """
 
 from __future__ import annotations
@@ -38,11 +38,12 @@ _pool: contextvars.ContextVar[CallPool | None] = contextvars.ContextVar("torchda
 class Call:
     """One job and, once it is done, what it has returned or raised. Whoever has started it owns it."""
 
-    __slots__ = "_outcome", "context", "done", "job"
+    __slots__ = "_outcome", "context", "done", "job", "wake"
 
     def __init__(self, job: Callable[[], Any]) -> None:
         self.job: Callable[[], Any] | None = job
         self.context, self.done = contextvars.copy_context(), False
+        self.wake: Callable[[], object] | None = None  # for whoever waits for it
         self._outcome: list[tuple[Any, BaseException | None]] = []
 
     def drop(self) -> None:
@@ -64,6 +65,20 @@ class Call:
         return result
 
 
+class Sleeper:
+    """Lets the thread that owns it sleep until another wakes it."""
+
+    def __init__(self) -> None:
+        self._news: SimpleQueue[None] = SimpleQueue()
+
+    def wake(self) -> None:
+        self._news.put(None)
+
+    def nap(self, seconds: float = NAP_S) -> None:
+        with contextlib.suppress(Empty):
+            self._news.get(timeout=min(seconds, NAP_S))
+
+
 def running_pool() -> CallPool | None:
     """The pool whose job this code runs in, if any."""
     return _pool.get()
@@ -72,8 +87,7 @@ def running_pool() -> CallPool | None:
 class CallPool:
     """The threads or tasks of one epoch, in one process."""
 
-    def __init__(self, limit: int, on_loop: bool, wake: Callable[[], object] | None = None) -> None:
-        """``wake`` ends a sleep of the owner's own. Without it, the owner sleeps in ``nap``."""
+    def __init__(self, limit: int, on_loop: bool) -> None:
         self.on_loop, self.stopped, self.cpu_s = on_loop, False, 0.0
         self.tally = threading.Lock()  # for sums that the jobs add to
         self._free_places, self._pid = limit, os.getpid()  # on the loop
@@ -84,9 +98,7 @@ class CallPool:
         self._waiting: deque[Call] = deque()  # for their turn on the loop
         self._tasks: set[asyncio.Task[None]] = set()
         self._running: set[Call] = set()
-        self._news: SimpleQueue[None] = SimpleQueue()
-        self._wake = wake or functools.partial(self._news.put, None)
-        self._awaited: Call | None = None
+        self._task_ends = Sleeper()
         _pools.add(self)
 
     # ---- the owner's side
@@ -103,18 +115,13 @@ class CallPool:
                 self._threads.submit(functools.partial(call.context.run, self._run_on_thread, call))
         return calls
 
-    def result(self, call: Call, sleep: Callable[[], None]) -> Any:
+    def result(self, call: Call, sleep: Callable[[], None], wake: Callable[[], object]) -> Any:
         """Call ``sleep`` until the job is done. It must return at ``wake``, and after ``NAP_S`` at most."""
-        self._awaited = call
+        call.wake = wake
         while not call.done:
             self._check()
             sleep()
-        self._awaited = None
         return call.take()
-
-    def nap(self, seconds: float = NAP_S) -> None:
-        with contextlib.suppress(Empty):
-            self._news.get(timeout=min(seconds, NAP_S))
 
     def _check(self) -> None:
         if self._pid != os.getpid():
@@ -151,7 +158,7 @@ class CallPool:
 
         self._threads.join(deadline)
         while self._tasks and left_s():
-            self.nap(left_s())
+            self._task_ends.nap(left_s())
         self._loop.join(left_s())
         return not self.busy
 
@@ -229,8 +236,8 @@ class CallPool:
             if not self.stopped:
                 call.finish(None, error)
         self._running.discard(call)
-        if call is self._awaited:
-            self._wake()
+        if call.wake is not None:
+            call.wake()
 
     # ---- on the loop
 
@@ -260,7 +267,7 @@ class CallPool:
             self._tasks.discard(task)
             then()
             if self.stopped:
-                self._news.put(None)
+                self._task_ends.wake()
 
         task = asyncio.get_running_loop().create_task(self._run(call))
         self._loop.enter(task)

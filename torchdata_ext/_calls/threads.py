@@ -11,17 +11,17 @@ from queue import SimpleQueue
 
 
 class Threads:
-    """Up to ``most`` threads, started as they are needed. A ``CallPool`` owns it, and one thread submits."""
+    """Up to ``most`` threads, started as they are needed. A ``CallPool`` owns it."""
 
     def __init__(self, most: int) -> None:
-        self._most = most
+        self._places = iter(range(most))
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._unfinished: set[object] = set()
         self._threads: list[threading.Thread] = []
 
     def submit(self, job: Callable[[], None]) -> None:
         """``job`` must not raise."""
-        if len(self._threads) <= len(self._unfinished) and len(self._threads) < self._most:
+        if len(self._threads) <= len(self._unfinished) and next(self._places, None) is not None:
             thread = threading.Thread(target=self._run, name="torchdata_ext sample", daemon=True)
             try:
                 thread.start()

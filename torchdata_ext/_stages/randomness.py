@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._plan.tail import Tail
@@ -12,6 +12,28 @@ from torchdata_ext._rng.owned import OwnedGenerators
 from torchdata_ext._rng.twister import Twisters
 from torchdata_ext._stages import lookups
 from torchdata_ext._stages.epoch import Epoch
+
+
+class SampleSeeds(NamedTuple):
+    """One epoch's seeds, for samples that run at the same time. Any thread may use it."""
+
+    stream: int
+    uses_opencv: bool
+    first: int = 0
+    ranks: int = 1
+
+    def of_sample(self, position: int) -> int:
+        return seeding.mix(self.stream, self.first + position * self.ranks)
+
+    def of_chunk(self, position: int) -> int:
+        """For the call of ``__getitems__`` that starts here."""
+        return seeding.mix(~self.stream, self.first + position * self.ranks)
+
+    def use(self, seed: int) -> None:
+        """Seed what a running sample has to itself: ``rng()``, and OpenCV's generator on its thread."""
+        generators.seed_rng_of_context(seed)
+        if self.uses_opencv:
+            sys.modules["cv2"].setRNGSeed(seed >> 33)
 
 
 class SampleRandomness:
@@ -78,15 +100,8 @@ class SampleRandomness:
         """The seed of the sample at this position."""
         return seeding.mix(self._sample_stream, self._first + position * self._ranks)
 
-    def seed_of_chunk(self, position: int) -> int:
-        """The seed of the call of ``__getitems__`` that starts at this position."""
-        return seeding.mix(~self._sample_stream, self._first + position * self._ranks)
-
-    def seed_running(self, seed: int) -> None:
-        """Seed what one of several running samples has to itself: ``rng()``, and OpenCV on its thread."""
-        generators.seed_rng_of_context(seed)
-        if self._seed_opencv is not None:
-            self._seed_opencv(seed >> 33)
+    def seeds(self) -> SampleSeeds:
+        return SampleSeeds(self._sample_stream, self._seed_opencv is not None, self._first, self._ranks)
 
     def seed_shared(self, worker: int) -> None:
         """Seed what a worker's running samples share, so that at least workers and epochs differ."""

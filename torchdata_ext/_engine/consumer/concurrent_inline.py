@@ -12,7 +12,7 @@ import weakref
 from collections import deque
 from typing import Any
 
-from torchdata_ext._calls.pool import Call
+from torchdata_ext._calls.pool import Call, Sleeper
 from torchdata_ext._compat.pipes_compat import Raised
 from torchdata_ext._compat.torch_compat import Accelerator
 from torchdata_ext._engine import messages as m
@@ -158,10 +158,9 @@ class ConcurrentInlineRunner(InlineRunner):
                 runner.randomness.restore()
 
     def _samples_of(self, batch: _Batch) -> list[Any]:
-        timeout, pool = self._settings.timeout, self._tail.pool
+        timeout, sleeper = self._settings.timeout, Sleeper()
         deadline = time.monotonic() + (timeout or float("inf"))
         samples: list[Any] = []
-        assert pool is not None
 
         def sleep() -> None:
             if (left_s := deadline - time.monotonic()) <= 0:
@@ -170,9 +169,9 @@ class ConcurrentInlineRunner(InlineRunner):
                     f"No batch came within timeout={timeout:g} s. Fix the item, or raise timeout.\n"
                     f"The calling process was loading item {item} of batch {batch.index}."
                 )
-            pool.nap(left_s)
+            sleeper.nap(left_s)
 
-        for sample in self._tail.take(batch.calls, sleep):
+        for sample in self._tail.take(batch.calls, sleep, sleeper.wake):
             samples.append(sample)
             if self._sample_bytes.value is None and sample is not FAILED:
                 self._sample_bytes.observe(added_size(sample, self._tail.scan.objects))

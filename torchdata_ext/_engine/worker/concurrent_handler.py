@@ -28,8 +28,8 @@ class ConcurrentHandler(PooledHandler):
     def __init__(self, host: Host, tail: Tail, setup: m.Setup) -> None:
         self._woken, waker = os.pipe()
         os.set_blocking(self._woken, False)
-        wake = functools.partial(os.write, waker, b"!")
-        super().__init__(host, tail, setup, ConcurrentTailRunner(tail, setup.slot, wake))
+        self._wake = functools.partial(os.write, waker, b"!")
+        super().__init__(host, tail, setup, ConcurrentTailRunner(tail, setup.slot))
         self._lease, self._serial = LoopLease.take(), 0
         self._started: dict[int, deque[Call]] = {}  # by the id of a task that is in the queue, or being done
 
@@ -57,7 +57,7 @@ class ConcurrentHandler(PooledHandler):
                 self._started[id(task)] = self._runner.start(task.items, position, task.others or task.items)
 
     def _load(self, task: m.Load, samples: Iterator[object] | None) -> Answer:
-        return super()._load(task, self._runner.take(self._started[id(task)], self._sleep))
+        return super()._load(task, self._runner.take(self._started[id(task)], self._sleep, self._wake))
 
     def _sleep(self) -> None:
         self._host.check(self._host.page.position)
