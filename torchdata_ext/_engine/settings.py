@@ -110,8 +110,11 @@ class Settings:
         return bool(self.num_workers) and self.between_epochs != "restart"
 
     def for_plans(self) -> dict[str, Any]:
-        """The arguments that a planner's ``Request`` takes as they are."""
-        return {name: getattr(self, name) for name in ("on_error", "max_errors", "num_shards", "concurrency")}
+        """The arguments that a planner's ``Request`` takes."""
+        names = "on_error", "max_errors", "num_shards", "concurrency"
+        return {name: getattr(self, name) for name in names} | {
+            "budget_bytes": self.budget_bytes(free_memory())
+        }
 
     def fixed_prefetch(self) -> int | None:
         depth = self.prefetch_batches

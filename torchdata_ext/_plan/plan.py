@@ -42,8 +42,7 @@ class Plan(abc.ABC):
     in_order: bool = True
     survives_errors: bool = False  # a batch's exception does not end the epoch
     num_shards: int | None = None
-    concurrency: Concurrency | None = None
-    overlap: str = ""  # what ``explain()`` says of it
+    overlap: list[str] = dataclasses.field(default_factory=list)  # which stages run for several samples
 
     # Each kind sets these from its own fields.
     mode: str = dataclasses.field(init=False)
@@ -65,12 +64,34 @@ class Plan(abc.ABC):
         return range(max(1, self.workers))
 
     @property
+    def concurrency(self) -> Concurrency | None:
+        """That of a pooled plan's tail."""
+        return self.job.concurrency if isinstance(self.job, Tail) else None
+
+    @property
+    def stream_concurrency(self) -> Concurrency | None:
+        """That of the maps in a replica or a head."""
+        branch = self.job if isinstance(self.job, Branch) else self.head_branch
+        return branch.concurrency if branch else None
+
+    @property
     def head_branch(self) -> Branch | None:
         return self.head.branch if isinstance(self.head, (CheapHead, HeadProcess)) else None
 
     def roots(self) -> list[Any]:
         """The user's objects that the plan runs, from which a ``UserObjectScan`` finds the rest."""
         return [*(self.head_branch.roots() if self.head_branch else ()), *self.job.roots()]
+
+    @property
+    def survived_stages(self) -> list[str]:
+        """The names of the stages whose failures ``on_error`` covers."""
+        branches = (
+            one for one in (self.head_branch, self.job) if isinstance(one, Branch) and one.skips_failures
+        )
+        names = [graph.name(pipe) for one in branches for pipe in reversed(sharding.droppable(one.root))]
+        if isinstance(self.job, Tail) and self.job.on_error != "raise":
+            names += [stage.name for stage in self.job.item_stages]
+        return names
 
     def length(self, offset: int = 0) -> int:
         """How many batches an epoch has, without its first ``offset`` items."""
@@ -90,7 +111,9 @@ class Plan(abc.ABC):
             lines += [f"{place}:", *(f"    {name}" for name in names)] if names else []
         if self.workers and remark:
             lines.append(remark)
-        lines += [self.overlap] * bool(self.overlap)
+        lines += self.overlap
+        if survived := self.survived_stages:
+            lines.append(f"on_error covers {', '.join(survived)}.")
         lines += [f"Warning: {warning}" for warning in self.warnings]
         return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
 
@@ -104,7 +127,7 @@ class PooledPlan(Plan):
 
     def __post_init__(self) -> None:
         self.job, self.interchangeable = self.tail, not self.tail.in_turn
-        self.mode = "replicas" if self.tail.in_turn and self.tail.splits_anything else "pooled"
+        self.mode = "replicas" if self.tail.in_turn and not self.tail.whole_because else "pooled"
 
     @property
     def batches_for_all_workers(self) -> int:
@@ -141,13 +164,18 @@ class ReplicaPlan(Plan):
 
     def __post_init__(self) -> None:
         self.mode, self.job = "replicas", self.replica
+        self.num_shards = self.replica.copies if self.replica.is_shard else None
+
+    @property
+    def shards(self) -> range:
+        return self.replica.shards or super().shards
 
     @property
     def batches_for_all_workers(self) -> int:
         return 1  # each worker makes its next batch unasked
 
     def length(self, offset: int = 0) -> int:
-        return sum(len(self._shard(index)) for index in range(self.replica.copies or 1))
+        return sum(len(self._shard(index)) for index in self.shards)
 
     def _shard(self, index: int) -> Pipe:
         root, count = graph.clone(self.replica.root), self.replica.copies or 1
@@ -160,6 +188,10 @@ class ReplicaPlan(Plan):
 
     def _describe_workers(self) -> tuple[str, Sequence[str], str]:
         remark = "Each worker also holds the batch that it is building, outside the budget. "
+        if self.num_shards is not None:
+            remark += "The order of batches depends on the number of shards, and not on that of workers."
+            where = f"{self.workers} workers, on {len(self.shards)} of {self.num_shards} shards"
+            return where, pipes.flow(self.replica.root), remark
         remark += "The order of batches depends on the number of workers."
         return f"each of {self.workers} workers, on its own shard", pipes.flow(self.replica.root), remark
 

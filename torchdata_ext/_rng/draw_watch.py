@@ -16,6 +16,7 @@ class DrawWatch:
         self._owned = owned[:_MOST_OWNED]
         self._before: list[object] | None = None
         self.warning: str | None = None
+        self.is_global = False  # the generator that it names
 
     def _marks(self) -> list[object]:
         owned = (generators.plain(generators.get_state(generator)) for generator in self._owned)
@@ -32,6 +33,7 @@ class DrawWatch:
         names = [*_GLOBALS, *(f"a {type(generator).__name__} that it keeps" for generator in self._owned)]
         for name, old, new in zip(names, before, self._marks(), strict=True):
             if old != new:
+                self.is_global = name in _GLOBALS
                 self.warning = (
                     f"Loading has drawn from {name} while several samples were in flight. Such a generator "
                     "cannot be seeded for each of them, so the draws depend on timing and differ from run to "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torchdata_ext._plan import graph
 from torchdata_ext._transport.measure import size_of
@@ -25,10 +25,17 @@ class Reading(NamedTuple):
     shuffled: tuple[int, int]  # the most bytes seen in a shuffle buffer, and in how many items
 
 
+class Metered(Protocol):
+    """A ``Meter``, or whatever adds up several."""
+
+    def read(self) -> Reading: ...
+
+
 class Timer:
     """A stage's function, with the seconds spent in it. A ``Meter`` owns it."""
 
     __slots__ = "func", "seconds"
+    _calls_func = True
 
     def __init__(self, func: Callable[..., Any]) -> None:
         self.func, self.seconds = func, 0.0

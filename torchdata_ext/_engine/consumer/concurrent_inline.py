@@ -7,7 +7,6 @@ the global generators on another thread, so the caller's draws are never rewound
 import contextlib
 import dataclasses
 import itertools
-import time
 import weakref
 from collections import deque
 from typing import Any
@@ -17,9 +16,10 @@ from torchdata_ext._compat.pipes_compat import Raised
 from torchdata_ext._compat.torch_compat import Accelerator
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.consumer.inline import InlineRunner
+from torchdata_ext._engine.consumer.waiting import let_calls_end
 from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
-from torchdata_ext._engine.errors import WorkerError
+from torchdata_ext._engine.errors import CannotPool, WorkerError
 from torchdata_ext._engine.ledger import NO_RECEIPT, Receipt
 from torchdata_ext._engine.processes.pool import STOP_GRACE_S
 from torchdata_ext._engine.scheduling.budget import SizeEstimate
@@ -27,13 +27,24 @@ from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._plan import pipes
 from torchdata_ext._plan.plan import PooledPlan
-from torchdata_ext._plan.tail import describe_item
-from torchdata_ext._stages.concurrent_tail import ConcurrentTailRunner
-from torchdata_ext._stages.failures import FAILED, joined
+from torchdata_ext._plan.tail import StageError, describe_item
+from torchdata_ext._stages.concurrent.inputs import holds_a_file
+from torchdata_ext._stages.concurrent.tail_runner import ConcurrentTailRunner
+from torchdata_ext._stages.failures import FAILED, LimitReached, joined
 from torchdata_ext._stages.tail_runner import TailRunner
 from torchdata_ext._transport.measure import added_size
 
-_BRIEF_S = 0.5  # that an epoch's end waits for running calls, if no hook needs them to have ended
+_HOLDS_A_FILE = (
+    "concurrency cannot read ahead of item {}, which holds an open file. Give the map paths or bytes, and "
+    "open each file inside it."
+)
+
+
+def _detached(item: Any) -> Any:
+    """A copy, as on the way to a worker, since a source may reuse an item's memory for the next."""
+    if holds_a_file(item):
+        raise CannotPool(_HOLDS_A_FILE.format(describe_item(item)))
+    return pipes.copied(item)
 
 
 @dataclasses.dataclass
@@ -42,7 +53,7 @@ class _Batch:
 
     index: int
     items: list[Any]
-    receipt: Receipt  # the head's, as it was just after these items
+    receipt: Receipt = NO_RECEIPT  # the head's, as it was just after these items
     error: Raised | None = None  # the head's, in their place
     calls: deque[Call] = dataclasses.field(default_factory=deque)
 
@@ -67,18 +78,10 @@ class ConcurrentInlineRunner(InlineRunner):
             self._tail.pool.join(STOP_GRACE_S)
         super().begin(start)
         self._counters.budget_bytes = self._settings.budget_bytes(free_memory())
-        self._head_has_ended, self._head_receipt = False, NO_RECEIPT
+        self._head_has_ended = bool(self._head and self._head.ended)
 
-    def _next(self, opened: bool = True) -> Any:
-        try:
-            return super()._next(opened)
-        except BaseException:  # the engine gives no more of this epoch
-            self._stop_loading()
-            raise
-
-    def _receipt(self) -> Receipt:
-        failures = joined(self._head_receipt.failures, self._tail.take_failures())
-        return self._head_receipt._replace(failures=failures)
+    def take_states(self) -> None:
+        """The head is ahead of the consumer, so only the snapshots that travel with its batches count."""
 
     # ---- starting batches
 
@@ -102,38 +105,73 @@ class ConcurrentInlineRunner(InlineRunner):
 
     def _read(self) -> _Batch | None:
         """The head's next batch, or None if it has none now."""
-        tail, items, error = self._tail.tail, [], None
-        if self._sampler is not None:
-            while isinstance(group := self._sampler.take(), m.Group) and not group.items:
-                self._index += 1
-            if group is None or isinstance(group, m.Exhausted):
-                self._head_has_ended = group is not None
-                return None
-            items, error = ([], Raised(group)) if isinstance(group, Exception) else (group.items, None)
-        else:
-            source = self._head_items(tail.batch_size) if self._runs_user_code else self._results
-            try:  # each is copied at once, as on its way to a worker, since a source may reuse its memory
-                items = list(map(pipes.copied, itertools.islice(source, tail.batch_size)))
-            except Exception as raised:
-                error = Raised(raised)
-            self._head_has_ended = len(items) < tail.batch_size
-            if error is None and len(items) < (tail.batch_size if tail.drop_last else 1):
-                return None
-        self._index += 1
-        return _Batch(
-            self._index - 1, items, Receipt(self._results.value if self._runs_user_code else 0), error
+        batch = (
+            self._read_sampler()
+            if self._sampler
+            else self._read_stream()
+            if self._head
+            else self._read_cheap()
         )
+        self._index += batch is not None
+        return batch
+
+    def _read_sampler(self) -> _Batch | None:
+        assert self._sampler is not None
+        while isinstance(group := self._sampler.take(), m.Group) and not group.items:
+            self._index += 1
+        if group is None or isinstance(group, m.Exhausted):
+            self._head_has_ended = group is not None
+            return None
+        if isinstance(group, Exception):
+            return _Batch(self._index, [], error=Raised(group))
+        return _Batch(self._index, group.items)
+
+    def _is_a_batch(self, items: list[Any]) -> bool:
+        return len(items) >= (self._tail.tail.batch_size if self._tail.tail.drop_last else 1)
+
+    def _read_cheap(self) -> _Batch | None:
+        items = list(map(pipes.copied, itertools.islice(self._items, self._tail.tail.batch_size)))
+        self._head_has_ended = not self._is_a_batch(items)
+        return None if self._head_has_ended else _Batch(self._index, items)
+
+    def _read_stream(self) -> _Batch:
+        head, self._head_has_ended = self._head, True
+        assert head is not None
+        try:
+            head.catch_up()
+            items = list(map(_detached, self._head_items(head, self._tail.tail.batch_size)))
+        except LimitReached as error:
+            return _Batch(self._index, [], head.last_receipt(error))
+        except WorkerError:
+            raise
+        except Exception as error:
+            return _Batch(self._index, [], error=Raised(error))
+        if not self._is_a_batch(items):
+            return _Batch(self._index, [], head.last_receipt(StopIteration()))
+        self._head_has_ended = False
+        with head:
+            return _Batch(self._index, items, head.receipt())
 
     # ---- taking one
 
-    def _next_batch(self, runner: TailRunner) -> Any:
-        draws = self._tail.draws
-        draws.start()  # while the caller is in here, any draw is a sample's
+    def _next_of_tail(self, runner: TailRunner) -> tuple[Any, Receipt]:
+        self._tail.draws.start()  # while the caller is in here, any draw is a sample's
         self._fill()
         if not self._ahead:
             raise StopIteration
-        batch = self._ahead[0]
-        self._counters.latest, self._head_receipt = batch.index, batch.receipt
+        receipt = self._ahead[0].receipt
+        if receipt.ended:
+            self._ahead.clear()
+            return FAILED, receipt
+        try:
+            result = self._next_batch(runner)
+        except StageError as error:
+            result = Raised(error)
+        return result, receipt._replace(failures=joined(receipt.failures, runner.take_failures()))
+
+    def _next_batch(self, runner: TailRunner) -> Any:
+        batch, draws = self._ahead[0], self._tail.draws
+        self._counters.latest = batch.index
         try:
             samples = self._samples_of(batch)
         finally:
@@ -144,7 +182,6 @@ class ConcurrentInlineRunner(InlineRunner):
         self._fill()
         if draws.warning:
             self._deferred.warn_once("draws", draws.warning)
-            self._deferred.flush()
         if batch.error or not samples:
             return batch.error or FAILED
         with (
@@ -158,18 +195,12 @@ class ConcurrentInlineRunner(InlineRunner):
                 runner.randomness.restore()
 
     def _samples_of(self, batch: _Batch) -> list[Any]:
-        timeout, sleeper = self._settings.timeout, Sleeper()
-        deadline = time.monotonic() + (timeout or float("inf"))
         samples: list[Any] = []
+        sleeper = Sleeper()
 
         def sleep() -> None:
-            if (left_s := deadline - time.monotonic()) <= 0:
-                item = describe_item(batch.items[len(samples)])
-                raise WorkerError(
-                    f"No batch came within timeout={timeout:g} s. Fix the item, or raise timeout.\n"
-                    f"The calling process was loading item {item} of batch {batch.index}."
-                )
-            sleeper.nap(left_s)
+            self._deadline.check(batch.items[len(samples)], batch.index)
+            sleeper.nap()
 
         for sample in self._tail.take(batch.calls, sleep, sleeper.wake):
             samples.append(sample)
@@ -184,17 +215,17 @@ class ConcurrentInlineRunner(InlineRunner):
     # ---- the end
 
     def _stop_loading(self) -> None:
+        super()._stop_loading()
         self._tail.stop()
         self._ahead.clear()
 
-    def end(self, wait: bool) -> Exception | None:
-        pool = self._tail.pool
+    def _end_calls(self, wait: bool) -> bool:
         self._stop_loading()
-        if pool is not None and self._results is not None:
-            patient = not pool.busy or self._tail.has_release_hooks
-            pool.join((STOP_GRACE_S if patient else _BRIEF_S) if wait else 0.0)
-            self._cpu_s += pool.cpu_s
-        return super().end(wait)
+        if (pool := self._tail.pool) is None:
+            return super()._end_calls(wait)
+        have_ended = let_calls_end(pool, self._tail.has_release_hooks, wait)
+        self._cpu_s += pool.cpu_s
+        return super()._end_calls(wait) and have_ended
 
     def stats(self) -> Stats:
         return Stats(None, (), 0, self._depth, self._bytes_in_flight(), len(self._ahead))

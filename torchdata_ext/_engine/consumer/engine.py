@@ -74,7 +74,7 @@ class Engine(NotUserData):
 
     def _hold_loop(self) -> None:
         """A loader's next engine is made before its last is dropped, so all its epochs share one loop."""
-        self._lease = LoopLease.take() if self.plan.concurrency and not self.plan.workers else None
+        self._lease = LoopLease.take() if self.plan.overlap and not self.plan.workers else None
 
     def with_hooks(self, epoch: Epoch) -> Epoch:
         """Decide which hooks the epoch calls."""
@@ -263,6 +263,11 @@ class Engine(NotUserData):
         if runner is not None:
             runner.close()
 
+    def take_states(self) -> None:
+        """For a checkpoint. A pipe of the caller's may be reading from another thread."""
+        if self._runner is not None and self.is_last_stage and not self.detached:
+            self._runner.take_states()
+
     # ---- reports
 
     @property
@@ -280,7 +285,7 @@ class Engine(NotUserData):
 
     def describe_limits(self) -> str:
         """The lines of ``explain()`` that follow the plan."""
-        if not (self.plan.workers or (self.plan.concurrency and isinstance(self.plan, PooledPlan))):
+        if not (self.plan.workers or self.plan.concurrency):
             return ""
         settings, depth = self.settings, self.settings.fixed_prefetch()
         batches = f"{depth} batches" if depth else "the fewest batches that keep the consumer fed"

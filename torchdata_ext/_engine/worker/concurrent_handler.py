@@ -16,7 +16,7 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.worker.handler import Answer, Host, await_calls
 from torchdata_ext._engine.worker.pooled_handler import PooledHandler
 from torchdata_ext._plan.tail import Tail
-from torchdata_ext._stages.concurrent_tail import ConcurrentTailRunner
+from torchdata_ext._stages.concurrent.tail_runner import ConcurrentTailRunner
 from torchdata_ext._stages.epoch import Epoch
 
 

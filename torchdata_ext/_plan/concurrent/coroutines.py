@@ -18,7 +18,7 @@ _RUN_A_LOOP = frozenset(
 
 def is_async(fn: Any) -> bool:
     """Whether this is an ``async def``, or indexes a dataset whose look-up is one."""
-    while isinstance(fn, functools.partial):
+    while isinstance(fn, functools.partial) or getattr(type(fn), "_calls_func", False):
         fn = fn.func
     owner: Any = getattr(fn, "__self__", None) if inspect.ismethod(fn) else None
     if isinstance(owner, Held):

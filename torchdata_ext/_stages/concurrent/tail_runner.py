@@ -14,9 +14,9 @@ from torchdata_ext._calls.pool import Call, CallPool
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._rng import generators
 from torchdata_ext._rng.draw_watch import DrawWatch
-from torchdata_ext._stages.concurrent_stages import step_of
+from torchdata_ext._stages.concurrent.steps import step_of
 from torchdata_ext._stages.epoch import Epoch
-from torchdata_ext._stages.sample_loader import SampleLoader
+from torchdata_ext._stages.concurrent.sample_loader import SampleLoader
 from torchdata_ext._stages.tail_runner import TailRunner
 
 
@@ -88,8 +88,3 @@ class ConcurrentTailRunner(TailRunner):
     @property
     def has_release_hooks(self) -> bool:
         return bool(self._hooks.to_release())
-
-    def release(self) -> None:
-        """No hook takes anything away from a call that is still running."""
-        if self.pool is None or not self.pool.busy:
-            super().release()

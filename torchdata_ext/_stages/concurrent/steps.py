@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torchdata_ext._calls.pool import CallPool
 from torchdata_ext._compat import pipes_compat
-from torchdata_ext._plan import coroutines
+from torchdata_ext._plan.concurrent import coroutines
 from torchdata_ext._plan.parts import Concurrency
 from torchdata_ext._plan.tail import stage_error
 from torchdata_ext._stages.meter import Count, Timer
@@ -57,6 +57,17 @@ async def run(pool: CallPool, steps: Iterable[Step], value: Any, subject: Any, n
             with pool.tally:
                 step.timer.seconds += perf_counter() - started
     return value
+
+
+async def in_bulk(pool: CallPool, many: Step, items: list[Any]) -> list[Any]:
+    """The samples of one call of ``__getitems__``."""
+    values = await run(pool, [many], items, items, "items")
+    # A part of a concatenation that has no ``__getitems__`` gives a coroutine for each of its samples.
+    awaited = [Step(many.name, lambda value: value, many.timer, False)]
+    for row, value in enumerate(values):
+        if inspect.iscoroutine(value):
+            values[row] = await run(pool, awaited, value, items[row])
+    return values
 
 
 def _call(step: Step, value: Any, subject: Any, noun: str) -> Any:

@@ -1,14 +1,13 @@
 """Loads one of several samples in flight: its seed, its stages, and what ``on_error`` does for it."""
 
 import dataclasses
-import inspect
 from collections import deque
 from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from torchdata_ext._calls.pool import CallPool
 from torchdata_ext._plan.tail import Stage, StageError, Tail
-from torchdata_ext._stages.concurrent_stages import Step, run
+from torchdata_ext._stages.concurrent.steps import Step, in_bulk, run
 from torchdata_ext._stages.failures import Failures
 from torchdata_ext._stages.randomness import SampleSeeds
 from torchdata_ext._stages.rescue import Failed, Rescue
@@ -53,24 +52,15 @@ class SampleLoader:
     async def _fetch(self, many: Step, items: list[Any], position: int) -> list[Any]:
         """If the call fails, ``on_error`` has each item tried alone."""
         self._seeds.use(self._seeds.of_chunk(position))
-        if type(values := await self._survive(self._in_bulk(many, items), items)) is not Failed:
+        if type(values := await self._survive(in_bulk(self.pool, many, items), items)) is not Failed:
             return values
         del values
-        alone = [await self._survive(self._in_bulk(many, [item]), item) for item in items]
+        alone = [await self._survive(in_bulk(self.pool, many, [item]), item) for item in items]
         return [one if type(one) is Failed else one[0] for one in alone]
-
-    async def _in_bulk(self, many: Step, items: list[Any]) -> list[Any]:
-        values = await run(self.pool, [many], items, items, "items")
-        # A part of a concatenation that has no ``__getitems__`` gives a coroutine for each of its samples.
-        awaited = [Step(many.name, lambda value: value, many.timer, False)]
-        for row, value in enumerate(values):
-            if inspect.iscoroutine(value):
-                values[row] = await run(self.pool, awaited, value, items[row])
-        return values
 
     async def _sample(self, item: Any, seed: int) -> Any:
         self._seeds.use(seed)
-        value = item if self._many is None else (await self._in_bulk(self._many, [item]))[0]
+        value = item if self._many is None else (await in_bulk(self.pool, self._many, [item]))[0]
         return await run(self.pool, self._steps, value, item)
 
     # ---- a ``Rescue`` blocks, so it runs on a thread
