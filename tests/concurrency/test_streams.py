@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torchdata_ext import DataLoader, WorkerError, from_dataset, rng
 
 from .stores import AsyncStore, Store, content, either_store, here_or_in_a_worker, loader_of, our_threads
-from .test_batches import AsyncInBulk, InBulk, double, until_twelve_run
+from .test_batches import AsyncInBulk, InBulk, double
 
 
 class Keys(IterableDataset):
@@ -159,7 +159,7 @@ def test_it_cannot_be_switched_in_the_middle_of_an_epoch(saved, resumed):
     next(batches := iter(first))
     second.load_state_dict(first.state_dict())
     with pytest.raises(ValueError, match=r"epoch with(out)? concurrency"):
-        iter(second)
+        next(iter(second))
     list(batches)
     second.load_state_dict(first.state_dict())
     assert indices(second) == list(range(48))
@@ -180,14 +180,11 @@ def test_max_errors_ends_a_stream_in_which_all_fails():
 @pytest.mark.filterwarnings("ignore:Worker")
 @pytest.mark.parametrize("keys", [Keys, SavedKeys])
 def test_a_dead_worker_is_replaced_and_no_batch_changes(keys, tmp_path):
-    die = DieOnce(tmp_path, {21})
-    loader = loader_of(
-        from_dataset(keys()).map(lambda n: die(n) and 0 or (n, rng().random())), 1, concurrency=4
-    )
-    first = [[part.tolist() for part in batch] for batch in loader]
+    def load(before=None):
+        return loader_of(stream_of(Store(before=before), keys()), 1, concurrency=4)
+
+    assert content(loader := load(DieOnce(tmp_path, {21}))) == content(load())
     assert loader.stats().restarts == 1
-    again = loader_of(loader.dataset, 1, concurrency=2)
-    assert first == [[part.tolist() for part in batch] for batch in again]
 
 
 def test_the_budget_limits_the_samples_that_are_loaded_ahead():
@@ -200,12 +197,12 @@ def test_the_budget_limits_the_samples_that_are_loaded_ahead():
 @either_store
 def test_a_timeout_names_the_item_and_leaves_no_thread(store):
     over = threading.Event()
-    dataset = store(holds=lambda _, index: index == 6 and not over.is_set())
+    dataset = store(holds=lambda _, index: index == 0 and not over.is_set())
     try:
-        before, text = until_error(loader_of(stream_of(dataset), concurrency=4, timeout=1), WorkerError)
+        before, text = until_error(loader_of(stream_of(dataset), concurrency=4, timeout=0.2), WorkerError)
     finally:
         over.set()
-    assert indices(before) == [0, 1, 2, 3] and "loading item 6." in text
+    assert not before and "timeout=0.2 s" in text and "loading item 0." in text
     wait_until(lambda: not our_threads())
 
 

@@ -14,9 +14,9 @@ from torchdata_ext._calls.pool import Call, CallPool
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._rng import generators
 from torchdata_ext._rng.draw_watch import DrawWatch
+from torchdata_ext._stages.concurrent.sample_loader import SampleLoader
 from torchdata_ext._stages.concurrent.steps import step_of
 from torchdata_ext._stages.epoch import Epoch
-from torchdata_ext._stages.concurrent.sample_loader import SampleLoader
 from torchdata_ext._stages.tail_runner import TailRunner
 
 
