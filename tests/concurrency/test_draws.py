@@ -12,7 +12,7 @@ from support import numbers
 from torchdata_ext import DataLoader, rng
 
 from .stores import Store, either_store, here_or_in_a_worker, loader_of
-from .test_batches import collate_with_a_draw
+from .test_batches import collate_with_a_draw, double
 
 DRAWS = {"Python's": random.random, "NumPy's": np.random.rand, "torch's": lambda: torch.rand(())}
 
@@ -88,3 +88,11 @@ def test_the_tasks_and_threads_of_a_sample_share_its_generator(make_loader):
 
     expected = list(make_loader(numbers(12).map(lambda _: tuple(rng().random(3))), num_workers=0))
     assert list(make_loader(numbers(12).map(three), num_workers=0)) == expected
+
+
+@pytest.mark.parametrize("mode", ["auto", "replicas"])
+def test_a_cached_map_awaits_its_function_only_with_threads(make_loader, mode):
+    pipe = numbers(6).sharding_filter().cached_map(double, "1MiB")
+    with pytest.raises(TypeError, match="can await double only on threads"):
+        list(make_loader(pipe, num_workers=0, mode=mode))
+    assert list(make_loader(pipe, num_workers=0, mode=mode, concurrency=3)) == [0, 2, 4, 6, 8, 10]

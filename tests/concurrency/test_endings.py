@@ -10,9 +10,13 @@ import pytest
 from mishaps import At
 from support import Log, indices, start_script, wait_until
 
-from torchdata_ext import DataLoader
+from torchdata_ext import DataLoader, from_dataset
 
 from .stores import AsyncStore, Store, either_store, here_or_in_a_worker, loader_of, our_threads
+
+as_dataset_or_stream = pytest.mark.parametrize(
+    "wrap", [lambda same: same, from_dataset], ids=["dataset", "stream"]
+)
 
 
 def test_a_break_does_not_wait_for_threads_which_end_with_their_calls():
@@ -41,14 +45,15 @@ def test_a_break_cancels_coroutines_and_the_next_epoch_is_whole(workers, tmp_pat
 
 
 @either_store
-def test_an_interrupt_stops_loading_although_the_iterator_lives_on(store):
+@as_dataset_or_stream
+def test_an_interrupt_stops_loading_although_the_iterator_lives_on(store, wrap):
     over = threading.Event()
     interrupt = At(
         4, lambda: armed.wait() and signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
     )
     armed = threading.Event()
     dataset = store(400, before=interrupt, holds=lambda _, index: index >= 4 and not over.is_set())
-    batches = iter(loader_of(dataset, concurrency=6))
+    batches = iter(loader_of(wrap(dataset), concurrency=6))
     next(batches)
     threading.Thread(target=lambda: (wait_until(_main_thread_waits), armed.set())).start()
     with pytest.raises(KeyboardInterrupt):
@@ -68,18 +73,20 @@ class Releasing(Store):
 
 
 @here_or_in_a_worker
-def test_release_comes_after_the_running_calls(workers, tmp_path):
+@as_dataset_or_stream
+def test_release_comes_after_the_running_calls(workers, wrap, tmp_path):
     dataset = Releasing(400, before=lambda index: time.sleep(0.02 * (index >= 4)))
     dataset.log = log = Log(tmp_path / "log")
-    next(iter(loader_of(dataset, workers, concurrency=6, hooks=True)))
+    next(iter(loader_of(wrap(dataset), workers, concurrency=6, hooks=True)))
     assert log.lines() == ["0 running"]
 
 
 @either_store
 @here_or_in_a_worker
-def test_it_works_inside_a_running_event_loop(store, workers):
+@as_dataset_or_stream
+def test_it_works_inside_a_running_event_loop(store, workers, wrap):
     async def cell():
-        return indices(loader_of(store(), workers, concurrency=4))
+        return indices(loader_of(wrap(store()), workers, concurrency=4))
 
     assert asyncio.run(cell()) == list(range(40))
 

@@ -177,7 +177,7 @@ def test_max_errors_ends_a_stream_in_which_all_fails():
         list(loader)
 
 
-@pytest.mark.filterwarnings("ignore:Worker")
+@pytest.mark.filterwarnings("ignore:Worker", "ignore:Store keeps count")
 @pytest.mark.parametrize("keys", [Keys, SavedKeys])
 def test_a_dead_worker_is_replaced_and_no_batch_changes(keys, tmp_path):
     def load(before=None):

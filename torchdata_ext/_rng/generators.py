@@ -36,7 +36,8 @@ def rng() -> np.random.Generator:
     """Return the running sample's own NumPy generator.
 
     Its draws depend on the loader's seed, the epoch and the sample's position alone, and no two samples of
-    an epoch share them. A stream has one such generator for each worker and epoch.
+    an epoch share them. A stream has one such generator for each shard and epoch, and under
+    ``concurrency`` its maps have one for each sample.
     """
     running = _of_context.get()
     found = running[0]

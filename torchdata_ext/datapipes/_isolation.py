@@ -41,6 +41,10 @@ class Isolation(NotUserData):
     def call(self, fn: Callable[[Any], Any], item: Any, seed: int) -> Any:
         if (pool := running_pool()) is not None:
             return self._call_beside_others(pool, fn, item, seed)
+        if inspect.iscoroutinefunction(fn):
+            raise TypeError(
+                f"cached_map can await {graph.function_name(fn)} only on threads. Pass concurrency."
+            )
         # Swapping the generators in the background could rewind the main thread's draws. There the first
         # call shows whether it is needed at all.
         background = threading.current_thread() is not threading.main_thread()

@@ -122,7 +122,9 @@ class _Loader(NotUserData):
         assert calls.pool is not None
         self.pool: CallPool = calls.pool
         self.in_bulk = runs.in_bulk(run[0])
-        functions = (vars(p).get("_count") or vars(p).get("_timed") or runs.function_of(p) for p in run)
+        functions: list[Any] = [
+            vars(p).get("_count") or vars(p).get("_timed") or runs.function_of(p) for p in run
+        ]
         named = zip(map(graph.name, run), functions, strict=True)
         self._steps = [steps.step_of(name, fn, calls.concurrency) for name, fn in named]
         self._seeds = SampleSeeds(seed, uses_opencv)
