@@ -7,7 +7,6 @@ import threading
 import time
 
 import pytest
-from mishaps import At
 from support import Log, indices, start_script, wait_until
 
 from torchdata_ext import DataLoader, from_dataset
@@ -48,14 +47,10 @@ def test_a_break_cancels_coroutines_and_the_next_epoch_is_whole(workers, tmp_pat
 @as_dataset_or_stream
 def test_an_interrupt_stops_loading_although_the_iterator_lives_on(store, wrap):
     over = threading.Event()
-    interrupt = At(
-        4, lambda: armed.wait() and signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-    )
-    armed = threading.Event()
-    dataset = store(400, before=interrupt, holds=lambda _, index: index >= 4 and not over.is_set())
+    dataset = store(400, holds=lambda _, index: index >= 4 and not over.is_set())
     batches = iter(loader_of(wrap(dataset), concurrency=6))
     next(batches)
-    threading.Thread(target=lambda: (wait_until(_main_thread_waits), armed.set())).start()
+    threading.Thread(target=_interrupt_the_wait).start()
     with pytest.raises(KeyboardInterrupt):
         next(batches)
     over.set()
@@ -63,8 +58,10 @@ def test_an_interrupt_stops_loading_although_the_iterator_lives_on(store, wrap):
     assert len(dataset.begun) <= 4 + 6
 
 
-def _main_thread_waits():
-    return sys._current_frames()[threading.main_thread().ident].f_code.co_name == "nap"
+def _interrupt_the_wait():
+    main = threading.main_thread().ident
+    wait_until(lambda: sys._current_frames()[main].f_code.co_name == "nap")
+    signal.pthread_kill(main, signal.SIGINT)
 
 
 class Releasing(Store):

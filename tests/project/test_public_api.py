@@ -16,7 +16,8 @@ DataLoader(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None
         multiprocessing_context=None, generator=None, *, prefetch_factor=None, persistent_workers=False,
         pin_memory_device='', in_order=True, memory_budget='auto', prefetch_batches='auto',
         between_epochs=None, worker_memory_limit='auto', mode='auto', max_restarts=3, hooks=None,
-        device=None)
+        device=None, num_shards=None, distributed=False, even_ranks=True, on_error='raise', max_errors=100,
+        concurrency=None)
     .__iter__
     .check_worker_number_rationality()
     .diagnose()
@@ -49,7 +50,7 @@ MemoryAwareReadingService(num_workers=None, multiprocessing_context=None, worker
         main_prefetch_cnt=None, worker_init_fn=None, worker_reset_fn=None, *, memory_budget='auto',
         prefetch_batches='auto', between_epochs='release', worker_memory_limit='auto', mode='auto',
         pin_memory=False, timeout=None, max_restarts=3, distributed=False, even_ranks=True, hooks=None,
-        device=None)
+        device=None, num_shards=None, on_error='raise', max_errors=100, concurrency=None)
     .checkpoint()
     .diagnose()
     .explain()
