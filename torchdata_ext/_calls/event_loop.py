@@ -34,6 +34,8 @@ class EventLoop:
         self._thread: threading.Thread | None = None
         self._runs = self._closing = False
         self._pid = os.getpid()
+        # The user's tasks that outlast a thread. Free-threaded Python 3.14 forgets them when it ends.
+        self._left: set[asyncio.Task[Any]] = set()
 
     def enter(self, user: object) -> None:
         """Keep the loop running until ``leave(user)``."""
@@ -74,6 +76,9 @@ class EventLoop:
                     loop.run_forever()
                 with self._lock:
                     if not self._users:
+                        self._left = {
+                            task for task in self._left | asyncio.all_tasks(loop) if not task.done()
+                        }
                         self._runs = False
                         if self._closing:
                             loop.close()
@@ -95,14 +100,14 @@ class EventLoop:
         assert self._loop is not None and self._thread is not None
         self._closing = True
         try:
-            asyncio.run_coroutine_threadsafe(_cancel_all(), self._loop).result()
+            asyncio.run_coroutine_threadsafe(_cancel_all(self._left), self._loop).result()
         finally:
             self.leave(self)
         self._thread.join()
 
 
-async def _cancel_all() -> None:
-    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+async def _cancel_all(left: set[asyncio.Task[Any]]) -> None:
+    tasks = (left | asyncio.all_tasks()) - {asyncio.current_task()}
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

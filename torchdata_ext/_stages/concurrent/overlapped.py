@@ -12,7 +12,7 @@ import pickle
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -241,6 +241,9 @@ class _Pass(NotUserData):
 
     def _take(self) -> deque[Any]:
         entry = self._entries[0]
+        if self._calls.source_draws is None:  # no call has begun, so any draw so far was the source's
+            shared = (pipe for pipe in graph.pipes(self._run[0]) if isinstance(pipe, SharedDraws))
+            self._calls.source_draws = any(pipe.draws_globally for pipe in shared)
         # While this thread waits, any draw is a sample's. Beside a thread that reads ahead, others draw too.
         is_alone = threading.current_thread() is threading.main_thread() or not self._position - len(
             entry.items
@@ -262,9 +265,7 @@ class _Pass(NotUserData):
         self._draws.look()
         if self._draws.warning is None:
             return
-        before: Sequence[Pipe] = graph.pipes(self._run[0]) if self._draws.is_global else ()
-        self._draws.is_global = False  # one look is enough
-        if any(isinstance(pipe, SharedDraws) and pipe.draws_globally for pipe in before):
+        if self._draws.is_global and self._calls.source_draws:
             raise RuntimeError(_SHIFTS_SHARDS.format(" or ".join(map(graph.name, self._run))))
         self._calls.warn_once("draws", self._draws.warning)
 

@@ -20,10 +20,12 @@ class StreamCalls(NotUserData):
         self._lease = LoopLease.take() if keeps_loop else None
         self._topics: set[str] = set()
         self.pool: CallPool | None = None  # the latest epoch's
+        self.source_draws: bool | None = None  # from a global generator, before the sharding point
 
     def begin(self) -> None:
         self.stop()
         self._topics.clear()
+        self.source_draws = None
         self.pool = CallPool(self.concurrency.limit, self.concurrency.on_loop)
 
     def result(self, pool: CallPool, call: Call, item: Any) -> Any:
