@@ -1,6 +1,7 @@
 """The public names and signatures. Adding one adds to the table; changing or removing one breaks programs."""
 
 import dataclasses
+import functools
 import inspect
 import re
 import typing
@@ -31,10 +32,12 @@ DataLoader2(datapipe, datapipe_adapter_fn=None, reading_service=None)
     .__iter__
     .__len__
     .diagnose()
+    .explain()
     .from_state(state, reading_service)
     .load_state_dict(state_dict)
     .shutdown()
     .state_dict()
+    .stats()
 HandleCache(open_fn, max_open=32)
     .__contains__
     .__getitem__
@@ -60,7 +63,7 @@ MemoryAwareReadingService(num_workers=None, multiprocessing_context=None, worker
     .initialize_iteration(seed_generator, iter_reset_fn=None)
     .restore(datapipe, serialized_state)
     .stats()
-MemoryMonitor(pid=None)
+MemoryMonitor(pid=None, *, interval=0.25)
     .__enter__
     .__exit__
     .history
@@ -75,11 +78,16 @@ SharedList(iterable=())
     .__iter__
     .__len__
     .nbytes
-VideoFrames(paths, *, clip_length=None, clip_step=None, stride=1, fps=None, size=None, max_open=8)
+VideoFrames(paths, *, num_frames=None, random_frames=False, pad=False, labels=None, clip_length=None,
+        clip_step=None, stride=1, fps=None, size=None, rotate=True, max_open=8, on_error='raise',
+        scan_cache=None)
     .__getitem__
     .__len__
     .close()
+    .frame_counts
+    .frame_rates
     .locate(index)
+    .skipped
 WorkerError: RuntimeError
 from_dataset(dataset)
 install(**options)
@@ -120,12 +128,16 @@ stats() has mode, worker_pids, memory_budget, prefetch_batches, bytes_in_flight,
     .wait_seconds
 stats().epochs[n] has epoch, complete, batches, bytes, seconds, wait_seconds, longest_wait_seconds,
         worker_busy, stage_seconds, probes, peak_bytes_in_flight, peak_batches_in_flight, peak_memory,
-        released_memory, minor_faults, major_faults, messages, restarts, dropped_batches, prefetched
+        released_memory, minor_faults, major_faults, messages, restarts, dropped_batches, prefetched,
+        failed_samples, failures
+    .metrics()
+stats().epochs[n].failures[n] has item, stage, error
 stats().epochs[n].probes[name] has items, bytes, seconds
 diagnose()[n] has cause, summary, evidence, change
 cache_info() has entries, bytes, max_bytes
-snapshot() has time, processes, total_pss, unmapped, shm_used, shm_size, cgroup_used, cgroup_limit
-snapshot().processes[n] has pid, ppid, name, rss, pss, uss, anonymous, file, shared, swap
+snapshot() has time, processes, total_pss, unmapped, shm_used, shm_size, cgroup_used, cgroup_limit,
+        estimated
+snapshot().processes[n] has pid, ppid, name, rss, pss, uss, anonymous, file, shared, swap, job
 marks[n] has time, label
 locate(index) has video, path, frame, time
 """
@@ -147,7 +159,7 @@ def members(cls):
     names = {name for base in cls.__mro__ if is_ours(base) for name in vars(base)}
     for name in sorted(name for name in names if name[0] != "_" or name in special.split()):
         member = inspect.getattr_static(cls, name)
-        if isinstance(member, property) or name[0] == "_":
+        if isinstance(member, property | functools.cached_property) or name[0] == "_":
             yield f"    .{name}"
         elif inspect.isroutine(getattr(cls, name)):
             yield f"    .{name}{signature(getattr(cls, name), inspect.isfunction(member))}"
@@ -161,9 +173,11 @@ def records():
     with MemoryMonitor() as monitor:
         monitor.mark("start")
     (finding,) = typing.get_args(type(loader.diagnose()).__orig_bases__[0])[:1]
+    row = type(loader.stats().epochs[0])
     return {
         "stats()": type(loader.stats()),
-        "stats().epochs[n]": type(loader.stats().epochs[0]),
+        "stats().epochs[n]": row,
+        "stats().epochs[n].failures[n]": typing.get_args(typing.get_type_hints(row)["failures"])[0],
         "stats().epochs[n].probes[name]": type(loader.stats().epochs[0].probes["items"]),
         "diagnose()[n]": finding,
         "cache_info()": type(probed.cached_map(abs, "1KiB").cache_info()),

@@ -21,6 +21,8 @@ class ProcessCounters(NamedTuple):
     minor_faults: int = 0
     major_faults: int = 0
     read_bytes: int = 0  # from storage, not from the page cache
+    copied_bytes: int = 0  # by ``read`` and its kin, from anywhere; a memory map adds nothing
+    system_s: float = 0.0  # the part of ``cpu_s`` in the kernel
 
     def plus(self, other: ProcessCounters, sign: int = 1) -> ProcessCounters:
         return ProcessCounters._make(mine + sign * theirs for mine, theirs in zip(self, other, strict=True))
@@ -29,14 +31,27 @@ class ProcessCounters(NamedTuple):
 def counters() -> ProcessCounters:
     used, waits = resource.getrusage(resource.RUSAGE_SELF), _words("self/schedstat")
     queued_s = int(waits[1]) / 1e9 if waits else 0.0
-    return ProcessCounters(
-        used.ru_utime + used.ru_stime, queued_s, used.ru_minflt, used.ru_majflt, used.ru_inblock * 512
-    )
+    reads = used.ru_inblock * 512, _field("rchar:", _words("self/io"))
+    cpu_s = used.ru_utime + used.ru_stime
+    return ProcessCounters(cpu_s, queued_s, used.ru_minflt, used.ru_majflt, *reads, used.ru_stime)
 
 
-def swapped_in_bytes() -> int:
-    """Return what the whole machine has read back from swap since it started."""
-    return _field("pswpin", _words("vmstat")) * mmap.PAGESIZE
+class Outlook(NamedTuple):
+    """This process's counters and two of the whole machine's, from ``outlook()``, or their change."""
+
+    own: ProcessCounters
+    swapped_in_bytes: int
+    refaulted_bytes: int  # of files, read again after the kernel had dropped them to make room
+
+    def since(self, earlier: Outlook) -> Outlook:
+        swapped, refaulted = (now - then for now, then in zip(self[1:], earlier[1:], strict=True))
+        return Outlook(self.own.plus(earlier.own, -1), swapped, refaulted)
+
+
+def outlook() -> Outlook:
+    words = _words("vmstat")
+    refaults = _field("workingset_refault_file", words) or _field("workingset_refault", words)  # before 5.9
+    return Outlook(counters(), _field("pswpin", words) * mmap.PAGESIZE, refaults * mmap.PAGESIZE)
 
 
 def _words(name: str) -> list[str]:
