@@ -13,10 +13,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from torchdata_ext import DataLoader, from_dataset
+
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))  # benchmarks/ is not installed
 
-from benchmarks import comparison, peer_settings, real, scaling  # noqa: E402
+from benchmarks import comparison, peer_settings, real, remote_store, scaling  # noqa: E402
 from benchmarks.__main__ import main  # noqa: E402
 from benchmarks.consumer import read_epoch  # noqa: E402
 from benchmarks.loaders import LOADERS, PEERS, obstacle  # noqa: E402
@@ -285,3 +287,29 @@ def test_the_whole_video_benchmarks_run(arguments, expected):
     pytest.importorskip("av")
     command = [sys.executable, "-m", *f"benchmarks.video.{arguments}".split()]
     assert expected in subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("load", [remote_store.get, remote_store.get_async])
+def test_the_remote_store_serves_every_item_over_http(load):
+    with remote_store.server() as port:
+        keys = from_dataset(range(128)).sharding_filter()
+        batches = list(DataLoader(keys.map(partial(load, port)), 32, num_workers=1, concurrency=64))
+    rows = np.concatenate([batch["data"] for batch in batches])
+    assert rows.shape == (128, 4000) and (rows == np.arange(128)[:, None]).all()
+
+
+@pytest.mark.slow
+@linux_only
+def test_the_concurrency_benchmark_runs():
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.concurrency",
+        "http",
+        "--scale",
+        "0.02",
+        "--only",
+        "no workers",
+    ]
+    output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "| Ours, threads, no workers |" in output and "| Ours, coroutines, no workers |" in output

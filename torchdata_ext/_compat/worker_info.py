@@ -3,17 +3,21 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from torch.utils.data._utils import worker as _worker
 
 _UNSET = object()
 _thread = threading.local()
+_of_sample: ContextVar[Any] = ContextVar("torchdata_ext worker info", default=_UNSET)
 _streams: dict[object, tuple[Any, list[threading.Thread]]] = {}  # each one's answer, and the older threads
 
 
 def _answer(of_process: Any) -> Any:
     if (own := getattr(_thread, "info", _UNSET)) is not _UNSET:
+        return own
+    if (own := _of_sample.get()) is not _UNSET:
         return own
     if of_process is not None:  # in a worker, a thread that is younger than a stream is taken for its helper
         for info, older in reversed(list(_streams.values())):
@@ -24,6 +28,11 @@ def _answer(of_process: Any) -> Any:
 
 def set_for_this_thread(info: Any) -> None:
     _thread.info = info
+
+
+def set_for_this_context(info: Any) -> None:
+    """For one of several samples in flight, which may share its thread with those of other shards."""
+    _of_sample.set(info)
 
 
 class InForce:

@@ -78,6 +78,7 @@ class Settings:
     num_shards: int | None = None
     on_error: str = "raise"
     max_errors: int | None = 100
+    concurrency: int | None = None
 
     auto_workers: bool = dataclasses.field(init=False)  # then ``num_workers`` is the most that there can be
     prefetch_each: int = dataclasses.field(init=False, default=0)  # of ``prefetch_batches``, for each worker
@@ -113,6 +114,8 @@ class Settings:
         choice(self.on_error, "on_error", ["raise", "skip", "replace"])
         if self.max_errors is not None:
             self.max_errors = count(self.max_errors, "max_errors", 0, ", or None for no limit")
+        if self.concurrency is not None:
+            self.concurrency = count(self.concurrency, "concurrency", 1, ", or None to load without threads")
         if self.num_shards is not None:
             self.num_shards = count(self.num_shards, "num_shards", 1, ", or None for one in each worker")
             if self.num_shards > _MOST_SHARDS:
@@ -133,9 +136,10 @@ class Settings:
         return bool(self.num_workers) and self.between_epochs != "restart"
 
     def for_plans(self) -> dict[str, Any]:
-        """The arguments that a planner's ``Request`` takes as they are."""
-        return {
-            name: getattr(self, name) for name in ("on_error", "max_errors", "num_shards", "auto_workers")
+        """The arguments that a planner's ``Request`` takes."""
+        names = "on_error", "max_errors", "num_shards", "auto_workers", "concurrency"
+        return {name: getattr(self, name) for name in names} | {
+            "budget_bytes": self.budget_bytes(free_memory())
         }
 
     def fixed_prefetch(self, workers: int | None = None) -> int | None:

@@ -33,6 +33,7 @@ class Position:
     streams: dict[str, list[Any]] | None = None  # each shard's place, if a replay of ``batches`` is not meant
     datasets: dict[str, str] | None = None  # the state of each worker's map-style dataset
     redealt: bool = False  # its shards were on other ranks before, so ``batches`` is only their average
+    overlapped: bool = False  # a stream's maps ran under ``concurrency``, so it was read ahead of them
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -21,6 +21,10 @@ from torchdata_ext._stages.epoch import Epoch
 
 _P = TypeVar("_P", bound=Position)
 _C = TypeVar("_C", bound=Checkpoint)
+_OTHER_OVERLAP = (
+    "The state was saved in the middle of a stream's epoch {0} concurrency, and can only be resumed {0} it. "
+    "Change that argument between epochs. Its number may change at any time."
+)
 _NOT_CARRIED = "The dataset starts without its saved state, because that is from {}."
 
 
@@ -107,6 +111,7 @@ class Pass(Iterator[Any], Generic[_P]):
             "digest": known.digest if self.is_replayed else None,
             "left_out": known.left_out,
             "failures": failures,
+            "overlapped": plan.stream_concurrency is not None,
         }
         return dataclasses.replace(self.position, batches=batches, **own, **places.stored(known, shards))
 
@@ -142,6 +147,8 @@ class Epochs(Generic[_P, _C]):
         if saved is None:
             return Ledger(self._carried() if engine.running or not plan.workers else Record())
         if saved.position is not None:
+            if saved.position.batches and saved.position.overlapped != bool(plan.stream_concurrency):
+                raise ValueError(_OTHER_OVERLAP.format("with" if saved.position.overlapped else "without"))
             start = places.record_at(position)
         else:
             start = places.record_of(**saved.carried) if saved.carried else Record()

@@ -9,7 +9,15 @@ from typing import Any
 
 from torchdata_ext._plan import graph, pipes, sharding
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank, SamplerHead, TorchFetcher
+from torchdata_ext._plan.parts import (
+    Branch,
+    CheapHead,
+    Concurrency,
+    HeadProcess,
+    Rank,
+    SamplerHead,
+    TorchFetcher,
+)
 from torchdata_ext._plan.tail import Tail
 
 Job = Tail | Branch | HeadProcess | TorchFetcher  # what one process is given to run
@@ -35,6 +43,7 @@ class Plan(abc.ABC):
     survives_errors: bool = False  # a batch's exception does not end the epoch
     num_shards: int | None = None
     is_resized: bool = False  # the count changes as it runs, and ``workers`` is the most
+    overlap: list[str] = dataclasses.field(default_factory=list)  # which stages run for several samples
 
     # Each kind sets these from its own fields.
     mode: str = dataclasses.field(init=False)
@@ -54,6 +63,17 @@ class Plan(abc.ABC):
     def shards(self) -> range:
         """The copies of a stream that this rank runs. Worker n has every nth, and by default only its own."""
         return range(max(1, self.workers))
+
+    @property
+    def concurrency(self) -> Concurrency | None:
+        """That of a pooled plan's tail."""
+        return self.job.concurrency if isinstance(self.job, Tail) else None
+
+    @property
+    def stream_concurrency(self) -> Concurrency | None:
+        """That of the maps in a replica or a head."""
+        branch = self.job if isinstance(self.job, Branch) else self.head_branch
+        return branch.concurrency if branch else None
 
     @property
     def head_branch(self) -> Branch | None:
@@ -92,6 +112,7 @@ class Plan(abc.ABC):
             lines += [f"{place}:", *(f"    {name}" for name in names)] if names else []
         if self.workers and remark:
             lines.append(remark)
+        lines += self.overlap
         if survived := self.survived_stages:
             lines.append(f"on_error covers {', '.join(survived)}.")
         lines += [f"Warning: {warning}" for warning in self.warnings]
@@ -111,6 +132,9 @@ class PooledPlan(Plan):
 
     @property
     def batches_for_all_workers(self) -> int:
+        if self.concurrency is not None:
+            each = self.tail.queued_samples / self.tail.batch_size
+            return math.ceil(max(1, self.workers) * (math.ceil(each) if self.tail.whole_because else each))
         tasks = 1 if self.tail.whole_because else math.ceil(self.tail.batch_size / self.tail.grain)
         return math.ceil(self.workers / tasks)
 

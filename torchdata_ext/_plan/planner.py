@@ -8,6 +8,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan import graph, indices, pipes, resumable, rewrite, sharding, tail
+from torchdata_ext._plan.concurrent import choice
 from torchdata_ext._plan.datasets import Divided
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank, SamplerHead
@@ -30,6 +31,8 @@ class Request:
     num_shards: int | None = None
     deals_shards: bool = True  # to the ranks; a ``DataLoader`` does only with ``distributed``
     auto_workers: bool = False  # then ``workers`` is the most that there can be
+    concurrency: int | None = None
+    budget_bytes: int = 0  # for the samples that a stream has in flight under it
 
     @property
     def resets(self) -> bool:
@@ -110,6 +113,7 @@ def make_plan(original: Pipe, request: Request) -> Plan:
         plan = in_shards(Branch(root, None, request.init_fn, request.reset_fn, request.resets), request)
     else:
         plan = _replicas(root, obstacle, request)
+    choice.add_to(plan, request.concurrency, request.budget_bytes)
     plan.rank = rank
     survive_failures(plan, request)
     plan.caches = any(pipes_compat.kind(pipe) == "cache" for pipe in graph.pipes(original))

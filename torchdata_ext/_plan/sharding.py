@@ -1,6 +1,7 @@
 """Divide a graph's items among ranks and among workers."""
 
 import contextlib
+from collections.abc import Container
 
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES
@@ -79,10 +80,15 @@ def droppable(root: Pipe) -> list[Pipe]:
     def pairs(pipe: Pipe) -> bool:
         return len(graph.inputs(pipe)) > 1 and pipes_compat.kind(pipe) not in ("concat", "mux")
 
+    return maps_of_samples(root, graph.up_to(root, lambda pipe: graph.shards_by_itself(pipe) or pairs(pipe)))
+
+
+def maps_of_samples(root: Pipe, fixed: Container[int]) -> list[Pipe]:
+    """The maps, flatmaps and look-ups that come before any batch, except those with these ids."""
+
     def makes_batches(pipe: Pipe) -> bool:
         return "batch" in graph.name(pipe).partition("(")[0].lower() and pipes_compat.kind(pipe) != "unbatch"
 
-    fixed = graph.up_to(root, lambda pipe: graph.shards_by_itself(pipe) or pairs(pipe))
     maps = (
         p for p in graph.pipes(root) if isinstance(p, PerItem) or pipes_compat.kind(p) in ("map", "flatmap")
     )

@@ -35,6 +35,7 @@ class Timer:
     """A stage's function, with the seconds spent in it. A ``Meter`` owns it."""
 
     __slots__ = "func", "seconds"
+    _calls_func = True
 
     def __init__(self, func: Callable[..., Any]) -> None:
         self.func, self.seconds = func, 0.0

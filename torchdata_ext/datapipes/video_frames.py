@@ -51,7 +51,7 @@ class VideoFrames(Dataset[Any]):
             ``fps``, a frame every ``1 / fps`` seconds from the start, up to this many. A video that is too
             short repeats frames.
         random_frames: With ``num_frames``: take a random frame of each part, from torch's global generator,
-            which a loader seeds for each sample.
+            which a loader seeds for each sample. Under ``concurrency`` the draws come from ``rng()``.
         pad: With ``num_frames``: fill a short video's clip with zeros instead of repeats, and give a boolean
             mask of shape (time,) that is true for its real frames.
         labels: One value for each path, given with that video's items. ``range(len(paths))`` gives its index.

@@ -9,7 +9,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from torchdata_ext._calls.event_loop import LoopLease
 from torchdata_ext._compat.torch_compat import Accelerator
+from torchdata_ext._engine.consumer.concurrent_inline import ConcurrentInlineRunner
 from torchdata_ext._engine.consumer.guess import Guess
 from torchdata_ext._engine.consumer.inline import InlineRunner
 from torchdata_ext._engine.consumer.parallel import ParallelRunner
@@ -73,6 +75,11 @@ class Engine(NotUserData):
         self.plan, self.settings = plan, settings
         policy = False if isinstance(plan, TorchPlan) else settings.hooks
         self._hook_policy = HookPolicy([*plan.roots(), *self._caller_roots], policy)
+        self._hold_loop()
+
+    def _hold_loop(self) -> None:
+        """A loader's next engine is made before its last is dropped, so all its epochs share one loop."""
+        self._lease = LoopLease.take() if self.plan.overlap and not self.plan.workers else None
 
     def with_hooks(self, epoch: Epoch) -> Epoch:
         """Decide which hooks the epoch calls."""
@@ -161,8 +168,11 @@ class Engine(NotUserData):
             given = self.plan, self.settings, self._deferred, device
             if self.plan.workers:
                 self._runner = ParallelRunner(*given, self._experience(), uploader)
+            elif isinstance(self.plan, PooledPlan) and self.plan.concurrency:
+                self._runner = ConcurrentInlineRunner(self.plan, *given[1:])
             else:
                 self._runner = InlineRunner(*given)
+            self._hold_loop()
         self._runner.begin(start)
         self._deferred.flush()
 
@@ -261,6 +271,13 @@ class Engine(NotUserData):
         finally:
             self._close_runner()
 
+    def shut_down(self) -> None:
+        """As ``close``, for a loader whose user has asked for it. The event loop goes too."""
+        try:
+            self.close()
+        finally:
+            self._lease = None
+
     def _close_runner(self) -> None:
         runner, self._runner, self._guess = self._runner, None, None
         if runner is not None:
@@ -288,7 +305,7 @@ class Engine(NotUserData):
 
     def describe_limits(self) -> str:
         """The lines of ``explain()`` that follow the plan."""
-        if not self.plan.workers:
+        if not (self.plan.workers or self.plan.concurrency):
             return ""
         settings, choice = self.settings, self.plan.is_resized and (self.choice or self._next_choice())
         depth = settings.fixed_prefetch(choice.running if choice else self.plan.workers)

@@ -5,6 +5,7 @@ import functools
 import itertools
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from torchdata_ext._compat.pipes_compat import Raised
 from torchdata_ext._compat.torch_compat import Accelerator
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.consumer.runner import Runner
+from torchdata_ext._engine.consumer.waiting import Deadline, let_calls_end
 from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch, raised_here
@@ -38,19 +40,25 @@ _ACCOUNT_EVERY = 16  # batches
 class InlineRunner(Runner):
     """Runs a plan on the consumer's thread, with generators of its own that it swaps in for each step."""
 
+    _tail_runner: type[TailRunner] = TailRunner
+
     def __init__(
         self, plan: Plan, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
     ) -> None:
         super().__init__(plan, settings, deferred, device)
         self._streams: Streams | None = None  # the user's code before the tail, if there is any
         self._cheap: BranchRunner | None = None
+        self._deadline = deadline = Deadline(settings.timeout)  # only samples on other threads can miss it
         if isinstance(plan, ReplicaPlan):
-            self._streams = Streams(plan.replica, plan.shards, deferred.warn_once, in_caller=True)
+            self._streams = Streams(plan.replica, plan.shards, deferred.warn_once, True, deadline.check)
         elif isinstance(plan.head, HeadProcess):
-            self._streams = Streams(plan.head.branch, [0], deferred.warn_once, in_caller=True)
+            self._streams = Streams(plan.head.branch, [0], deferred.warn_once, True, deadline.check)
         elif plan.head_branch is not None:
             self._cheap = BranchRunner(plan.head_branch)
-        self._tail = TailRunner(plan.tail) if isinstance(plan, PooledPlan) else None
+        self._calls = self._streams.calls if self._streams else None
+        if self._calls:
+            weakref.finalize(self, self._calls.stop).atexit = False  # type: ignore[misc]
+        self._tail = self._tail_runner(plan.tail) if isinstance(plan, PooledPlan) else None
         self._head = self._streams.all[0] if self._streams and self._tail else None
         self._source_draws, self._tail_draws = PrivateRandomState(0), PrivateRandomState(0)
         self._items: Iterator[Any] = iter(())  # a cheap head's
@@ -75,8 +83,22 @@ class InlineRunner(Runner):
                 self._tail.datasets.load(ledger.start.datasets.get(0) if ledger.is_resumed else None, epoch)
         self._in_epoch = True
 
+    def next(self) -> Any:
+        try:
+            return super().next()
+        except BaseException:  # the engine gives no more of this epoch
+            self._stop_loading()
+            raise
+        finally:
+            self._deadline.clear()
+
+    def _stop_loading(self) -> None:
+        if self._calls:
+            self._calls.stop()
+
     def _next(self, opened: bool = True) -> Any:
         started, cpu_before, self._at_rest_in = time.perf_counter(), time.thread_time(), None
+        self._deadline.start()
         try:
             result, receipt = self._next_of_stream() if self._tail is None else self._next_of_tail(self._tail)
         except StageError as error:
@@ -200,20 +222,30 @@ class InlineRunner(Runner):
         if self._tail is not None:
             parts["tail"] = Usage(self._tail.meter.read())
 
+    def _end_calls(self, wait: bool) -> bool:
+        """Say whether no sample is loading on another thread any more."""
+        if not (self._streams and self._calls and (pool := self._calls.pool)):
+            return True
+        has_hooks = any(stream.runner.has_release_hooks for stream in self._streams.all.values())
+        have_ended = let_calls_end(pool, has_hooks, wait)
+        self._cpu_s += pool.cpu_s
+        return have_ended
+
     def end(self, wait: bool) -> Exception | None:
         if not self._in_epoch:
             return None
         self.take_states()  # a checkpoint may follow a ``break``
         self._in_epoch, self._items, self._at_rest_in = False, iter(()), None
+        is_idle = self._end_calls(wait)  # if not, a hook could take something away from a running call
         self._account()
         keep = self._settings.between_epochs == "keep"
         try:
             if self._streams is not None:
-                self._streams.end(release=not keep)
+                self._streams.end(release=is_idle and not keep)
             elif self._cheap is not None:
                 with self._source_draws:
                     self._cheap.end(release=not keep)
-            if self._tail is not None and not keep:
+            if self._tail is not None and is_idle and not keep:
                 with self._tail_draws:
                     self._tail.release()
         except Exception as error:

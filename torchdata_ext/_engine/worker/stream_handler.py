@@ -9,7 +9,7 @@ from torchdata_ext._engine.errors import ExceptionWrapper
 from torchdata_ext._engine.head_groups import boxed_groups
 from torchdata_ext._engine.ledger import Place, Receipt
 from torchdata_ext._engine.streams import END, Group, Stream, Streams
-from torchdata_ext._engine.worker.handler import Answer, Cancelled, Host, TaskHandler, pack
+from torchdata_ext._engine.worker.handler import Answer, Cancelled, Host, TaskHandler, await_calls, pack
 from torchdata_ext._plan import graph, pipes
 from torchdata_ext._plan.parts import Branch, HeadProcess
 from torchdata_ext._stages.epoch import Epoch
@@ -41,7 +41,9 @@ class StreamHandler(TaskHandler[m.Emit, dict[int, Place]]):
         if isinstance(job, HeadProcess):
             shards, sizes = [0], {"size": job.group_size, "drop_last": job.drop_last}
             self._group = functools.partial(boxed_groups, stage=graph.name(branch.root), **sizes)  # type: ignore[arg-type]
-        self.meter = self._streams = Streams(branch, shards, host.warn, in_caller=False)
+        self.meter = self._streams = Streams(
+            branch, shards, host.warn, in_caller=False, check=self._check_wait
+        )
         self.state = StateWatch([stream.runner.root for stream in self._streams.all.values()])
         self._held: _Held | None = None
 
@@ -67,6 +69,9 @@ class StreamHandler(TaskHandler[m.Emit, dict[int, Place]]):
 
     def _check(self, stream: Stream, number: int) -> None:
         self._host.check(number * self._stride + stream.shard if self._stride else number)
+
+    def _check_wait(self, item: object) -> None:
+        self._host.check(self._host.page.position)
 
     def _note_replay(self, stream: Stream, number: int) -> None:
         self._check(stream, number)
@@ -101,6 +106,8 @@ class StreamHandler(TaskHandler[m.Emit, dict[int, Place]]):
 
     def end(self, release: bool) -> None:
         self._held = None
+        if self._streams.calls and self._streams.calls.pool:
+            await_calls(self._streams.calls.pool, self._host.page)
         self._streams.end(release)
 
     def close(self) -> None:

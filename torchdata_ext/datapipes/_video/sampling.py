@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchdata_ext._calls.pool import running_pool
+from torchdata_ext._rng.generators import rng
 from torchdata_ext.datapipes._video.options import Options
 
 _TIME_TOLERANCE_S = 0.001  # Matroska rounds times to milliseconds
@@ -45,10 +47,16 @@ def whole_video(seconds: NDArray[np.float64], options: Options, *, random: bool)
         picked = edges[:-1]
     if random:
         # Always as many draws, so that the draws of a later transform do not depend on the video's length.
-        draws = torch.rand(wanted, dtype=torch.float64, device="cpu").numpy()[:parts]
+        draws = _draws(wanted)[:parts]
         picked = edges[:-1] + (draws * np.diff(edges)).astype(np.int64)
     numbers: list[int] = picked.tolist()
     return numbers if options.pad else numbers + numbers[-1:] * (wanted - parts)
+
+
+def _draws(count: int) -> NDArray[np.float64]:
+    if running_pool() is not None:  # other samples share torch's generator
+        return rng().random(count)
+    return torch.rand(count, dtype=torch.float64, device="cpu").numpy()
 
 
 def _moment_count(seconds: NDArray[np.float64], fps: float) -> int:

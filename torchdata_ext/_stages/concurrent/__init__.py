@@ -1,0 +1,1 @@
+"""Running the user's code for several samples at once."""
