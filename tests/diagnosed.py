@@ -24,10 +24,10 @@ def findings(loader, step_s=0.0, epochs=1):
     return {finding.cause: finding for finding in loader.diagnose()}
 
 
-def goes_with_the_advised_workers(found, cause, diagnosed):
+def goes_with_the_advised_number(found, cause, diagnosed, argument="num_workers"):
     """A busy machine can make an estimate too low, and then the next diagnosis asks for more."""
     for _ in range(3):
-        found = diagnosed(int(re.search(r"num_workers(?:=| to )(\d+)", found[cause].change)[1]))
+        found = diagnosed(int(re.search(rf"{argument}(?:=| to )(\d+)", found[cause].change)[1]))
         if cause not in found:
             return True
     return False

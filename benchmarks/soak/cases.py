@@ -1,5 +1,6 @@
 """The graphs and datasets that the soak loads, and the loaders that it builds for them."""
 
+import asyncio
 import dataclasses
 import random
 import time
@@ -12,7 +13,7 @@ from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
-from torchdata_ext import DataLoader, DataLoader2, MemoryAwareReadingService, from_dataset
+from torchdata_ext import DataLoader, DataLoader2, MemoryAwareReadingService, from_dataset, rng
 
 ITEMS, BATCH = 62, 4
 DAMAGED = {3, 20, 21, 22, 23, 47}
@@ -36,6 +37,19 @@ def load_or_fail(index: int) -> dict[str, Any]:
     if index in DAMAGED:
         raise OSError(f"item {index} is damaged")
     return load(index)
+
+
+def fetch(index: int) -> dict[str, Any]:
+    """As ``load_or_fail``, for threads."""
+    time.sleep(0.004 * rng().random())
+    if index in DAMAGED:
+        raise OSError(f"item {index} is damaged")
+    return {"index": index, "data": np.arange(8192, dtype=np.int32) * index + int(rng().integers(1 << 10))}
+
+
+async def fetch_async(index: int) -> dict[str, Any]:
+    await asyncio.sleep(0.004 * rng().random())
+    return {"index": index, "data": np.arange(8192, dtype=np.int32) * index + int(rng().integers(1 << 10))}
 
 
 def add_noise(batch: dict[str, Any]) -> dict[str, Any]:
@@ -108,7 +122,7 @@ class Plan:
     by_worker: bool = False  # its batches depend on the number of workers
 
 
-_SKIP, _SHARDS = {"on_error": "skip"}, {"num_shards": 5}
+_SKIP, _SHARDS, _OVERLAP = {"on_error": "skip"}, {"num_shards": 5}, {"concurrency": 6}
 PLANS = {
     "pooled": Plan(lambda: _shuffled().sharding_filter().map(load)),
     "pooled with a head": Plan(lambda: _shuffled().map(same).sharding_filter().map(load)),
@@ -122,6 +136,9 @@ PLANS = {
         lambda: from_dataset(range(ITEMS)).shuffle().sharding_filter().map(load_or_fail),
         {"on_error": "replace"},
     ),
+    "threads, skipping": Plan(lambda: _shuffled().sharding_filter().map(fetch), _SKIP | _OVERLAP),
+    "coroutines": Plan(lambda: _shuffled().sharding_filter().map(fetch_async), _OVERLAP),
+    "shards with state, on threads": Plan(lambda: _buffered(fetch), _SHARDS | _SKIP | _OVERLAP),
 }
 # These also run under `DataLoader`, with new workers for each epoch.
 STREAMS = ("stream with state", "shards with state, skipping")

@@ -76,12 +76,15 @@ class Soak:
     def _new_loader(self, case: Case) -> None:
         self._shut_down()
         pick = self._random.choice
+        workers = case.workers if case.plan.by_worker else pick([0, 1, 2, 3, 4, "auto", "auto"])
+        self.counts['loaders with num_workers="auto"'] += workers == "auto"
         self._loader = case.loader(
-            case.workers if case.plan.by_worker else pick([0, 1, 2, 2, 3, 4]),
+            workers,
             self.method,
             between_epochs=pick(["release", "release", "keep", "restart"]),
             prefetch_batches=pick(["auto", 1, 3, 16]),
             memory_budget=pick(["auto", "300KiB", "2MiB"]),
+            **({"concurrency": pick([2, 6, 32])} if "concurrency" in case.plan.options else {}),
         )
         self.counts["loaders"] += 1
 

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from diagnosed import Items, findings, goes_with_the_advised_workers
+from diagnosed import Items, findings, goes_with_the_advised_number
 from support import MIB, Filled, numbers, same
 
 from torchdata_ext import (
@@ -75,8 +75,43 @@ def test_loading_that_waits_gets_enough_workers(make_loader, front):
     found = diagnosed(int(front == "service"))
     finding = found["bottleneck"]
     assert "mostly waits" in finding.summary and "cache" not in finding.change
-    assert ("get_worker_info()" in finding.change) == (front == "stream")
-    assert goes_with_the_advised_workers(found, "bottleneck", diagnosed)
+    assert (
+        ("get_worker_info()" in finding.change)
+        == ("concurrency" not in finding.change)
+        == (front == "stream")
+    )
+    assert goes_with_the_advised_number(found, "bottleneck", diagnosed)
+
+
+@pytest.mark.parametrize("front", ["service", "replicas", "no workers", "pipe"])
+def test_loading_that_waits_gets_enough_concurrency(make_loader, front):
+    def diagnosed(concurrency):
+        pipe = numbers(48).sharding_filter().map(slow)
+        if front in ("service", "replicas"):
+            mode = "auto" if front == "service" else front
+            return findings(
+                make_loader(pipe.batch(4), num_workers=1, mode=mode, concurrency=concurrency), 0.04
+            )
+        return findings(
+            DataLoader(pipe if front == "pipe" else Items(48, slow), 4, concurrency=concurrency), 0.04
+        )
+
+    found = diagnosed(None)
+    assert "rng()" in found["bottleneck"].change
+    assert goes_with_the_advised_number(found, "bottleneck", diagnosed, "concurrency")
+
+
+def test_a_concurrency_that_is_too_low_is_raised():
+    def diagnosed(concurrency):
+        return findings(DataLoader(Items(96, slow), 8, concurrency=concurrency), 0.04)
+
+    found = diagnosed(2)
+    assert found["bottleneck"].change.startswith("Raise concurrency to")
+    assert goes_with_the_advised_number(found, "bottleneck", diagnosed, "concurrency")
+
+
+def test_a_count_that_finds_itself_is_not_told_a_number():
+    assert advice_for(auto_workers=True).startswith("num_workers='auto' has used 1 ")
 
 
 @pytest.mark.parametrize("front", ["DataLoader", "service"])
@@ -92,7 +127,7 @@ def test_more_workers_than_shards_come_with_more_shards(make_loader, front):
     change = found["bottleneck"].change
     workers = re.search(r"num_workers(?:=| to )(\d+)", change)[1]
     assert f"raise num_shards from 1 to {workers}," in change and "get_worker_info" not in change
-    assert goes_with_the_advised_workers(found, "bottleneck", diagnosed)
+    assert goes_with_the_advised_number(found, "bottleneck", diagnosed)
 
 
 def advice_for(waited_s=6.0, **traits):

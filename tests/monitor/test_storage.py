@@ -12,7 +12,7 @@ import time
 
 import numpy as np
 import pytest
-from diagnosed import Items, findings, goes_with_the_advised_workers
+from diagnosed import Items, findings, goes_with_the_advised_number
 from support import MIB
 
 from torchdata_ext import DataLoader, MemmapArray, VideoFrames
@@ -89,7 +89,7 @@ def test_loading_that_waits_on_storage_gets_enough_workers(folder, workers, mode
     dataset = files(folder, 16)
     found = diagnosed(workers)
     assert "page-cache" not in found and "MemmapArray" not in found["storage"].change
-    assert goes_with_the_advised_workers(found, "storage", diagnosed)
+    assert goes_with_the_advised_number(found, "storage", diagnosed)
 
 
 @pytest.mark.parametrize("data", [memory_maps, videos])

@@ -8,10 +8,12 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._epochs import ranks
-from torchdata_ext._plan import torch_loader
+from torchdata_ext._plan import graph, torch_loader
+from torchdata_ext._plan.concurrent import runs
 from torchdata_ext._plan.parts import CheapHead
-from torchdata_ext._plan.plan import Plan, PooledPlan
+from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
 from torchdata_ext._stages import draw_analysis
+from torchdata_ext._state.snapshots import has_state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,9 @@ class LoaderTraits:
     cacheable: frozenset[str] = frozenset()  # the maps that provably draw nothing, nor does a stage before
     num_shards: int | None = None
     shard_ranks: int = 1  # the ranks among which those shards are dealt
+    auto_workers: bool = False
+    concurrency: int | None = None
+    overlappable: tuple[str, ...] = ()  # how the names of the stages begin that ``concurrency`` reaches
 
 
 def of_loader(loader: DataLoader, settings: Settings, is_ours: bool) -> LoaderTraits:
@@ -52,6 +57,9 @@ def of_loader(loader: DataLoader, settings: Settings, is_ours: bool) -> LoaderTr
         has_prefetch_factor=by_factor,
         num_shards=settings.num_shards,
         shard_ranks=rank.total if rank else 1,
+        auto_workers=settings.auto_workers,
+        concurrency=settings.concurrency,
+        overlappable=_maps_of(dataset) if is_stream else () if has_state(dataset) else ("",),
     )
 
 
@@ -65,7 +73,21 @@ def of_service(plan: Plan, settings: Settings) -> LoaderTraits:
         cacheable=_cacheable(plan),
         num_shards=plan.num_shards,
         shard_ranks=plan.num_shards // len(plan.shards) if plan.num_shards else 1,
+        auto_workers=settings.auto_workers,
+        concurrency=settings.concurrency,
+        overlappable=_overlappable(plan),
     )
+
+
+def _maps_of(root: object) -> tuple[str, ...]:
+    found = runs.find(root, True) if isinstance(root, IterDataPipe) else []
+    return tuple(graph.name(pipe) for run in found for pipe in run)
+
+
+def _overlappable(plan: Plan) -> tuple[str, ...]:
+    if isinstance(plan, PooledPlan):
+        return () if plan.tail.stateful else tuple(stage.name for stage in plan.tail.item_stages)
+    return _maps_of(plan.replica.root) if isinstance(plan, ReplicaPlan) else ()
 
 
 def _cacheable(plan: Plan) -> frozenset[str]:

@@ -10,14 +10,40 @@ from torchdata_ext.monitor._causes.figures import EpochFigures
 _MARGIN = 1.25  # of workers beyond those that would just keep up
 _ONLY_COPIES = "MemmapArray[", "TensorDataset[", "collate(default_collate)"
 _MANY_WORKERS = 32  # more are advised only by doubling, since a storage may not keep up with them
+_MANY_THREADS = 64  # likewise
+_NO_CORE = "Workers that wait need no core, so their waits overlap."
 
 
 def overlap_waits(epoch: EpochFigures, traits: LoaderTraits) -> str:
     """For loading that waits, on a disk or on anything else: how to have more of it wait at once."""
-    more = more_workers(epoch, traits)
+    threads, more = _more_concurrency(epoch, traits), more_workers(epoch, traits)
     if more is None:
-        return f"The cores allow no more workers. {cheaper_stage(epoch, traits)}"
-    return f"{more} Workers that wait need no core, so their waits overlap."
+        return threads or f"The cores allow no more workers. {cheaper_stage(epoch, traits)}"
+    if traits.auto_workers:
+        return threads or more
+    return f"{threads} Or use processes, which take more memory: {more}" if threads else f"{more} {_NO_CORE}"
+
+
+def _more_concurrency(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
+    """Return None if it cannot reach the stage that waits, or if the threads would only wait for the GIL."""
+    stage, present, workers = epoch.slowest_stage() or "", traits.concurrency or 1, epoch.counters.workers
+    if stage.startswith("collate(") or not stage.startswith(traits.overlappable):
+        return None
+    # Threads in the calling process also load during the steps, which its counters leave out.
+    each_s = epoch.steady_s if traits.concurrency and not workers else epoch.work_s / max(1, workers)
+    needed = max(present + 1, math.ceil(_MARGIN * present * each_s / epoch.stepping_s))
+    if (for_one_core := int(present / max(1 - epoch.blocked, 0.01))) <= present:
+        return None
+    number = min(needed, for_one_core, max(_MANY_THREADS, 2 * present))
+    if traits.concurrency:
+        return f"Raise concurrency to {number}."
+    text = (
+        f"concurrency={number} keeps so many samples in flight{' in each worker' * bool(workers)}, on "
+        "threads. Your code must then be safe for threads, and draw random numbers from torchdata_ext.rng()."
+    )
+    if traits.mode == "torch":
+        text += " It needs mode='auto', which changes the random draws."
+    return text + our_option("concurrency", traits)
 
 
 def more_workers(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
@@ -30,6 +56,8 @@ def more_workers(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
         return None
     if traits.refuses_workers:
         return "Move the pipe that cannot be replicated to the graph's end, so that workers can run the rest."
+    if traits.auto_workers:
+        return f"num_workers='auto' has used {workers} on average in this epoch, and explain() says why."
     if needed <= most:
         text = f"num_workers={needed} would suffice."
     elif most == for_the_cores:
