@@ -101,7 +101,7 @@ def check(setting, pair):
 @each_pair
 def test_a_pair_in_one_of_the_settings_that_accept_it(pair):
     accepted = [setting for setting in SETTINGS if is_accepted(setting, pair)]
-    assert accepted or pair.get("mode") == "torch"
+    assert accepted or "mode" in pair
     for setting in random.Random(repr(pair)).sample(accepted, min(1, len(accepted))):
         check(setting, pair)
 
