@@ -7,11 +7,11 @@ batches that were only prefetched.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from torchdata_ext._stages.failures import Failures
-from torchdata_ext._state.snapshots import Snapshot
+from torchdata_ext._state.snapshots import UNKNOWN_START, Snapshot
 
 _MASK = (1 << 64) - 1
 _RECENT = 64  # a trainer may be some batches ahead of the place that it saves
@@ -88,6 +88,9 @@ class Ledger:
         self.start = self.now = start
         self.is_resumed = is_resumed  # the user's objects are yet to get the states in ``start``
         self.used: int | None = None  # the batches that the caller has got, if a pipe reads ahead of it
+        self.retake: Callable[[Record], Record] | None = (
+            None  # with no workers: brings ``carried`` up to date
+        )
         self._recent = deque([start])
         self._kept = _RECENT
 
@@ -131,10 +134,16 @@ class Ledger:
         self.now = now._replace(places={**now.places, **fresh}, datasets={**now.datasets, **datasets})
         self._recent[-1] = self.now
 
-    def carried(self) -> Record:
-        """How the next epoch starts, if it has the same objects: with the states that this one has left."""
+    def carried(self, may_go_on: Callable[[], bool]) -> Record:
+        """How the next epoch starts, if it has the same objects: with the states that this one has left.
+
+        ``may_go_on`` says whether a stream that was left early may begin the next epoch where it stood.
+        """
         ends = {shard: at.snapshot for shard, at in self.now.places.items() if at.ended and at.snapshot}
         places = {shard: Place(snapshot=Snapshot(0, 0, one.data)) for shard, one in ends.items()}
+        left = [shard for shard, at in self.now.places.items() if at.snapshot and not at.ended]
+        if left and may_go_on():
+            places.update(dict.fromkeys(left, Place(snapshot=UNKNOWN_START)))
         return Record(places=places, datasets=self.now.datasets)
 
     def start_replay(self) -> None:

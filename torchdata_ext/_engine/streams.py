@@ -52,10 +52,15 @@ class Stream:
         if is_private:
             owned = [g for g in self.runner.generators if shared is None or id(g) in shared]
             self._turn.append(PrivateRandomState(0, owned))
+            for pipe in graph.pipes(self.runner.root) if shared else ():
+                if graph.has_method(pipe, "_takes_turns_with"):
+                    pipe._takes_turns_with(owned)
+        self.retaken = self._state.retaken
         self.items = DigestingIterator(iter(()))
         self._results: Iterator[Any] = self.items
         self.results, self.ended, self._is_new = 0, True, True
         self._behind: tuple[Epoch, Place] | None = None
+        self._lacks_state = False
 
     def __enter__(self) -> None:
         """Every use of the user's objects is ``with`` this."""
@@ -68,7 +73,8 @@ class Stream:
 
     def begin(self, epoch: Epoch, place: Place, group: Group, has_last_state: bool = False) -> None:
         """``has_last_state`` says that even new objects are as the last epoch has left them."""
-        self._is_in_place = has_last_state or not self._is_new
+        self._is_in_place = (has_last_state or not self._is_new) and not self._lacks_state
+        self._lacks_state = False
         self._group, self._is_new, self._behind = group, False, (epoch, place)
         self.results, self.ended = place.results, place.ended
         with self:
@@ -157,6 +163,10 @@ class Stream:
             return self._state.snapshot(self.results, self.items.value, now=True)
 
     def end(self, release: bool) -> None:
+        if self._behind is not None and not self.ended and (snapshot := self._behind[1].snapshot):
+            self._lacks_state |= bool(
+                snapshot.at
+            )  # its objects would have got that state with its first result
         with self:
             self._results = self.items = DigestingIterator(iter(()))
             self.ended, self._behind = True, None

@@ -16,8 +16,9 @@ from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._epochs import checkpoint, places, ranks
 from torchdata_ext._epochs.checkpoint import Checkpoint, Position, State
-from torchdata_ext._plan.parts import Rank
+from torchdata_ext._plan.parts import Branch, Rank
 from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._stages.stream_state import may_go_on
 
 _P = TypeVar("_P", bound=Position)
 _C = TypeVar("_C", bound=Checkpoint)
@@ -134,7 +135,12 @@ class Epochs(Generic[_P, _C]):
 
     def _carried(self) -> Record:
         last = self._current
-        return last.ledger.carried() if last and self._keeps_objects(last.engine) else Record()
+        if last is None or not self._keeps_objects(last.engine):
+            return Record()
+        branches = [
+            one for one in (last.engine.plan.head_branch, last.engine.plan.job) if type(one) is Branch
+        ]
+        return last.ledger.carried(lambda: any(may_go_on(one.root) for one in branches))
 
     def _ledger_for(self, position: _P, engine: Engine) -> Ledger:
         """For the epoch that starts now."""
@@ -171,7 +177,8 @@ class Epochs(Generic[_P, _C]):
         position = current and current.saved_position(progress.unused_batches)
         if current is None and self._current is not None:
             self._current.engine.take_states()
-        carried = {} if current else places.stored(self._carried())
+        retake = self._current and self._current.ledger.retake
+        carried = {} if current else places.stored(retake(self._carried()) if retake else self._carried())
         common = {
             "rank": list(ranks.current() or Rank()),
             "carried": carried if any(carried.values()) else None,

@@ -350,6 +350,9 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         self._load(saved, conflict)
         if not as_torch and not _is_stream(loader):
             self._sampler_state(loader).load_between_epochs(saved.sampler_state)
+            is_foreign = saved.rank and saved.rank[0] != (ranks.current() or Rank()).number
+            if saved.sampler_state and saved.rank and is_foreign and _with_epoch(loader) is None:
+                self._deferred.warn_once("rank", places.OTHER_SAMPLER.format(saved.rank[0]))
         self._reseeds = ReseedWatch()
         self._reseeds.leave(_generator(loader))
         engine, self.engine = self.engine, None
@@ -367,6 +370,8 @@ def _for_this_rank(saved: LoaderPosition, settings: Settings, deferred: Deferred
     own = copy.deepcopy(places.for_rank(saved, rank, shards, deferred))
     if saved.rank != rank.number:  # another rank's batches say nothing of ours
         own.first = own.sampler = own.sampler_state = None
+        if saved.sampler_state and saved.sampler_epoch is None:  # or its order follows from that epoch
+            deferred.warn_once("rank", places.OTHER_SAMPLER.format(saved.rank))
     return own
 
 

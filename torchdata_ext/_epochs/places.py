@@ -20,6 +20,12 @@ _GIVE_ALL = (
 )
 
 
+OTHER_SAMPLER = (
+    "The state has the sampler of rank {} alone, so on other ranks items may be lost or repeated. "
+    + _GIVE_ALL
+)
+
+
 def as_text(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
@@ -66,6 +72,11 @@ def for_rank(saved: _P, rank: Rank, shards: range | None, deferred: DeferredWarn
     if (saved.rank, saved.ranks) == rank:
         return saved
     own = dataclasses.replace(saved, rank=rank.number, ranks=rank.total, digest=None)
+    if shards is not None and saved.ranks > 1 and len(saved.streams or ()) == shards.stop:
+        raise ValueError(
+            f"The state is from one of {saved.ranks} ranks that each ran all the shards, without "
+            "distributed=True. Resume in the same way and with that world size, or from the end of an epoch."
+        )
     if shards is not None and set(map(str, shards)) <= set(saved.streams or ()):
         total, first = saved.failures or (0, [])
         own.streams = {str(shard): (saved.streams or {})[str(shard)] for shard in shards}

@@ -63,6 +63,8 @@ class Ranks:
         return [json.loads(bytes(part.tolist())) for part in self._parts[1:]]
 
     def least(self, value: int) -> int:
+        if self._group is None:  # to torch that means the default group, which the model uses
+            raise RuntimeError("The loader's process group has been closed.")
         with _explained():
             dist.all_reduce(self._cell.fill_(value), dist.ReduceOp.MIN, group=self._group)
         return int(self._cell)

@@ -4,6 +4,7 @@ A fork would share code, immutable data and shared memory, and would copy an arr
 So do these.
 """
 
+import contextlib
 import io
 import pickle
 import threading
@@ -40,12 +41,16 @@ class _Template(pickle.Pickler):
             int, tuple[int, np.ndarray, bool]
         ] = {}  # by the original's id: its offset in the file
         self.watched: dict[int, tuple[object, int, int]] = {}
+        self.closures: dict[int, types.FunctionType] = {}  # each copy gets its own variables for these
         self._arrays, self._end = arrays, 0
 
     def persistent_id(self, obj: Any) -> Any:
         cls = type(obj)
         if cls in _PLAIN:
             return None
+        if _is_closure(obj):
+            self.closures[id(obj)] = obj
+            return (id(obj),)
         if self._is_shared(obj, cls):
             self.shared.append(obj)
             return len(self.shared) - 1
@@ -57,6 +62,19 @@ class _Template(pickle.Pickler):
             self.watched[id(obj)] = watched
         return (id(obj),) if id(obj) in self.large else None
 
+    def dump_cells(self) -> None:
+        """What closures hold of the objects that are copied, such as ``self``. They share all else."""
+        copied = {*self.memo.copy(), *self.large} if self.closures else set()
+        cells, todo = {}, list(self.closures.values())
+        for function in todo:
+            for cell in function.__closure__ or ():
+                with contextlib.suppress(ValueError):  # it is empty
+                    if _is_closure(value := cell.cell_contents) and id(value) not in self.closures:
+                        todo.append(self.closures.setdefault(id(value), value))
+                    if id(value) in copied or id(value) in self.closures:
+                        cells[id(cell)] = value
+        self.dump(cells)
+
     @staticmethod
     def _is_shared(obj: Any, cls: type) -> bool:
         if issubclass(cls, _SHARED_TYPES) or any(obj is generator for generator in GLOBALS):
@@ -66,6 +84,10 @@ class _Template(pickle.Pickler):
         return set_epoch_analysis.is_shared(obj) or (
             cls.__module__.startswith(_SHARED_MODULES) and not graph.is_pipe(obj)
         )
+
+
+def _is_closure(obj: Any) -> bool:
+    return type(obj) is types.FunctionType and bool(obj.__closure__) and "<locals>" in obj.__qualname__
 
 
 def _large_array(obj: Any) -> np.ndarray | None:
@@ -82,14 +104,31 @@ class _Copy(pickle.Unpickler):
 
     def __init__(self, data: bytes, template: _Template, arrays: io.FileIO) -> None:
         super().__init__(io.BytesIO(data))
-        self._shared, self._large = template.shared, {}
+        self._shared, self._own = template.shared, {}
         memory = shm.map_private(arrays) if template.large else np.empty(0)
         for key, (offset, like, is_tensor) in template.large.items():
             array = memory[offset : offset + like.nbytes].view(like.dtype).reshape(like.shape)
-            self._large[key] = torch.from_numpy(array) if is_tensor else array
+            self._own[key] = torch.from_numpy(array) if is_tensor else array
+        self._cells: dict[int, types.CellType] = {}
+        self._own.update({key: self._with_own_cells(one) for key, one in template.closures.items()})
+
+    def _with_own_cells(self, function: types.FunctionType) -> types.FunctionType:
+        for cell in function.__closure__ or ():
+            own = self._cells.setdefault(id(cell), types.CellType())
+            with contextlib.suppress(ValueError):
+                own.cell_contents = cell.cell_contents
+        cells = tuple(self._cells[id(cell)] for cell in function.__closure__ or ())
+        twin = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+        twin.__kwdefaults__, twin.__name__ = function.__kwdefaults__, function.__name__
+        vars(twin).update(vars(function))
+        return twin
+
+    def load_cells(self) -> None:
+        for key, value in self.load().items():
+            self._cells[key].cell_contents = value
 
     def persistent_load(self, key: Any) -> Any:
-        return self._shared[key] if type(key) is int else self._large[key[0]]
+        return self._shared[key] if type(key) is int else self._own[key[0]]
 
 
 def copies(branch: Branch, count: int) -> list[Branch]:
@@ -98,6 +137,7 @@ def copies(branch: Branch, count: int) -> list[Branch]:
         try:
             template.dump(branch)
             template.dump(list(template.watched.values()))
+            template.dump_cells()
         except Exception as error:
             raise TypeError(
                 f"num_shards needs a copy of the dataset for each shard, but it cannot be copied ({error}). "
@@ -109,4 +149,5 @@ def copies(branch: Branch, count: int) -> list[Branch]:
             found.append(copy.load())
             for watched in copy.load():
                 set_epoch_calls.adopt(*watched)
+            copy.load_cells()
         return found

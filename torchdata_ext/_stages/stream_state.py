@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from torchdata_ext._compat import datasets_compat
 from torchdata_ext._plan import cursors, graph, resumable, set_epoch_analysis, set_epoch_calls
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.object_scan import UserObjectScan
@@ -33,6 +34,11 @@ _LOSES_BUFFER = (
 _FORGETS = (
     "{} keeps count of what it has seen, but is no part of the stream's state, so it starts afresh. Move "
     "that count into a dataset or pipe that has state_dict() and load_state_dict()."
+)
+_STARTS_AFRESH = (
+    "The last epoch was left before the stream's end, and no state has been taken since from this copy of the "
+    "stream, so it starts afresh. If it would have gone on where it stood, its items are repeated. Read the "
+    "stream with one iterator throughout, or save after every worker or shard has given a batch."
 )
 
 
@@ -72,6 +78,12 @@ def load_between_passes(objects: Sequence[Any], orders: HookOrders, load: Callab
                 obj.set_epoch(epoch)
 
 
+def may_go_on(root: Pipe) -> bool:
+    """Whether a pass after an unfinished one may depend on that. One of Hugging Face's never does."""
+    objects = filter(has_state, resumable.keeper_for(root, 0).objects)
+    return any(not any(obj is hub for hub in datasets_compat.streams_in(obj)) for obj in objects)
+
+
 class StreamState:
     """The snapshots of one branch. Its ``BranchRunner`` owns it."""
 
@@ -109,7 +121,7 @@ class StreamState:
             v for p in pipes if not cursors.is_users(p) for v in vars(p).values() if not graph.is_pipe(v)
         ]
         theirs = {id(g) for g in UserObjectScan(saved_apart, [*self._tracked]).generators}
-        self._owned = [generator for generator in owned if id(generator) not in theirs]
+        self._owned = keeper.generators = [generator for generator in owned if id(generator) not in theirs]
         self._counters, self._at_start = CounterWatch(parts, [*saved_apart, *pipes]), draws.marks()
         return True
 
@@ -124,7 +136,7 @@ class StreamState:
         """The items after ``start``."""
         keeper, self.is_doubtful = self._keeper, False
         keeper.repeats_start = bool(start and start.repeats_start)
-        state = _State(*pickle.loads(start.snapshot.data)) if start else None
+        state = _State(*pickle.loads(start.snapshot.data)) if start and start.snapshot.data else None
         if start and state and start.is_in_place:
             keeper.finished.update(state.finished)
             keeper.spent.update(state.spent)
@@ -134,6 +146,8 @@ class StreamState:
             self.is_doubtful = state.is_doubtful
             for remark in state.remarks:
                 self._warn(remark, remark)
+        elif start and not start.is_in_place:
+            self._warn("afresh", _STARTS_AFRESH)
         cursor = open_at(state and state.place, keeper)
         self._save = cursor.save
         return cursor.items
@@ -190,6 +204,20 @@ class StreamState:
             return Snapshot(at, digest, self._data(at, ended=True)) if has_any else None
         except Unsavable:
             return None
+
+    def retaken(self, last: Snapshot) -> Snapshot:
+        """A ``last_snapshot`` with the states of now, since the caller may have changed its objects."""
+        if not last.data:
+            return last
+        state, objects = _State(*pickle.loads(last.data)), self._keeper.objects
+        try:
+            finished = {n: snapshots.frozen_state_of(objects[n]) or old for n, old in state.finished.items()}
+            state = state._replace(
+                finished=finished, datasets=list(map(snapshots.frozen_state_of, self._datasets))
+            )
+        except Unsavable:
+            return last
+        return last._replace(data=pickle.dumps(tuple(state), 4))
 
     def end(self) -> None:
         self._save = self._late = None

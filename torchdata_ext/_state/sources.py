@@ -43,6 +43,7 @@ class Keeper:
         self.finished: dict[int, bytes] = {}  # the states in which their last passes have left them
         self.spent: set[int] = set()  # they have been given such a state, and have not been read since
         self.findings: set[str] = set()
+        self.generators: Sequence[Any] = ()  # the user's, which are saved beside the cursors
         self.repeats_start = False  # a doubtful source gets the random numbers of its pass's start again
 
     def number_of(self, obj: object) -> int:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.object_scan import NotUserData
 from torchdata_ext._plan.resumable import open_source
+from torchdata_ext._rng import draws
+from torchdata_ext._rng.generators import state_digest
 from torchdata_ext._stages import failures
 from torchdata_ext._state.snapshots import NotYet, Pacer, Unsavable
 from torchdata_ext._state.sources import Cursor, Keeper
@@ -33,6 +35,11 @@ class Ahead(NotUserData):
         self._pipe, self._keeper, self._own_keeper = source, keeper, keeper.ahead()
         self._saved: Any = saved and saved[0]  # the source's latest state
         self._since: int = saved[1] if saved else 0  # the items given after that
+        # The user's generators that the source draws from, as that state has them. The thread is further on.
+        self._draws: draws.States = dict(saved[2]) if saved and saved[2:] else {}
+        self._drawn = set(self._draws)
+        # A resumed pass may take its first item from a buffer, which hides that the source draws.
+        self.may_read_ahead: bool = saved[3] if saved and saved[2:] else True
         self._state: bytes | Unsavable | None = None
         self._finished = dict(keeper.finished)
         self._source: Cursor | None = None
@@ -40,20 +47,32 @@ class Ahead(NotUserData):
 
     def __iter__(self) -> Iterator[Entry]:
         held, pacer = failures.hold_in_this_thread(), Pacer(cheap_is_free=False)
+        draws.restore(self._draws if self.may_read_ahead else {}, self._keeper.generators)
+        before = list(map(state_digest, self._keeper.generators))
         self._source = source = open_source(self._pipe, self._saved, self._own_keeper)
         for _ in itertools.islice(source.items, self._since):
             held.clear()
         can_save = is_first = True
         for item in source.items:
+            if is_first:
+                self._note_draws(before)
             state = self._paced(pacer) if can_save and (is_first or not self.in_lockstep) else None
             can_save, is_first = can_save and type(state) is not Unsavable, False
             yield Entry(item, state, failures.taken(held))
             del item
         yield Entry(None, self._paced(Pacer()) if can_save else None, failures.taken(held), is_item=False)
 
+    def _note_draws(self, before: list[Any]) -> None:
+        for number, (generator, old) in enumerate(zip(self._keeper.generators, before, strict=True)):
+            if state_digest(generator) != old:
+                self._drawn.add(len(draws.COMMON) + number)
+
+    def _generator_states(self) -> draws.States:
+        return draws.states((), self._keeper.generators)
+
     def _take_state(self) -> bytes:
         assert self._source is not None
-        return pickle.dumps((self._source.save(), self._own_keeper.finished), 4)
+        return pickle.dumps((self._source.save(), self._own_keeper.finished, self._generator_states()), 4)
 
     def _paced(self, pacer: Pacer) -> bytes | Unsavable | None:
         try:
@@ -85,8 +104,9 @@ class Ahead(NotUserData):
         if isinstance(self._state, Unsavable):
             raise Unsavable(str(self._state))
         if self._state is not None:
-            self._saved, finished = pickle.loads(self._state)
+            self._saved, finished, states = pickle.loads(self._state)
+            self._draws = {number: states[number] for number in self._drawn}
             self._pass_on(finished)
         elif self._source is not None and self._saved is None:
             raise NotYet("bounded_prefetch has only begun")
-        return self._saved, self._since
+        return self._saved, self._since, self._draws, self.may_read_ahead

@@ -40,6 +40,11 @@ class BoundedPrefetch(Bounded):
     _name = "bounded_prefetch"
     _prefetches = True
     _passes_on = True
+    _swapped: tuple[Any, ...] = ()
+
+    def _takes_turns_with(self, shared: list[Any]) -> None:
+        """Called with the generators whose states are swapped between the shards of this process."""
+        self._swapped = tuple(shared)
 
     def reset(self) -> None:
         if (reader := self._holder) is not None:
@@ -63,7 +68,8 @@ class BoundedPrefetch(Bounded):
         wait_s = None
         try:
             entry = reader.take()
-            if watched is None or generators.all_marks(watched) == before:
+            ahead.may_read_ahead &= watched is None or generators.all_marks(watched) == before
+            if ahead.may_read_ahead:
                 ahead.in_lockstep = False
                 reader.allow(self._limit())
             while entry is not read_ahead.END:
@@ -86,7 +92,7 @@ class BoundedPrefetch(Bounded):
         where the service swaps the states of the user's generators around each step.
         """
         if self._copies != 1:
-            return None if self._copies is None else []
+            return None if self._copies is None else list(self._swapped)
         seeded = [pipe for pipe in graph.pipes(self.source) if graph.has_method(pipe, "set_seed")]
         theirs = {id(value) for pipe in seeded for value in vars(pipe).values()}
         found = UserObjectScan([self.source]).generators

@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torchdata_ext._compat.pipes_compat import Raised
@@ -15,7 +15,7 @@ from torchdata_ext._engine.consumer.runner import Runner
 from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch, raised_here
-from torchdata_ext._engine.ledger import NO_RECEIPT, LeftOut, Receipt
+from torchdata_ext._engine.ledger import NO_RECEIPT, LeftOut, Receipt, Record
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Usage
 from torchdata_ext._engine.streams import END, Stream, Streams
@@ -28,11 +28,23 @@ from torchdata_ext._stages.branch_runner import BranchRunner
 from torchdata_ext._stages.failures import FAILED, LimitReached, joined
 from torchdata_ext._stages.meter import Meter, Metered
 from torchdata_ext._stages.tail_runner import TailRunner
+from torchdata_ext._state.snapshots import Snapshot
 from torchdata_ext._system import heap
 from torchdata_ext._system.usage import ProcessCounters
 from torchdata_ext._transport.items import all_ints
 
 _ACCOUNT_EVERY = 16  # batches
+
+
+def _retaken(
+    stream: Callable[[Snapshot], Snapshot] | None,
+    datasets: Callable[[], bytes | None] | None,
+    carried: Record,
+) -> Record:
+    """Between epochs the objects are the caller's again, so a checkpoint asks them anew."""
+    if stream and (place := carried.places.get(0)) and place.snapshot:
+        carried = carried._replace(places={0: place._replace(snapshot=stream(place.snapshot))})
+    return carried._replace(datasets={0: state}) if datasets and (state := datasets()) else carried
 
 
 class InlineRunner(Runner):
@@ -204,6 +216,9 @@ class InlineRunner(Runner):
         if not self._in_epoch:
             return None
         self.take_states()  # a checkpoint may follow a ``break``
+        stream = self._streams.all[0].retaken if self._streams and not self._plan.num_shards else None
+        datasets = self._tail and functools.partial(self._tail.datasets.state, self._deferred.warn_once)
+        self._start.ledger.retake = functools.partial(_retaken, stream, datasets)
         self._in_epoch, self._items, self._at_rest_in = False, iter(()), None
         self._account()
         keep = self._settings.between_epochs == "keep"

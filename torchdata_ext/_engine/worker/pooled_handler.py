@@ -42,6 +42,9 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
         self._host, self._tail, self._runner = host, tail, TailRunner(tail, setup.slot)
         self.meter, self.state = self._runner.meter, StateWatch(tail.roots()) if tail.in_turn else None
         self._halted = -1  # the revision of the task that went over its allowance
+        self._owed: set[int] = (
+            set()
+        )  # the declined batches, if batches go in turn. No later one may pass them
         # The generators that loading has made, or None until they have been looked for after the first task.
         # They do no harm where the order of a worker's samples is fixed.
         self._made: list[AnyGenerator] | None = None if setup.workers > 1 and not tail.in_turn else []
@@ -50,7 +53,7 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
         self._last_item_stage = tail.item_stages[-1].name if tail.item_stages else "the source"
 
     def begin(self, epoch: Epoch, start: bytes) -> None:
-        self._halted = -1
+        self._halted, self._owed = -1, set()
         self._runner.begin(epoch)
         self._runner.datasets.load(start if self._is_new else None, epoch)
         self._is_new = False
@@ -71,7 +74,12 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
         return self._load_several(task) if isinstance(task, m.LoadSeveral) else self._attempt(task)
 
     def _attempt(self, task: m.Load | m.Finish, samples: Iterator[Any] | None = None) -> Answer:
-        if self._host.page.recalled or (task.allowance is not None and task.revision <= self._halted):
+        declines = self._host.page.recalled or (task.allowance is not None and task.revision <= self._halted)
+        if self._tail.in_turn and isinstance(task, m.Load):
+            self._owed.add(task.batch)
+            declines = declines or task.batch > min(self._owed)
+            self._owed -= set() if declines else {task.batch}
+        if declines:
             return m.Declined(), []
         try:
             result, files = self._load(task, samples) if isinstance(task, m.Load) else self._finish(task)

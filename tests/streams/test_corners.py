@@ -1,0 +1,137 @@
+"""Where a state meets reading ahead, tight budgets, `break`, copies and other ranks."""
+
+import random
+
+import numpy as np
+import pytest
+from mishaps import notices
+from torch.utils.data import IterableDataset, get_worker_info
+
+from streams.sources import Restarting, Rows, loader_of, own_share, plain, resumed, rows_of, stopped
+from streams.test_state import Counting
+from torchdata_ext import from_dataset
+from torchdata_ext._epochs import ranks
+from torchdata_ext._plan.parts import Rank
+
+MODULES_OWN = random.Random(0)
+
+
+class Jitter:
+    def __init__(self):
+        self.rng = random.Random(1)
+
+    def __call__(self, row):
+        return 1000 * row + self.rng.randrange(1000)
+
+
+def jitter_by_module(row):
+    return 1000 * row + MODULES_OWN.randrange(1000)
+
+
+def five_crops(row):
+    return [1000 * row + random.randrange(1000) for _ in range(5)]
+
+
+@pytest.mark.parametrize("step", [lambda rows: rows.map(Jitter()), lambda rows: rows.flatmap(five_crops)])
+def test_draws_before_a_prefetch_go_on_from_the_last_item_that_was_used(step):
+    def load(state=None):
+        loader = loader_of(step(from_dataset(range(200)).sharding_filter()).bounded_prefetch("1MiB"), 2)
+        if state:
+            loader.load_state_dict(state)
+        return loader
+
+    first, state = stopped(load(), 4)
+    second, state = stopped(load(state), 8)
+    assert first + second + plain(load(state)) == plain(load())
+
+
+def test_shards_that_share_a_generator_do_not_draw_from_it_ahead():
+    pipe = from_dataset(range(200)).sharding_filter().map(jitter_by_module).bounded_prefetch("1MiB")
+    none, one, two = (plain(loader_of(pipe, workers, num_shards=2)) for workers in range(3))
+    assert none == one == two
+
+
+class WithClosures(IterableDataset):
+    def __init__(self, handle):
+        def shifted(row):
+            nonlocal count
+            count += 1
+            return 1000 * count + 100 * self.shard + row + handle.closed
+
+        self.shard, count, self.read = 0, 0, lambda row: shifted(row)
+
+    def __iter__(self):
+        self.shard = get_worker_info().id
+        yield from map(self.read, own_share(4))
+
+
+@pytest.mark.parametrize("workers", [0, 1, 2])
+def test_a_closure_sees_its_own_shards_copy_of_the_dataset(workers):
+    with open(__file__) as handle:  # it cannot be copied, and need not be
+        assert rows_of(loader_of(WithClosures(handle), workers, num_shards=2)) == [1000, 2002, 1101, 2103]
+
+
+class Uneven(Counting):
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        return super().__getitem__(index), np.zeros(300_000 if index % 23 == 7 else 10, np.uint8)
+
+
+def test_a_dataset_with_state_loads_in_order_when_the_budget_halts_a_worker():
+    expected = [1000 * (index // 4 * 2 + index % 2 + 1) + index for index in range(400)]
+    for budget in ("2MiB", "3MiB", "4MiB", "6MiB"):
+        loader = loader_of(Uneven(), 2, 2, collate_fn=list, memory_budget=budget, prefetch_batches=16)
+        assert [number for batch in loader for number, _ in batch] == expected
+
+
+@pytest.mark.parametrize(("style", "name"), [(Rows, "passes"), (Counting, "loaded")])
+def test_without_workers_a_checkpoint_has_what_the_caller_changed_after_the_epoch(style, name):
+    first = loader_of(style())
+    list(first)
+    setattr(first.dataset, name, 7)
+    assert resumed(loader_of(style()), first.state_dict()) == plain(first)
+
+
+@pytest.mark.parametrize(("steps", "warnings"), [(1, 1), (2, 0)])
+def test_after_a_break_a_copy_that_has_given_no_batch_says_that_it_starts_afresh(steps, warnings):
+    first, second = (loader_of(Rows(400), 2, persistent_workers=True) for _ in range(2))
+    with notices() as texts:
+        before, (_, state) = stopped(first, 20)[0], stopped(first, steps)
+        assert not texts
+        repeated = set(rows_of(before)) & set(rows_of(resumed(second, state)))
+    assert sum("starts afresh" in text for text in texts) == len(texts) == bool(repeated) == warnings
+
+
+def test_a_shard_that_was_resumed_but_not_read_before_a_break_says_so(make_loader):
+    first, second = (
+        make_loader(from_dataset(Rows()).batch(3), num_workers=0, num_shards=2) for _ in range(2)
+    )
+    second.load_state_dict(stopped(first, 4)[1])
+    with notices() as texts:
+        next(iter(second))
+        list(second)
+    assert len(texts) == 1 and "starts afresh" in texts[0]
+
+
+@pytest.mark.parametrize("in_mid_epoch", [True, False])
+def test_a_rank_that_gets_another_ranks_sampler_warns(monkeypatch, in_mid_epoch):
+    first, second, third = (loader_of(range(40), sampler=Rows()) for _ in range(3))
+    monkeypatch.setattr(ranks, "current", lambda: Rank(0, 2))
+    list(first)
+    state = stopped(first, 2)[1] if in_mid_epoch else first.state_dict()
+    with notices() as texts:
+        resumed(second, state)
+        assert not texts
+        monkeypatch.setattr(ranks, "current", lambda: Rank(1, 2))
+        resumed(third, state)
+    assert len(texts) == 1 and "sampler of rank 0" in texts[0]
+
+
+def test_shards_that_were_not_dealt_do_not_resume_on_another_world_size(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(ranks, "current", lambda: Rank(0, 2))
+        _, state = stopped(loader_of(Restarting(), num_shards=2), 3)
+    with pytest.raises(ValueError, match="each ran all the shards"):
+        loader_of(Restarting(), num_shards=2).load_state_dict(state)
