@@ -1,16 +1,19 @@
 """Where a state meets reading ahead, tight budgets, `break`, copies and other ranks."""
 
 import random
+import threading
 
 import numpy as np
 import pytest
+import torch
 from mishaps import notices
 from torch.utils.data import IterableDataset, get_worker_info
 
 from streams.sources import Restarting, Rows, loader_of, own_share, plain, resumed, rows_of, stopped
-from streams.test_state import Counting
+from streams.test_state import Counting, Heavy
 from torchdata_ext import from_dataset
 from torchdata_ext._epochs import ranks
+from torchdata_ext._epochs.epochs import Progress
 from torchdata_ext._plan.parts import Rank
 
 MODULES_OWN = random.Random(0)
@@ -25,6 +28,7 @@ class Jitter:
 
 
 def jitter_by_module(row):
+    threading.Event().wait(0.0002)  # so that the shards' threads overlap
     return 1000 * row + MODULES_OWN.randrange(1000)
 
 
@@ -135,3 +139,38 @@ def test_shards_that_were_not_dealt_do_not_resume_on_another_world_size(monkeypa
         _, state = stopped(loader_of(Restarting(), num_shards=2), 3)
     with pytest.raises(ValueError, match="each ran all the shards"):
         loader_of(Restarting(), num_shards=2).load_state_dict(state)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_replay_does_not_hide_that_a_dataset_has_refused_its_state(monkeypatch, workers):
+    def refuse(self, state):
+        raise KeyError("other files")
+
+    first = loader_of(Heavy(600, lambda row: row), workers)
+    batches = iter(first)
+    for _ in range(20):
+        next(batches)
+    state = first._state_at(Progress(unused_batches=1))
+    monkeypatch.setattr(Heavy, "load_state_dict", refuse)
+    with pytest.raises(KeyError, match="other files"):
+        resumed(loader_of(Heavy(600, lambda row: row), workers), state)
+
+
+def test_a_collate_error_is_raised_without_batching_too():
+    loader = loader_of(range(5), batch=None, collate_fn=lambda row: 1 / row, on_error="skip")
+    assert "covers range[index]." in loader.explain()
+    with pytest.raises(ZeroDivisionError):
+        list(loader)
+
+
+def test_a_closed_group_does_not_fall_back_on_the_models(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        group = ranks.Ranks()
+        assert group.least(3) == 3
+        group.close()
+        with pytest.raises(RuntimeError, match="closed"):
+            group.least(3)
+    finally:
+        torch.distributed.destroy_process_group()

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchdata_ext._compat import torch_compat, worker_info
+from torchdata_ext._compat.pipes_compat import Raised
+from torchdata_ext._engine.errors import raised_here
 from torchdata_ext._engine.ledger import Place, Receipt
 from torchdata_ext._engine.replay import REPLAY_DIFFERS, DigestingIterator
 from torchdata_ext._engine.stats import Usage, total
@@ -118,10 +120,17 @@ class Stream:
 
     def _replay(self, place: Place, step: Callable[[int], None]) -> int:
         numbers = range(place.snapshot.at if place.snapshot else 0, place.results)
+        refusal = None  # the objects get their states with the first result, so its error may be theirs
         for number in numbers:
             step(number)
             self.runner.failures.take()
-            if next(self._results, END) is END and not self._in_caller:
+            result = next(self._results, END)
+            if type(result) is Raised and number == numbers.start > 0:
+                refusal = result
+            ended, result = result is END, None
+            if refusal and (ended or (number + 1 == place.results and place.digest != self.items.value)):
+                raise raised_here(refusal.take())
+            if ended and not self._in_caller:
                 problem = f"gave {place.results} results, but only {number} when it was replayed."
                 raise RuntimeError(f"{self.name} {problem} {_READ_ONCE}")
         return len(numbers)

@@ -10,7 +10,7 @@ from typing import Any
 from torchdata_ext._plan import graph, pipes, sharding
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank, SamplerHead, TorchFetcher
-from torchdata_ext._plan.tail import Tail
+from torchdata_ext._plan.tail import Tail, collates
 
 Job = Tail | Branch | HeadProcess | TorchFetcher  # what one process is given to run
 _HERE = "the calling process"
@@ -70,7 +70,7 @@ class Plan(abc.ABC):
         )
         names = [graph.name(pipe) for one in branches for pipe in reversed(sharding.droppable(one.root))]
         if isinstance(self.job, Tail) and self.job.on_error != "raise":
-            names += [stage.name for stage in self.job.item_stages]
+            names += [stage.name for stage in self.job.item_stages if not collates(stage.name)]
         return names
 
     def length(self, offset: int = 0) -> int:

@@ -114,6 +114,11 @@ class Tail:
             self.in_turn, self.whole_because = True, f"{type(self.stateful[0]).__name__} has a state_dict()"
 
 
+def collates(stage: str) -> bool:
+    """Without batching, a collate function is among the stages of each item. ``on_error`` leaves it out."""
+    return stage.startswith("collate(")
+
+
 def split(root: Pipe) -> tuple[Pipe, Tail]:
     """Cut the longest stateless ending off ``root``. Return what is left, and the ending."""
     after: list[Stage] = []

@@ -36,9 +36,9 @@ _FORGETS = (
     "that count into a dataset or pipe that has state_dict() and load_state_dict()."
 )
 _STARTS_AFRESH = (
-    "The last epoch was left before the stream's end, and no state has been taken since from this copy of the "
-    "stream, so it starts afresh. If it would have gone on where it stood, its items are repeated. Read the "
-    "stream with one iterator throughout, or save after every worker or shard has given a batch."
+    "The last epoch was left before the stream's end, and this copy of the stream has given no state since, "
+    "so it starts afresh. If it would have gone on where it stood, its items are repeated. Read the stream "
+    "with one iterator throughout, or save after every worker or shard has given a batch."
 )
 
 

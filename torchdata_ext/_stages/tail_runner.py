@@ -7,7 +7,7 @@ from typing import Any
 
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._plan.object_scan import UserObjectScan
-from torchdata_ext._plan.tail import Stage, StageError, Tail, apply_stages, stage_error
+from torchdata_ext._plan.tail import Stage, StageError, Tail, apply_stages, collates, stage_error
 from torchdata_ext._rng import generators, seeding
 from torchdata_ext._stages import draw_analysis, tables, worker_setup
 from torchdata_ext._stages.epoch import Epoch
@@ -119,7 +119,7 @@ class TailRunner:
                 try:
                     value = timer.func(value)
                 except (Exception, SystemExit) as error:
-                    if self._rescue is None or not isinstance(error, Exception):
+                    if self._rescue is None or not isinstance(error, Exception) or collates(name):
                         raise stage_error(name, "item", item) from error
                     value = Failed(item, name, error)
                     break
