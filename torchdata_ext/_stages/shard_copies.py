@@ -104,7 +104,8 @@ class _Copy(pickle.Unpickler):
 
     def __init__(self, data: bytes, template: _Template, arrays: io.FileIO) -> None:
         super().__init__(io.BytesIO(data))
-        self._shared, self._own = template.shared, {}
+        self._shared = template.shared
+        self._own: dict[int, Any] = {}
         memory = shm.map_private(arrays) if template.large else np.empty(0)
         for key, (offset, like, is_tensor) in template.large.items():
             array = memory[offset : offset + like.nbytes].view(like.dtype).reshape(like.shape)

@@ -217,7 +217,8 @@ class InlineRunner(Runner):
             return None
         self.take_states()  # a checkpoint may follow a ``break``
         stream = self._streams.all[0].retaken if self._streams and not self._plan.num_shards else None
-        datasets = self._tail and functools.partial(self._tail.datasets.state, self._deferred.warn_once)
+        tail = self._tail
+        datasets = functools.partial(tail.datasets.state, self._deferred.warn_once) if tail else None
         self._start.ledger.retake = functools.partial(_retaken, stream, datasets)
         self._in_epoch, self._items, self._at_rest_in = False, iter(()), None
         self._account()
