@@ -8,14 +8,15 @@ import torch.utils.data
 from torch.utils.data.graph_settings import apply_shuffle_settings
 
 from torchdata_ext._engine.consumer.engine import Engine
-from torchdata_ext._engine.settings import MODES, Settings
+from torchdata_ext._engine.explanation import Explanation
+from torchdata_ext._engine.settings import MODES, Settings, as_number
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._epochs import loader_settings
 from torchdata_ext._epochs.epochs import Progress
 from torchdata_ext._epochs.loader_epochs import LoaderEpochs
 from torchdata_ext._epochs.loader_iterator import LoaderIterator
 from torchdata_ext._epochs.loader_settings import OPTIONS
-from torchdata_ext._integrations import accelerate, lightning, loader_log
+from torchdata_ext._integrations import accelerate, lightning, loader_log, loader_traits
 from torchdata_ext._plan import graph
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
@@ -32,6 +33,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
     that ``between_epochs`` follows ``persistent_workers`` unless it is given: ``"release"`` with it, and
     without it ``"restart"``, where each epoch's workers see the dataset as it then is.
 
+    ``num_workers="auto"`` keeps to the fewest workers that feed the consumer. The attribute is then the most
+    that there can be.
+
     ``mode="torch"`` gives torch's batches bit for bit, epoch after epoch.
     """
 
@@ -42,7 +46,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Any] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -68,6 +72,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         even_ranks: bool = True,
         on_error: Literal["raise", "skip", "replace"] = "raise",
         max_errors: int | None = 100,
+        concurrency: int | None = None,
     ) -> None:
         options = {name: value for name, value in locals().items() if name in OPTIONS}
         is_pipe = isinstance(dataset, torch.utils.data.IterDataPipe)
@@ -80,7 +85,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
             shuffle,
             sampler,
             batch_sampler,
-            num_workers,
+            as_number(num_workers),
             collate_fn,
             pin_memory,
             drop_last,
@@ -120,6 +125,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         return options
 
     def __settings(self) -> Settings:
+        if isinstance(self.num_workers, str):  # it was set after the loader was made
+            self.num_workers = as_number(self.num_workers)
         return loader_settings.checked(self, self.__options(), self.prefetch_factor)
 
     def __before_epoch(self) -> Settings:
@@ -149,7 +156,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
 
     def explain(self) -> str:
         """Say which stage runs where, and why."""
-        return (engine := self.__engine()).plan.describe() + engine.describe_limits()
+        return Explanation((engine := self.__engine()).plan.describe() + engine.describe_limits())
 
     def stats(self) -> Stats:
         """Return a frozen record of the workers, what is in flight, and each epoch so far."""
@@ -157,7 +164,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
 
     def diagnose(self) -> Diagnosis:
         """Return what slows the loader or takes its memory, each with its evidence and the change to make."""
-        return diagnose(self.__epochs.history, self.__settings().fixed_prefetch())
+        return diagnose(self.__epochs.history, loader_traits.of_loader(self, self.__settings(), is_ours=True))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as plain data."""
@@ -170,7 +177,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
     def shutdown(self) -> None:
         """Stop the workers now, instead of when the loader is collected. A later epoch starts new ones."""
         if self.__epochs.engine is not None:
-            self.__epochs.engine.close()
+            self.__epochs.engine.shut_down()
 
     # ---- for Accelerate
 

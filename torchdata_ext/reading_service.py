@@ -13,12 +13,13 @@ import torch
 
 from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._engine import settings
+from torchdata_ext._engine.explanation import Explanation
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._epochs import checkpoint
 from torchdata_ext._epochs.checkpoint import State
 from torchdata_ext._epochs.graph_epochs import GraphEpochs
 from torchdata_ext._epochs.seed_chain import SeedChain
-from torchdata_ext._integrations import lightning, loader_log
+from torchdata_ext._integrations import lightning, loader_log, loader_traits
 from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
 
 torchdata_compat.require_dataloader2("MemoryAwareReadingService")
@@ -27,7 +28,7 @@ from torchdata.dataloader2 import CheckpointableReadingServiceInterface  # noqa:
 
 _STOCK_PREFETCH = 10  # what MultiProcessingReadingService takes for a count that is not given
 _KIND = "MemoryAwareReadingService"
-_KEPT_APART = ("device", "num_shards", "on_error", "max_errors")
+_KEPT_APART = ("device", "num_shards", "on_error", "max_errors", "concurrency")
 _FUNCTIONS = ("worker_init_fn", "worker_reset_fn")
 
 
@@ -39,6 +40,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
 
     Args:
         num_workers: Worker processes. By default, this rank's share of the CPUs. 0 loads in this process.
+            ``"auto"`` keeps to the fewest that feed the consumer.
         multiprocessing_context: ``"fork"``, ``"spawn"``, ``"forkserver"``, or None for Python's default.
         worker_prefetch_cnt: With ``main_prefetch_cnt``, sets ``prefetch_batches`` to what
             ``MultiProcessingReadingService`` would hold.
@@ -66,6 +68,8 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
             depend on neither.
         on_error: ``"skip"`` leaves out a sample whose look-up or map raises, and ``"replace"`` loads another.
         max_errors: The most samples that may fail in one epoch, or None for no limit.
+        concurrency: Samples that each worker loads at once: on threads, or on an event loop for an
+            ``async def`` look-up or map.
     """
 
     _epochs: GraphEpochs | None = None
@@ -78,7 +82,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
 
     def __init__(
         self,
-        num_workers: int | None = None,
+        num_workers: int | Literal["auto"] | None = None,
         multiprocessing_context: Any = None,
         worker_prefetch_cnt: int | None = None,
         main_prefetch_cnt: int | None = None,
@@ -100,6 +104,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         num_shards: int | None = None,
         on_error: Literal["raise", "skip", "replace"] = "raise",
         max_errors: int | None = 100,
+        concurrency: int | None = None,
     ) -> None:
         self.num_workers = num_workers
         self.multiprocessing_context = multiprocessing_context
@@ -122,8 +127,10 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         if device is not None:
             self.device = device
         self._options = {"num_shards": num_shards, "on_error": on_error, "max_errors": max_errors}
+        self._options["concurrency"] = concurrency
         checked = self._settings()
-        self.num_workers, self.multiprocessing_context = checked.num_workers, checked.multiprocessing_context
+        self.num_workers = "auto" if checked.auto_workers else checked.num_workers
+        self.multiprocessing_context = checked.multiprocessing_context
 
     def _settings(self) -> settings.Settings:
         given = {name: getattr(self, name) for name in settings.NAMES if name not in _KEPT_APART}
@@ -144,6 +151,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
                 _STOCK_PREFETCH if n is None else settings.count(n, k, 0) for k, n in counts.items()
             )
             checked.prefetch_batches = max(1, max(1, each) * checked.num_workers + main)
+            checked.prefetch_each = max(1, each)
         return checked
 
     # ---- ReadingServiceInterface
@@ -224,7 +232,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
                 "No plan yet. A loader runs a copy of its service: call loader.reading_service.explain(), "
                 "and with torchdata's own DataLoader2 call iter(loader) first."
             )
-        return self._epochs.explain()
+        return Explanation(self._epochs.explain())
 
     def stats(self) -> Stats:
         """Return a frozen record of the workers, what is in flight, and each epoch so far."""
@@ -232,7 +240,10 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
 
     def diagnose(self) -> Diagnosis:
         """Return what slows the loader or takes its memory, each with its evidence and the change to make."""
-        return diagnose(self._epochs.history if self._epochs else (), self._settings().fixed_prefetch())
+        if self._epochs is None:
+            return diagnose((), loader_traits.LoaderTraits())
+        engine = self._epochs.engine
+        return diagnose(self._epochs.history, loader_traits.of_service(engine.plan, engine.settings))
 
     # ---- copies: the arguments alone
 

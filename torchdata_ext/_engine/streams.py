@@ -16,9 +16,12 @@ from torchdata_ext._plan import graph
 from torchdata_ext._plan.datasets import Streamed
 from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._plan.parts import Branch
+from torchdata_ext._rng import seeding
 from torchdata_ext._rng.generators import PrivateRandomState
 from torchdata_ext._stages import shard_copies
 from torchdata_ext._stages.branch_runner import BranchRunner
+from torchdata_ext._stages.concurrent.overlapped import Overlapped, overlap
+from torchdata_ext._stages.concurrent.stream_calls import Check, StreamCalls
 from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.failures import LimitReached, joined
 from torchdata_ext._stages.meter import Reading
@@ -63,6 +66,11 @@ class Stream:
         self.results, self.ended, self._is_new = 0, True, True
         self._behind: tuple[Epoch, Place] | None = None
         self._lacks_state = False
+        self._overlapped: list[Overlapped] = []
+
+    def overlap(self, calls: StreamCalls) -> None:
+        """Have its maps work on several items at once."""
+        self.runner.root, self._overlapped = overlap(self.runner.root, calls)
 
     def __enter__(self) -> None:
         """Every use of the user's objects is ``with`` this."""
@@ -83,6 +91,8 @@ class Stream:
             self._open(epoch, place)
 
     def _open(self, epoch: Epoch, place: Place, repeats_start: bool = False) -> None:
+        for number, pipe in enumerate(self._overlapped):
+            pipe.seed = seeding.mix(seeding.mix(self.runner.global_seed(epoch), seeding.SAMPLES), number)
         snapshot = place.snapshot
         sought = None if snapshot and snapshot.at else place.first
         start = snapshot and Start(snapshot, self._is_in_place and not snapshot.at, repeats_start)
@@ -194,18 +204,26 @@ def _worker_info(branch: Branch, shard: int, in_caller: bool) -> worker_info.InF
 class Streams:
     """The streams of one process, which give their results in the scheduler's order. Its runner owns it."""
 
-    def __init__(self, branch: Branch, shards: Sequence[int], warn: Warn, in_caller: bool) -> None:
+    def __init__(
+        self, branch: Branch, shards: Sequence[int], warn: Warn, in_caller: bool, check: Check
+    ) -> None:
         branches, shared = [branch], None
-        if branch.is_shard and (in_caller or len(shards) > 1):
+        if branch.is_shard and (in_caller or len(shards) > 1 or branch.may_share_a_process):
             branches = shard_copies.copies(branch, len(shards))
             shared = set(map(id, UserObjectScan(branch.roots()).generators))
         pairs = zip(shards, branches, strict=True)
         self.all = {shard: Stream(one, shard, warn, in_caller, shared) for shard, one in pairs}
         self._turns: list[tuple[int, int]] = []  # a heap, as in the ``ReplicaScheduler``
+        self.calls = branch.concurrency and StreamCalls(branch.concurrency, warn, check, not in_caller)
+        if self.calls:
+            for stream in self.all.values():
+                stream.overlap(self.calls)
 
     def begin(
         self, epoch: Epoch, places: Mapping[int, Place], group: Group = iter, has_last_state: bool = False
     ) -> None:
+        if self.calls:
+            self.calls.begin()
         for shard, stream in self.all.items():
             stream.begin(epoch, places.get(shard, Place()), group, has_last_state)
         self._turns = sorted((one.results, shard) for shard, one in self.all.items() if not one.ended)

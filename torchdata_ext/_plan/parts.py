@@ -18,6 +18,20 @@ class Rank(NamedTuple):
     total: int = 1
 
 
+class Concurrency(NamedTuple):
+    """How many samples one process loads at once, and on what."""
+
+    limit: int
+    on_loop: bool  # a stage is an ``async def``
+    asked: bool  # by the user, who thereby allows threads
+    most_bytes: int = 0  # of the samples that one run of a stream's maps may have in flight
+
+    @property
+    def queued(self) -> int:
+        """The calls to keep started, so that the next is at hand when one ends."""
+        return 2 * self.limit
+
+
 @dataclasses.dataclass
 class WorkerSetup:
     """What each worker of a DataLoader's plan does when it starts: ``get_worker_info()`` and ``init_fn``."""
@@ -42,9 +56,11 @@ class Branch:
     setup: WorkerSetup | None = None
     survives_errors: bool = False  # an exception takes the place of one result, and later ones follow
     shards: range | None = None  # under ``num_shards``, those of the copies that this rank runs
+    may_share_a_process: bool = False  # in a later epoch, so a shard that cannot be copied fails in the first
     skips_failures: bool = False  # ``on_error`` covers its maps
     max_errors: int | None = None
     replayed_because: str | None = None  # why a state of the user's would be of no use
+    concurrency: Concurrency | None = None  # for its maps
 
     @property
     def is_shard(self) -> bool:

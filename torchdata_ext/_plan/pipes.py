@@ -195,6 +195,7 @@ class SharedDraws(SameLength):
     """
 
     seed = 0
+    draws_globally = False  # for its first item, and so probably for others
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._drawing(lambda: Cursor(iter(self.source), tuple), {}).items
@@ -212,9 +213,11 @@ class SharedDraws(SameLength):
                 source = open_source()
 
         def items() -> Iterator[Any]:
-            while True:
+            for is_later in itertools.chain([False], itertools.repeat(True)):
                 with read_ahead.turn(), own:
                     item = next(source.items, own)
+                    if not is_later:
+                        self.draws_globally = draws.marks()[:-1] != at_start[:-1]
                 if item is own:
                     return
                 yield item

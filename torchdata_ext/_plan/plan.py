@@ -9,7 +9,15 @@ from typing import Any
 
 from torchdata_ext._plan import graph, pipes, sharding
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank, SamplerHead, TorchFetcher
+from torchdata_ext._plan.parts import (
+    Branch,
+    CheapHead,
+    Concurrency,
+    HeadProcess,
+    Rank,
+    SamplerHead,
+    TorchFetcher,
+)
 from torchdata_ext._plan.tail import Tail, collates
 
 Job = Tail | Branch | HeadProcess | TorchFetcher  # what one process is given to run
@@ -34,6 +42,8 @@ class Plan(abc.ABC):
     in_order: bool = True
     survives_errors: bool = False  # a batch's exception does not end the epoch
     num_shards: int | None = None
+    is_resized: bool = False  # the count changes as it runs, and ``workers`` is the most
+    overlap: list[str] = dataclasses.field(default_factory=list)  # which stages run for several samples
 
     # Each kind sets these from its own fields.
     mode: str = dataclasses.field(init=False)
@@ -53,6 +63,17 @@ class Plan(abc.ABC):
     def shards(self) -> range:
         """The copies of a stream that this rank runs. Worker n has every nth, and by default only its own."""
         return range(max(1, self.workers))
+
+    @property
+    def concurrency(self) -> Concurrency | None:
+        """That of a pooled plan's tail."""
+        return self.job.concurrency if isinstance(self.job, Tail) else None
+
+    @property
+    def stream_concurrency(self) -> Concurrency | None:
+        """That of the maps in a replica or a head."""
+        branch = self.job if isinstance(self.job, Branch) else self.head_branch
+        return branch.concurrency if branch else None
 
     @property
     def head_branch(self) -> Branch | None:
@@ -91,6 +112,7 @@ class Plan(abc.ABC):
             lines += [f"{place}:", *(f"    {name}" for name in names)] if names else []
         if self.workers and remark:
             lines.append(remark)
+        lines += self.overlap
         if survived := self.survived_stages:
             lines.append(f"on_error covers {', '.join(survived)}.")
         lines += [f"Warning: {warning}" for warning in self.warnings]
@@ -110,6 +132,9 @@ class PooledPlan(Plan):
 
     @property
     def batches_for_all_workers(self) -> int:
+        if self.concurrency is not None:
+            each = self.tail.queued_samples / self.tail.batch_size
+            return math.ceil(max(1, self.workers) * (math.ceil(each) if self.tail.whole_because else each))
         tasks = 1 if self.tail.whole_because else math.ceil(self.tail.batch_size / self.tail.grain)
         return math.ceil(self.workers / tasks)
 
@@ -127,6 +152,7 @@ class PooledPlan(Plan):
     def _describe_workers(self) -> tuple[str, Sequence[str], str | None]:
         tail, remark = self.tail, _IN_ROWS if self.tail.stacks else None
         where = "{} workers, in turn" if tail.in_turn else "whichever of {} workers is free"
+        where = "whichever worker is free" if self.is_resized else where
         remark = _WHOLE.format(tail.whole_because) if tail.whole_because else remark
         return where.format(self.workers), tail.flow(), remark
 
@@ -166,7 +192,8 @@ class ReplicaPlan(Plan):
         remark = "Each worker also holds the batch that it is building, outside the budget. "
         if self.num_shards is not None:
             remark += "The order of batches depends on the number of shards, and not on that of workers."
-            where = f"{self.workers} workers, on {len(self.shards)} of {self.num_shards} shards"
+            workers = "the workers" if self.is_resized else f"{self.workers} workers"
+            where = f"{workers}, on {len(self.shards)} of {self.num_shards} shards"
             return where, pipes.flow(self.replica.root), remark
         remark += "The order of batches depends on the number of workers."
         return f"each of {self.workers} workers, on its own shard", pipes.flow(self.replica.root), remark

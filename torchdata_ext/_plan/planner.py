@@ -8,9 +8,10 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan import graph, indices, pipes, resumable, rewrite, sharding, tail
+from torchdata_ext._plan.concurrent import choice
 from torchdata_ext._plan.datasets import Divided
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank
+from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank, SamplerHead
 from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
 
 
@@ -29,6 +30,9 @@ class Request:
     max_errors: int | None = None
     num_shards: int | None = None
     deals_shards: bool = True  # to the ranks; a ``DataLoader`` does only with ``distributed``
+    auto_workers: bool = False  # then ``workers`` is the most that there can be
+    concurrency: int | None = None
+    budget_bytes: int = 0  # for the samples that a stream has in flight under it
 
     @property
     def resets(self) -> bool:
@@ -109,9 +113,33 @@ def make_plan(original: Pipe, request: Request) -> Plan:
         plan = in_shards(Branch(root, None, request.init_fn, request.reset_fn, request.resets), request)
     else:
         plan = _replicas(root, obstacle, request)
+    choice.add_to(plan, request.concurrency, request.budget_bytes)
     plan.rank = rank
     survive_failures(plan, request)
     plan.caches = any(pipes_compat.kind(pipe) == "cache" for pipe in graph.pipes(original))
+    return allow_resizing(plan, request)
+
+
+def allow_resizing(plan: Plan, request: Request) -> Plan:
+    """Under ``num_workers="auto"``, let the count change, unless the batches would change with it."""
+    if not request.auto_workers or not plan.workers:
+        return plan
+    if isinstance(plan, ReplicaPlan) and plan.num_shards is not None:
+        plan.is_resized = plan.replica.may_share_a_process = True
+    elif plan.interchangeable:
+        plan.is_resized = True
+    elif plan.workers > 1:
+        whole_because = plan.tail.whole_because if isinstance(plan, PooledPlan) else None
+        fix = "Give num_shards, which makes them the same for any number, or give num_workers a number."
+        if isinstance(plan.head, SamplerHead):
+            fix = (
+                "Give num_workers a number, or pass mode='pooled' if any worker may load any index. "
+                "Only a stream can use num_shards instead."
+            )
+        raise ValueError(
+            "num_workers='auto' cannot be used: the batches depend on the number of workers, because "
+            f"{whole_because or plan.reason}. {fix}"
+        )
     return plan
 
 

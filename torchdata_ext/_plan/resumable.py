@@ -1,8 +1,8 @@
 """The state protocol of our own pipes, and the pipe through which one of the user's reads its input."""
 
-import contextlib
 import itertools
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,6 +40,8 @@ class Resumable(IterDataPipe):
 
     _loaded: bytes | None = None
     _standing: _Standing | None = None
+    # A generator may be closed after Python has emptied the modules, when no global name can be used.
+    _exiting = staticmethod(sys.is_finalizing)
 
     def _open(self, saved: Any, keeper: Keeper) -> Cursor:
         raise NotImplementedError
@@ -54,6 +56,8 @@ class Resumable(IterDataPipe):
                 yield item
                 del item
         except GeneratorExit:
+            if self._exiting():
+                raise
             keeper.most_bytes = _MOST_AFTER_BREAK
             try:
                 standing.left_at = cursor.save()
@@ -65,8 +69,8 @@ class Resumable(IterDataPipe):
             raise
         finally:
             standing.save, keeper.objects = None, ()
-            with contextlib.suppress(AttributeError):
-                cursor.items.close()  # type: ignore[attr-defined]
+            if hasattr(cursor.items, "close"):
+                cursor.items.close()
 
     def _take_loaded(self, keeper: Keeper) -> Any:
         loaded, self._loaded = self._loaded, None

@@ -186,6 +186,10 @@ class BranchRunner:
         items, self._items = _iterate_without_keeping(self._running, iterate)
         return ErrorsAsResults(items) if self._branch.survives_errors else items
 
+    @property
+    def has_release_hooks(self) -> bool:
+        return bool(self._hooks.to_release())
+
     def end(self, release: bool) -> None:
         """Close the source's iterator. With ``release``, also empty the pipes and call the hooks."""
         items, self._items = self._items, None

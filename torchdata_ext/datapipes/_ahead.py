@@ -43,9 +43,17 @@ class Ahead(NotUserData):
         self._state: bytes | Unsavable | None = None
         self._finished = dict(keeper.finished)
         self._source: Cursor | None = None
+        self._has_begun = False
         self.in_lockstep = True  # the thread works only while the consumer waits, so the source can be asked
 
     def __iter__(self) -> Iterator[Entry]:
+        try:
+            yield from self._entries()
+        finally:
+            self._source = None  # so that it is closed by the thread that has opened it
+
+    def _entries(self) -> Iterator[Entry]:
+        self._has_begun = True
         held, pacer = failures.hold_in_this_thread(), Pacer(cheap_is_free=False)
         draws.restore(self._draws if self.may_read_ahead else {}, self._keeper.generators)
         before = list(map(state_digest, self._keeper.generators))
@@ -107,6 +115,6 @@ class Ahead(NotUserData):
             self._saved, finished, states = pickle.loads(self._state)
             self._draws = {number: states[number] for number in self._drawn}
             self._pass_on(finished)
-        elif self._source is not None and self._saved is None:
+        elif self._has_begun and self._saved is None:
             raise NotYet("bounded_prefetch has only begun")
         return self._saved, self._since, self._draws, self.may_read_ahead

@@ -7,16 +7,18 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torchdata_ext._compat import multiprocessing_compat
-from torchdata_ext._engine import job_pickling, status
+from torchdata_ext._engine import job_pickling, process_names, status
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import ExceptionWrapper
 from torchdata_ext._engine.worker import worker_signals
+from torchdata_ext._engine.worker.concurrent_handler import ConcurrentHandler
 from torchdata_ext._engine.worker.connection import WorkerConnection
 from torchdata_ext._engine.worker.handler import Cancelled, Host, TaskHandler
+from torchdata_ext._engine.worker.load_gauge import LoadGauge
 from torchdata_ext._engine.worker.pooled_handler import PooledHandler
 from torchdata_ext._engine.worker.stream_handler import StreamHandler
 from torchdata_ext._engine.worker.torch_handler import TorchHandler
@@ -59,6 +61,7 @@ def main(sock: socket.socket, job: Job | bytes | None) -> None:
     channel = Channel(sock, blocking=True)
     with contextlib.suppress(EOFError):
         setup, (status_file, line_file, *job_file) = channel.receive()
+        process_names.take(setup.name if setup.name.startswith("worker") else process_names.HEAD)
         line = forks.private(as_socket(line_file))
         lifeline.die_with(line)
         page = status.StatusPage.open(status_file)
@@ -110,6 +113,11 @@ class WorkerLoop:
             raise Cancelled
         self.handler = handler_for(job, self, setup)
         self._stats = WorkerStats(isinstance(job, HeadProcess), forked)
+        self._load = LoadGauge(reads_memory=not setup.slot) if setup.reports_costs else None
+        # A stream loads ahead of its tasks, which only hand the result over.
+        unmeasured, is_stream = contextlib.nullcontext(), isinstance(self.handler, StreamHandler)
+        self._around_task = self._load if self._load and not is_stream else unmeasured
+        self._around_look_ahead = self._load if self._load and is_stream else unmeasured
         inherited_pages.freeze()
 
     def check(self, position: int, cancellable: bool = True) -> None:
@@ -123,6 +131,13 @@ class WorkerLoop:
 
     def dispatched(self) -> Iterator[Any]:
         return self._connection.dispatched()
+
+    def coming(self, wake: int, seconds: float) -> Iterable[object]:
+        """The messages after the present one. It waits this long for one more, or for ``wake`` to be read."""
+        try:
+            return self._connection.coming(wake, seconds)
+        except EOFError:
+            raise Cancelled from None
 
     def serve(self) -> None:
         self.page.phase = status.IDLE
@@ -142,13 +157,16 @@ class WorkerLoop:
                 self._work(message)
             elif isinstance(message, m.End):
                 self._end(message.release)
+                if message.exits:
+                    return
 
     def _work(self, message: m.Begin | m.Task) -> None:
         self.page.phase, self.page.position = status.WORKING, status.NOWHERE
         started = time.perf_counter()
         try:
             self._begin(message, started) if isinstance(message, m.Begin) else self._answer(message, started)
-            self.handler.look_ahead()
+            with self._around_look_ahead:
+                self.handler.look_ahead()
         except Cancelled:
             self._running = False
         except BaseException as error:
@@ -163,16 +181,19 @@ class WorkerLoop:
         self._stats.begin(now)
         self._stateful = self._stateful or None
         self.handler.begin(begin.epoch, begin.start)
+        self._stats.ready_at = self._stats.ready_at or time.perf_counter()
         while set_epoch_calls.unrepeatable:
             self.warn("set_epoch", set_epoch_calls.unrepeatable.pop())
 
     def _answer(self, task: m.Task, started: float) -> None:
-        result, files = self.handler.run(task)
+        with self._around_task:
+            result, files = self.handler.run(task)
         now = time.perf_counter()
         memory = self._stats.recent_memory(now)
+        cost = self._load.take(memory) if self._load else None
         stateful = isinstance(result, m.Exhausted) and self._has_state()
         usage = self._stats.report_if_due(now, self.handler.meter)
-        reply, self._idle_s = m.Reply(result, now - started, self._idle_s, memory, usage, stateful), 0.0
+        reply, self._idle_s = m.Reply(result, now - started, self._idle_s, memory, usage, stateful, cost), 0.0
         self.page.position = status.NOWHERE
         self._connection.send(reply, files)
         close_all(files)
@@ -204,4 +225,6 @@ def handler_for(job: Job, host: Host, setup: m.Setup) -> TaskHandler:
     if isinstance(job, TorchFetcher):
         return TorchHandler(host, job, setup)
     generators.seed_devices_too()
+    if isinstance(job, Tail) and job.concurrency:
+        return ConcurrentHandler(host, job, setup)
     return PooledHandler(host, job, setup) if isinstance(job, Tail) else StreamHandler(host, job, setup)

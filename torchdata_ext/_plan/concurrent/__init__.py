@@ -1,0 +1,1 @@
+"""Which stages run for several samples at once."""
