@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from torchdata_ext._calls.pool import CallPool
-from torchdata_ext._plan.tail import Stage, StageError, Tail
+from torchdata_ext._plan.tail import Stage, StageError, Tail, collates
 from torchdata_ext._stages.concurrent.steps import Step, in_bulk, run
 from torchdata_ext._stages.failures import Failures
 from torchdata_ext._stages.randomness import SampleSeeds
@@ -46,6 +46,8 @@ class SampleLoader:
             return await loading
         except StageError as error:
             if self._tail.on_error == "raise" or not isinstance(error.__cause__, Exception):
+                raise
+            if collates(error.stage):
                 raise
             return Failed(item, error.stage, error.__cause__)
 
