@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchdata_ext._compat import torch_compat, worker_info
+from torchdata_ext._compat.pipes_compat import Raised
+from torchdata_ext._engine.errors import raised_here
 from torchdata_ext._engine.ledger import Place, Receipt
 from torchdata_ext._engine.replay import REPLAY_DIFFERS, DigestingIterator
 from torchdata_ext._engine.stats import Usage, total
@@ -55,10 +57,15 @@ class Stream:
         if is_private:
             owned = [g for g in self.runner.generators if shared is None or id(g) in shared]
             self._turn.append(PrivateRandomState(0, owned))
+            for pipe in graph.pipes(self.runner.root) if shared else ():
+                if graph.has_method(pipe, "_takes_turns_with"):
+                    pipe._takes_turns_with(owned)
+        self.retaken = self._state.retaken
         self.items = DigestingIterator(iter(()))
         self._results: Iterator[Any] = self.items
         self.results, self.ended, self._is_new = 0, True, True
         self._behind: tuple[Epoch, Place] | None = None
+        self._lacks_state = False
         self._overlapped: list[Overlapped] = []
 
     def overlap(self, calls: StreamCalls) -> None:
@@ -76,7 +83,8 @@ class Stream:
 
     def begin(self, epoch: Epoch, place: Place, group: Group, has_last_state: bool = False) -> None:
         """``has_last_state`` says that even new objects are as the last epoch has left them."""
-        self._is_in_place = has_last_state or not self._is_new
+        self._is_in_place = (has_last_state or not self._is_new) and not self._lacks_state
+        self._lacks_state = False
         self._group, self._is_new, self._behind = group, False, (epoch, place)
         self.results, self.ended = place.results, place.ended
         with self:
@@ -122,10 +130,17 @@ class Stream:
 
     def _replay(self, place: Place, step: Callable[[int], None]) -> int:
         numbers = range(place.snapshot.at if place.snapshot else 0, place.results)
+        refusal = None  # the objects get their states with the first result, so its error may be theirs
         for number in numbers:
             step(number)
             self.runner.failures.take()
-            if next(self._results, END) is END and not self._in_caller:
+            result = next(self._results, END)
+            if type(result) is Raised and number == numbers.start > 0:
+                refusal = result
+            ended, result = result is END, None
+            if refusal and (ended or (number + 1 == place.results and place.digest != self.items.value)):
+                raise raised_here(refusal.take())
+            if ended and not self._in_caller:
                 problem = f"gave {place.results} results, but only {number} when it was replayed."
                 raise RuntimeError(f"{self.name} {problem} {_READ_ONCE}")
         return len(numbers)
@@ -167,6 +182,10 @@ class Stream:
             return self._state.snapshot(self.results, self.items.value, now=True)
 
     def end(self, release: bool) -> None:
+        if self._behind is not None and not self.ended and (snapshot := self._behind[1].snapshot):
+            self._lacks_state |= bool(
+                snapshot.at
+            )  # its objects would have got that state with its first result
         with self:
             self._results = self.items = DigestingIterator(iter(()))
             self.ended, self._behind = True, None

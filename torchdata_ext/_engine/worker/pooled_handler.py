@@ -42,6 +42,7 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
         self._host, self._tail, self._runner = host, tail, runner or TailRunner(tail, setup.slot)
         self.meter, self.state = self._runner.meter, StateWatch(tail.roots()) if tail.in_turn else None
         self._halted = -1  # the revision of the task that went over its allowance
+        self._owed: set[int] = set()  # if batches go in turn, the declined ones, which no later one may pass
         # The generators that loading has made, or None until they have been looked for after the first task.
         # They do no harm where the order of a worker's samples is fixed.
         self._made: list[AnyGenerator] | None = None if setup.workers > 1 and not tail.in_turn else []
@@ -50,7 +51,7 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
         self._last_item_stage = tail.item_stages[-1].name if tail.item_stages else "the source"
 
     def begin(self, epoch: Epoch, start: bytes) -> None:
-        self._halted = -1
+        self._halted, self._owed = -1, set()
         self._runner.begin(epoch)
         self._runner.datasets.load(start if self._is_new else None, epoch)
         self._is_new = False
@@ -76,7 +77,12 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
         )
 
     def _attempt(self, task: m.Load | m.Finish, samples: Iterator[Any] | None = None) -> Answer:
-        if self._declines(task):
+        declines = self._declines(task)
+        if self._tail.in_turn and isinstance(task, m.Load):
+            self._owed.add(task.batch)
+            declines = declines or task.batch > min(self._owed)
+            self._owed -= set() if declines else {task.batch}
+        if declines:
             return m.Declined(), []
         try:
             result, files = self._load(task, samples) if isinstance(task, m.Load) else self._finish(task)
