@@ -3,6 +3,7 @@
 import math
 
 from torchdata_ext._integrations.loader_traits import LoaderTraits
+from torchdata_ext._plan.tail import collates
 from torchdata_ext._system import resources
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext.monitor._causes.figures import EpochFigures
@@ -27,7 +28,7 @@ def overlap_waits(epoch: EpochFigures, traits: LoaderTraits) -> str:
 def _more_concurrency(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
     """Return None if it cannot reach the stage that waits, or if the threads would only wait for the GIL."""
     stage, present, workers = epoch.slowest_stage() or "", traits.concurrency or 1, epoch.counters.workers
-    if stage.startswith("collate(") or not stage.startswith(traits.overlappable):
+    if collates(stage) or not stage.startswith(traits.overlappable):
         return None
     # Threads in the calling process also load during the steps, which its counters leave out.
     each_s = epoch.steady_s if traits.concurrency and not workers else epoch.work_s / max(1, workers)
@@ -37,13 +38,12 @@ def _more_concurrency(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
     number = min(needed, for_one_core, max(_MANY_THREADS, 2 * present))
     if traits.concurrency:
         return f"Raise concurrency to {number}."
-    text = (
-        f"concurrency={number} keeps so many samples in flight{' in each worker' * bool(workers)}, on "
-        "threads. Your code must then be safe for threads, and draw random numbers from torchdata_ext.rng()."
+    needs_mode = " It needs mode='auto', which changes the random draws." * (traits.mode == "torch")
+    return (
+        f"Pass concurrency={number} to keep that many samples in flight{' in each worker' * bool(workers)}, "
+        f"on threads.{our_option('concurrency', traits)}{needs_mode} Your code must then be safe for "
+        "threads, and draw its random numbers from torchdata_ext.rng()."
     )
-    if traits.mode == "torch":
-        text += " It needs mode='auto', which changes the random draws."
-    return text + our_option("concurrency", traits)
 
 
 def more_workers(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
