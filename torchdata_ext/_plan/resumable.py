@@ -16,7 +16,7 @@ from torchdata_ext._state.snapshots import Unsavable, freeze
 from torchdata_ext._state.sources import Cursor, Keeper
 
 _FORMAT = "torchdata_ext.pipe"
-_MOST_BYTES = 256 << 20
+MOST_BYTES = 256 << 20  # of a pipe's buffers in all shards, beyond which they are not saved
 _MOST_AFTER_BREAK = 1 << 20  # a pipe holds no buffer once its iterator is gone
 
 
@@ -32,7 +32,7 @@ class _Standing(NotUserData):
     def __init__(self) -> None:
         self.save: Callable[[], Any] | None = None  # of the pass that runs
         self.left_at: Any = None  # of the last one, or the reason why that is not known
-        self.keeper = Keeper(_MOST_BYTES)
+        self.keeper = Keeper(MOST_BYTES)
 
 
 class Resumable(IterDataPipe):
@@ -48,7 +48,7 @@ class Resumable(IterDataPipe):
 
     def __iter__(self) -> Iterator[Any]:
         standing = self._standing = _Standing()
-        keeper = standing.keeper = keeper_for(self, _MOST_BYTES)
+        keeper = standing.keeper = keeper_for(self, MOST_BYTES)
         cursor = self._open(self._take_loaded(keeper), keeper)
         standing.save = cursor.save
         try:

@@ -19,8 +19,7 @@ from torchdata_ext._state.sources import Cursor, Keeper
 
 Warn = Callable[[str, str], None]  # a topic and a text
 
-_MOST_BYTES = 256 << 20  # of a pipe's buffers in all shards
-_MOST_UNASKED_BYTES = 8 << 20  # the same where none of the user's objects has the protocol
+_MOST_UNASKED_BYTES = 8 << 20  # of a pipe's buffers, where none of the user's objects has the protocol
 _EXACT_RESULTS = 1000  # up to here, a replay is better than a state that loses rows
 
 REPLAYED = (
@@ -109,7 +108,7 @@ class StreamState:
         stateful = [*filter(has_state, keeper.objects), *self._datasets]
         if stateful:
             keeper.findings.add(sources.HAS_STATE)
-            keeper.most_bytes = _MOST_BYTES // self._copies
+            keeper.most_bytes = resumable.MOST_BYTES // self._copies
         if not (keeper.objects or self._datasets or any(isinstance(p, resumable.Resumable) for p in pipes)):
             return False
         if (reason := replayed_because or cursors.obstacle(root)) is not None:

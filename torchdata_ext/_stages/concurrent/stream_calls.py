@@ -7,8 +7,8 @@ from torchdata_ext._calls.event_loop import LoopLease
 from torchdata_ext._calls.pool import Call, CallPool, Sleeper
 from torchdata_ext._plan.object_scan import NotUserData
 from torchdata_ext._plan.parts import Concurrency
+from torchdata_ext._stages.stream_state import Warn
 
-Warn = Callable[[str, str], None]  # a topic and a text
 Check = Callable[[Any], None]  # gets the item that is waited for, and raises if the wait must end
 
 
