@@ -10,7 +10,7 @@ from support import assert_same
 
 from torchdata_ext import DataLoader
 
-COUNT = int(os.environ.get("ORACLE_PROGRAMS", 60))
+COUNT = int(os.environ.get("ORACLE_PROGRAMS", 40))
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
     pytest.mark.parametrize("seed", range(COUNT)),

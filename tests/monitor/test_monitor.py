@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
 
 import psutil
@@ -376,10 +377,12 @@ def test_a_child_forked_during_a_sample_can_use_the_monitor():
         assert os.getppid() in pids(monitor.snapshot())
 
     child = FORK.Process(target=use, daemon=True)
-    with MemoryMonitor() as monitor, monitor._sampler().lock:
-        forker = threading.Thread(target=lambda: (child.start(), child.join()), daemon=True)
-        forker.start()
-        forker.join()
+    with MemoryMonitor() as monitor, ThreadPoolExecutor(1) as sampling:
+        lock = monitor._sampler().lock
+        sampling.submit(lock.acquire).result()
+        child.start()  # on this thread, since a child forked on another hangs in PyAV's thread-local scaler
+        sampling.submit(lock.release)
+        child.join()
     assert child.exitcode == 0
 
 

@@ -1,8 +1,10 @@
 """What each rank runs for test_ranks.py. A scenario returns what it saw; the tests judge it."""
 
 import itertools
+import pickle
 import random
 from functools import partial
+from pathlib import Path
 
 import torch.distributed as dist
 from mishaps import notices
@@ -87,8 +89,13 @@ def four_ranks():
 
 def grown(case):
     """One process's state, resumed by two ranks."""
-    saved = from_rank(0, interrupted(load(*case, distributed=False), 7))
+    saved = pickle.loads(Path("alone.pickle").read_bytes())[case]
     return saved["before"], going_on(load(*case, even_ranks=False), saved["state"])
+
+
+def saved_without_distributed():
+    state = from_rank(0, interrupted(load(*CASES[0], distributed=False), 7))["state"]
+    return error_of(partial(load(*CASES[0]).load_state_dict, state))
 
 
 def two_ranks():
@@ -103,4 +110,5 @@ def two_ranks():
         yield ("grown", case), partial(grown, case)
         yield ("one of four", case), partial(error_of, partial(resumed, load(*case), states[0]))
         yield ("three of four", case), partial(error_of, partial(resumed, load(*case), states[:3]))
+    yield "saved without distributed", saved_without_distributed
     yield "does not divide", partial(error_of, lambda: list(load(*CASES[0], num_shards=3)))

@@ -1,10 +1,12 @@
 """`num_shards` with `distributed=True`, under a real torchrun on gloo. The programs are in on_ranks.py."""
 
+import pickle
+
 import pytest
 import torch
 from epochs.test_distributed import Launch
 
-from streams.on_ranks import CASES, SHARDS, load, two_epochs
+from streams.on_ranks import CASES, SHARDS, interrupted, load, two_epochs
 
 pytestmark = [
     pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch has no torch.distributed"),
@@ -15,6 +17,7 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def launches(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
+    (folder / "alone.pickle").write_bytes(pickle.dumps({case: interrupted(load(*case), 7) for case in CASES}))
     return {
         n: Launch(folder, name, n, "streams.on_ranks") for n, name in [(4, "four_ranks"), (2, "two_ranks")]
     }
@@ -85,6 +88,10 @@ def test_some_of_the_ranks_states_are_refused(launches, case, name):
     assert all(
         "ValueError" in text and "the list of all ranks' states" in text for text in launches[2][name, case]
     )
+
+
+def test_every_rank_refuses_a_state_of_ranks_that_each_ran_all_shards(launches):
+    assert all("without distributed=True" in text for text in launches[2]["saved without distributed"])
 
 
 def test_a_world_size_that_does_not_divide_the_shards_is_refused(launches):

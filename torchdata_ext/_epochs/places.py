@@ -69,14 +69,14 @@ def record_at(position: Position) -> Record:
 
 def for_rank(saved: _P, rank: Rank, shards: range | None, deferred: DeferredWarnings) -> _P:
     """The position of this rank, from one that any has saved. ``shards`` are those that it is dealt."""
-    if (saved.rank, saved.ranks) == rank:
-        return saved
-    own = dataclasses.replace(saved, rank=rank.number, ranks=rank.total, digest=None)
     if shards is not None and saved.ranks > 1 and len(saved.streams or ()) == shards.stop:
         raise ValueError(
             f"The state is from one of {saved.ranks} ranks that each ran all the shards, without "
             "distributed=True. Resume in the same way and with that world size, or from the end of an epoch."
         )
+    if (saved.rank, saved.ranks) == rank:
+        return saved
+    own = dataclasses.replace(saved, rank=rank.number, ranks=rank.total, digest=None)
     if shards is not None and set(map(str, shards)) <= set(saved.streams or ()):
         total, first = saved.failures or (0, [])
         own.streams = {str(shard): (saved.streams or {})[str(shard)] for shard in shards}
