@@ -90,6 +90,10 @@ class Divided(Streamed):
     """An ``IterableDataset`` that takes its own share, and sees the worker's real ``get_worker_info()``."""
 
     def __iter__(self) -> Iterator[Any]:
+        return self.items()
+
+    def items(self) -> Iterator[Any]:
+        """As ``iter()``, without the checks that torch adds to every pipe, which take 2 µs for each item."""
         # Not a generator, which an item's exception would end although the dataset's iterator can go on.
         return itertools.chain.from_iterable([self.held.dataset])
 

@@ -37,7 +37,7 @@ class _Collate(PerItem):
         return self.stage.apply
 
     def __iter__(self) -> Iterator[Any]:
-        return self._over(iter(self.source), deque())
+        return self._over(self.source.items() if type(self.source) is Divided else iter(self.source), deque())
 
     def _over(self, items: Iterator[Any], ready: deque[Any]) -> Iterator[Any]:
         batches = pipes.groups(items, self.size, self.drop_last) if self.size else items
