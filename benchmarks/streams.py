@@ -5,6 +5,7 @@ The stream is a text file with a number on each line. Each worker reads one part
 
 import argparse
 import itertools
+import operator
 import statistics
 import tempfile
 import time
@@ -19,7 +20,9 @@ from benchmarks.report import table
 from torchdata_ext import DataLoader
 
 _WIDTH = 10  # bytes of a line
-_TURN = 1000  # batches that a loader gives before the next has its turn
+# Rows that a loader gives before the next has its turn. A large state is taken by the clock, which also runs
+# while a loader waits for its turn, so short turns would overstate its cost.
+_TURN = 512_000
 
 
 class Lines(IterableDataset):
@@ -43,7 +46,7 @@ class Seekable(Lines):
 
     def __init__(self, path: Path, tokens: int = 0, state_bytes: int = 0) -> None:
         super().__init__(path, tokens)
-        self.table = np.ones(state_bytes, np.uint8)
+        self.table = np.ones(state_bytes, np.uint8) if state_bytes else None
 
     def state_dict(self) -> dict[str, Any]:
         return {"place": self.place, "table": self.table}
@@ -75,30 +78,30 @@ def _resume_seconds(cls: type[Lines], path: Path, rows: int, rounds: int) -> lis
     return list(map(statistics.median, zip(*times, strict=True)))
 
 
-def _speeds(path: Path, workers: int, seconds: float) -> list[float]:
-    """Of streams with state, as times that of one without. The first, a control, has none either."""
-    datasets = [Lines(path, 128), Lines(path, 128), *(Seekable(path, 128, size) for size in (0, 4 << 20))]
-    loaders = [iter(DataLoader(dataset, 64, num_workers=workers)) for dataset in datasets]
-    for batches in loaders:
-        next(batches)
-    totals, end = [0.0] * len(loaders), time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        for number, batches in enumerate(loaders):
-            started = time.perf_counter()
-            if sum(1 for _ in itertools.islice(batches, _TURN)) < _TURN:
-                return [totals[0] / total for total in totals[1:]]
-            totals[number] += time.perf_counter() - started
-    return [totals[0] / total for total in totals[1:]]
+def _speeds(path: Path, rows: int, workers: int, size: int, rounds: int) -> list[str]:
+    """The time of a batch without state, and the speeds of other streams. The first has no state either."""
+    datasets = [Lines(path, 128), Lines(path, 128), *(Seekable(path, 128, n) for n in (0, 4 << 20))]
+    loaders = [iter(DataLoader(dataset, size, num_workers=workers)) for dataset in datasets]
+    steps = max(1, min(_TURN, rows // (rounds + 1)) // size)
+
+    def turn(batches: Iterator[Any]) -> float:
+        started = time.perf_counter()
+        for _ in range(steps):
+            next(batches)
+        return (time.perf_counter() - started) / steps
+
+    plain, *others = zip(*[list(map(turn, loaders)) for _ in range(rounds + 1)][1:], strict=True)
+    speeds = (statistics.median(map(operator.truediv, plain, times)) for times in others)
+    return [f"{statistics.median(plain) * 1000:.2f}", *(f"{speed:.2f}" for speed in speeds)]
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.streams", description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000, help="default: %(default)s")
-    parser.add_argument("--rounds", type=int, default=9, help="of each resume (default: %(default)s)")
-    parser.add_argument("--seconds", type=float, default=30, help="for each row of speeds (default: 30)")
+    parser.add_argument("--rounds", type=int, default=9, help="default: %(default)s")
     options = parser.parse_args(argv)
-    if options.rows < 200_000 or options.rounds < 1:
-        parser.error("--rows must be at least 200000, and --rounds at least 1")
+    if options.rows < 200_000 or not 1 <= options.rounds <= 50:
+        parser.error("--rows must be at least 200000, and --rounds from 1 to 50")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.txt")
         with path.open("w") as file:
@@ -108,8 +111,12 @@ def main(argv: list[str] | None = None) -> None:
             for name, cls, rounds in [("With state", Seekable, options.rounds), ("Without", Lines, 1)]
         ]
         print(table(["Seconds to the first batch", "At 1%", "At 99%"], rows), end="\n\n")
-        rows = [[str(n), *(f"{speed:.2f}" for speed in _speeds(path, n, options.seconds))] for n in (0, 2)]
-        print(table(["Workers", "No state (control)", "A small state", "A state of 4 MiB"], rows))
+        rows = [
+            [str(workers), str(size), *_speeds(path, options.rows, workers, size, options.rounds)]
+            for workers, size in [(0, 64), (2, 64), (2, 512), (2, 2048)]
+        ]
+        states = ["No state (control)", "A small state", "A state of 4 MiB"]
+        print(table(["Workers", "Rows in a batch", "A batch, ms", *states], rows))
 
 
 if __name__ == "__main__":
