@@ -6,6 +6,7 @@ The stream is a text file with a number on each line. Each worker reads one part
 import argparse
 import itertools
 import operator
+import os
 import statistics
 import tempfile
 import time
@@ -20,9 +21,6 @@ from benchmarks.report import table
 from torchdata_ext import DataLoader
 
 _WIDTH = 10  # bytes of a line
-# Rows that a loader gives before the next has its turn. A large state is taken by the clock, which also runs
-# while a loader waits for its turn, so short turns would overstate its cost.
-_TURN = 512_000
 
 
 class Lines(IterableDataset):
@@ -78,19 +76,20 @@ def _resume_seconds(cls: type[Lines], path: Path, rows: int, rounds: int) -> lis
     return list(map(statistics.median, zip(*times, strict=True)))
 
 
-def _speeds(path: Path, rows: int, workers: int, size: int, rounds: int) -> list[str]:
-    """The time of a batch without state, and the speeds of other streams. The first has no state either."""
+def _speeds(path: Path, workers: int, size: int, rounds: int) -> list[str]:
+    """The time of a batch without state, and the speeds of other streams. The first has no state either.
+
+    The loaders take turns by whole epochs. A large state is taken by the clock, which also runs while a
+    loader waits for its turn, so shorter turns would overstate its cost.
+    """
     datasets = [Lines(path, 128), Lines(path, 128), *(Seekable(path, 128, n) for n in (0, 4 << 20))]
-    loaders = [iter(DataLoader(dataset, size, num_workers=workers)) for dataset in datasets]
-    steps = max(1, min(_TURN, rows // (rounds + 1)) // size)
 
-    def turn(batches: Iterator[Any]) -> float:
+    def epoch(dataset: Lines) -> float:
         started = time.perf_counter()
-        for _ in range(steps):
-            next(batches)
-        return (time.perf_counter() - started) / steps
+        batches = sum(1 for _ in DataLoader(dataset, size, num_workers=workers))
+        return (time.perf_counter() - started) / batches
 
-    plain, *others = zip(*[list(map(turn, loaders)) for _ in range(rounds + 1)][1:], strict=True)
+    plain, *others = zip(*[list(map(epoch, datasets)) for _ in range(rounds)], strict=True)
     speeds = (statistics.median(map(operator.truediv, plain, times)) for times in others)
     return [f"{statistics.median(plain) * 1000:.2f}", *(f"{speed:.2f}" for speed in speeds)]
 
@@ -98,10 +97,10 @@ def _speeds(path: Path, rows: int, workers: int, size: int, rounds: int) -> list
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.streams", description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000, help="default: %(default)s")
-    parser.add_argument("--rounds", type=int, default=9, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
     options = parser.parse_args(argv)
-    if options.rows < 200_000 or not 1 <= options.rounds <= 50:
-        parser.error("--rows must be at least 200000, and --rounds from 1 to 50")
+    if options.rows < 200_000 or options.rounds < 1:
+        parser.error("--rows must be at least 200000, and --rounds at least 1")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.txt")
         with path.open("w") as file:
@@ -111,9 +110,10 @@ def main(argv: list[str] | None = None) -> None:
             for name, cls, rounds in [("With state", Seekable, options.rounds), ("Without", Lines, 1)]
         ]
         print(table(["Seconds to the first batch", "At 1%", "At 99%"], rows), end="\n\n")
+        os.truncate(path, options.rows // 8 * _WIDTH)
         rows = [
-            [str(workers), str(size), *_speeds(path, options.rows, workers, size, options.rounds)]
-            for workers, size in [(0, 64), (2, 64), (2, 512), (2, 2048)]
+            [str(workers), str(size), *_speeds(path, workers, size, options.rounds)]
+            for workers, size in [(0, 512), (2, 64), (2, 512), (2, 2048)]
         ]
         states = ["No state (control)", "A small state", "A state of 4 MiB"]
         print(table(["Workers", "Rows in a batch", "A batch, ms", *states], rows))
