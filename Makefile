@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
+# These import large libraries, which make every later fork slower, so they get test processes of their own.
+HEAVY := tests/integrations tests/compat tests/streams/test_hugging_face.py
+
 # Otherwise each process that a test starts compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -14,7 +17,8 @@ demo: $(READY)
 	$(BIN)/python -m torchdata_ext demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(PARALLEL) -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) -m "not slow" $(or $(ARGS),$(addprefix --ignore=,$(HEAVY)))
+	$(if $(ARGS),,$(BIN)/python -m pytest $(PARALLEL) -m "not slow" $(HEAVY))
 
 test-all: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
