@@ -47,7 +47,7 @@ bench: $(READY)
 
 $(READY): requirements-dev.txt setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e .
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt -e .
 	@# Other releases of torchdata, for the compatibility tests. Python 3.13 gets 0.7.1 as a pure wheel.
 	for version in 0.7.1 0.11.0; do \
 		$(BIN)/python -m pip install --quiet --no-deps --upgrade --python-version 3.13 --only-binary :all: \

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import torch
 
 import torchdata_ext  # noqa: F401  (before torchdata)
@@ -26,6 +27,15 @@ from torchdata.datapipes.iter import IterableWrapper
 __all__ = ["IterableWrapper", "StockLoader"]
 
 MIB = 1 << 20
+
+
+def slow(value):
+    """A test's case that `make test` leaves to `make test-all`."""
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
+def seeds(quick, total):
+    return [seed if seed < quick else slow(seed) for seed in range(total)]
 
 
 def numbers(count):

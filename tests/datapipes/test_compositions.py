@@ -7,13 +7,14 @@ import os
 import random
 
 import pytest
-from support import MIB, IterableWrapper, StockLoader, keep_all, same, twice
+from support import MIB, IterableWrapper, StockLoader, keep_all, same, seeds, twice
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
 
 import torchdata_ext
 from torchdata_ext import SharedList, from_dataset
 
-SEEDS = range(int(os.environ.get("PROPERTY_SEEDS", 25)))
+QUICK = int(os.environ.get("PROPERTY_SEEDS", 15))
+SEEDS = seeds(QUICK, max(QUICK, 25))
 
 pytestmark = pytest.mark.filterwarnings("ignore:bounded_shuffle passes on", "ignore:Some child DataPipes")
 

@@ -283,7 +283,7 @@ def test_an_iterable_dataset_that_divides_itself_gives_each_item_once(make_loade
 
 
 @pytest.mark.parametrize("cls", [DataLoader, torchdata_ext.DataLoader], ids=["torch", "ours"])
-@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("context", ["fork", "spawn"])
 @pytest.mark.parametrize("filtered", [False, True])
 def test_an_iterable_dataset_gives_each_item_once_under_a_dataloader(cls, context, filtered):
     pipe = from_dataset(Dividing()).map(same)

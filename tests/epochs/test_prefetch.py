@@ -16,6 +16,7 @@ from support import (
     assert_filled,
     assert_same,
     draws,
+    seeds,
     shared_bytes,
     wait_until,
 )
@@ -207,9 +208,7 @@ def run_program(number, between):
 
 
 @pytest.mark.filterwarnings("ignore:.*(replayed|held state|does not divide)")
-@pytest.mark.parametrize(
-    "number", [*range(25), *(pytest.param(n, marks=pytest.mark.slow) for n in range(25, 45))]
-)
+@pytest.mark.parametrize("number", seeds(12, 45))
 def test_a_random_program_gets_the_batches_of_release(number):
     expected, prefetched = run_program(number, "release")
     assert not any(prefetched)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import Log, StockLoader, assert_same, draws, indices, keep_all, numbers, run_script, same
+from support import Log, StockLoader, assert_same, draws, indices, keep_all, numbers, run_script, same, slow
 from torchdata.dataloader2 import SequentialReadingService
 
 from torchdata_ext import DataLoader2, MemoryAwareReadingService, from_dataset
@@ -42,7 +42,7 @@ def states_and_futures(loader, epochs=2):
 
 
 @pytest.mark.parametrize("cls", [DataLoader2, StockLoader], ids=["ours", "torchdata"])
-@pytest.mark.parametrize("seed", [None, 5])
+@pytest.mark.parametrize("seed", [None, slow(5)])
 @pytest.mark.parametrize("name", GRAPHS)
 def test_resuming_at_every_step(make_loader, name, seed, cls):
     cases = states_and_futures(make_loader(GRAPHS[name](), seed=seed, cls=cls), epochs=2 if seed else 1)

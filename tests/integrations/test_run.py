@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import start_script
+from support import slow, start_script
 
 from integrations.trainings import on_two_ranks
 from torchdata_ext import cli
@@ -86,7 +86,7 @@ def test_the_script_sees_what_it_sees_under_python_and_gets_a_report(tmp_path):
 
 
 @pytest.mark.always_spawned
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", slow("forkserver")])
 def test_workers_find_the_scripts_classes_and_an_error_keeps_its_traceback(tmp_path, method):
     source = script(
         f"for _ in train(multiprocessing_context={method!r}):", "    raise KeyError('in the step')"
@@ -136,7 +136,6 @@ def test_the_command_runs_a_script_that_imports_this_package_first_or_no_torch_a
     assert json.loads((tmp_path / "report.json").read_text())["loaders"] == []
 
 
-@pytest.mark.always_spawned
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_processes_that_the_script_starts_report_for_themselves(tmp_path, method):
     source = script(

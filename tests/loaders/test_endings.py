@@ -25,7 +25,7 @@ from mishaps import (
     sleep_for_ever,
     worker_pids,
 )
-from support import StockLoader, assert_filled, assert_same, indices, is_gone, start_script, wait_until
+from support import StockLoader, assert_filled, assert_same, indices, is_gone, slow, start_script, wait_until
 from torchdata.dataloader2 import ReadingServiceInterface, SequentialReadingService
 
 import torchdata_ext
@@ -126,6 +126,7 @@ def in_dev_shm(program):
     return [path for path in found if path.startswith("/dev/shm/")]
 
 
+@pytest.mark.parametrize("start_method", ["fork", slow("forkserver"), "spawn"])
 def test_ctrl_c_twice_and_then_an_end_mid_epoch_without_shutdown(tmp_path, start_method):
     with running(tmp_path, PROGRAM, start_method) as program:
         for state in ("waiting", "idle"):
@@ -268,10 +269,10 @@ def when_waiting_for_a_batch(action):
 @pytest.mark.parametrize("plan", ["pooled", "replicas with dispatch"])
 def test_a_notebook_interrupt_leaves_the_loader_usable(load, tmp_path, interruptible, cls, plan):
     go_on = tmp_path / "go on"
-    slow = At(0, functools.partial(wait_until, go_on.exists), tmp_path / "met")
-    loader = load(graph_for(plan, slow), cls=cls)
+    held_up = At(0, functools.partial(wait_until, go_on.exists), tmp_path / "met")
+    loader = load(graph_for(plan, held_up), cls=cls)
     batches = iter(loader)
-    slow.pid()
+    held_up.pid()
     thread = when_waiting_for_a_batch(functools.partial(os.kill, os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         next(batches)

@@ -6,14 +6,14 @@ import programs
 import pytest
 import torch
 from mishaps import notices
-from support import assert_same
+from support import assert_same, seeds
 
 from torchdata_ext import DataLoader
 
-COUNT = int(os.environ.get("ORACLE_PROGRAMS", 40))
+COUNT = int(os.environ.get("ORACLE_PROGRAMS", 20))
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
-    pytest.mark.parametrize("seed", range(COUNT)),
+    pytest.mark.parametrize("seed", seeds(COUNT, max(COUNT, 40))),
 ]
 
 

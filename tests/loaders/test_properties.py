@@ -13,7 +13,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
-from support import IterableWrapper, StockLoader, assert_same, twice
+from support import IterableWrapper, StockLoader, assert_same, seeds, twice
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torch.utils.data.graph_settings import apply_sharding
 from torchdata.dataloader2 import ReadingServiceInterface
@@ -22,7 +22,8 @@ from torchdata.datapipes.map import SequenceWrapper
 
 from torchdata_ext import DataLoader2
 
-SEEDS = range(int(os.environ.get("PROPERTY_SEEDS", 30)))
+QUICK = int(os.environ.get("PROPERTY_SEEDS", 15))
+SEEDS = seeds(QUICK, max(QUICK, 30))
 WORKERS = SHARDING_PRIORITIES.MULTIPROCESSING
 Pair = namedtuple("Pair", ["data", "label"])
 

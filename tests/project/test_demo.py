@@ -48,6 +48,7 @@ def test_the_demo_prints_both_services_for_each_epoch(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_with_a_small_dev_shm_stock_fails_in_words_and_ours_is_shown(tmp_path):
     script = 'mount -t tmpfs -o size=8m tmpfs /dev/shm && exec "$@"'  # less than one batch
     confined = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 from mishaps import notices
-from support import DieOnce, IterableWrapper, Log, numbers
+from support import DieOnce, IterableWrapper, Log, numbers, seeds
 from torch.utils.data import IterDataPipe
 
 from streams.sources import STYLES, Packer, Restarting, Rows, loader_of, plain, resumed, stopped
@@ -79,7 +79,7 @@ def some_graph(seed):
     return pipe.batch(3)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(25, 60))
 def test_any_graph_resumes_from_its_state_with_the_batches_that_a_replay_gives(
     make_loader, monkeypatch, seed
 ):
