@@ -97,7 +97,7 @@ def _speeds(path: Path, workers: int, size: int, rounds: int) -> list[str]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.streams", description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000, help="default: %(default)s")
-    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=15, help="default: %(default)s")
     options = parser.parse_args(argv)
     if options.rows < 200_000 or options.rounds < 1:
         parser.error("--rows must be at least 200000, and --rounds at least 1")
