@@ -4,6 +4,7 @@ import itertools
 import os
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -14,6 +15,7 @@ from support import DieOnce, Log, assert_same, draws, indices, numbers, same, wa
 import torchdata_ext
 from torchdata_ext import WorkerError
 from torchdata_ext._engine.scheduling import task_sizer
+from torchdata_ext._engine.worker import pooled_handler
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*It is replaced")
 
@@ -82,18 +84,43 @@ def test_an_item_among_them_that_always_kills_is_named_in_its_place(make_loader,
     assert seen == list(range(808))
 
 
-def test_a_slow_batch_among_them_does_not_wait_for_later_ones(make_loader, bundling, tmp_path):
+@pytest.mark.parametrize("slow", [797, 801])  # one of them is not in its task's last batch
+def test_a_slow_batch_does_not_wait_for_later_ones(make_loader, bundling, monkeypatch, tmp_path, slow):
+    # By the real clock, a stall could cut an earlier task short, and put the slow item behind later ones.
+    clock = [0.0]
+    monkeypatch.setattr(pooled_handler, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+
     def wait(index):
-        time.sleep(0.06 * (index == 801))
-        wait_until(lambda: index not in (805, 809) or (tmp_path / "seen").exists())
+        clock[0] += index == slow
+        wait_until(lambda: index not in (slow + 4, slow + 8) or (tmp_path / "seen").exists())
         return index
 
     seen = []
-    for batch in make_loader(graph(before=wait), num_workers=1):
+    for batch in make_loader(graph(before=wait), num_workers=1, multiprocessing_context="fork"):
         seen += batch["index"].tolist()
-        if seen[-1] == 803:
+        if slow in batch["index"]:
             (tmp_path / "seen").touch()
     assert seen == list(range(1603))
+
+
+@pytest.mark.parametrize("mode", ["replicas", "torch"])
+@pytest.mark.parametrize("workers", [1, 2])
+def test_where_batches_go_in_turn_a_sample_may_wait_for_the_loop(bundling, tmp_path, mode, workers):
+    class Waits:
+        def __len__(self):
+            return 1000
+
+        def __getitem__(self, index):
+            time.sleep(0.06 * (index == 793))
+            wait_until(lambda: index < 780 or (tmp_path / str(index // 4 - 1)).exists())
+            return index
+
+    seen = []
+    loader = torchdata_ext.DataLoader(Waits(), 4, num_workers=workers, mode=mode)
+    for number, batch in enumerate(loader):
+        seen += batch.tolist()
+        (tmp_path / str(number)).touch()
+    assert seen == list(range(1000))
 
 
 def test_a_timeout_comes_after_every_batch_before_it(make_loader, bundling):
@@ -104,14 +131,16 @@ def test_a_timeout_comes_after_every_batch_before_it(make_loader, bundling):
     assert seen == list(range(812))
 
 
-def test_stuck_workers_are_not_polled(make_loader, bundling, tmp_path):
+def test_stuck_workers_are_not_polled(make_loader, bundling, monkeypatch, tmp_path):
+    monkeypatch.setattr(pooled_handler, "_LONGEST_BUNDLE_S", 1000.0)  # so that batches are loaded in order
+
     def wait(index):
         if index >= 800 and not (tmp_path / "go").exists():
             (tmp_path / "stuck").touch()
             wait_until((tmp_path / "go").exists)
         return index
 
-    batches = iter(make_loader(graph(before=wait), num_workers=1))
+    batches = iter(make_loader(graph(before=wait), num_workers=1, multiprocessing_context="fork"))
     assert indices(itertools.islice(batches, 190)) == list(range(760))
     wait_until((tmp_path / "stuck").exists)
     (thread,) = (thread for thread in threading.enumerate() if thread.name == "torchdata_ext scheduler")
