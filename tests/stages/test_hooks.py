@@ -4,13 +4,14 @@ import copy
 import multiprocessing
 import pickle
 import random
+import time
 import weakref
 
 import cloudpickle
 import pytest
 import torch
 from mishaps import kill, notices
-from support import Log, keep_all
+from support import DieOnce, Log, keep_all
 from torch.utils import data
 
 from torchdata_ext import DataLoader, DataLoader2, MemoryAwareReadingService, from_dataset
@@ -494,4 +495,37 @@ def test_data_that_the_caller_replaces_is_freed_at_once(front):
     list(loader)
     dataset.table = torch.ones(8)
     assert old() is None
+    loader.shutdown()
+
+
+class AddsTheDifference(InATensor):
+    """Hugging Face's way to store an epoch, with time for another worker between the read and the write."""
+
+    def set_epoch(self, epoch):
+        difference = epoch - self.cell
+        time.sleep(0.05)
+        self.cell += difference
+
+
+@pytest.mark.parametrize("front", ["new workers", "persistent", "service", "service, replicas"])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_workers_take_turns_to_set_an_epoch_in_shared_memory(front, wrapped):
+    dataset = AddsTheDifference()
+    loader = make(Forwards(dataset) if wrapped else dataset, front, hooks=True)
+    assert [seen(loader) for _ in range(4)] == [0, 1, 2, 3]
+    loader.shutdown()
+
+
+class DiesWhileItSets(AddsTheDifference):
+    def __init__(self, folder):
+        super().__init__()
+        self.die = DieOnce(folder, {1})
+
+    def set_epoch(self, epoch):
+        super().set_epoch(self.die(epoch))
+
+
+def test_a_worker_that_dies_in_its_turn_does_not_hold_up_the_others(tmp_path, start_method):
+    loader = make(DiesWhileItSets(tmp_path), "persistent", hooks=True, multiprocessing_context=start_method)
+    assert [seen(loader) for _ in range(3)] == [0, 1, 2] and (tmp_path / "died-1").exists()
     loader.shutdown()

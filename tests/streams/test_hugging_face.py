@@ -1,6 +1,7 @@
 """A real stream of Hugging Face's, from files."""
 
 import json
+import time
 
 import pytest
 from mishaps import notices
@@ -59,6 +60,29 @@ def test_a_later_epoch_and_a_death_under_the_service(stream, make_loader, tmp_pa
 
     before, rest = interrupted(load(epoch=3), load(DieOnce(tmp_path, {119})), 9)
     assert before + rest == rows(load(epoch=3)) and sorted(before + rest) == list(range(120))
+
+
+def set_epoch_slowly(stream, epoch):
+    """As the library does it, with time for another worker between the read and the write."""
+    difference = epoch - stream._epoch
+    time.sleep(0.2)
+    stream._epoch += difference
+
+
+@pytest.mark.parametrize("steps", [0, 1, 9])
+@pytest.mark.parametrize("front", ["DataLoader", "no workers", "service"])
+def test_all_workers_resume_in_the_saved_epoch(stream, make_loader, monkeypatch, front, steps):
+    def load(epoch=0):
+        (source := stream()).set_epoch(epoch)
+        if front == "service":
+            return make_loader(from_dataset(source).batch(3).collate())
+        return loader_of(source, 0 if front == "no workers" else 2)
+
+    expected = rows(load(3))
+    first, second = load(3), load()
+    monkeypatch.setattr(datasets.IterableDataset, "set_epoch", set_epoch_slowly)
+    before, rest = interrupted(first, second, steps)
+    assert before + rest == expected
 
 
 def test_its_own_shuffle_buffer_loses_rows_only_late_and_with_a_warning(stream, monkeypatch):

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from torchdata_ext._system import worker_lock
+
 
 def _within(value: object, cls: Any, depth: int) -> Iterator[Any]:
     if isinstance(value, cls):
@@ -25,11 +27,17 @@ def forget_loaded_state(stream: Any) -> None:
     stream.load_state_dict({})
 
 
+def go_to_epoch(stream: Any, epoch: int) -> None:
+    """Its ``set_epoch`` adds the difference to a number that all workers share, so they must take turns."""
+    with worker_lock.held():
+        if stream.epoch != epoch:
+            stream.set_epoch(epoch)
+
+
 def follow_loaded_epoch(stream: Any) -> None:
     """It ignores a state of another epoch than its own."""
-    loaded = stream._starting_state_dict
-    if loaded and loaded.get("epoch", stream.epoch) != stream.epoch:
-        stream.set_epoch(loaded["epoch"])
+    if "epoch" in (stream._starting_state_dict or {}):
+        go_to_epoch(stream, stream._starting_state_dict["epoch"])
 
 
 def shuffles_in_a_buffer(stream: Any) -> bool:

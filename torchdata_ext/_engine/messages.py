@@ -1,7 +1,7 @@
 """What the loader and a worker say to each other, over that worker's own channel.
 
     loader                                   worker
-    Setup (status, lifeline, job)       -->
+    Setup (status, lifeline, lock, job) -->
                                         <--  Ready | StartFailed
     Begin                               -->                     once an epoch
     Attach, Forget                      -->                     before and after a buffer's use

@@ -34,6 +34,7 @@ class Position:
     datasets: dict[str, str] | None = None  # the state of each worker's map-style dataset
     redealt: bool = False  # its shards were on other ranks before, so ``batches`` is only their average
     overlapped: bool = False  # a stream's maps ran under ``concurrency``, so it was read ahead of them
+    stream_epochs: list[int] | None = None  # what Hugging Face's streams were set to when it began
 
 
 @dataclasses.dataclass(kw_only=True)

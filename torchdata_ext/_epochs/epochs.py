@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from torchdata_ext._compat import datasets_compat
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.ledger import Ledger, Record
@@ -18,7 +19,7 @@ from torchdata_ext._epochs import checkpoint, places, ranks
 from torchdata_ext._epochs.checkpoint import Checkpoint, Position, State
 from torchdata_ext._plan.parts import Branch, Rank
 from torchdata_ext._stages.epoch import Epoch
-from torchdata_ext._stages.stream_state import may_go_on
+from torchdata_ext._stages.stream_state import hugging_face_streams, may_go_on
 
 _P = TypeVar("_P", bound=Position)
 _C = TypeVar("_C", bound=Checkpoint)
@@ -117,6 +118,10 @@ class Pass(Iterator[Any], Generic[_P]):
         return dataclasses.replace(self.position, batches=batches, **own, **places.stored(known, shards))
 
 
+def _branches(engine: Engine) -> list[Branch]:
+    return [one for one in (engine.plan.head_branch, engine.plan.job) if type(one) is Branch]
+
+
 class Epochs(Generic[_P, _C]):
     """One loader's succession of epochs. A ``DataLoader`` or a reading service owns it."""
 
@@ -142,10 +147,16 @@ class Epochs(Generic[_P, _C]):
         last = self._current
         if last is None or not self._keeps_objects(last.engine):
             return Record()
-        branches = [
-            one for one in (last.engine.plan.head_branch, last.engine.plan.job) if type(one) is Branch
-        ]
+        branches = _branches(last.engine)
         return last.ledger.carried(lambda: any(may_go_on(one.root) for one in branches))
+
+    @staticmethod
+    def _keep_stream_epochs(position: _P, engine: Engine) -> None:
+        """Restore them before the workers begin. One that has given no batch has no state to go by."""
+        streams = [stream for one in _branches(engine) for stream in hugging_face_streams(one.root)]
+        for stream, epoch in zip(streams, position.stream_epochs or (), strict=False):
+            datasets_compat.go_to_epoch(stream, epoch)
+        position.stream_epochs = [stream.epoch for stream in streams] or None
 
     def _ledger_for(self, position: _P, engine: Engine) -> Ledger:
         """For the epoch that starts now."""

@@ -153,6 +153,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
             self._replan(chained=True)
         position, self._has_started = self._next_position(generator), False
         self._count_epoch()
+        self._keep_stream_epochs(position, engine)
         current = GraphPass(engine, position, self._ledger_for(position, engine))
         if not self._one_to_one:  # all is replayed through the caller's pipes
             current.ledger = Ledger(Record(position.batches, position.digest))

@@ -169,6 +169,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
     ) -> LoaderPass:
         reader, group = self._draw_seed(loader, settings, position), self._agree(settings, position)
         self.engine = engine = last.engine if last else self.new_engine(loader, settings, position.unchecked)
+        self._keep_stream_epochs(position, engine)
         seed = seeding.mix(self._seed or 0, self._count.for_seeds)
         if isinstance(loader.dataset, IterDataPipe) and position.ranks > 1 and group is None:
             with contextlib.closing(ranks.Ranks()) as once:  # torch shards a pipe by rank

@@ -4,6 +4,7 @@
 runs the objects.
 """
 
+import contextlib
 import inspect
 import types
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from torchdata_ext._plan import set_epoch_analysis, set_epoch_calls
 from torchdata_ext._plan.object_scan import UserObjectScan, has_hook
 from torchdata_ext._plan.set_epoch_analysis import Evidence
 from torchdata_ext._plan.set_epoch_calls import HookOrders
+from torchdata_ext._system import worker_lock
 
 
 def keeps_own_epochs(obj: object) -> bool:
@@ -57,7 +59,9 @@ class Hooks:
         self._policy = orders.policy
         if all_of_them and orders.policy is None:
             orders = orders._replace(policy=True)
-        with set_epoch_calls.by_the_loader():
+        # Two workers that both add the difference to a shared number, as Hugging Face does, would overshoot.
+        is_shared = any(map(set_epoch_analysis.uses_shared_memory, self._scan.with_epochs))
+        with set_epoch_calls.by_the_loader(), worker_lock.held() if is_shared else contextlib.nullcontext():
             called = set_epoch_calls.repeat(orders.calls, self._scan.with_epochs)
             for obj in self._counted(orders):
                 obj.set_epoch(number)

@@ -83,6 +83,10 @@ def may_go_on(root: Pipe) -> bool:
     return any(not any(obj is hub for hub in datasets_compat.streams_in(obj)) for obj in objects)
 
 
+def hugging_face_streams(root: Pipe) -> list[Any]:
+    return [hub for obj in resumable.keeper_for(root, 0).objects for hub in datasets_compat.streams_in(obj)]
+
+
 class StreamState:
     """The snapshots of one branch. Its ``BranchRunner`` owns it."""
 

@@ -21,7 +21,9 @@ _ORPHAN_EXIT_S = 10.0
 class WorkerHandle:
     """Starts one process, and holds its channel, status page and lifeline. The ``WorkerPool`` owns it."""
 
-    def __init__(self, launcher: Launcher, role: Role, slot: int, workers: int, reports_costs: bool) -> None:
+    def __init__(
+        self, launcher: Launcher, lock: io.FileIO, role: Role, slot: int, workers: int, reports_costs: bool
+    ) -> None:
         self.role, self.slot = role, slot
         self.alive = True
         self.exit_code: int | None = None
@@ -52,7 +54,7 @@ class WorkerHandle:
             page = theirs.enter_context(shm.create(status.BYTES))
             self.status = status.StatusPage.open(page)
             self.status.position = status.NOWHERE
-            self.channel.send(m.Setup(slot, workers, name, reports_costs), [page, far, *child.files])
+            self.channel.send(m.Setup(slot, workers, name, reports_costs), [page, far, lock, *child.files])
             with contextlib.suppress(OSError):
                 self._pidfd = forks.private(io.FileIO(syscalls.pidfd_open(self.pid)))
             ours.pop_all()

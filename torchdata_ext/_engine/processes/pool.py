@@ -13,7 +13,7 @@ from torchdata_ext._engine.processes.launcher import ForkLauncher, SpawnLauncher
 from torchdata_ext._engine.processes.waker import Waker
 from torchdata_ext._plan.parts import HeadProcess
 from torchdata_ext._plan.plan import Plan, TorchPlan
-from torchdata_ext._system import resources
+from torchdata_ext._system import forks, resources, shm
 
 STOP_GRACE_S = 5.0  # for a worker to finish its sample and run its finalizers, as under torch
 _FORK_SERVER_TRIES = 5
@@ -47,7 +47,10 @@ class WorkerPool:
             jobs[Role.HEAD] = plan.head
         # Workers that come from a server share more pages, which matters more if they are many or stay long.
         direct = self._as_torch or (for_one_epoch and self.wanted <= _MOST_DIRECT)
-        self._launcher = make_launcher(jobs, method, (self.wanted + len(jobs) - 1) * direct)
+        with contextlib.ExitStack() as on_error:
+            self._lock_file = on_error.enter_context(forks.private(shm.create(0)))  # for ``worker_lock``
+            self._launcher = make_launcher(jobs, method, (self.wanted + len(jobs) - 1) * direct)
+            on_error.pop_all()
         if direct and isinstance(self._launcher, ForkLauncher):
             try:
                 self.fill(False, lambda fork: False)
@@ -99,7 +102,7 @@ class WorkerPool:
     def _start(self, role: Role, slot: int) -> WorkerHandle:
         reports_costs = self._is_resized and role is Role.WORKER
         workers = self._plan.workers if self._plan.interchangeable else self.wanted  # shards are dealt by it
-        return WorkerHandle(self._launcher, role, slot, workers, reports_costs)
+        return WorkerHandle(self._launcher, self._lock_file, role, slot, workers, reports_costs)
 
     @property
     def can_add_later(self) -> bool:
@@ -209,4 +212,5 @@ class WorkerPool:
         try:
             self.dismiss(self.living)
         finally:
+            self._lock_file.close()
             self._launcher.close()

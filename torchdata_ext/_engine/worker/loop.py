@@ -28,7 +28,7 @@ from torchdata_ext._plan.parts import HeadProcess, TorchFetcher
 from torchdata_ext._plan.plan import Job
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._rng import generators
-from torchdata_ext._system import forks, heap, inherited_pages, lifeline, threads
+from torchdata_ext._system import forks, heap, inherited_pages, lifeline, threads, worker_lock
 from torchdata_ext._transport.channel import Channel, close_all
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
@@ -60,12 +60,13 @@ def main(sock: socket.socket, job: Job | bytes | None) -> None:
         prepare_process()
     channel = Channel(sock, blocking=True)
     with contextlib.suppress(EOFError):
-        setup, (status_file, line_file, *job_file) = channel.receive()
+        setup, (status_file, line_file, lock_file, *job_file) = channel.receive()
         process_names.take(setup.name if setup.name.startswith("worker") else process_names.HEAD)
         line = forks.private(as_socket(line_file))
         lifeline.die_with(line)
         page = status.StatusPage.open(status_file)
         status.record_stacks(status_file)
+        worker_lock.join(lock_file)
         if forked:
             number = setup.workers if isinstance(job, HeadProcess) else setup.slot
             multiprocessing_compat.after_own_fork(f"torchdata_ext worker {number}", number + 1)
