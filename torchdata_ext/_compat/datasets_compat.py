@@ -4,8 +4,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from torchdata_ext._system import worker_lock
-
 
 def _within(value: object, cls: Any, depth: int) -> Iterator[Any]:
     if isinstance(value, cls):
@@ -28,10 +26,9 @@ def forget_loaded_state(stream: Any) -> None:
 
 
 def go_to_epoch(stream: Any, epoch: int) -> None:
-    """Its ``set_epoch`` adds the difference to a number that all workers share, so they must take turns."""
-    with worker_lock.held():
-        if stream.epoch != epoch:
-            stream.set_epoch(epoch)
+    """Workers must take turns at this: it adds the difference to a number that they all share."""
+    if stream.epoch != epoch:
+        stream.set_epoch(epoch)
 
 
 def follow_loaded_epoch(stream: Any) -> None:

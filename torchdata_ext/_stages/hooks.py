@@ -16,7 +16,7 @@ from torchdata_ext._plan import set_epoch_analysis, set_epoch_calls
 from torchdata_ext._plan.object_scan import UserObjectScan, has_hook
 from torchdata_ext._plan.set_epoch_analysis import Evidence
 from torchdata_ext._plan.set_epoch_calls import HookOrders
-from torchdata_ext._system import worker_lock
+from torchdata_ext._transport import worker_lock
 
 
 def keeps_own_epochs(obj: object) -> bool:

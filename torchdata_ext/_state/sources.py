@@ -17,6 +17,7 @@ from torchdata_ext._compat import datasets_compat
 from torchdata_ext._rng import draws, generators
 from torchdata_ext._state import snapshots
 from torchdata_ext._state.snapshots import Unsavable, has_state
+from torchdata_ext._transport import worker_lock
 
 _ENDED = "ended"  # in the place of a saved state
 _WATCHED = 16  # items, which tell the draws of a pass's start from those of each item
@@ -134,7 +135,8 @@ class Source:
         snapshots.load(self._owner, own)
         for stream in self._hubs:
             if self._saved is not None:
-                datasets_compat.follow_loaded_epoch(stream)
+                with worker_lock.held():
+                    datasets_compat.follow_loaded_epoch(stream)
             if datasets_compat.shuffles_in_a_buffer(stream):
                 keeper.findings.add(LOSES_BUFFER)
         self._items = iter(self._owner)

@@ -28,7 +28,8 @@ from torchdata_ext._plan.parts import HeadProcess, TorchFetcher
 from torchdata_ext._plan.plan import Job
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._rng import generators
-from torchdata_ext._system import forks, heap, inherited_pages, lifeline, threads, worker_lock
+from torchdata_ext._system import forks, heap, inherited_pages, lifeline, threads
+from torchdata_ext._transport import worker_lock
 from torchdata_ext._transport.channel import Channel, close_all
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
