@@ -2,9 +2,11 @@
 
 import itertools
 import random
+import threading
 
 import numpy as np
 import PIL.Image
+import psutil
 import pytest
 import torch
 from loaders.test_dataloader import seeded
@@ -243,3 +245,30 @@ def test_a_worker_that_dies_after_its_share_has_ended(mode):
         list(batches)
         found = items(loader)
     assert sorted(found) == list(range(96)) if mode == "torch" else of_state_dict(said)
+
+
+class CountsAtItsStart(CountsAtItsEnd):
+    def __iter__(self):
+        info, self.passes = data.get_worker_info(), self.passes + 1
+        yield from random.Random(self.passes).sample(range(96), 96)[info.id :: info.num_workers]
+
+
+@pytest.mark.parametrize("front", ["auto", "torch", "service"])
+def test_a_worker_that_wakes_after_a_break_still_starts_its_stream(make_loader, front):
+    arguments = {"batch_size": 4, "num_workers": 2, "persistent_workers": True}
+    if front == "service":
+        loader = make_loader(from_dataset(CountsAtItsStart()).batch(4).collate(), num_workers=2)
+    else:
+        loader = DataLoader(CountsAtItsStart(), mode=front, **arguments)
+    list(loader)
+    late = psutil.Process(loader.stats().worker_pids[1])
+    late.suspend()
+    waking = threading.Timer(0.5, late.resume)
+    waking.start()
+    next(iter(loader))
+    found = items(loader)
+    waking.join()
+
+    torchs = data.DataLoader(CountsAtItsStart(), **arguments)
+    list(torchs), next(iter(torchs))
+    assert found == items(torchs)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torchdata_ext._compat.pipes_compat import Raised
 from torchdata_ext._engine import messages as m
+from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import ExceptionWrapper
 from torchdata_ext._engine.head_groups import boxed_groups
 from torchdata_ext._engine.ledger import Place, Receipt
@@ -46,9 +47,10 @@ class StreamHandler(TaskHandler[m.Emit, dict[int, Place]]):
         )
         self.state = StateWatch([stream.runner.root for stream in self._streams.all.values()])
         self._held: _Held | None = None
+        self._has_started = False
 
     def begin(self, epoch: Epoch, start: dict[int, Place]) -> None:
-        self._held = None
+        self._held, self._has_started = None, False
         self._streams.begin(epoch, start, self._group)
 
     def look_ahead(self) -> None:
@@ -68,7 +70,10 @@ class StreamHandler(TaskHandler[m.Emit, dict[int, Place]]):
         return f"{self._host.name}, shard {stream.shard}" if self._stride else self._host.name
 
     def _check(self, stream: Stream, number: int) -> None:
-        self._host.check(number * self._stride + stream.shard if self._stride else number)
+        # As under torch, ``__iter__`` runs even if the consumer has left by now. It may count the epochs.
+        cancellable = self._has_started or self._host.page.cancelled == status.ALL_EPOCHS
+        self._has_started = True
+        self._host.check(number * self._stride + stream.shard if self._stride else number, cancellable)
 
     def _check_wait(self, item: object) -> None:
         self._host.check(self._host.page.position)
