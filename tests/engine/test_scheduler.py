@@ -78,7 +78,7 @@ class FakeWorker:
     def warn(self, topic, text):
         raise AssertionError(text)
 
-    def check(self, position):
+    def check(self, position, cancellable=True):
         """No epoch is cancelled here."""
 
     def send(self, message, file=None):
