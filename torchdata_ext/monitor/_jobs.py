@@ -53,6 +53,6 @@ def _job(member: Member, parent: Member | None) -> str | None:
     with suppress(*UNREADABLE):
         for word in psutil.Process(member.pid).cmdline():
             for start, job in _HELPERS.items():
-                if word.startswith(start):
+                if word.removeprefix("import sys; ").startswith(start):  # as Python 3.14 starts its server
                     return job
     return None
