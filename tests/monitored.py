@@ -21,6 +21,9 @@ def idle_child():
         os._exit(0)
     return pid
 
+def anonymous(mib):  # unlike a bytes object on a free-threaded Python, it goes back as soon as it is deleted
+    return mmap.mmap(-1, mib * MIB, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+
 def memfd():
     return ctypes.CDLL(None).memfd_create(b"held", 0)
 

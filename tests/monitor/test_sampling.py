@@ -75,7 +75,7 @@ def test_samples_go_on_and_see_a_peak_while_a_page_walk_is_stuck(monkeypatch):
             try:
                 is_stuck.wait()
                 before = footprint(monitor.history[0])
-                run(process, "peak = b'x' * (100 * MIB)")
+                run(process, "peak = anonymous(100)")
                 wait_until(lambda: footprint(monitor.history[-1]) > before + 95 * MIB)
                 run(process, "del peak")
                 wait_until(lambda: footprint(monitor.history[-1]) < before + 5 * MIB)
@@ -86,7 +86,7 @@ def test_samples_go_on_and_see_a_peak_while_a_page_walk_is_stuck(monkeypatch):
     assert [each.time for each in monitor.history] == sorted(each.time for each in monitor.history)
 
 
-HEAP = "heap = b'x' * (48 * MIB)"
+HEAP = "heap = anonymous(48)"
 BUFFER = "held = fill(memfd(), 48)"
 CHANGES = {
     "the heap grows": ("workers = [fork(), fork()]", HEAP),
@@ -95,7 +95,7 @@ CHANGES = {
     "a new worker has grown": (HEAP, "fork('own = bytes([1]) * (48 * MIB)')"),
     "workers end": (f"{HEAP}; workers = [fork(), fork(), fork()]", "end(workers)"),
     "a worker that has grown ends": (
-        f"{HEAP}; workers = [fork('own = heap * 2'), fork()]",
+        f"{HEAP}; workers = [fork('own = anonymous(96)'), fork()]",
         "end(workers[:1])",
     ),
     "a thread starts": (HEAP, "threading.Thread(target=signal.pause, daemon=True).start()"),
