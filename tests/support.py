@@ -201,8 +201,9 @@ def shared_bytes(pids=None):
 
 
 def shared_bytes_after_a_fork():
-    """Without the GIL, a batch that was alive during a fork is freed only by a collection."""
+    """Without the GIL, a batch that was alive during a fork is freed only by a collection, or by two."""
     if FREE_THREADED:
+        gc.collect()
         gc.collect()
     return shared_bytes()
 
