@@ -17,17 +17,21 @@ from torchdata_ext.monitor._pacing import INTERVAL_S, checked_interval
 _EXIT_INTERRUPTED = 130
 _CONSTANTS = {"none": None, "true": True, "false": False}
 _RUN_OPTIONS = {
-    "mode": ("MODE", "torch keeps the program's batches (default); auto is faster, with other random draws"),
+    "mode": (
+        "MODE",
+        "torch keeps the program's batches (default); auto declares that samples are independent",
+    ),
     "memory_budget": ("SIZE", "for each loader's batches that are loading or waiting, as in 2GiB"),
     "prefetch_batches": ("N", "the most batches that are loading or waiting"),
     "between_epochs": ("WHAT", "for persistent workers: release, keep, or with --mode auto also prefetch"),
-    "worker_memory_limit": ("SIZE", "with --mode auto, the growth at which a worker is replaced"),
+    "worker_memory_limit": ("SIZE", "the growth at which a worker is replaced"),
     "max_restarts": ("N", "worker deaths to survive in one epoch"),
-    "hooks": ("BOOL", "with --mode auto, whether to call the dataset's set_epoch and release"),
+    "hooks": ("BOOL", "whether to call the dataset's set_epoch and release"),
     "device": ("DEVICE", "hand batches over on this device"),
-    "on_error": ("WHAT", "with --mode auto, skip or replace a sample that raises"),
+    "on_error": ("WHAT", "with --mode none or auto, skip or replace a sample that raises"),
     "max_errors": ("N", "the most samples that may fail in one epoch"),
     "concurrency": ("N", "with --mode auto, the samples that each worker loads at once, on threads"),
+    "exact_resume": ("BOOL", "false goes on after a worker's death, even if items may be lost or repeated"),
 }
 
 

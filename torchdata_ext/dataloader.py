@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 import torch.utils.data
-from torch.utils.data.graph_settings import apply_shuffle_settings
 
+from torchdata_ext._compat import pipes_compat
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.explanation import Explanation
-from torchdata_ext._engine.settings import MODES, Settings, as_number
+from torchdata_ext._engine.settings import Settings, as_number
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._epochs import loader_settings
 from torchdata_ext._epochs.epochs import Progress
@@ -17,26 +17,26 @@ from torchdata_ext._epochs.loader_epochs import LoaderEpochs
 from torchdata_ext._epochs.loader_iterator import LoaderIterator
 from torchdata_ext._epochs.loader_settings import OPTIONS
 from torchdata_ext._integrations import accelerate, lightning, loader_log, loader_traits
-from torchdata_ext._plan import graph
-from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
+from torchdata_ext._plan import graph, torch_loader
+from torchdata_ext.monitor._diagnosis import diagnose
+from torchdata_ext.monitor._findings import Diagnosis
 
 _T_co = TypeVar("_T_co", covariant=True)
-_VERSION_1_OPTIONS = list(OPTIONS)[:6]
-# A program that was written before these existed may use their names for attributes of its own.
-_ONLY_IF_GIVEN = [name for name in OPTIONS if name not in (*_VERSION_1_OPTIONS, "hooks")]
 
 
 class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
-    """``torch.utils.data.DataLoader``, with workers that cooperate on each batch under one memory limit.
+    """``torch.utils.data.DataLoader``, with its batches, in less memory, and with checkpoints.
 
     Torch's arguments mean what they do there. The others are those of ``MemoryAwareReadingService``, except
     that ``between_epochs`` follows ``persistent_workers`` unless it is given: ``"release"`` with it, and
     without it ``"restart"``, where each epoch's workers see the dataset as it then is.
 
+    By default the batches are torch's, bit for bit. ``mode="pooled"`` declares that a sample depends only on
+    its index and its random draws, so that workers can share a batch. ``mode="torch"`` also keeps two faults
+    of torch: persistent workers miss ``set_epoch``, and workers share the position in an open file.
+
     ``num_workers="auto"`` keeps to the fewest workers that feed the consumer. The attribute is then the most
     that there can be.
-
-    ``mode="torch"`` gives torch's batches bit for bit, epoch after epoch.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         prefetch_batches: int | Literal["auto"] = "auto",
         between_epochs: Literal["release", "restart", "keep", "prefetch"] | None = None,
         worker_memory_limit: float | str | None = "auto",
-        mode: Literal["auto", "pooled", "replicas", "torch"] = "auto",
+        mode: Literal["auto", "pooled", "replicas", "torch"] | None = None,
         max_restarts: int = 3,
         hooks: bool | None = None,
         device: torch.device | str | int | None = None,
@@ -73,12 +73,12 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         on_error: Literal["raise", "skip", "replace"] = "raise",
         max_errors: int | None = 100,
         concurrency: int | None = None,
+        exact_resume: bool = True,
     ) -> None:
         options = {name: value for name, value in locals().items() if name in OPTIONS}
+        # Torch says that it adds a shuffle to a pipe that has none, but keeps the pipe without it.
         is_pipe = isinstance(dataset, torch.utils.data.IterDataPipe)
-        if shuffle and is_pipe and mode != "torch" and not graph.shuffles(dataset):
-            # Torch says that it adds a shuffle to a pipe that has none, but keeps the pipe without it.
-            dataset = apply_shuffle_settings(dataset, True)
+        self.__lacks_shuffle = bool(shuffle and is_pipe and not graph.shuffles(dataset))
         super().__init__(
             dataset,
             batch_size,
@@ -105,29 +105,23 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
 
     def __keep_options(self, given: dict[str, Any]) -> None:
         self.__given = given
-        # A subclass that was written for torch's loader may use these names for something of its own.
-        self.__attributes = [n for n in OPTIONS if n not in vars(self) and not hasattr(type(self), n)]
-        unused = [name for name in _ONLY_IF_GIVEN if given[name] == OPTIONS[name]]
-        self.__attributes = [name for name in self.__attributes if name not in unused]
-        vars(self).update({name: given[name] for name in self.__attributes})
+        vars(self).update({name: value for name, value in given.items() if not hasattr(self, name)})
 
     def __options(self) -> dict[str, Any]:
-        """The arguments that torch's loader lacks, with the changes made to their attributes since."""
-        given = {**OPTIONS, **self.__given}  # an older pickle has fewer
-        options = {**given, **{name: vars(self).get(name, given[name]) for name in self.__attributes}}
-        mode, hooks, is_subclass = options["mode"], options["hooks"], type(self) is not DataLoader
-        if not (isinstance(mode, str) and mode in MODES) or (is_subclass and mode == "torch"):
-            options["mode"] = given["mode"]
-        if is_subclass or not (hooks is None or isinstance(hooks, bool)):
-            options["hooks"] = given["hooks"]
-        if is_subclass:
-            options.update({name: given[name] for name in _ONLY_IF_GIVEN})
-        return options
+        """The arguments that torch's loader lacks. A subclass may use their names for attributes of its own."""
+        return {name: getattr(self, name) for name in OPTIONS} if type(self) is DataLoader else self.__given
 
-    def __settings(self) -> Settings:
+    def __settings_in(self, inherited_mode: str | None) -> Settings:
         if isinstance(self.num_workers, str):  # it was set after the loader was made
             self.num_workers = as_number(self.num_workers)
-        return loader_settings.checked(self, self.__options(), self.prefetch_factor)
+        settings = loader_settings.checked(self, self.__options(), self.prefetch_factor, inherited_mode)
+        if self.__lacks_shuffle and not loader_settings.seeds_as_torch(settings):
+            vars(self)["dataset"] = pipes_compat.wrap_pipe(torch_loader.dataset_of(self).shuffle())
+            self.__lacks_shuffle = False
+        return settings
+
+    def __settings(self) -> Settings:
+        return self.__settings_in(self.__epochs.inherited_mode)
 
     def __before_epoch(self) -> Settings:
         loader_log.note_loader(self, self.__epochs, settings := self.__settings())
@@ -172,7 +166,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
 
     def load_state_dict(self, state_dict: dict[str, Any] | list[dict[str, Any]]) -> None:
         """Make the next ``iter()`` go on from a state, or from the list of all ranks' states."""
-        self.__epochs.load(self, self.__settings(), state_dict)
+        self.__epochs.load(self, self.__settings_in, state_dict)
 
     def shutdown(self) -> None:
         """Stop the workers now, instead of when the loader is collected. A later epoch starts new ones."""
@@ -187,7 +181,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         return super().multiprocessing_context
 
     def _with_our_options(self, dataset: Any, **arguments: Any) -> Any:
-        return DataLoader(dataset, **arguments, **self.__options())
+        loader: DataLoader[Any] = DataLoader(dataset, **arguments, **self.__options())
+        loader.__epochs.inherited_mode = self.__epochs.inherited_mode
+        return loader
 
     def _our_epochs(self) -> LoaderEpochs:
         return self.__epochs
@@ -203,6 +199,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         own = vars(self)
         own.update(state)
-        if isinstance(own.get("_epochs"), LoaderEpochs):  # format version 1, which had fewer options
+        if isinstance(own.get("_epochs"), LoaderEpochs):  # format version 1
             self.__epochs, self.__resumption = own.pop("_epochs"), own.pop("_resumption")
-            self.__keep_options({**OPTIONS, **{name: own.pop(name) for name in _VERSION_1_OPTIONS}})
+            self.__given = {name: own[name] for name in OPTIONS if name in own}
+        own.setdefault("_DataLoader__lacks_shuffle", False)
+        self.__keep_options({**OPTIONS, **self.__given})  # an older pickle has fewer

@@ -12,7 +12,7 @@ from torchdata_ext._engine.stats import Stats
 from torchdata_ext._epochs import checkpoint, ranks
 from torchdata_ext._integrations import lightning
 from torchdata_ext._plan import graph, planner
-from torchdata_ext.monitor._diagnosis import Diagnosis
+from torchdata_ext.monitor._findings import Diagnosis
 from torchdata_ext.reading_service import MemoryAwareReadingService
 
 

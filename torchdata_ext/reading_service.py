@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Literal
 
 import cloudpickle
@@ -16,19 +16,19 @@ from torchdata_ext._engine import settings
 from torchdata_ext._engine.explanation import Explanation
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._epochs import checkpoint
-from torchdata_ext._epochs.checkpoint import State
+from torchdata_ext._epochs.checkpoint import GraphCheckpoint, GraphPosition, State
 from torchdata_ext._epochs.graph_epochs import GraphEpochs
 from torchdata_ext._epochs.seed_chain import SeedChain
 from torchdata_ext._integrations import lightning, loader_log, loader_traits
-from torchdata_ext.monitor._diagnosis import Diagnosis, diagnose
+from torchdata_ext._plan.planner import STOCK_PREFETCH
+from torchdata_ext.monitor._diagnosis import diagnose
+from torchdata_ext.monitor._findings import Diagnosis
 
 torchdata_compat.require_dataloader2("MemoryAwareReadingService")
 
 from torchdata.dataloader2 import CheckpointableReadingServiceInterface  # noqa: E402
 
-_STOCK_PREFETCH = 10  # what MultiProcessingReadingService takes for a count that is not given
 _KIND = "MemoryAwareReadingService"
-_KEPT_APART = ("device", "num_shards", "on_error", "max_errors", "concurrency")
 _FUNCTIONS = ("worker_init_fn", "worker_reset_fn")
 
 
@@ -54,15 +54,16 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         between_epochs: ``"release"`` frees buffers and heaps, ``"restart"`` ends the workers,
             ``"keep"`` keeps everything, and ``"prefetch"`` also loads the next epoch's first batches.
         worker_memory_limit: The growth at which a worker is replaced, or None for no limit.
-        mode: ``"pooled"`` has workers cooperate on each batch, ``"replicas"`` gives each a shard of the
-            graph, and ``"auto"`` pools where it can.
+        mode: By default one worker loads each batch, and your generators are left alone. ``"pooled"``
+            declares that a sample depends only on its index and its random draws, so that workers can share
+            a batch. ``"auto"`` pools where it can, ``"replicas"`` gives each worker a shard of the graph, and
+            ``"torch"`` gives the batches of ``MultiProcessingReadingService`` bit for bit.
         pin_memory: Hand batches over in pinned memory.
         timeout: Seconds to wait for a batch before raising ``WorkerError``.
         max_restarts: Worker deaths to survive in one epoch.
         distributed: Share one seed among the ranks of ``torch.distributed``, and give each its shard.
         even_ranks: With ``distributed``, drop batches so that all ranks end an epoch on the same step.
-        hooks: Whether to call ``set_epoch`` and ``release`` on pipes, datasets and transforms. By default
-            the caller's own ``set_epoch`` wins, and whatever the service calls is named in one warning.
+        hooks: With True, call ``set_epoch`` and ``release`` on pipes, datasets and transforms.
         device: Hand batches over on this device. To a CUDA device they are copied one step ahead.
         num_shards: Run this many copies of the graph on any number of workers and ranks, so that the batches
             depend on neither.
@@ -70,13 +71,15 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         max_errors: The most samples that may fail in one epoch, or None for no limit.
         concurrency: Samples that each worker loads at once: on threads, or on an event loop for an
             ``async def`` look-up or map.
+        exact_resume: With False, go on with a warning where a resume or a worker's replacement could lose or
+            repeat items.
+
+    ``concurrency``, an ``async def``, ``num_workers="auto"``, ``num_shards`` and ``between_epochs="prefetch"``
+    each select ``mode="auto"``, unless a mode is given.
     """
 
     _epochs: GraphEpochs | None = None
     _seeds: SeedChain | None = None
-    hooks: bool | None = None  # this and the next two are for a pickled service that lacks them
-    _device: torch.device | str | int | None = None  # a subclass may have a ``device`` of its own
-    _options: Mapping[str, Any] = {}  # and likewise attributes with the names of these arguments
     # DataLoader2.__del__ may call in after Python has emptied the modules, when no global name can be used.
     _exiting = staticmethod(sys.is_finalizing)
 
@@ -93,7 +96,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         prefetch_batches: int | Literal["auto"] = "auto",
         between_epochs: Literal["release", "restart", "keep", "prefetch"] = "release",
         worker_memory_limit: float | str | None = "auto",
-        mode: Literal["auto", "pooled", "replicas"] = "auto",
+        mode: Literal["auto", "pooled", "replicas", "torch"] | None = None,
         pin_memory: bool = False,
         timeout: float | None = None,
         max_restarts: int = 3,
@@ -105,6 +108,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         on_error: Literal["raise", "skip", "replace"] = "raise",
         max_errors: int | None = 100,
         concurrency: int | None = None,
+        exact_resume: bool = True,
     ) -> None:
         self.num_workers = num_workers
         self.multiprocessing_context = multiprocessing_context
@@ -123,23 +127,18 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         self.distributed = distributed
         self.even_ranks = even_ranks
         self.hooks = hooks
-        self._device = device
-        if device is not None:
-            self.device = device
-        self._options = {"num_shards": num_shards, "on_error": on_error, "max_errors": max_errors}
-        self._options["concurrency"] = concurrency
+        self.device = device
+        self.num_shards = num_shards
+        self.on_error = on_error
+        self.max_errors = max_errors
+        self.concurrency = concurrency
+        self.exact_resume = exact_resume
         checked = self._settings()
         self.num_workers = "auto" if checked.auto_workers else checked.num_workers
         self.multiprocessing_context = checked.multiprocessing_context
 
     def _settings(self) -> settings.Settings:
-        given = {name: getattr(self, name) for name in settings.NAMES if name not in _KEPT_APART}
-        checked = settings.Settings(**given, device=self._device, **self._options)
-        if checked.mode == "torch":
-            raise ValueError(
-                "mode='torch' is for torchdata_ext.DataLoader, which also takes a pipe. "
-                "For the stock service's order of batches, use mode='replicas'."
-            )
+        checked = settings.Settings(**{name: getattr(self, name) for name in settings.NAMES})
         counts = {name: getattr(self, name) for name in ("worker_prefetch_cnt", "main_prefetch_cnt")}
         if any(value is not None for value in counts.values()):
             if checked.fixed_prefetch() is not None:
@@ -147,9 +146,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
                     f"prefetch_batches={self.prefetch_batches!r} conflicts with worker_prefetch_cnt and "
                     "main_prefetch_cnt, which set the same limit. Give prefetch_batches alone."
                 )
-            each, main = (
-                _STOCK_PREFETCH if n is None else settings.count(n, k, 0) for k, n in counts.items()
-            )
+            each, main = (STOCK_PREFETCH if n is None else settings.count(n, k, 0) for k, n in counts.items())
             checked.prefetch_batches = max(1, max(1, each) * checked.num_workers + main)
             checked.prefetch_each = max(1, each)
         return checked
@@ -201,9 +198,13 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         """
         states = checkpoint.decode_all(_KIND, serialized_state)
         seeds = SeedChain(states[0]["seeds"])
-        epochs = GraphEpochs(datapipe, self._settings(), seeds)
-        if states[0]["graph"] is not None:  # or the loader had not yet shown the service its graph
-            epochs.load(states)
+        # A state has no graph if the loader had not yet shown the service one.
+        every = [
+            checkpoint.from_fields(GraphCheckpoint, GraphPosition, one) for one in states if one["graph"]
+        ]
+        epochs = GraphEpochs(datapipe, self._settings(), seeds, every[0].mode if every else None)
+        if every:
+            epochs.load(every)
         self.finalize()
         self._epochs, self._seeds = epochs, seeds
         return epochs.output()
@@ -264,5 +265,8 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
             return {**state, "_functions": cloudpickle.dumps(functions)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        # An older pickle lacks some arguments, and format version 2 keeps some under other names.
+        older = {"device": state.pop("_device", None), **state.pop("_options", {})}
+        self.__dict__.update({name: getattr(settings.Settings, name) for name in settings.NAMES}, **older)
         self.__dict__.update(state)
         self.__dict__.update(zip(_FUNCTIONS, pickle.loads(self.__dict__.pop("_functions")), strict=True))

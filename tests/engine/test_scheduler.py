@@ -19,15 +19,17 @@ from torch.utils.data import default_collate
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
+from torchdata_ext._engine.errors import FailedBatch
 from torchdata_ext._engine.head_groups import boxed_groups
-from torchdata_ext._engine.ledger import Place
+from torchdata_ext._engine.ledger import LeftOut, Place, Record
 from torchdata_ext._engine.scheduling.budget import Budget, SizeEstimate
 from torchdata_ext._engine.scheduling.bundles import BundlingScheduler
 from torchdata_ext._engine.scheduling.feeds import LocalFeed, RemoteFeed
 from torchdata_ext._engine.scheduling.interfaces import SchedulerContext
+from torchdata_ext._engine.scheduling.lanes import LaneScheduler
 from torchdata_ext._engine.scheduling.prefetch_depth import PrefetchDepth
-from torchdata_ext._engine.scheduling.replicas import ReplicaScheduler
 from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
+from torchdata_ext._engine.scheduling.worker_log import WorkerLogs
 from torchdata_ext._engine.worker.loop import handler_for
 from torchdata_ext._plan import planner
 from torchdata_ext._plan.parts import CheapHead, HeadProcess
@@ -45,7 +47,7 @@ MOST_STEPS = 50_000
 LOADED = set()  # the items whose samples have been made and not yet taken
 
 pytestmark = [
-    pytest.mark.parametrize("mode", ["pooled", "replicas"]),
+    pytest.mark.parametrize("mode", ["pooled", "replicas", pytest.param(None, id="lanes")]),
     pytest.mark.usefixtures("as_in_a_worker"),
 ]
 
@@ -57,7 +59,6 @@ class FakeWorker:
     """Both ends of a worker's channel, and the worker."""
 
     name = "a simulated worker"
-    lacks_state = False
 
     def __init__(self, slot, workers, job):
         self.slot, self.unanswered, self.buffers, self.page = slot, 0, WorkerBuffers(), status.StatusPage()
@@ -115,6 +116,8 @@ class FakeWorker:
     def close(self):
         close_all([file for _, file in self.inbox if file])
         close_all([file for _, files in self.outbox for file in files])
+        self.outbox.clear()
+        self.handler.close()
         del self.handler  # it refers back to this worker
 
 
@@ -135,11 +138,12 @@ class Simulation:
     def _scheduler(self, budget, publish):
         lasting = self.plan, self.slots, self.pool, self.depth, self.output
         context = SchedulerContext(*lasting, lambda topic, text: None, 1, budget, publish)
-        if self.sizer is None:
-            return ReplicaScheduler(context, None)
-        feed = RemoteFeed(context, Place(), "")
+        logs = WorkerLogs(self.plan, Record(), Place())
+        feed = logs.head and RemoteFeed(context, logs.head, "")
         if isinstance(self.plan.head, CheapHead):
             feed = LocalFeed(boxed_groups(iter(self.plan.head.branch.root), self.case.batch_size, False, ""))
+        if self.sizer is None:
+            return LaneScheduler(context, logs.workers, feed)
         return BundlingScheduler(context, self.sizer, feed)
 
     def _source(self, worker):
@@ -154,10 +158,17 @@ class Simulation:
         worker.unanswered -= 1
         self._source(worker).on_reply(worker, reply, files)
         close_all(files)
+        if (log := self._source(worker).log_of(worker)) and log.wants_repeat and not log.has_ended:
+            self._replace(worker)
 
     def _kill(self, worker):
         for _ in range(self.rng.randint(0, len(worker.outbox))):  # the rest were never sent whole
-            self._hear(worker)
+            if worker in self.workers:
+                self._hear(worker)
+        if worker in self.workers:
+            self._replace(worker)
+
+    def _replace(self, worker):
         worker.close()
         self._source(worker).on_lost(worker)
         self.workers[worker.slot] = FakeWorker(worker.slot, self.case.workers, self.jobs[worker.slot])
@@ -195,6 +206,11 @@ class Simulation:
             elif event == "take" and isinstance(ready[0], Delivery):
                 yield ready.popleft().open(self.pool.returns)
                 scheduler.on_taken(self.now, rng.choice([0, 0.1]))
+            elif event == "take" and isinstance(ready[0], LeftOut):  # a stream has ended
+                ready.popleft()
+                scheduler.on_taken(self.now, 0)
+            elif event == "take" and isinstance(ready[0], FailedBatch):
+                raise ready.popleft().take()
             elif event == "take" and isinstance(ready[0], Exception):
                 raise ready.pop()
             elif event == "take":
@@ -248,7 +264,7 @@ ENDINGS = {  # name: the stages after `batch`
 
 @dataclasses.dataclass
 class Case:
-    mode: str
+    mode: str | None
     workers: int
     depth: int | None
     budget: int
@@ -258,6 +274,7 @@ class Case:
     costly_head: bool
     bad: tuple[int, ...] = ()
     task_s: float | None = None
+    is_in_a_worker = False
 
     @staticmethod
     def random(rng, mode):
@@ -280,6 +297,18 @@ class Case:
         sample = {"data": np.full(self.sizes[index] // 4, index, np.int32), "index": index}
         return {**sample, "local": (n for n in ())} if "pickle" in self.ending else sample
 
+    def in_its_turn(self, index):
+        """In lanes, each worker gets its own batches alone, and none twice or out of order."""
+        earlier = vars(self).setdefault("earlier", [])
+        if earlier and index >= self.batch_size * self.workers and self.is_in_a_worker:
+            turns = (index // self.batch_size, earlier[-1] // self.batch_size)
+            assert index > earlier[-1] and turns[0] - turns[1] in (0, self.workers), (earlier, index)
+        earlier.append(index)
+        return index
+
+    def __getstate__(self):
+        return {**vars(self), "is_in_a_worker": True, "earlier": []}
+
     def load_all(self, indices):
         return list(map(self.load, indices))
 
@@ -288,6 +317,8 @@ class Case:
         pipe = (head.filter(keep_all) if self.costly_head else head).sharding_filter()
         if shard[0] > 1:
             pipe.apply_sharding(*shard)
+        if self.mode is None and "loads" not in self.ending:
+            pipe = pipe.map(self.in_its_turn)
         if "loads" in self.ending:
             return pipe.batch(self.batch_size).map(self.load_all)
         pipe = pipe.map(self.load).batch(self.batch_size)
@@ -363,7 +394,7 @@ def test_what_is_in_flight_stays_within_the_limits(simulate, changes):
     expected = case.expected()
     sample = max(case.sizes, default=0)
     batch = sample * case.batch_size
-    by_the_batch = case.mode == "replicas" or "pickle" in case.ending or "loads" in case.ending
+    by_the_batch = case.mode != "pooled" or "pickle" in case.ending or "loads" in case.ending
     each = batch if by_the_batch else sample
     most = case.budget + batch + case.workers * each
 

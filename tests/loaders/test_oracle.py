@@ -29,12 +29,28 @@ def test_mode_torch_equals_torch(seed):
     assert_same(programs.run(program, DataLoader, mode="torch", **program.ours), expected)
 
 
+def without_stages(epochs):
+    return [[one if one is OSError else {**one, "stage": None} for one in outcomes] for outcomes in epochs]
+
+
+def test_so_does_the_default_but_that_persistent_workers_see_set_epoch(seed):
+    program = program_for(seed)
+    expected, draws = programs.run(program, torch.utils.data.DataLoader)
+    with notices() as said:
+        found, our_draws = programs.run(program, DataLoader, **program.ours)
+    assert [text for text in said if "memory_budget" not in text] == []
+    assert_same([without_stages(found), our_draws], [without_stages(expected), draws])
+    for epoch, outcomes in zip(program.epochs, found, strict=True):
+        stages = {stage for one in column(outcomes, "stage") if one is not OSError for stage in one}
+        assert stages <= {epoch.stage if program.sets_epoch else 0}
+
+
 def column(outcomes, name):
     return [one if one is OSError else torch.as_tensor(one[name]).reshape(-1).tolist() for one in outcomes]
 
 
 def has_torchs_order(program):
-    """The exceptions are the rows on the order and on the sampler's reach in docs/migrating.md."""
+    """The exceptions are the rows on the order and on the sampler's reach in docs/modes.md."""
     if program.kind == "pipe":
         return False
     if program.sampler in ("sequential", "unbatched", "distributed"):
@@ -45,11 +61,11 @@ def has_torchs_order(program):
     return program.persistent and (program.sampler != "buckets" or program.prefetch_factor is not None)
 
 
-def test_the_default_gives_torchs_items_in_the_callers_epochs(seed):
+def test_mode_auto_gives_torchs_items_in_the_callers_epochs(seed):
     program = program_for(seed)
     expected, _ = programs.run(program, torch.utils.data.DataLoader)
     with notices() as said:
-        found, _ = programs.run(program, DataLoader, **program.ours)
+        found, _ = programs.run(program, DataLoader, mode="auto", **program.ours)
     assert [text for text in said if "memory_budget" not in text] == []
     for epoch, ours, torchs in zip(program.epochs, found, expected, strict=True):
         indices = column(ours, "index")

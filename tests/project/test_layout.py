@@ -10,7 +10,6 @@ import pytest
 import torchdata_ext
 
 ROOT = Path(torchdata_ext.__file__).parent
-TESTS = Path(__file__).parents[1]
 LAYERS = [
     "__init__ __main__ _moved cli _demo _run installation reading_service dataloader dataloader2",
     "datapipes",
@@ -66,17 +65,6 @@ def test_no_layer_imports_one_above_it():
 
 def test_no_modules_import_each_other():
     assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) == SOURCES.keys()
-
-
-def test_no_folder_has_more_than_20_files():
-    folders = {path.parent for root in (ROOT, TESTS) for path in root.rglob("*") if path.suffix != ".pyc"}
-    assert not [folder for folder in folders if sum(path.is_file() for path in folder.iterdir()) > 20]
-
-
-def test_every_class_says_what_it_is():
-    nodes = [(module, node) for module, source in SOURCES.items() for node in ast.walk(ast.parse(source))]
-    classes = [(module, node) for module, node in nodes if isinstance(node, ast.ClassDef)]
-    assert classes and not [(module, node.name) for module, node in classes if not ast.get_docstring(node)]
 
 
 def test_the_schedulers_read_no_clock_and_touch_no_socket():

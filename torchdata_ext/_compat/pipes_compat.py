@@ -8,9 +8,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import IterDataPipe
-from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
+from torch.utils.data import IterDataPipe, MapDataPipe
+from torch.utils.data.datapipes.datapipe import (
+    _DataPipeSerializationWrapper,
+    _IterDataPipeSerializationWrapper,
+    _MapDataPipeSerializationWrapper,
+)
 from torch.utils.data.datapipes.iter import sharding
+from torch.utils.data.datapipes.iter.grouping import BatcherIterDataPipe
 
 from torchdata_ext._compat import frames
 
@@ -26,6 +31,9 @@ _KINDS = {
     "iter.combining.MultiplexerIterDataPipe": "mux",
     "iter.combining.ZipperIterDataPipe": "zip",
     "iter.grouping.BatcherIterDataPipe": "batch",
+    "iter.grouping.GrouperIterDataPipe": "groups",
+    "iter.transform.bucketbatcher.MaxTokenBucketizerIterDataPipe": "groups",
+    "iter.util.rows2columnar.Rows2ColumnarIterDataPipe": "groups",
     "iter.grouping.UnBatcherIterDataPipe": "unbatch",
     "iter.selecting.FilterIterDataPipe": "filter",
     "iter.transform.callable.FlatMapperIterDataPipe": "flatmap",
@@ -187,19 +195,35 @@ def shuffle_buffer(pipe: Any) -> list[Any]:
     return pipe._buffer
 
 
-def empty_pipe(pipe: Any) -> None:
+def empty_pipe(pipe: Any, only_known: bool = False) -> None:
     """Drop what a pipe buffers. Torch's shuffles would draw a seed and a new order in ``reset``."""
     if kind(pipe) == "shuffle":
         pipe._buffer = []
     elif kind(pipe) == "index_shuffle":
         pipe._shuffled_indices = []
-    elif isinstance(pipe, IterDataPipe):
+    elif isinstance(pipe, IterDataPipe) and not only_known:
         pipe.reset()
 
 
 def unwrap_pipe(dataset: Any) -> Any:
     """Torch's DataLoader wraps a pipe that it is given."""
     return vars(dataset)["_datapipe"] if isinstance(dataset, _DataPipeSerializationWrapper) else dataset
+
+
+def wrap_pipe(dataset: Any) -> Any:
+    """What torch's DataLoader holds in the place of this dataset."""
+    if isinstance(dataset, IterDataPipe):
+        return _IterDataPipeSerializationWrapper(dataset)
+    return _MapDataPipeSerializationWrapper(dataset) if isinstance(dataset, MapDataPipe) else dataset
+
+
+def makes_batches(pipe: object) -> bool:
+    return kind(pipe) in ("batch", "groups") or isinstance(pipe, BatcherIterDataPipe)
+
+
+def is_sample_multiplexer(pipe: object) -> bool:
+    """It is the one pipe of torchdata's that draws at random and has no ``set_seed``."""
+    return kind(pipe) == "mux" and "random" in vars(pipe)
 
 
 def pickle_stays_in_this_call() -> bool:

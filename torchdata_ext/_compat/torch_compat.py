@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, graph_settings
 from torch.utils.data import dataloader as _loader
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import pin_memory as _pin
@@ -180,18 +180,12 @@ def with_pipe_sharding(dataset: Any, init_fn: Any, world_size: int, rank: int) -
     return init_fn
 
 
-def fetcher(dataset: Any, batches: bool, collate_fn: Any, drop_last: bool) -> Any:
-    kinds = _loader._DatasetKind
-    kind = kinds.Iterable if isinstance(dataset, IterableDataset) else kinds.Map
-    return kinds.create_fetcher(kind, dataset, batches, collate_fn, drop_last)
-
-
-class _InlineIterator(_loader._SingleProcessDataLoaderIter):
-    """Torch's iterator for no workers, under a name that says that a ``TorchIterator`` owns it."""
+class _WithoutWorkers(_loader._BaseDataLoaderIter):
+    """Torch's base iterator, under a name that says that a ``TorchIterator`` owns it."""
 
 
 def is_ours(iterator: object) -> bool:
-    return type(iterator) in (_loader._BaseDataLoaderIter, _InlineIterator)
+    return type(iterator) is _WithoutWorkers
 
 
 BASE_ITERATOR = _loader._BaseDataLoaderIter
@@ -212,41 +206,53 @@ def replaced_internals(get_iterator: Any) -> list[str]:
     ]
 
 
+@dataclasses.dataclass
+class _Iterates:
+    """Stands for a loader's sampler, and gives what its function makes of that."""
+
+    iterate: Callable[[], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.iterate()
+
+
+class _WithSampler:
+    """Shows a loader's attributes, with another sampler."""
+
+    def __init__(self, loader: DataLoader, sampler: _Iterates) -> None:
+        self._loader, self._index_sampler = loader, sampler
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
 class TorchIterator:
     """Torch's own iterator without its workers, so that seeds and samplers are drawn exactly as there.
 
-    For a loader with no workers it can also load.
+    It calls ``iterate`` wherever torch calls ``iter(sampler)``.
     """
 
-    def __init__(self, loader: Any) -> None:
-        cls = _loader._BaseDataLoaderIter if loader.num_workers else _InlineIterator
-        self._inner: Any = cls(loader)
+    def __init__(self, loader: Any, iterate: Callable[[], Iterator[Any]]) -> None:
+        self._inner: Any = _WithoutWorkers(_WithSampler(loader, _Iterates(iterate)))  # type: ignore[arg-type]
         self.fields: dict[str, Any] = vars(self._inner)
-        self.fields["_collate_fn"] = None  # its fetcher has it, if there is one; it may hold the loader
+        self.fields.update(
+            _collate_fn=None, _index_sampler=None, _sampler_iter=None
+        )  # they may hold the loader
         self.base_seed = int(self._inner._base_seed)
+        if not loader.num_workers and isinstance(loader.dataset, (IterDataPipe, MapDataPipe)):
+            graph_settings.apply_sharding(loader.dataset, self._inner._world_size, self._inner._rank)
 
     @property
-    def shared_seed(self) -> int:
+    def pipe_seed(self) -> int:
+        """What this epoch seeds a pipe's shuffles with, alike on all ranks."""
         return self._inner._shared_seed or 0
 
-    @property
-    def entries(self) -> Iterator[Any]:
-        return self._inner._sampler_iter
-
-    def reset(self, loader: Any) -> None:
-        self._inner._reset(loader)
-
-    def close(self) -> None:
-        """Drop the iterators of the sampler and of the dataset."""
-        self._inner._sampler_iter = self._inner._dataset_fetcher = None
-
-    def load(self, entry: Any) -> Any:
-        inner = self._inner
-        entries, inner._sampler_iter = inner._sampler_iter, iter([entry])
+    def reset(self, loader: Any, iterate: Callable[[], Iterator[Any]]) -> None:
+        self.fields["_index_sampler"] = _Iterates(iterate)
         try:
-            return inner._next_data()
+            self._inner._reset(loader)
         finally:
-            inner._sampler_iter = entries
+            self.fields.update(_index_sampler=None, _sampler_iter=None)
 
 
 def profiled(workers: bool) -> contextlib.AbstractContextManager[Any]:

@@ -121,6 +121,17 @@ def set_generator_state(generator: SeedGenerator, state: SeedGeneratorState) -> 
         vars(engine).update(zip(_PHILOX, map(copy.copy, values), strict=True))
 
 
+def generator_at(state: SeedGeneratorState) -> SeedGenerator:
+    generator = seed_generator(0, 0)
+    set_generator_state(generator, state)
+    return generator
+
+
+def seed_globals_as_stock(generator: SeedGenerator, shared: bool) -> None:
+    """What a process of ``MultiProcessingReadingService`` does to its global generators in each epoch."""
+    importlib.import_module("torchdata.dataloader2.utils.worker")._set_global_random_state(generator, shared)
+
+
 def unseeded_generator_state() -> SeedGeneratorState:
     """What an unseeded DataLoader2 would hand its service now. It draws from torch's global generator."""
     return generator_state(importlib.import_module("torchdata.dataloader2.random").SeedGenerator())

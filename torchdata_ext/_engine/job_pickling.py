@@ -12,7 +12,6 @@ from typing import IO, Any, ClassVar, NamedTuple
 import cloudpickle
 
 from torchdata_ext._compat import multiprocessing_compat
-from torchdata_ext._plan import set_epoch_calls
 from torchdata_ext._plan.plan import Job
 from torchdata_ext._system import segments, shm
 from torchdata_ext._transport import codec, proxies
@@ -21,20 +20,17 @@ from torchdata_ext._transport.shared_objects import SharedObjects
 
 
 class _JobPickler(cloudpickle.CloudPickler):
-    """Pickles one job, and after it the classes and ``set_epoch`` records that it has met."""
+    """Pickles one job, and after it the classes that it has met."""
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, protocol=5)
         self.classes: list[type] = []
-        self._watched: list[tuple[object, int, int]] = []
         self.shared_objects = SharedObjects()
         self._reducers = MemoryMaps().reduce, self.shared_objects.reduce, proxies.reduce
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type):
             self.classes.append(obj)
-        elif (watched := set_epoch_calls.describe(obj)) is not None:
-            self._watched.append(watched)
         for reduce in self._reducers:
             if (reduced := reduce(obj)) is not NotImplemented:
                 return reduced
@@ -45,7 +41,6 @@ class _JobPickler(cloudpickle.CloudPickler):
         shared = [(id(cls), cls) for cls in self.classes]
         self.dump(shared)
         codec.share_classes(shared)
-        self.dump(self._watched.copy())
 
 
 class _SpawningPickler(_JobPickler):
@@ -104,6 +99,4 @@ def load(source: io.FileIO | bytes) -> Job:
     unpickler = pickle.Unpickler(io.BytesIO(source))
     job = unpickler.load()
     codec.share_classes(unpickler.load())
-    for watched in unpickler.load():
-        set_epoch_calls.adopt(*watched)
     return job

@@ -7,11 +7,12 @@ batches that were only prefetched.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.failures import Failures
-from torchdata_ext._state.snapshots import UNKNOWN_START, Snapshot
+from torchdata_ext._state.snapshots import Snapshot
 
 _MASK = (1 << 64) - 1
 _RECENT = 64  # a trainer may be some batches ahead of the place that it saves
@@ -28,6 +29,7 @@ class Receipt(NamedTuple):
     failures: Failures | None = None
     ended: bool = False  # this is the stream's end, and no result
     dataset: tuple[int, bytes] | None = None  # a worker, and the state of its map-style dataset
+    draws: tuple[int, bytes] | None = None  # a worker, and its global generators if they run on
 
     @property
     def nbytes(self) -> int:
@@ -53,12 +55,51 @@ class Place(NamedTuple):
     digest: int | None = None  # what those must agree with
     snapshot: Snapshot | None = None
     ended: bool = False
-    first: int | None = None  # for a head: the digest of its first item
+    first: int | None = None  # the digest after its first result
+    origin: Snapshot | None = None  # what it began this epoch with, once ``snapshot`` is a later one
+    before: tuple[Unfinished, ...] = ()  # without a snapshot, what a new copy must go through first
+    draws: bytes | None = None  # the global generators that a new worker starts with
+    entries: tuple[bytes, ...] = ()  # if a head feeds it, those of the results after the snapshot
 
     def after(self, receipt: Receipt) -> Place:
+        origin = self.snapshot if self.snapshot and not self.snapshot.at else self.origin
         if receipt.ended:
-            return Place(self.results, receipt.digest, receipt.snapshot, True, self.first)
-        return Place(self.results + 1, receipt.digest, receipt.snapshot or self.snapshot, False, self.first)
+            return Place(self.results, receipt.digest, receipt.snapshot, True, self.first, draws=self.draws)
+        first, snapshot = self.first if self.results else receipt.digest, receipt.snapshot or self.snapshot
+        return Place(
+            self.results + 1, receipt.digest, snapshot, False, first, origin, self.before, self.draws
+        )
+
+    @property
+    def replayed(self) -> range:
+        """The numbers of the results that lie between its snapshot and itself."""
+        return range(self.snapshot.at if self.snapshot else 0, self.results)
+
+    def from_origin(self) -> Place:
+        """The same place, reached by making all of the epoch's results again."""
+        return self._replace(snapshot=self.origin) if self.snapshot and self.snapshot.at else self
+
+    def carried(self, may_go_on: bool, epoch: Epoch | None = None) -> Place:
+        """Where the next epoch starts on the same objects. ``may_go_on`` is that of ``UserStreams``.
+
+        Nobody can tell whether a stream that was left early starts again or goes on, and loading its state
+        would force the latter. So a new copy goes through the end of that pass, and is left in the same way.
+        """
+        if self.ended:
+            return Place(snapshot=self.snapshot and Snapshot(0, 0, self.snapshot.data))
+        if not self.results:
+            return self
+        if not may_go_on:
+            return Place()
+        left = Unfinished(Place(self.results, snapshot=self.snapshot), epoch)
+        return Place(before=(left,) if self.snapshot else (*self.before, left), draws=self.draws)
+
+
+class Unfinished(NamedTuple):
+    """An earlier pass of a stream, as far as it came."""
+
+    place: Place
+    epoch: Epoch | None = None  # a checkpoint does not hold it
 
 
 class Record(NamedTuple):
@@ -70,6 +111,7 @@ class Record(NamedTuple):
     places: Mapping[int, Place] = {}  # by shard; a head is shard 0
     datasets: Mapping[int, bytes] = {}  # by worker
     failures: Failures = Failures()
+    draws: Mapping[int, bytes] = {}  # by worker
 
     @property
     def lacks_places(self) -> bool:
@@ -96,7 +138,7 @@ class Ledger:
 
     @property
     def skipped(self) -> int:
-        """The number of a pooled plan's first batch."""
+        """The number of a head's first batch."""
         return self.start.batches + self.start.left_out
 
     @property
@@ -108,7 +150,7 @@ class Ledger:
 
     def note(self, receipt: Receipt, one_stream: bool, is_handed: bool = True) -> None:
         """One stream's digest covers all before it. Those of several add up."""
-        batches, digest, left_out, places, datasets, failures = self.now
+        batches, digest, left_out, places, datasets, failures, draws = self.now
         if not receipt.ended:
             digest = receipt.digest if one_stream else ((digest or 0) + receipt.digest) & _MASK
             left_out += not is_handed
@@ -116,10 +158,12 @@ class Ledger:
             places = {**places, receipt.shard: places.get(receipt.shard, _NOWHERE).after(receipt)}
         if receipt.dataset:
             datasets = {**datasets, receipt.dataset[0]: receipt.dataset[1]}
+        if receipt.draws:
+            draws = {**draws, receipt.draws[0]: receipt.draws[1]}
         if (receipt.snapshot or receipt.dataset) and receipt.nbytes > _LARGE_BYTES:
             self._kept = _RECENT_IF_LARGE
         self.now = Record(
-            batches + is_handed, digest, left_out, places, datasets, failures.plus(receipt.failures)
+            batches + is_handed, digest, left_out, places, datasets, failures.plus(receipt.failures), draws
         )
         if is_handed:
             self._recent.append(self.now)
@@ -134,21 +178,26 @@ class Ledger:
         self.now = now._replace(places={**now.places, **fresh}, datasets={**now.datasets, **datasets})
         self._recent[-1] = self.now
 
-    def carried(self, may_go_on: Callable[[], bool]) -> Record:
+    def carried(self, shards: Iterable[int], may_go_on: bool, ahead: int, one_stream: bool) -> Record:
         """How the next epoch starts, if it has the same objects: with the states that this one has left.
 
-        ``may_go_on`` says whether a stream that was left early may begin the next epoch where it stood.
+        Each of these streams has made ``ahead`` results that were never handed over.
         """
-        ends = {shard: at.snapshot for shard, at in self.now.places.items() if at.ended and at.snapshot}
-        places = {shard: Place(snapshot=Snapshot(0, 0, one.data)) for shard, one in ends.items()}
-        left = [shard for shard, at in self.now.places.items() if at.snapshot and not at.ended]
-        if left and may_go_on():
-            places.update(dict.fromkeys(left, Place(snapshot=UNKNOWN_START)))
-        return Record(places=places, datasets=self.now.datasets)
+        now, places = self.now, {}
+        earlier = self.after(now.batches - 1) or self.start
+        for shard in shards:
+            at = now.places.get(shard, _NOWHERE)
+            results = (now.batches + now.left_out if one_stream else at.results) + ahead
+            if at.snapshot and at.snapshot.at == results and not at.ended:  # a copy must enter the pass
+                at = at._replace(snapshot=earlier.places.get(shard, _NOWHERE).snapshot)
+            places[shard] = at._replace(results=results).carried(may_go_on)
+        draws = self.start.draws if any(at.before for at in places.values()) else now.draws
+        return Record(places=places, datasets=now.datasets, draws=draws)
+
+    def start_from(self, carried: Record) -> None:
+        """Before the first batch, take what the workers have shown since the last epoch was left."""
+        self.start = self.now = self._recent[0] = carried
 
     def start_replay(self) -> None:
-        self.now = Record(digest=0)
+        self.now = Record(digest=0, draws=self.start.draws)
         self._recent = deque([self.now])
-
-    def replay_differs(self, expected: int | None) -> bool:
-        return expected not in (None, self.now.digest)

@@ -6,10 +6,11 @@
     Begin                               -->                     once an epoch
     Attach, Forget                      -->                     before and after a buffer's use
     Load, LoadSeveral, Finish           -->                     the tasks of a pooled plan
-    Emit, Fetch                         -->                     those of a stream, and of mode="torch"
+    Emit                                -->                     that of a lane, or of a head
                                         <--  Reply              exactly one for each task, in order
                                         <--  NeedItems          a replica wants dispatched items
     DispatchedItems                     -->
+                                        <--  Diverged           a replay differs, so the worker is of no use
                                         <--  Warn               at any time
     End                                 -->                     tasks before it may go unanswered
                                         <--  Ended
@@ -60,15 +61,7 @@ class Forget(NamedTuple):
     buffer: int
 
 
-class TorchReplay(NamedTuple):
-    """In a Begin under ``mode="torch"``: the sampler's entries that the worker's predecessor has loaded."""
-
-    entries: Sequence[bytes]
-    digest: int
-
-
-# Where a process begins: the places of its shards, torch's entries, or the state of a map-style dataset.
-Start = dict[int, Place] | TorchReplay | bytes
+Start = dict[int, Place]  # where a process begins, by lane
 
 
 class Begin(NamedTuple):
@@ -134,26 +127,17 @@ class Finish(NamedTuple):
 
 
 class Emit(NamedTuple):
-    """A task: send result ``number`` of a shard. A worker that is at another result declines it."""
+    """A task: send result ``number`` of a lane. A worker that is at another result declines it."""
 
     serial: int
     number: int
     space: BufferRange | None
     allowance: int | None
     shard: int = 0
+    entry: bytes | None = None  # if a head feeds the lane: the batch's number and its boxed items, pickled
 
 
-class Fetch(NamedTuple):
-    """A task under ``mode="torch"``: as Emit, with the sampler's pickled entry to make the batch of."""
-
-    serial: int
-    number: int
-    space: BufferRange | None
-    allowance: int | None
-    entry: bytes
-
-
-Task = Load | LoadSeveral | Finish | Emit | Fetch
+Task = Load | LoadSeveral | Finish | Emit
 
 # ---- the results of tasks
 
@@ -166,7 +150,6 @@ class Loaded(NamedTuple):
     halted: bool
     layout: bytes | None  # of the first sample that is not in the rows, if it could be
     failures: Failures | None = None
-    dataset: bytes | None = None  # the state of the worker's dataset, if it has the protocol
 
 
 class LoadedSeveral(NamedTuple):
@@ -185,20 +168,20 @@ class Finished(NamedTuple):
 
 
 class Indivisible(NamedTuple):
-    """The result of a Load whose samples cannot leave their worker unnoticed."""
+    """The result of a Load whose samples cannot leave their worker."""
 
     reason: str
 
 
 class Emitted(NamedTuple):
-    """The result of an Emit or a Fetch: a batch."""
+    """The result of an Emit: a batch."""
 
     payload: Payload
     receipt: Receipt
 
 
 class EmittedRows(NamedTuple):
-    """The result of a Fetch: a batch in rows, which lie in the buffer that the slice's payload names."""
+    """The result of an Emit: a batch in rows, which lie in the buffer that the slice's payload names."""
 
     content: BatchSlice
     layout: bytes
@@ -207,9 +190,9 @@ class EmittedRows(NamedTuple):
 
 
 class Skipped(NamedTuple):
-    """The result of an Emit or a Fetch whose stream has raised in the place of a batch, and can go on."""
+    """The result of an Emit whose lane has no batch in this place, and can go on."""
 
-    error: ExceptionWrapper
+    error: ExceptionWrapper | None  # None if ``on_error`` has left out all its samples
     receipt: Receipt
 
 
@@ -219,7 +202,12 @@ class Group(NamedTuple):
     items: list[Any]
     nbytes: int
     receipt: Receipt = NO_RECEIPT
-    first: int | None = None  # the digest of its first item
+
+
+class Gap(NamedTuple):
+    """In the place of a ``Group``: the batch of this number needs no worker."""
+
+    takes_turn: bool = True  # the lane whose batch it would be is passed over
 
 
 class Exhausted(NamedTuple):
@@ -270,8 +258,13 @@ class Reply(NamedTuple):
     idle_s: float = 0.0
     memory: int = 0
     usage: Usage | None = None  # twice a second at most
-    stateful: bool = False  # as in Ended; it comes at a stream's end too, since the worker may die first
     cost: TaskCost | None = None
+
+
+class Diverged(NamedTuple):
+    """Says that a lane has made other results than those that it was to make again."""
+
+    problem: str
 
 
 class NeedItems(NamedTuple):
@@ -291,4 +284,3 @@ class Ended(NamedTuple):
     memory: int
     error: ExceptionWrapper | None
     usage: Usage
-    stateful: bool  # the user's objects now hold state that a new worker would lack

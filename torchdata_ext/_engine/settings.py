@@ -8,11 +8,15 @@ from typing import Any
 
 import torch
 
+from torchdata_ext._plan.parts import Policy
+from torchdata_ext._rng.seeding import Seeding
 from torchdata_ext._system import resources
 from torchdata_ext._system.sizes import parse_size
 
-MODES = ["auto", "pooled", "replicas", "torch"]
+MODES = [None, "auto", "pooled", "replicas", "torch"]
 _START_METHODS = [None, *multiprocessing.get_all_start_methods()]
+_SEEDING_OF_LOADERS = {None: Seeding.TORCH, "torch": Seeding.TORCH}
+_SEEDING_OF_GRAPHS = {None: Seeding.GLOBALS, "torch": Seeding.STOCK}
 _MOST_SHARDS = 65_536
 _MOST_AUTO_WORKERS = 32  # unless there are more CPUs
 _AUTO_BUDGET_SHARE = 0.25
@@ -67,7 +71,7 @@ class Settings:
     prefetch_batches: int | str = "auto"
     between_epochs: str = "release"
     worker_memory_limit: float | str | None = "auto"
-    mode: str = "auto"
+    mode: str | None = None
     pin_memory: bool = False
     timeout: float | None = None
     max_restarts: int = 3
@@ -79,6 +83,8 @@ class Settings:
     on_error: str = "raise"
     max_errors: int | None = 100
     concurrency: int | None = None
+    exact_resume: bool = True
+    mode_because: str | None = dataclasses.field(init=False, default=None)  # unless it was passed
 
     auto_workers: bool = dataclasses.field(init=False)  # then ``num_workers`` is the most that there can be
     prefetch_each: int = dataclasses.field(init=False, default=0)  # of ``prefetch_batches``, for each worker
@@ -101,7 +107,7 @@ class Settings:
         choice(self.between_epochs, "between_epochs", ["release", "restart", "keep", "prefetch"])
         choice(self.mode, "mode", MODES)
         choice(self.hooks, "hooks", [None, False, True])
-        for name in ("pin_memory", "distributed", "even_ranks"):
+        for name in ("pin_memory", "distributed", "even_ranks", "exact_resume"):
             choice(getattr(self, name), name, [False, True])
         seconds: Any = self.timeout
         is_number = isinstance(seconds, numbers.Real) and not isinstance(seconds, bool)
@@ -130,16 +136,60 @@ class Settings:
             raise ValueError(
                 f"device={self.device!r} is not valid. Give a torch.device, a name such as 'cuda:0', or None."
             ) from None
+        declaring = {
+            f"concurrency={self.concurrency}": self.concurrency is not None,
+            "num_workers='auto'": self.auto_workers,
+            f"num_shards={self.num_shards}": self.num_shards is not None,
+            "between_epochs='prefetch'": self.between_epochs == "prefetch",
+        }
+        for argument in (argument for argument, is_given in declaring.items() if is_given):
+            self.select_auto(argument)
+            if self.mode == "torch":
+                raise ValueError(
+                    f"{argument} conflicts with mode='torch', whose samples draw from each worker's generators "
+                    "one after another. Leave mode out, which then selects mode='auto'."
+                )
+        if self.mode == "torch" and self.on_error != "raise":
+            raise ValueError(
+                f"on_error={self.on_error!r} conflicts with mode='torch', which gives torch's batches and "
+                "errors. Pass mode=None."
+            )
+
+    def select_auto(self, cause: str) -> None:
+        """For something that cannot work without that mode, unless the user has chosen one."""
+        if self.mode is None:
+            self.mode = "auto"
+            self.mode_because = (
+                f"{cause} selects mode='auto', which declares that a sample depends only on its index and its "
+                "random draws."
+            )
+
+    def inherit(self, mode: str | None) -> None:
+        """Take the mode of a checkpoint, unless one was passed, or another argument needs ours."""
+        if mode is not None and (self.mode is None or (self.mode_because and mode != "torch")):
+            self.mode, self.mode_because = mode, f"The state that was loaded selects mode={mode!r}."
+
+    @property
+    def passed_mode(self) -> str | None:
+        return None if self.mode_because else self.mode
+
+    def policy(self, for_graphs: bool) -> Policy:
+        """``for_graphs`` is for the service, which replaces torchdata's own and not torch's DataLoader."""
+        by_mode = _SEEDING_OF_GRAPHS if for_graphs else _SEEDING_OF_LOADERS
+        return Policy(
+            by_mode.get(self.mode, Seeding.ALL), self.mode != "torch", self.hooks, self.exact_resume
+        )
 
     @property
     def keeps_workers(self) -> bool:
         return bool(self.num_workers) and self.between_epochs != "restart"
 
-    def for_plans(self) -> dict[str, Any]:
+    def for_plans(self, for_graphs: bool) -> dict[str, Any]:
         """The arguments that a planner's ``Request`` takes."""
-        names = "on_error", "max_errors", "num_shards", "auto_workers", "concurrency"
+        names = "mode", "mode_because", "on_error", "max_errors", "num_shards", "auto_workers", "concurrency"
         return {name: getattr(self, name) for name in names} | {
-            "budget_bytes": self.budget_bytes(free_memory())
+            "budget_bytes": self.budget_bytes(free_memory()),
+            "policy": self.policy(for_graphs),
         }
 
     def fixed_prefetch(self, workers: int | None = None) -> int | None:
@@ -157,6 +207,11 @@ class Settings:
         if _is_auto(self.memory_budget):
             return max(1, int(free * _AUTO_BUDGET_SHARE))
         return parse_size(self.memory_budget, "memory_budget")
+
+    @property
+    def limits_growth(self) -> bool:
+        """Whether a ``worker_memory_limit`` was passed."""
+        return not (self.worker_memory_limit is None or _is_auto(self.worker_memory_limit))
 
     def growth_limit_bytes(self, free: float, caches: bool, workers: int) -> int | None:
         """By how much a worker may grow. A graph that keeps memory on purpose has no automatic limit."""

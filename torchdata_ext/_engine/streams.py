@@ -2,22 +2,21 @@
 
 import contextlib
 import heapq
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchdata_ext._compat import torch_compat, worker_info
-from torchdata_ext._compat.pipes_compat import Raised
-from torchdata_ext._engine.errors import raised_here
+from torchdata_ext._engine.lane import END, Lane, Step
 from torchdata_ext._engine.ledger import Place, Receipt
-from torchdata_ext._engine.replay import REPLAY_DIFFERS, DigestingIterator
+from torchdata_ext._engine.replay import DigestingIterator
 from torchdata_ext._engine.stats import Usage, total
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.datasets import Streamed
 from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._plan.parts import Branch
-from torchdata_ext._rng import seeding
-from torchdata_ext._rng.generators import PrivateRandomState
+from torchdata_ext._rng import draws, generators, seeding
+from torchdata_ext._rng.generators import PrivateRandomState, PrivateRng, SavedStates
+from torchdata_ext._rng.seeding import Seeding
 from torchdata_ext._stages import shard_copies
 from torchdata_ext._stages.branch_runner import BranchRunner
 from torchdata_ext._stages.concurrent.overlapped import Overlapped, overlap
@@ -25,47 +24,50 @@ from torchdata_ext._stages.concurrent.stream_calls import Check, StreamCalls
 from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.failures import LimitReached, joined
 from torchdata_ext._stages.meter import Reading
-from torchdata_ext._stages.stream_state import Start, StreamState, Warn
+from torchdata_ext._stages.stream_state import Start, StreamState, Warn, is_lossy
 from torchdata_ext._state.snapshots import Snapshot
 
-END: Any = object()
-
-_READ_ONCE = "A source that can be read only once cannot be replayed. It needs a state_dict() of its own."
-_OTHER_DRAWS = (
-    "The stream gave other items after its state was loaded, so that state lacks something that it draws "
-    "at its start, such as its order. It gets the random numbers of that start again, but later draws differ "
-    "from the saved run's. Put the order, or its seed, into the state."
-)
 _LOOK_EVERY = 64  # results, between looks at the size of shuffle buffers
 
 Group = Callable[[Iterator[Any]], Iterator[Any]]  # makes a head's results of its items
 
 
-class Stream:
-    """One copy of a branch, which can be brought to any place in an epoch. ``Streams`` owns it."""
+class Stream(Lane):
+    """One copy of a branch. ``Streams`` owns it."""
+
+    noun = "The stream"
 
     def __init__(
         self, branch: Branch, shard: int, warn: Warn, in_caller: bool, shared: set[int] | None
     ) -> None:
         """If other shards run in its process, ``shared`` has the ids of the generators that they share."""
-        self.shard, self.name, self._warn, self._in_caller = shard, graph.name(branch.root), warn, in_caller
+        super().__init__(shard, branch.policy, warn)
+        self.name, self._in_caller, is_ours = (
+            graph.name(branch.root),
+            in_caller,
+            branch.policy.seeding.is_ours,
+        )
         self._turn: list[Any] = [_worker_info(branch, shard, in_caller)] if branch.is_shard else []
-        self._state = StreamState(warn, branch.copies or 1, in_caller)
-        is_private = in_caller or shared is not None
+        self._state = StreamState(warn, branch, in_caller)
+        is_private = is_ours and (in_caller or shared is not None)
         with self, PrivateRandomState(0) if is_private else contextlib.nullcontext():
-            self.runner = BranchRunner(branch, shard, self._state)
+            self.runner = BranchRunner(branch, shard, self._state, in_caller)
         if is_private:
-            owned = [g for g in self.runner.generators if shared is None or id(g) in shared]
+            seeded = self.runner.generators if branch.policy.seeding is Seeding.ALL else []
+            owned = [g for g in seeded if shared is None or id(g) in shared]
             self._turn.append(PrivateRandomState(0, owned))
             for pipe in graph.pipes(self.runner.root) if shared else ():
                 if graph.has_method(pipe, "_takes_turns_with"):
                     pipe._takes_turns_with(owned)
+        elif in_caller:
+            self._turn.append(PrivateRng())
+        else:
+            self._follow_draws()
+            self._state.drawn_since = draws.marks() if self._draws else None
         self.retaken = self._state.retaken
         self.items = DigestingIterator(iter(()))
         self._results: Iterator[Any] = self.items
-        self.results, self.ended, self._is_new = 0, True, True
-        self._behind: tuple[Epoch, Place] | None = None
-        self._lacks_state = False
+        self.group: Group = iter
         self._overlapped: list[Overlapped] = []
 
     def overlap(self, calls: StreamCalls) -> None:
@@ -81,80 +83,73 @@ class Stream:
         for part in reversed(self._turn):
             part.__exit__()
 
-    def begin(self, epoch: Epoch, place: Place, group: Group, has_last_state: bool = False) -> None:
-        """``has_last_state`` says that even new objects are as the last epoch has left them."""
-        self._is_in_place = (has_last_state or not self._is_new) and not self._lacks_state
-        self._lacks_state = False
-        self._group, self._is_new, self._behind = group, False, (epoch, place)
-        self.results, self.ended = place.results, place.ended
-        with self:
-            self._open(epoch, place)
+    @property
+    def digest(self) -> int:
+        return self.items.value
 
-    def _open(self, epoch: Epoch, place: Place, repeats_start: bool = False) -> None:
+    def begin(self, epoch: Epoch, place: Place, has_last_state: bool = False) -> None:
+        if self._policy.exact_resume and not place.ended and is_lossy(place.snapshot):
+            place = place.from_origin()
+        uses_callers = self._in_caller and not self._policy.seeding.is_ours
+        self._draws_at_start = SavedStates() if uses_callers or self._draws else None
+        with self:
+            super().begin(epoch, place, has_last_state)
+        if uses_callers and self._draws_at_start and (self._behind or (place.snapshot and place.snapshot.at)):
+            try:  # a replay must not move the caller's generators
+                self.catch_up()
+            finally:
+                self._draws_at_start.restore()
+
+    def _open(self, epoch: Epoch, place: Place, in_place: bool) -> None:
         for number, pipe in enumerate(self._overlapped):
-            pipe.seed = seeding.mix(seeding.mix(self.runner.global_seed(epoch), seeding.SAMPLES), number)
-        snapshot = place.snapshot
-        sought = None if snapshot and snapshot.at else place.first
-        start = snapshot and Start(snapshot, self._is_in_place and not snapshot.at, repeats_start)
-        self.items = DigestingIterator(self.runner.begin(epoch, start), sought)
+            pipe.seed = seeding.mix(
+                seeding.mix(self.runner.seeds.global_seed(epoch), seeding.SAMPLES), number
+            )
+        snapshot, self._epoch = place.snapshot, epoch
+        start = snapshot and Start(snapshot, in_place and not snapshot.at)
+        self.items = DigestingIterator(self.runner.begin(epoch, start), epoch)
         self.items.value = snapshot.digest if snapshot else 0
-        self._results = self._group(self.items)
+        self._results = self.group(self.items)
 
-    def _peek(self) -> int | None:
-        self._results = itertools.chain(list(itertools.islice(self._results, 1)), self._results)
-        return self.items.first
+    def catch_up(self, step: Step = lambda _: None) -> None:
+        if self._behind is not None:
+            with self:
+                super().catch_up(step)
+                self.runner.failures.take()  # they have been counted
 
-    def catch_up(self, step: Callable[[int], None] = lambda _: None) -> None:
-        """Make the results again that lie between the snapshot and the place. ``step`` hears of each."""
-        if self._behind is None:
-            return
-        (epoch, place), self._behind = self._behind, None
-        with self:
-            if self.items.sought is not None and (found := self._peek()) != place.first:
-                self._reopen(epoch, place)
-                if found is not None and self._peek() == found:  # its items differ only between processes
-                    self.items.sought = None
-            count = self._replay(place, step)
-            differs = count and place.digest not in (None, self.items.value)
-            if differs and self._state.is_doubtful:
-                self._reopen(epoch, place, repeats_start=True)
-                self._replay(place, step)
-                self._warn("draws", _OTHER_DRAWS)
-            elif differs:
-                self._warn("replay", REPLAY_DIFFERS.format("The stream"))
-            self.runner.failures.take()  # they have been counted
+    def _again(self, place: Place, number: int) -> Any:
+        self.runner.failures.take()
+        return self._next(number)
 
-    def _reopen(self, epoch: Epoch, place: Place, repeats_start: bool = False) -> None:
+    def _next(self, number: int) -> Any:
+        if self._policy.seeds_rng_by_batch:
+            generators.seed_rng(
+                self._epoch.rng_seed_of_batch(number, None if self._in_caller else self.shard)
+            )
+        return next(self._results, END)
+
+    def _leave(self) -> None:
+        self._results = self.items = DigestingIterator(iter(()))
         self.runner.end(release=False)
-        self._open(epoch, place, repeats_start)
 
-    def _replay(self, place: Place, step: Callable[[int], None]) -> int:
-        numbers = range(place.snapshot.at if place.snapshot else 0, place.results)
-        refusal = None  # the objects get their states with the first result, so its error may be theirs
-        for number in numbers:
-            step(number)
-            self.runner.failures.take()
-            result = next(self._results, END)
-            if type(result) is Raised and number == numbers.start > 0:
-                refusal = result
-            ended, result = result is END, None
-            if refusal and (ended or (number + 1 == place.results and place.digest != self.items.value)):
-                raise raised_here(refusal.take())
-            if ended and not self._in_caller:
-                problem = f"gave {place.results} results, but only {number} when it was replayed."
-                raise RuntimeError(f"{self.name} {problem} {_READ_ONCE}")
-        return len(numbers)
+    def _try_from_origin(self) -> bool:
+        assert self._behind is not None
+        if not self._state.is_doubtful:
+            return False
+        self._leave()
+        self._state.take_back()
+        if self._draws_at_start is not None:
+            self._draws_at_start.restore()
+            draws.load(self._behind[1].draws)
+        return True
 
     def make(self) -> tuple[Any, Receipt]:
         """The next result, or ``END``."""
         with self:
             try:
-                result = next(self._results, END)
+                result = self._next(self.results)
             except LimitReached as error:
                 return END, self._receipt_at_limit(error)
-            # A source that starts again in another order gives its first item later. A queue does not.
-            if result is END and self.items.sought is not None:
-                raise RuntimeError(f"{self.name} gave other items when it was replayed. {_READ_ONCE}")
             return result, self.receipt(result is END)
 
     def _receipt_at_limit(self, error: LimitReached) -> Receipt:
@@ -173,7 +168,7 @@ class Stream:
             self.runner.look_at_buffers()
         self.results, self.ended, digest = self.results + (not ended), ended, self.items.value
         snapshot = (self._state.last_snapshot if ended else self._state.snapshot)(self.results, digest)
-        return Receipt(digest, self.shard, snapshot, self.runner.failures.take(), ended)
+        return Receipt(digest, self.shard, snapshot, self.runner.failures.take(), ended, draws=self._drawn())
 
     def snapshot_now(self) -> Snapshot | None:
         if self.ended or self._behind is not None or not self.results:
@@ -182,10 +177,8 @@ class Stream:
             return self._state.snapshot(self.results, self.items.value, now=True)
 
     def end(self, release: bool) -> None:
-        if self._behind is not None and not self.ended and (snapshot := self._behind[1].snapshot):
-            self._lacks_state |= bool(
-                snapshot.at
-            )  # its objects would have got that state with its first result
+        if self._behind is not None and not self.ended:  # its objects never got as far as the place
+            self._is_in_place = False
         with self:
             self._results = self.items = DigestingIterator(iter(()))
             self.ended, self._behind = True, None
@@ -213,7 +206,7 @@ class Streams:
             shared = set(map(id, UserObjectScan(branch.roots()).generators))
         pairs = zip(shards, branches, strict=True)
         self.all = {shard: Stream(one, shard, warn, in_caller, shared) for shard, one in pairs}
-        self._turns: list[tuple[int, int]] = []  # a heap, as in the ``ReplicaScheduler``
+        self._turns: list[tuple[int, int]] = []  # a heap, as in the ``LaneScheduler``
         self.calls = branch.concurrency and StreamCalls(branch.concurrency, warn, check, not in_caller)
         if self.calls:
             for stream in self.all.values():
@@ -225,7 +218,8 @@ class Streams:
         if self.calls:
             self.calls.begin()
         for shard, stream in self.all.items():
-            stream.begin(epoch, places.get(shard, Place()), group, has_last_state)
+            stream.group = group
+            stream.begin(epoch, places.get(shard, Place()), has_last_state)
         self._turns = sorted((one.results, shard) for shard, one in self.all.items() if not one.ended)
 
     def next_in_turn(self) -> Stream | None:

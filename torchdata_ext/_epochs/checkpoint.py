@@ -15,7 +15,7 @@ from torchdata_ext._epochs.sampler_draws import SavedDraws
 
 State = dict[str, Any]  # JSON
 
-VERSION = 2
+VERSION = 3
 _FIX = "Load another checkpoint, or start without the loader's state."
 
 
@@ -35,6 +35,8 @@ class Position:
     redealt: bool = False  # its shards were on other ranks before, so ``batches`` is only their average
     overlapped: bool = False  # a stream's maps ran under ``concurrency``, so it was read ahead of them
     stream_epochs: list[int] | None = None  # what Hugging Face's streams were set to when it began
+    draws: dict[str, str] | None = None  # each worker's global generators, if they run on
+    digests: str = "sampled"  # how the results of its streams are digested
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -57,13 +59,17 @@ class GraphPosition(Position):
     shared: Sequence[int]
     local: Sequence[int]
     offset: int = 0  # items that a run with another number of ranks has used before ``batches``
+    stock_seeds: SeedGeneratorState | None = (
+        None  # under ``mode="torch"``, the generator as the epoch found it
+    )
 
 
 @dataclasses.dataclass(kw_only=True)
 class Checkpoint:
     """What every front saves. ``Epochs`` makes one for the user, and keeps a loaded one until it is used."""
 
-    mode: str = "auto"
+    mode: str | None = "auto"
+    seeding: str | None = None  # None in format versions 1 and 2
     workers: int
     epoch: int  # the unfinished one, or else the next
     count: dict[str, int] | None = None  # the other fields of an ``EpochCount``
@@ -71,7 +77,7 @@ class Checkpoint:
     shards: int | None = None
     rank: list[int] | None = None  # the one that saved it, and the world size
     carried: dict[str, Any] | None = (
-        None  # between epochs: the ``streams`` and ``datasets`` that the last has left
+        None  # between epochs: the ``streams``, ``datasets`` and ``draws`` that are left
     )
 
 
@@ -96,6 +102,7 @@ class GraphCheckpoint(Checkpoint):
     position: GraphPosition | None
     graph: list[str]
     seeds: SeedGeneratorState
+    plan: str | None = None  # "pooled" if a head feeds the workers, else "replicas"
 
 
 _C = TypeVar("_C", bound=Checkpoint)
@@ -103,7 +110,21 @@ _C = TypeVar("_C", bound=Checkpoint)
 
 def from_fields(cls: type[_C], position: type[Position], state: State) -> _C:
     known = {field.name: state[field.name] for field in dataclasses.fields(cls) if field.name in state}
-    return cls(**{**known, "position": state["position"] and position(**state["position"])})
+    saved = cls(**{**known, "position": state["position"] and position(**state["position"])})
+    if saved.seeding is None and saved.mode == "torch" and saved.position:
+        saved.position.digests = "torch"
+    if isinstance(saved, GraphCheckpoint) and saved.plan is None:  # the plan was stored as the mode
+        saved.plan, saved.mode = saved.mode, "replicas" if saved.mode == "replicas" else "auto"
+    return saved
+
+
+def require_mode(saved: Checkpoint, passed: str | None) -> None:
+    """Versions 1 and 2 did not store the mode itself, but whether it was ``"torch"``."""
+    is_same = passed == saved.mode if saved.seeding else (passed == "torch") == (saved.mode == "torch")
+    if passed is not None and not is_same:
+        raise ValueError(
+            f"{other_value('mode', saved.mode, passed)} Leave mode out, and the state selects its own."
+        )
 
 
 def _checksum(state: State) -> int:

@@ -12,14 +12,15 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from torchdata_ext._compat import datasets_compat
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
+from torchdata_ext._engine.errors import refuse_inexact
 from torchdata_ext._engine.ledger import Ledger, Record
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._epochs import checkpoint, places, ranks
 from torchdata_ext._epochs.checkpoint import Checkpoint, Position, State
-from torchdata_ext._plan.parts import Branch, Rank
+from torchdata_ext._plan import user_streams
+from torchdata_ext._plan.parts import HeadProcess, Policy, Rank
 from torchdata_ext._stages.epoch import Epoch
-from torchdata_ext._stages.stream_state import hugging_face_streams, may_go_on
 
 _P = TypeVar("_P", bound=Position)
 _C = TypeVar("_C", bound=Checkpoint)
@@ -28,6 +29,10 @@ _OTHER_OVERLAP = (
     "Change that argument between epochs. Its number may change at any time."
 )
 _NOT_CARRIED = "The dataset starts without its saved state, because that is from {}."
+_MAY_REPEAT = (
+    "The stream was left before its end and may go on from there, but the state {}. To start it afresh "
+    "although items may be repeated, pass exact_resume=False."
+)
 
 
 class Progress(NamedTuple):
@@ -58,14 +63,17 @@ class EpochCount:
     def for_seeds(self) -> int:
         return self.epoch - self.seeded_at
 
+    @property
+    def for_streams(self) -> int:
+        return self.for_seeds - (self.peeks - self.peeks_when_seeded)
+
     def numbered(self, hooks: bool | None, shared: Sequence[int], local: Sequence[int]) -> Epoch:
-        """The latest epoch, with these seeds. A peek is no epoch for ``set_epoch``, unless ``hooks=True``.
+        """The latest epoch, with these seeds. A peek is not counted as an epoch, unless ``hooks=True``.
 
         Nor is it for a stream's generators, which ranks may need alike although only one has peeked.
         """
         number = self.epoch if hooks else self.epoch - self.peeks
-        for_streams = self.for_seeds - (self.peeks - self.peeks_when_seeded)
-        return Epoch(number, tuple(shared), tuple(local), stream_number=for_streams)
+        return Epoch(number, tuple(shared), tuple(local), stream_number=self.for_streams)
 
 
 class Pass(Iterator[Any], Generic[_P]):
@@ -115,11 +123,9 @@ class Pass(Iterator[Any], Generic[_P]):
             "failures": failures,
             "overlapped": plan.stream_concurrency is not None,
         }
+        if plan.replica is not None:  # a stream's snapshot has its later draws, or a replay makes them
+            known = known._replace(draws=self.ledger.start.draws)
         return dataclasses.replace(self.position, batches=batches, **own, **places.stored(known, shards))
-
-
-def _branches(engine: Engine) -> list[Branch]:
-    return [one for one in (engine.plan.head_branch, engine.plan.job) if type(one) is Branch]
 
 
 class Epochs(Generic[_P, _C]):
@@ -128,6 +134,7 @@ class Epochs(Generic[_P, _C]):
     def __init__(self) -> None:
         self.history: list[EpochCounters] = []
         self.pending: _C | None = None  # a checkpoint that the next epoch starts from
+        self.inherited_mode: str | None = None  # from a checkpoint, for the rest of the run
         self._current: Pass[_P] | None = None  # the latest epoch
         self._count, self._deferred = EpochCount(), DeferredWarnings()
 
@@ -147,46 +154,84 @@ class Epochs(Generic[_P, _C]):
         last = self._current
         if last is None or not self._keeps_objects(last.engine):
             return Record()
-        branches = _branches(last.engine)
-        return last.ledger.carried(lambda: any(may_go_on(one.root) for one in branches))
+        plan = last.engine.plan
+        stream = plan.replica or (plan.head_branch if isinstance(plan.head, HeadProcess) else None)
+        shards = () if stream is None else plan.shards if plan.replica else [0]
+        may_go_on = stream is not None and user_streams.summary(stream.root).may_go_on
+        ahead = plan.loads_on_by or min(1, plan.workers)
+        return last.ledger.carried(shards, may_go_on, ahead, one_stream=plan.replica is None)
 
     @staticmethod
     def _keep_stream_epochs(position: _P, engine: Engine) -> None:
         """Restore them before the workers begin. One that has given no batch has no state to go by."""
-        streams = [stream for one in _branches(engine) for stream in hugging_face_streams(one.root)]
+        streams = [
+            stream for one in engine.plan.branches for stream in user_streams.of_hugging_face(one.root)
+        ]
         for stream, epoch in zip(streams, position.stream_epochs or (), strict=False):
             datasets_compat.go_to_epoch(stream, epoch)
         position.stream_epochs = [stream.epoch for stream in streams] or None
 
     def _ledger_for(self, position: _P, engine: Engine) -> Ledger:
-        """For the epoch that starts now."""
+        """For the epoch that starts now. Workers that have stayed tell it themselves where they stand."""
         saved, plan = self.pending, engine.plan
         if saved is None:
-            return Ledger(self._carried() if engine.running or not plan.workers else Record())
-        if saved.position is not None:
-            if saved.position.batches and saved.position.overlapped != bool(plan.stream_concurrency):
-                raise ValueError(_OTHER_OVERLAP.format("with" if saved.position.overlapped else "without"))
-            start = places.record_at(position)
+            return Ledger(Record() if plan.workers else self._carried())
+        if saved.position is None:
+            start = self._carried_by(saved, engine)
+        elif saved.position.batches and saved.position.overlapped != bool(plan.stream_concurrency):
+            raise ValueError(_OTHER_OVERLAP.format("with" if saved.position.overlapped else "without"))
         else:
-            start = places.record_of(**saved.carried) if saved.carried else Record()
-            is_dealt = plan.num_shards is not None and plan.rank.total == (ranks.current() or Rank()).total
-            is_own = saved.rank == list(ranks.current() or Rank())
-            if saved.carried and not (is_own or (is_dealt and set(plan.shards) <= start.places.keys())):
-                self._deferred.warn(
-                    _NOT_CARRIED.format("another rank. Load each rank's own state, or their list")
-                )
-                start = Record()
-        by_worker = start.datasets or (start.places and plan.head is None and plan.num_shards is None)
-        if by_worker and max(1, saved.workers) != max(1, plan.workers):
-            self._deferred.warn(_NOT_CARRIED.format(f"num_workers={saved.workers}. Resume with as many"))
+            start = places.record_at(position)
+        has_other_workers = max(1, saved.workers) != max(1, plan.workers)
+        by_worker = plan.head is None and plan.num_shards is None
+        if has_other_workers and (start.datasets or (start.places and by_worker)):
+            self._drop_states(start, f"num_workers={saved.workers}. Resume with as many", engine)
             start = start._replace(datasets={}, places=start.places if saved.position else {})
-        return Ledger(start, is_resumed=bool(saved.position or start.places or start.datasets))
+        if not self._has_same_draws(saved, plan.workers, plan.policy):
+            start = start._replace(draws={})
+        # Format version 2 marks so a stream that the last epoch had left early.
+        if unknown := [shard for shard, at in start.places.items() if at.snapshot and not at.snapshot.data]:
+            problem = _MAY_REPEAT.format("is from a release that did not save where")
+            refuse_inexact(problem, plan.policy.exact_resume, self._deferred.warn_once)
+            start = start._replace(
+                places={**start.places, **{n: start.places[n]._replace(snapshot=None) for n in unknown}}
+            )
+        return Ledger(start, is_resumed=bool(saved.position or start.places or start.datasets or start.draws))
+
+    @staticmethod
+    def _has_same_draws(saved: _C, workers: int, policy: Policy) -> bool:
+        """Whether the saved run's workers, with their generators, have their counterparts in this one."""
+        return (saved.workers, saved.seeding) == (workers, policy.seeding.value)
+
+    def _carried_by(self, saved: _C, engine: Engine) -> Record:
+        start, plan, rank = (
+            places.record_of(**saved.carried) if saved.carried else Record(),
+            engine.plan,
+            ranks.current() or Rank(),
+        )
+        is_dealt = (
+            plan.num_shards and plan.rank.total == rank.total and set(plan.shards) <= start.places.keys()
+        )
+        if saved.rank == list(rank) or is_dealt or not (start.places or start.datasets):
+            return start
+        self._drop_states(start, "another rank. Load each rank's own state, or their list", engine)
+        return Record(draws=start.draws)
+
+    def _drop_states(self, start: Record, origin: str, engine: Engine) -> None:
+        if any(at.before for at in start.places.values()):
+            refuse_inexact(
+                _MAY_REPEAT.format(f"is from {origin}"),
+                engine.plan.policy.exact_resume,
+                self._deferred.warn_once,
+            )
+        else:
+            self._deferred.warn(_NOT_CARRIED.format(origin))
 
     def _unfinished(self, progress: Progress) -> Pass[_P] | None:
         current = self._current
         return None if current is None or current.ended or progress.epoch_is_over else current
 
-    def _save(self, progress: Progress, make: Callable[..., _C]) -> State:
+    def _save(self, progress: Progress, policy: Policy, make: Callable[..., _C]) -> State:
         """The place after the last batch that was used. ``make`` adds this front's own fields to it."""
         if self.pending is not None:
             return dataclasses.asdict(self.pending)
@@ -198,6 +243,7 @@ class Epochs(Generic[_P, _C]):
         retake = self._current and self._current.ledger.retake
         carried = {} if current else places.stored(retake(self._carried()) if retake else self._carried())
         common = {
+            "seeding": policy.seeding.value,
             "rank": list(ranks.current() or Rank()),
             "carried": carried if any(carried.values()) else None,
         }
@@ -213,4 +259,4 @@ class Epochs(Generic[_P, _C]):
         """Have the next epoch start from ``saved``. ``conflict`` says why its batches would be others."""
         if conflict and saved.position:
             raise ValueError(f"{conflict} Resume with the saved value.")
-        self.pending = saved
+        self.pending, self.inherited_mode = saved, saved.mode

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torchdata_ext._compat import pipes_compat, torchdata_compat
-from torchdata_ext._compat.torchdata_compat import SeedGenerator
+from torchdata_ext._compat.torchdata_compat import SeedGenerator, SeedGeneratorState
 from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.consumer.runner import NOT_STARTED
@@ -17,17 +17,21 @@ from torchdata_ext._engine.ledger import Ledger, Record
 from torchdata_ext._engine.replay import CheckedReplay
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Usage
-from torchdata_ext._epochs import checkpoint, places, ranks
+from torchdata_ext._epochs import checkpoint, places, ranks, seed_chain
 from torchdata_ext._epochs.checkpoint import GraphCheckpoint, GraphPosition, State
 from torchdata_ext._epochs.epochs import Epochs, Pass, Progress
 from torchdata_ext._epochs.seed_chain import SeedChain
 from torchdata_ext._plan import graph, planner, sharding
+from torchdata_ext._plan.concurrent import runs
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.parts import Branch, CheapHead
 from torchdata_ext._plan.pipes import Junction, flow
-from torchdata_ext._plan.plan import PooledPlan
+from torchdata_ext._plan.plan import Plan
 from torchdata_ext._plan.planner import GraphPlanner
+from torchdata_ext._plan.set_epoch_updates import Sender
 from torchdata_ext._plan.signature import passes_on, signature
+from torchdata_ext._rng.seeding import Seeding
+from torchdata_ext._stages import stock_seeds
 from torchdata_ext._stages.branch_runner import BranchRunner
 from torchdata_ext._stages.epoch import Epoch
 
@@ -65,11 +69,15 @@ class GraphPass(Pass[GraphPosition]):
 class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
     """Plans one graph, and runs all its epochs on one engine. The reading service owns it."""
 
-    def __init__(self, root: Pipe, settings: Settings, seeds: SeedChain) -> None:
+    def __init__(
+        self, root: Pipe, settings: Settings, seeds: SeedChain, inherited_mode: str | None = None
+    ) -> None:
         """Plan ``root``, which is left as it is. Nothing starts before the first epoch."""
         super().__init__()
         root = graph.clone(planner.as_iterable(root))
         self._signature, self.seeds = signature(root), seeds
+        self.inherited_mode, self._awaits = inherited_mode, runs.any_awaits(root)
+        self._resolve_mode(settings)
         self._seed_counts = [max(1, len(pipes)) for pipes in graph.random_pipes(root)]
         # With no sharding point, one is added for several ranks. The order must not depend on that.
         self._undivided = not (sharding.filters(root) or any(map(graph.is_sharding_point, graph.pipes(root))))
@@ -80,14 +88,16 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         )
         inner = Junction("batches")
         caller, rest, self._divisible = planner.split_off_caller(root, inner)
-        self._caller = BranchRunner(Branch(caller))
+        self._caller_branch = Branch(caller, policy=settings.policy(for_graphs=True))
+        self._caller = BranchRunner(self._caller_branch)
         self._caller_pipes = [pipe for pipe in graph.pipes(caller) if pipe is not inner]
         self._synced = any(pipes_compat.kind(pipe) == "fullsync" for pipe in self._caller_pipes)
         self._one_to_one = all(map(passes_on, self._caller_pipes))
         self._planner = GraphPlanner(rest, planner.Request(**self._request_fields(settings)))
         plan = planner.make_plan(rest, self._planner.request)
         replicas = functools.partial(self._planner.replan, obstacle=_CANNOT_POOL)
-        self.engine = Engine(plan, settings, self._deferred, self.history, [self._caller.root], replicas)
+        self.engine = Engine(plan, settings, self._deferred, self.history, self._caller_branch, replicas)
+        self.engine.sender = Sender()
         self.engine.is_last_stage = not self._caller_pipes
         engine = weakref.proxy(self.engine)  # the engine can reach this pipe, and must not be in a cycle
         inner.port.open, inner.port.length = lambda: engine.batches(), lambda: engine.plan.length()
@@ -99,9 +109,14 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         self._ranks: ranks.Ranks | None = None
         self._caller_is_running = self._has_started = False
 
+    def _resolve_mode(self, settings: Settings) -> None:
+        if self._awaits:
+            settings.select_auto("An async def")
+        settings.inherit(self.inherited_mode)
+
     def _request_fields(self, settings: Settings) -> dict[str, Any]:
         functions = {"init_fn": settings.worker_init_fn, "reset_fn": settings.worker_reset_fn}
-        options = {"mode": settings.mode, **settings.for_plans()}
+        options = settings.for_plans(for_graphs=True)
         return {"workers": settings.num_workers if self._divisible else 0, **options, **functions}
 
     def _replan(self, **changes: Any) -> None:
@@ -110,7 +125,10 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
 
     def update(self, settings: Settings) -> None:
         """Take arguments that were changed before the first epoch."""
+        self._resolve_mode(settings)
         if not self.history and settings != self.engine.settings:
+            self._caller_branch.policy = settings.policy(for_graphs=True)
+            self._caller = BranchRunner(self._caller_branch)
             plan = self._planner.replan(**self._request_fields(settings))
             self.engine.configure(plan or self.engine.plan, settings)
 
@@ -161,22 +179,40 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         self._current, self.pending = current, None
         lengths = self._agree(position, generator)
         epoch = self._count.numbered(engine.settings.hooks, position.shared, position.local)
-        epoch = epoch._replace(reset_fn=reset_fn, offset=position.offset, unchecked=position.unchecked)
-        epoch = engine.with_hooks(epoch)
-        epoch = self._on_this_rank(epoch)
+        epoch = epoch._replace(
+            reset_fn=reset_fn, offset=position.offset, unchecked=position.unchecked, digests=position.digests
+        )
+        epoch = self._on_this_rank(engine.with_updates(epoch))
+        if position.stock_seeds is not None:
+            epoch = epoch._replace(stock_seeds=self._seed_as_stock(position.stock_seeds, generator))
         self._caller.prepare(epoch)
         self._caller_is_running = True
         # If the caller's pipes make other batches of the engine's, a resumed epoch replays through them.
         counters = engine.begin(epoch, current.ledger if self._one_to_one else Ledger()).counters
         batches = iter(self._caller.root) if self._caller_pipes else engine.batches()
         if not self._one_to_one:
-            batches = CheckedReplay(batches, current.ledger, self._deferred)
+            batches = CheckedReplay(
+                batches, current.ledger, epoch, engine.settings.exact_resume, self._deferred
+            )
         if lengths is not None and self._ranks is not None and None in lengths:
             batches = ranks.PolledSteps(batches, self._ranks, counters, warns=self._shards() is not None)
         elif lengths is not None:
             own, done = lengths[self._planner.request.rank.number], position.batches
             batches = ranks.CountedSteps(batches, own - done, min(lengths) - done, counters)
         current.batches, self._has_started = batches, True
+
+    def _seed_as_stock(self, state: SeedGeneratorState, generator: SeedGenerator) -> SeedGeneratorState:
+        """Draw from the loader's generator what stock does in the calling process. Return what workers get."""
+        plan = self.engine.plan
+        torchdata_compat.set_generator_state(generator, state)
+        if self.engine.settings.distributed and plan.rank.total > 1:
+            generator.spawn(plan.rank.number, inplace=True)
+        stock_seeds.seed_pipes(self._caller.root, generator)
+        for_workers = torchdata_compat.generator_state(generator)
+        if plan.replica is not None and not plan.workers:
+            stock_seeds.seed_pipes(plan.replica.root, generator)
+        self.seeds.state = torchdata_compat.generator_state(generator)
+        return for_workers
 
     def _begin_early(self) -> None:
         engine, (shared, local) = self.engine, self.seeds.guess(*self._seed_counts)
@@ -200,12 +236,27 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
 
     def _next_position(self, generator: SeedGenerator) -> GraphPosition:
         (number, total), saved = self.engine.plan.rank, self.pending.position if self.pending else None
+        as_stock = self.engine.plan.policy.seeding is Seeding.STOCK
         if saved is None:
-            shared, local = self.seeds.draw(generator, *self._seed_counts)
+            state = torchdata_compat.generator_state(generator) if as_stock else None
+            # Stock takes nothing from either generator here, so the seeds for ``rng()`` come from a copy.
+            shared, local = (
+                seed_chain.draw_from(state, 1, 1) if state else self.seeds.draw(generator, *self._seed_counts)
+            )
             shared = local if self._undivided else shared
-            return GraphPosition(shared=shared, local=local, ranks=total, rank=number, unchecked=False)
+            return GraphPosition(
+                shared=shared,
+                local=local,
+                ranks=total,
+                rank=number,
+                unchecked=False,
+                digests="whole",
+                stock_seeds=state,
+            )
         position = self._for_this_rank(saved, self._deferred)
-        self.seeds.resume(generator)
+        if not as_stock:
+            self.seeds.resume(generator)
+            position = dataclasses.replace(position, stock_seeds=None)
         return dataclasses.replace(position)
 
     def _for_this_rank(self, saved: GraphPosition, deferred: DeferredWarnings) -> GraphPosition:
@@ -213,7 +264,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         if saved.ranks != rank.total and self._shards() is None:
             anew = {"batches": 0, "left_out": 0, "digest": None, "streams": None, "datasets": None}
             saved = dataclasses.replace(saved, offset=self._items_used(saved), **anew)  # type: ignore[arg-type]
-        return places.for_rank(saved, rank, self._shards(), deferred)
+        return places.for_rank(saved, rank, self._shards(), self.engine.settings.exact_resume, deferred)
 
     def _items_used(self, saved: GraphPosition) -> int:
         """How many of the head's items all the ranks of a saved run have used."""
@@ -221,10 +272,10 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         if not (saved.batches or saved.offset):
             return 0
         head = plan.head_branch and plan.head_branch.root
-        if not (isinstance(plan, PooledPlan) and sharding.filters(head) in ([], [head]) and self._one_to_one):
+        if not (plan.tail and sharding.filters(head) in ([], [head]) and self._one_to_one):
             raise ValueError(
-                f"{checkpoint.other_value('world size', saved.ranks, plan.rank.total)} Only a pooled plan "
-                "with one sharding_filter() resumes with another in mid-epoch."
+                f"{checkpoint.other_value('world size', saved.ranks, plan.rank.total)} Only a graph that "
+                "ends in maps and batching after one sharding_filter() resumes with another in mid-epoch."
             )
         return saved.offset + (saved.batches + saved.left_out) * plan.tail.batch_size * saved.ranks
 
@@ -239,10 +290,13 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
             is_known = self._one_to_one and settings.on_error == "raise" and plan.num_shards is None
             length = plan.length(position.offset) if even and is_known else None
         place = self._count.epoch, position.offset, position.batches if even else 0
-        gathered = self._ranks.gather(((position.shared, position.local, self.seeds.state), place, length))
+        gathered = self._ranks.gather(
+            ((position.shared, position.local, position.stock_seeds or self.seeds.state), place, length)
+        )
         seeds, stands, lengths = zip(*gathered, strict=True)
         ranks.require_same_place(stands)
         position.shared, position.local, self.seeds.state = seeds[0]
+        position.stock_seeds = position.stock_seeds and self.seeds.state
         torchdata_compat.set_generator_state(generator, seeds[0][2])
         return lengths if even else None
 
@@ -279,33 +333,39 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
 
     def save(self, progress: Progress) -> State:
         plan, seeds = self.engine.plan, self.seeds.saved()
-        own: State = {"graph": self._signature, "mode": plan.mode, "workers": plan.workers, "seeds": seeds}
-        own["shards"] = plan.num_shards
-        return self._save(progress, functools.partial(GraphCheckpoint, **own))
+        own: State = {
+            "graph": self._signature,
+            "plan": _stored_name(plan),
+            "workers": plan.workers,
+            "seeds": seeds,
+        }
+        own |= {"mode": self.engine.settings.mode, "shards": plan.num_shards}
+        return self._save(progress, plan.policy, functools.partial(GraphCheckpoint, **own))
 
-    def load(self, states: list[State]) -> None:
-        """``states`` has one, or one for each rank."""
-        every = [checkpoint.from_fields(GraphCheckpoint, GraphPosition, state) for state in states]
+    def load(self, every: list[GraphCheckpoint]) -> None:
+        """There is one, or one for each rank."""
         for saved in every:
             checkpoint.require_same("graph", saved.graph, self._signature)
             self._require_same_shards(saved, self.engine.plan.num_shards)
+            checkpoint.require_mode(saved, self.engine.settings.passed_mode)
         saved = places.one_of(every)
         self.seeds.state = saved.seeds
         self._shard()
         if saved.position and saved.shards and (ranks.current() or not self._by_rank):
             self._for_this_rank(saved.position, DeferredWarnings())  # it raises now rather than later
-        may_change = self.engine.settings.mode == "auto" and isinstance(self.engine.plan, PooledPlan)
-        if saved.mode == "replicas" and may_change:
+        settings = self.engine.settings
+        if saved.plan == "replicas" and settings.mode in (None, "auto") and self.engine.plan.tail:
             self._replan(obstacle="the run that is resumed used replicas")
         plan, conflict = self.engine.plan, None
-        if saved.mode != plan.mode:
-            conflict = checkpoint.other_value("mode", saved.mode, plan.mode)
-        elif not (isinstance(plan, PooledPlan) or plan.num_shards) and max(1, saved.workers) != max(
-            1, plan.workers
-        ):
+        if saved.plan != _stored_name(plan):
+            conflict = checkpoint.other_value("mode", saved.plan, _stored_name(plan))
+            if settings.passed_mode:
+                raise ValueError(f"{conflict} Leave mode out, and the state selects its own.")
+        elif not (plan.tail or plan.num_shards) and max(1, saved.workers) != max(1, plan.workers):
             conflict = checkpoint.other_value("num_workers", saved.workers, plan.workers)
         workers = saved.workers if saved.carried or not conflict else plan.workers
-        self._load(dataclasses.replace(saved, mode=plan.mode, workers=workers), conflict)
+        self._load(dataclasses.replace(saved, plan=_stored_name(plan), workers=workers), conflict)
+        self.engine.watch_objects()
         if conflict:
             self._deferred.warn(f"{conflict} Later epochs will differ from those of the saved run.")
 
@@ -321,3 +381,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
                 "reads the whole graph. Pass distributed=True, unless each rank has data of its own."
             )
         return text + self.engine.describe_limits()
+
+
+def _stored_name(plan: Plan) -> str:
+    """A head's items make the same batches in a pool and in lanes."""
+    return "pooled" if plan.tail else "replicas"

@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator, Sized
+import functools
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, cast
 
 import torch
@@ -14,22 +15,27 @@ from torchdata_ext._compat.torch_compat import TorchIterator
 from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
+from torchdata_ext._engine.errors import refuse_inexact, replay_differs
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._epochs import checkpoint, places, ranks, sampler_copies, torch_samplers
 from torchdata_ext._epochs.checkpoint import LoaderCheckpoint, LoaderPosition, State
 from torchdata_ext._epochs.epochs import EpochCount, Epochs, Progress
-from torchdata_ext._epochs.loader_passes import LoaderPass, SampledPass, torchs_read_ahead
+from torchdata_ext._epochs.loader_passes import LoaderPass, SampledPass
+from torchdata_ext._epochs.loader_settings import OPTIONS, seeds_as_torch
 from torchdata_ext._epochs.sampler_draws import SamplerDraws
 from torchdata_ext._epochs.sampler_reader import SamplerReader
 from torchdata_ext._epochs.sampler_state import SamplerState
-from torchdata_ext._epochs.torch_passes import TorchInlinePass, TorchPass
+from torchdata_ext._epochs.torch_passes import InlineStreamPass, TorchPass
 from torchdata_ext._plan import torch_loader
+from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._plan.parts import Rank
 from torchdata_ext._plan.planner import Request
+from torchdata_ext._plan.set_epoch_updates import Sender
 from torchdata_ext._rng import seeding
 from torchdata_ext._rng.generators import SavedStates
 from torchdata_ext._rng.reseed_watch import ReseedWatch
+from torchdata_ext._stages.epoch import Epoch
 
 _KIND = "DataLoader"
 
@@ -40,7 +46,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
     def __init__(self) -> None:
         super().__init__()
         self.engine: Engine | None = None  # the latest
-        self._watching: Engine | None = None  # it keeps the record of the caller's ``set_epoch`` alive
+        self._sender: Sender | None = None  # it has watched the dataset since a state was loaded
         self._draws: SamplerDraws | None = None
         self._sampler: SamplerState | None = None
         self._seed: int | None = None  # the base seed, once it is drawn
@@ -51,11 +57,12 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         self._reseeds, self._was_reseeded = ReseedWatch(), False
 
     def __getstate__(self) -> State:
-        """A pickled loader keeps a checkpoint that it has not used yet, and nothing else of its epochs."""
-        return {"pending": self.pending and dataclasses.asdict(self.pending)}
+        """A pickled loader keeps a checkpoint that it has not used yet, and the mode that one has selected."""
+        return {"pending": self.pending and dataclasses.asdict(self.pending), "mode": self.inherited_mode}
 
     def __setstate__(self, state: State) -> None:
         LoaderEpochs.__init__(self)
+        self.inherited_mode = state.get("mode")
         if state["pending"] is not None:
             self.pending = checkpoint.from_fields(LoaderCheckpoint, LoaderPosition, state["pending"])
 
@@ -65,7 +72,9 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         return cast(LoaderPass, self._current).handed if self._current else 0
 
     def _sampler_draws(self, loader: DataLoader) -> SamplerDraws:
-        self._draws = self._draws or SamplerDraws(loader.generator, loader.sampler, loader.batch_sampler)
+        self._draws = self._draws or SamplerDraws(
+            (loader.generator, loader.sampler, loader.batch_sampler), loader.dataset
+        )
         return self._draws
 
     def _sampler_state(self, loader: DataLoader) -> SamplerState:
@@ -76,21 +85,32 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         """Shards in the calling process are copied for each epoch, as workers that do not persist are."""
         return super()._keeps_objects(engine) and bool(engine.plan.workers or not engine.plan.num_shards)
 
-    def new_engine(self, loader: DataLoader, settings: Settings, first_seed: bool = False) -> Engine:
+    def new_engine(
+        self, loader: DataLoader, settings: Settings, base_seed: int = 0, pipe_seed: int = 0
+    ) -> Engine:
+        rank, options = ranks.current() or Rank(), settings.for_plans(for_graphs=False)
+        request = Request(settings.num_workers, rank=rank, deals_shards=settings.distributed, **options)
+        engine = Engine(
+            torch_loader.make_plan(loader, request, base_seed, pipe_seed),
+            settings,
+            self._deferred,
+            self.history,
+        )
+        engine.sizer = self.engine.sizer if self.engine else None
+        engine.choice = self.engine.choice if self.engine else None
+        engine.sender = self._sender if self.pending else None
+        if engine.sender is None and settings.keeps_workers:
+            engine.sender = Sender()
+        return engine
+
+    def _base_seed(self, settings: Settings, first_seed: bool) -> int:
         """Each epoch's new workers get a new seed, as under torch, unless ``first_seed`` says otherwise."""
         seed, number = self._seed or 0, self._count.for_seeds
-        if number > 0 and not (settings.keeps_workers or first_seed):
-            seed = seeding.mix(seed, ~number) >> 2
-        request = Request(
-            settings.num_workers, settings.mode, rank=ranks.current() or Rank(), **settings.for_plans()
+        return (
+            seeding.mix(seed, ~number) >> 2
+            if number > 0 and not (settings.keeps_workers or first_seed)
+            else seed
         )
-        plan = torch_loader.make_plan(
-            loader, dataclasses.replace(request, deals_shards=settings.distributed), seed
-        )
-        self._watching = Engine(plan, settings, self._deferred, self.history)
-        self._watching.sizer = self.engine.sizer if self.engine else None
-        self._watching.choice = self.engine.choice if self.engine else None
-        return self._watching
 
     def start(self, loader: DataLoader, settings: Settings, last: LoaderPass | None) -> LoaderPass:
         """``last`` is the latest epoch of an iterator whose workers may go on."""
@@ -106,14 +126,19 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         self._follow_the_caller(loader, settings)
         if self._sampler_epoch_at_guess is not None and (now := _epoch_of(_with_epoch(loader))) is not None:
             self._sampler_step, self._sampler_epoch_at_guess = now - self._sampler_epoch_at_guess, None
-        if settings.mode == "torch" and last is None and saved is None:
+        as_torch = seeds_as_torch(settings)
+        if as_torch and last is None and saved is None:
             self._seed = None  # new workers draw their own
+        draws_itself = as_torch and _is_stream(loader) and not settings.num_workers
+        if draws_itself and not self._resumes_mid_epoch:
+            draws.forget_copies()
         draws.before_epoch(resumed=saved is not None)
-        seed, begin = self._seed, self._begin_as_torch if settings.mode == "torch" else self._begin
+        seed, begin = self._seed, self._begin_as_torch if as_torch else self._begin
         current = begin(loader, settings, position, last)
-        draws.after_start(not isinstance(current, TorchInlinePass) or not _is_stream(loader))
+        draws.after_start(only_the_sampler_draws=not draws_itself)
         self._reseeds.leave(_generator(loader))
-        self._current, self.pending, self._seed_at_start = current, None, seed
+        self._current, self._seed_at_start = current, seed
+        self.pending = self._sender = None
         if settings.num_shards is not None:  # another rank may have drawn it
             self._seed_at_start = self._seed
         position.sampler_epoch = _epoch_of(_with_epoch(loader))
@@ -129,14 +154,14 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         if self.pending is not None and self.pending.position is not None:
             return _for_this_rank(self.pending.position, settings, self._deferred)
         number, total = ranks.current() or Rank()
-        return LoaderPosition(ranks=total, rank=number, unchecked=False)
+        return LoaderPosition(ranks=total, rank=number, unchecked=False, digests="whole")
 
     def _follow_the_caller(self, loader: DataLoader, settings: Settings) -> None:
         """Number the epoch, after whatever the caller has loaded, set or seeded since the last one."""
         generator, saved = _generator(loader), self.pending
         set_to = _epoch_of(torch_loader.dataset_of(loader))
         # Torch's persistent workers keep their first seed, and its own iterator follows a new one by itself.
-        follows = not loader.persistent_workers and settings.mode != "torch"
+        follows = not loader.persistent_workers and not seeds_as_torch(settings)
         reseeded = self._reseeds.reseeded(generator) and follows
         self._count_epoch()
         if saved is not None:
@@ -158,26 +183,21 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             self._count.restart_seeds(max(0, set_to or 0))
             self._sampler_draws(loader).forget_copies()
 
-    def _reader(
-        self, loader: DataLoader, entries: Iterator[Any], position: LoaderPosition, *state: Any
-    ) -> SamplerReader:
-        sampler = torch_compat.index_sampler(loader)
-        return SamplerReader(sampler, entries, self._sampler_draws(loader), position, self._deferred, *state)
-
     def _begin(
         self, loader: DataLoader, settings: Settings, position: LoaderPosition, last: LoaderPass | None
     ) -> LoaderPass:
         reader, group = self._draw_seed(loader, settings, position), self._agree(settings, position)
-        self.engine = engine = last.engine if last else self.new_engine(loader, settings, position.unchecked)
+        self.engine = engine = (
+            last.engine
+            if last
+            else self.new_engine(loader, settings, self._base_seed(settings, position.unchecked))
+        )
         self._keep_stream_epochs(position, engine)
         seed = seeding.mix(self._seed or 0, self._count.for_seeds)
         if isinstance(loader.dataset, IterDataPipe) and position.ranks > 1 and group is None:
             with contextlib.closing(ranks.Ranks()) as once:  # torch shards a pipe by rank
                 seed = once.gather(seed)[0]
-        epoch = self._count.numbered(settings.hooks, [seed], [seed])._replace(unchecked=position.unchecked)
-        # A shard has the same seeds on whichever rank it runs.
-        epoch = engine.with_hooks(epoch.on_rank(0 if settings.distributed else position.rank))
-        ledger = self._ledger_for(position, engine)
+        epoch, ledger = self._epoch(engine, seed, position), self._ledger_for(position, engine)
         if reader is None:
             stream = LoaderPass(engine, position, ledger)
             stream.group = group
@@ -185,7 +205,8 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             if group is not None and settings.even_ranks:
                 stream.batches = ranks.PolledSteps(stream.batches, group, stream.start.counters, warns=True)
             return stream
-        current = SampledPass(engine, position, reader, loader, ledger)
+        current = SampledPass(engine, position, loader, ledger)
+        current.read_from(reader, torch_compat.index_sampler(loader))
         coming = 0 if settings.num_workers else 1
         if self._resumes_mid_epoch:
             current.reader.pass_over(position.batches)
@@ -198,6 +219,12 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         current.read_ahead(coming)  # not sooner, or forked workers would inherit the sampler's indices
         current.feed.wake()
         return current
+
+    def _epoch(self, engine: Engine, seed: int, position: LoaderPosition) -> Epoch:
+        epoch = self._count.numbered(engine.settings.hooks, [seed], [seed])
+        epoch = epoch._replace(unchecked=position.unchecked, digests=position.digests)
+        # A shard has the same seeds on whichever rank it runs.
+        return engine.with_updates(epoch.on_rank(0 if engine.settings.distributed else position.rank))
 
     def begin_early(self, loader: DataLoader, current: LoaderPass) -> None:
         """Start the next epoch from a guess at what the caller will do until then."""
@@ -224,8 +251,8 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
                 numbered = sampler if _epoch_of(sampler) is not None else sampler.sampler
                 numbered.set_epoch(self._sampler_epoch_at_guess + self._sampler_step)
             position, entries = LoaderPosition(ranks=1), torch_samplers.iterate(sampler)
-            reader = SamplerReader(sampler, entries, SamplerDraws(), position, self._deferred)
-            trial = SampledPass(engine, position, reader, loader)
+            trial = SampledPass(engine, position, loader)
+            trial.read_from(SamplerReader(sampler, entries, SamplerDraws(), position, lambda: None), sampler)
             trial.read_ahead(0)
             if not any(isinstance(group, Exception) for group in trial.feed.groups):
                 return trial.feed
@@ -242,17 +269,32 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
                 if samples and workers:  # torch drops this one
                     torch_samplers.iterate(torch_compat.index_sampler(loader))
                 elif samples:
-                    reader = self._read_sampler(loader, position)
+                    reader = self._read_sampler(loader, settings, position)
                 drawn = seeding.draw_seed(loader.generator)
                 # Only the first counts, since no checkpoint could tell the later ones.
                 self._seed = drawn if self._seed is None else self._seed
-            return self._read_sampler(loader, position) if samples and workers else reader
+            return self._read_sampler(loader, settings, position) if samples and workers else reader
 
-    def _read_sampler(self, loader: DataLoader, position: LoaderPosition) -> SamplerReader:
-        if not (state := self._sampler_state(loader)).applies:
-            return self._reader(loader, torch_samplers.iterate(torch_compat.index_sampler(loader)), position)
-        entries, start = state.iterate(position.sampler_state)
-        return self._reader(loader, entries, position, state, start)
+    def _read_sampler(
+        self, loader: DataLoader, settings: Settings, position: LoaderPosition
+    ) -> SamplerReader:
+        sampler, state = torch_compat.index_sampler(loader), self._sampler_state(loader)
+        problem = replay_differs("The sampler")
+        differs = functools.partial(refuse_inexact, problem, settings.exact_resume, self._deferred.warn_once)
+        entries, start = (
+            state.iterate(position.sampler_state)
+            if state.applies
+            else (torch_samplers.iterate(sampler), None)
+        )
+        return SamplerReader(
+            sampler,
+            entries,
+            self._sampler_draws(loader),
+            position,
+            differs,
+            state if state.applies else None,
+            start,
+        )
 
     def _agree(self, settings: Settings, position: LoaderPosition) -> ranks.Ranks | None:
         """Under ``distributed``, take the first rank's seed, and return the group for this epoch."""
@@ -267,57 +309,86 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
     def _begin_as_torch(
         self, loader: DataLoader, settings: Settings, position: LoaderPosition, last: LoaderPass | None
     ) -> LoaderPass:
-        draws, lost_seed = self._sampler_draws(loader), None
+        draws, sampler, readers = self._sampler_draws(loader), torch_compat.index_sampler(loader), []
+
+        def read_sampler() -> Iterator[Any]:
+            if not _is_stream(loader):
+                readers.append(self._read_sampler(loader, settings, position))
+            return iter(())
+
         with draws:
-            if isinstance(last, TorchPass):
-                torchs = last.torchs
-                torchs.reset(loader)
-            elif self.pending and self._seed is not None and settings.keeps_workers:
-                # The saved run's workers had their seed already, so this epoch must not draw one.
-                lost_seed = seeding.mix(self._seed, self._count.epoch) >> 2
-                before = SavedStates([_generator(loader)])
-                torchs = TorchIterator(loader)
-                before.restore()
-                torchs.reset(loader)
-            else:
-                torchs = TorchIterator(loader)
-        self.engine = engine = last.engine if last else self.new_engine(loader, settings)
-        base_seed = torchs.base_seed if lost_seed is None else lost_seed
-        epoch = self._count.numbered(settings.hooks, [base_seed], [torchs.shared_seed])
-        self._seed = torchs.base_seed if self._seed is None else self._seed
-        if not engine.plan.workers:
-            inline = TorchInlinePass(engine, position, torchs, epoch)
-            self.history.append(inline.counters)
-            inline.reader = self._reader(loader, _entries(loader, torchs), position)
-            if self._resumes_mid_epoch:
-                inline.replay(draws, self._deferred)
-                inline.reader.require_same_start()
-            return inline
-        ahead = last.ahead if isinstance(last, TorchPass) else torchs_read_ahead(loader)
-        current = TorchPass(engine, position, torchs, ahead, self._deferred)
-        current.begin(epoch, current.feed)
+            torchs, is_reset = self._torchs_iterator(loader, settings, last, read_sampler)
+        self.engine = engine = (
+            last.engine if last else self.new_engine(loader, settings, torchs.base_seed, torchs.pipe_seed)
+        )
+        self._keep_stream_epochs(position, engine)
+        epoch = self._epoch(engine, seeding.mix(torchs.base_seed, self._count.for_streams), position)
+        current = self._torch_pass(loader, engine, position)
+        current.torchs = torchs
         try:
-            if last is None and lost_seed is None:  # torch does this once its workers have started
+            with draws if isinstance(current, InlineStreamPass) else contextlib.nullcontext():
+                current.begin(epoch._replace(pipe_seed=torchs.pipe_seed), getattr(current, "feed", None))
+            if not is_reset:  # torch does this once its workers have started
                 with draws:
-                    torchs.reset(loader)
-            current.reader = self._reader(loader, _entries(loader, torchs), position)
-            for _ in range(ahead):
-                current.send_entry()
-            current.reader.require_same_start()
+                    torchs.reset(loader, read_sampler)
+            if isinstance(current, SampledPass):
+                current.read_from(readers.pop(), sampler)
+                current.go_to_position()
+            elif isinstance(current, InlineStreamPass) and self._resumes_mid_epoch:
+                current.replay()
         except BaseException:
             engine.close()
             raise
         return current
 
+    def _torchs_iterator(
+        self,
+        loader: DataLoader,
+        settings: Settings,
+        last: LoaderPass | None,
+        read_sampler: Callable[[], Iterator[Any]],
+    ) -> tuple[TorchIterator, bool]:
+        """Draw what torch draws before its workers start, and say whether that was all for this epoch."""
+        saved = self.pending
+        if last is not None and last.torchs is not None:
+            last.torchs.reset(loader, read_sampler)
+            return last.torchs, True
+        if saved is None or self._seed is None or not settings.keeps_workers:
+            unused = functools.partial(torch_samplers.iterate, torch_compat.index_sampler(loader))
+            torchs = TorchIterator(loader, unused if settings.num_workers else read_sampler)
+            self._seed = torchs.base_seed if self._seed is None else self._seed
+            return torchs, not settings.num_workers
+        # The saved run's workers had their seed already, so this epoch must not draw one.
+        before = SavedStates([_generator(loader)])
+        torchs = TorchIterator(loader, lambda: iter(()))
+        before.restore()
+        torchs.reset(loader, read_sampler)
+        if not self._has_same_draws(saved, settings.num_workers, settings.policy(for_graphs=False)):
+            self._seed = (
+                seeding.mix(self._seed, self._count.epoch) >> 2
+            )  # or they would repeat the first epoch's
+        torchs.base_seed = torchs.fields["_base_seed"] = self._seed
+        return torchs, True
+
+    def _torch_pass(self, loader: DataLoader, engine: Engine, position: LoaderPosition) -> LoaderPass:
+        ledger, workers = self._ledger_for(position, engine), engine.plan.workers
+        if _is_stream(loader) and workers:
+            return LoaderPass(engine, position, ledger)
+        if _is_stream(loader):
+            return InlineStreamPass(engine, position, ledger, self._sampler_draws(loader))
+        if not workers:
+            return SampledPass(engine, position, loader, ledger)
+        return TorchPass(engine, position, loader, ledger, replays=_replays_indices(self.pending))
+
     def save(self, loader: DataLoader, settings: Settings, progress: Progress) -> State:
         current = cast(LoaderPass | None, self._unfinished(progress))
         read = current.reader.count if current and current.reader else 0
-        asks_sampler = not (current or _is_stream(loader) or settings.mode == "torch")
+        asks_sampler = not (current or _is_stream(loader))
 
         def make(**common: Any) -> LoaderCheckpoint:
             return LoaderCheckpoint(
                 dataset=_signature(loader),
-                mode="torch" if settings.mode == "torch" else "auto",
+                mode=settings.mode,
                 workers=current.engine.plan.workers if current else settings.num_workers,
                 seed=self._seed_at_start if current else self._seed,
                 random=self._sampler_draws(loader).save(current is not None, read),
@@ -329,32 +400,40 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
                 **common,
             )
 
-        state = checkpoint.encode(_KIND, self._save(progress, make))
+        state = checkpoint.encode(_KIND, self._save(progress, settings.policy(for_graphs=False), make))
         self._deferred.flush()
         return state
 
-    def load(self, loader: DataLoader, settings: Settings, state: object) -> None:
-        states = checkpoint.decode_all(_KIND, state)
-        every = [checkpoint.from_fields(LoaderCheckpoint, LoaderPosition, one) for one in states]
+    def load(self, loader: DataLoader, settings_in: Callable[[str | None], Settings], state: object) -> None:
+        """``settings_in`` gives the loader's settings if it inherits that mode."""
+        every = [
+            checkpoint.from_fields(LoaderCheckpoint, LoaderPosition, one)
+            for one in checkpoint.decode_all(_KIND, state)
+        ]
+        settings = settings_in(every[0].mode)
         for saved in every:
             checkpoint.require_same("loader", saved.dataset, _signature(loader))
             self._require_same_shards(saved, settings.num_shards)
-        saved = places.one_of(every)
-        as_torch, conflict = settings.mode == "torch", None
-        least = 0 if as_torch else 1  # otherwise a stream gives the same batches on no worker as on one
-        by_workers = as_torch or (_is_stream(loader) and settings.num_shards is None)
-        if (saved.mode == "torch") != as_torch:
-            conflict = checkpoint.other_value("mode", saved.mode, settings.mode)
-        elif by_workers and max(least, saved.workers) != max(least, loader.num_workers):
+            checkpoint.require_mode(saved, settings.passed_mode)
+        saved, conflict = places.one_of(every), None
+        least = (
+            0 if seeds_as_torch(settings) else 1
+        )  # otherwise a stream gives the same on no worker as on one
+        by_workers = _replays_indices(saved) or (_is_stream(loader) and settings.num_shards is None)
+        if by_workers and max(least, saved.workers) != max(least, loader.num_workers):
             conflict = checkpoint.other_value("num_workers", saved.workers, loader.num_workers)
         if saved.position and saved.shards and (ranks.current() or not settings.distributed):
             _for_this_rank(saved.position, settings, DeferredWarnings())  # it raises now rather than later
+        is_foreign = saved.rank and saved.rank[0] != (ranks.current() or Rank()).number
+        if saved.sampler_state and saved.rank and is_foreign and _with_epoch(loader) is None:
+            refuse_inexact(
+                places.only_of_rank(saved.rank[0], "sampler"), settings.exact_resume, self._deferred.warn_once
+            )
         self._load(saved, conflict)
-        if not as_torch and not _is_stream(loader):
+        if not _is_stream(loader):
             self._sampler_state(loader).load_between_epochs(saved.sampler_state)
-            is_foreign = saved.rank and saved.rank[0] != (ranks.current() or Rank()).number
-            if saved.sampler_state and saved.rank and is_foreign and _with_epoch(loader) is None:
-                self._deferred.warn_once("rank", places.OTHER_SAMPLER.format(saved.rank[0]))
+        self._sender = Sender()
+        self._sender.watch(UserObjectScan([torch_loader.dataset_of(loader)], nearby=True).with_epochs)
         self._reseeds = ReseedWatch()
         self._reseeds.leave(_generator(loader))
         engine, self.engine = self.engine, None
@@ -369,18 +448,26 @@ def _for_this_rank(saved: LoaderPosition, settings: Settings, deferred: Deferred
         problem = checkpoint.other_value("world size", saved.ranks, rank.total)
         raise ValueError(f"{problem} Resume with the saved one, or from the end of an epoch.")
     shards = range(rank.number, settings.num_shards or 0, rank.total) if is_dealt else None
-    own = copy.deepcopy(places.for_rank(saved, rank, shards, deferred))
+    own = copy.deepcopy(places.for_rank(saved, rank, shards, settings.exact_resume, deferred))
     if saved.rank != rank.number:  # another rank's batches say nothing of ours
         own.first = own.sampler = own.sampler_state = None
         if saved.sampler_state and saved.sampler_epoch is None:  # or its order follows from that epoch
-            deferred.warn_once("rank", places.OTHER_SAMPLER.format(saved.rank))
+            refuse_inexact(
+                places.only_of_rank(saved.rank, "sampler"), settings.exact_resume, deferred.warn_once
+            )
     return own
 
 
+def _replays_indices(saved: LoaderCheckpoint | None) -> bool:
+    return saved is not None and saved.seeding is None and saved.mode == "torch"
+
+
 def _can_go_on(engine: Engine, settings: Settings) -> bool:
-    """Torch's persistent workers ignore a change of the loader's attributes. Ours start anew."""
-    both_as_torch = engine.settings.mode == settings.mode == "torch"
-    return engine.running and (engine.settings == settings or both_as_torch)
+    """Torch's persistent workers ignore a change of torch's own attributes. Any other starts new workers."""
+    if not (seeds_as_torch(settings) and seeds_as_torch(engine.settings)):
+        return engine.running and engine.settings == settings
+    names = [name for name in OPTIONS if name != "prefetch_batches" or not settings.prefetch_each]
+    return engine.running and all(getattr(settings, name) == getattr(engine.settings, name) for name in names)
 
 
 def _generator(loader: DataLoader) -> torch.Generator:
@@ -389,11 +476,6 @@ def _generator(loader: DataLoader) -> torch.Generator:
 
 def _is_stream(loader: DataLoader) -> bool:
     return isinstance(loader.dataset, IterableDataset)
-
-
-def _entries(loader: DataLoader, torchs: TorchIterator) -> Iterator[Any]:
-    sampler = torch_compat.index_sampler(loader)
-    return torch_samplers.iterate(sampler) if torch_samplers.is_large(sampler) else torchs.entries
 
 
 def _epoch_of(owner: object) -> int | None:

@@ -25,7 +25,7 @@ from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._epochs.loader_epochs import LoaderEpochs
 from torchdata_ext._epochs.loader_passes import LoaderPass
-from torchdata_ext._epochs.torch_passes import TorchInlinePass, TorchPass
+from torchdata_ext._epochs.loader_settings import seeds_as_torch
 
 
 class _Slot:
@@ -68,7 +68,7 @@ class LoaderIterator(Iterator[Any]):
         # length cannot be told without it.
         needed = isinstance(loader.dataset, IterableDataset) and not settings.keeps_workers
         self._loader = (lambda: loader) if needed else weakref.ref(loader)
-        if settings.mode == "torch":  # there, an earlier ``iter()`` goes on with the new epoch
+        if seeds_as_torch(settings):  # there, an earlier ``iter()`` goes on with the new epoch
             self._slot.current = None
         else:
             self._slot, self._handle = _Slot(), lambda: None
@@ -107,8 +107,8 @@ class LoaderIterator(Iterator[Any]):
         except Exception as error:
             current.ended = isinstance(error, StopIteration)
             self._guess_next(current)
-            # After such an error, workers under mode="torch" are in a state that torch's never have.
-            current.stop(settings.keeps_workers and (current.ended or settings.mode != "torch"))
+            # After such an error, workers under torch's seeding are in a state that torch's never have.
+            current.stop(settings.keeps_workers and (current.ended or not seeds_as_torch(settings)))
             raise
         if type(batch) is FailedBatch:
             raise batch.take()
@@ -148,9 +148,9 @@ class LoaderIterator(Iterator[Any]):
         return list(map(WorkerProcess, self._handles))
 
     def __getattr__(self, name: str) -> Any:
-        """Under ``mode="torch"``, fields such as ``_base_seed`` are those of torch's own iterator."""
+        """Under torch's seeding, fields such as ``_base_seed`` are those of torch's own iterator."""
         current = vars(self)["_latest"].current
-        if isinstance(current, (TorchPass, TorchInlinePass)) and name in current.torchs.fields:
+        if current and current.torchs and name in current.torchs.fields:
             return current.torchs.fields[name]
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 

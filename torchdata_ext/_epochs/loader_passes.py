@@ -10,10 +10,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from torchdata_ext._compat import torch_compat
+from torchdata_ext._compat.torch_compat import TorchIterator
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.consumer.engine import Engine
-from torchdata_ext._engine.errors import FailedBatch
+from torchdata_ext._engine.errors import CannotResume, FailedBatch
 from torchdata_ext._engine.ledger import NO_RECEIPT, Ledger, LeftOut
 from torchdata_ext._engine.scheduling.feeds import Fed, SamplerFeed
 from torchdata_ext._engine.settings import AutoWorkers
@@ -32,13 +33,14 @@ _LIKE_WORKERS = 2  # "auto" reads a sampler's end when this many would, on any m
 
 def torchs_read_ahead(loader: DataLoader) -> int:
     workers = _LIKE_WORKERS if isinstance(loader.num_workers, AutoWorkers) else loader.num_workers
-    return max(1, loader.prefetch_factor or 2) * workers
+    return max(1, loader.prefetch_factor or torch_loader.TORCH_PREFETCH) * workers
 
 
 class LoaderPass(Pass[LoaderPosition]):
     """An epoch of a DataLoader. As it stands it serves an ``IterableDataset``, which has no sampler."""
 
     reader: SamplerReader | None = None
+    torchs: TorchIterator | None = None  # under torch's seeding
     group: Ranks | None = None  # of the ranks that end this epoch together
 
     @property
@@ -95,12 +97,11 @@ class SampledPass(LoaderPass):
         self,
         engine: Engine,
         position: LoaderPosition,
-        reader: SamplerReader,
         loader: DataLoader,
         ledger: Ledger | None = None,
     ) -> None:
         super().__init__(engine, position, ledger)
-        self.reader, self.feed, self._collate = reader, SamplerFeed(), loader.collate_fn
+        self.feed, self._collate = SamplerFeed(), loader.collate_fn
         self._whole = torch_loader.fetches_whole_batches(loader)
         # A sampler may draw when it ends, so its end is read no further ahead than torch would read it.
         self._end_ahead = torchs_read_ahead(loader)
@@ -108,13 +109,23 @@ class SampledPass(LoaderPass):
         usual = (_READ_AHEAD_IF_RESIZED if plan.is_resized else _READ_AHEAD) * plan.workers
         usual = max(usual, 2 * plan.batches_for_all_workers + 2 if plan.concurrency else 0)
         self._ahead = max(self._end_ahead, engine.settings.fixed_prefetch() or usual)
-        if torch_samplers.ends_unnoticed(torch_compat.index_sampler(loader)):
+        if engine.settings.mode not in ("auto", "pooled"):
+            self._ahead = self._end_ahead
+        elif torch_samplers.ends_unnoticed(torch_compat.index_sampler(loader)):
             self._end_ahead = self._ahead
         self._exhausted = False
-        self._empty: set[int] = set()  # a batch of no indices needs no worker
+        self._empty: set[int] = set()  # where the loader seeds, a batch of no indices needs no worker
         self._length = float("inf")
-        with contextlib.suppress(TypeError, NotImplementedError):
-            self._length = len(torch_compat.index_sampler(loader))
+
+    def read_from(self, reader: SamplerReader, sampler: Any) -> None:
+        self.reader = reader
+        if self.engine.plan.policy.seeding.is_ours or reader.has_state:  # torch never asks, and it may draw
+            with contextlib.suppress(TypeError, NotImplementedError):
+                self._length = len(sampler)
+
+    def go_to_position(self) -> None:
+        self.reader.pass_over(self.position.batches)
+        self.reader.require_same_start()
 
     @property
     def only_peeked(self) -> bool:
@@ -163,20 +174,29 @@ class SampledPass(LoaderPass):
             if number >= taken + (self._ahead if number + 1 < self._length else self._end_ahead):
                 return
             try:
-                group = self._group(number)
+                self.feed.groups.append(self._group(number))
+            except CannotResume:
+                raise
             except Exception as error:
-                group = error
-            self._exhausted = isinstance(group, m.Exhausted)
-            if number + 1 >= self._length:  # a trainer that counts its steps never asks for the end
-                self.reader.note_all_read()
-            delivered = number in self.position.also and not self._exhausted
-            self.feed.groups.append(m.Group([], 0) if delivered else group)
+                self.feed.groups.append(m.Gap() if number in self.position.also else error)
 
     def _group(self, number: int) -> Fed:
-        entry = self.reader.read()
+        try:
+            entry = self.reader.read()
+        finally:
+            if number + 1 >= self._length:  # a trainer that counts its steps never asks for the end
+                self.reader.note_all_read()
         if entry is END:
+            self._exhausted = True
             return m.Exhausted()
+        if self._was_delivered(number):
+            return m.Gap()
         keys = [entry] if self._whole else list(entry)
-        if not keys and number not in self.position.also:
+        if not keys and self.engine.plan.policy.seeding.is_ours:
             self._empty.add(number)
+            return m.Gap()
         return m.Group(items.box_all(keys) if self.engine.plan.workers else keys, 0)
+
+    def _was_delivered(self, number: int) -> bool:
+        """Out of order, by the run that is resumed."""
+        return number in self.position.also

@@ -5,13 +5,15 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from torchdata_ext._engine.settings import Settings
+from torchdata_ext._plan import torch_loader
+from torchdata_ext._rng.seeding import Seeding
 
 OPTIONS: dict[str, Any] = {  # with their defaults
     "memory_budget": "auto",
     "prefetch_batches": "auto",
     "between_epochs": None,
     "worker_memory_limit": "auto",
-    "mode": "auto",
+    "mode": None,
     "max_restarts": 3,
     "hooks": None,
     "device": None,
@@ -21,10 +23,16 @@ OPTIONS: dict[str, Any] = {  # with their defaults
     "on_error": "raise",
     "max_errors": 100,
     "concurrency": None,
+    "exact_resume": True,
 }
 
 
-def checked(loader: DataLoader, options: dict[str, Any], prefetch_factor: int | None) -> Settings:
+def checked(
+    loader: DataLoader,
+    options: dict[str, Any],
+    prefetch_factor: int | None,
+    inherited_mode: str | None = None,
+) -> Settings:
     if options["between_epochs"] is None:
         restarts = loader.num_workers and not loader.persistent_workers
         options = {**options, "between_epochs": "restart" if restarts else "release"}
@@ -35,8 +43,18 @@ def checked(loader: DataLoader, options: dict[str, Any], prefetch_factor: int | 
         timeout=loader.timeout or None,
         **options,
     )
-    if settings.mode == "torch":
-        _refuse_what_torch_cannot_do(settings, loader.persistent_workers)
+    if (
+        settings.mode == "torch"
+        and settings.num_workers
+        and settings.keeps_workers != bool(loader.persistent_workers)
+    ):
+        raise ValueError(
+            f"between_epochs={settings.between_epochs!r} conflicts with persistent_workers="
+            f"{loader.persistent_workers!r}, which decides the batches under mode='torch'. Make them agree."
+        )
+    if settings.mode is None and torch_loader.awaits(loader):
+        settings.select_auto("An async def")
+    settings.inherit(inherited_mode)
     if settings.distributed and settings.num_shards is None:
         raise ValueError(
             "distributed=True deals a stream's shards to the ranks, so it needs num_shards. "
@@ -53,31 +71,5 @@ def checked(loader: DataLoader, options: dict[str, Any], prefetch_factor: int | 
     return settings
 
 
-def _refuse_what_torch_cannot_do(settings: Settings, persistent: bool) -> None:
-    if settings.auto_workers:
-        raise ValueError(
-            "num_workers='auto' conflicts with mode='torch', whose batches depend on the number of workers. "
-            "Give num_workers a number, or leave mode out; a stream then needs num_shards."
-        )
-    if settings.hooks:
-        raise ValueError("hooks=True conflicts with mode='torch', which calls no hooks. Give one of them.")
-    if settings.on_error != "raise":
-        raise ValueError(
-            f"on_error={settings.on_error!r} conflicts with mode='torch', which gives torch's batches and "
-            "errors. Give one of them."
-        )
-    if settings.concurrency is not None:
-        raise ValueError(
-            f"concurrency={settings.concurrency} conflicts with mode='torch', whose samples draw from the "
-            "global generators one after another. Pass mode='auto'."
-        )
-    if settings.between_epochs == "prefetch":
-        raise ValueError(
-            "between_epochs='prefetch' conflicts with mode='torch', whose workers cannot take back a "
-            "wrong guess. Give one of them."
-        )
-    if settings.num_workers and settings.keeps_workers != bool(persistent):
-        raise ValueError(
-            f"between_epochs={settings.between_epochs!r} conflicts with persistent_workers="
-            f"{persistent!r}, which decides the batches under mode='torch'. Make them agree."
-        )
+def seeds_as_torch(settings: Settings) -> bool:
+    return settings.policy(for_graphs=False).seeding is Seeding.TORCH

@@ -2,11 +2,12 @@
 
 import base64
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
-from torchdata_ext._engine.ledger import Place, Record
+from torchdata_ext._engine.errors import refuse_inexact
+from torchdata_ext._engine.ledger import Place, Record, Unfinished
 from torchdata_ext._epochs import checkpoint, ranks
 from torchdata_ext._epochs.checkpoint import Checkpoint, Position, State
 from torchdata_ext._plan.parts import Rank
@@ -20,10 +21,11 @@ _GIVE_ALL = (
 )
 
 
-OTHER_SAMPLER = (
-    "The state has the sampler of rank {} alone, so on other ranks items may be lost or repeated. "
-    + _GIVE_ALL
-)
+_OR_INEXACT = "To go on although items may be lost or repeated, pass exact_resume=False."
+
+
+def only_of_rank(rank: int, what: str) -> str:
+    return f"The state has the {what} of rank {rank} alone, and this is another. {_GIVE_ALL} {_OR_INEXACT}"
 
 
 def as_text(data: bytes) -> str:
@@ -38,36 +40,52 @@ def snapshot_of(at: int, digest: int, text: str) -> Snapshot:
     return Snapshot(at, digest, base64.b64decode(text))
 
 
+def _fields(at: Place) -> list[Any]:
+    fields = [at.results, at.digest, at.snapshot and snapshot_fields(at.snapshot), at.ended]
+    earlier = [_fields(left.place) for left in at.before]
+    return [*fields, at.origin and snapshot_fields(at.origin), earlier] if at.origin or earlier else fields
+
+
+def _place_of(
+    results: int, digest: int | None, snapshot: Any, ended: bool, origin: Any = None, earlier: Any = ()
+) -> Place:
+    place = Place(results, digest, snapshot and snapshot_of(*snapshot), ended)
+    before = tuple(Unfinished(_place_of(*fields)) for fields in earlier)
+    return place._replace(origin=origin and snapshot_of(*origin), before=before)
+
+
+def _as_texts(by_worker: Mapping[int, bytes]) -> State | None:
+    return {str(worker): as_text(data) for worker, data in by_worker.items()} or None
+
+
+def _of_texts(texts: State | None) -> dict[int, bytes]:
+    return {int(worker): base64.b64decode(text) for worker, text in (texts or {}).items()}
+
+
 def stored(record: Record, shards: range | None = None) -> State:
-    """The ``streams`` and ``datasets`` fields. Without a snapshot or ``shards``, a replay does as well."""
+    """The fields for ``record_of``. Without a snapshot or ``shards``, a replay does as well as ``streams``."""
     places = {**dict.fromkeys(shards or (), Place()), **record.places}
-    streams = {
-        str(shard): [at.results, at.digest, at.snapshot and snapshot_fields(at.snapshot), at.ended]
-        for shard, at in places.items()
-    }
-    is_needed = shards is not None or any(at.snapshot for at in places.values())
-    datasets = {str(worker): as_text(data) for worker, data in record.datasets.items()}
-    return {"streams": streams if is_needed else None, "datasets": datasets or None}
+    is_needed = shards is not None or any(at.snapshot or at.before for at in places.values())
+    streams = {str(shard): _fields(at) for shard, at in places.items()} if is_needed else None
+    return {"streams": streams, "datasets": _as_texts(record.datasets), "draws": _as_texts(record.draws)}
 
 
-def record_of(streams: State | None, datasets: State | None) -> Record:
-    places = {
-        int(shard): Place(results, digest, snapshot and snapshot_of(*snapshot), ended)
-        for shard, (results, digest, snapshot, ended) in (streams or {}).items()
-    }
-    return Record(
-        places=places, datasets={int(n): base64.b64decode(text) for n, text in (datasets or {}).items()}
-    )
+def record_of(streams: State | None, datasets: State | None, draws: State | None = None) -> Record:
+    places = {int(shard): _place_of(*fields) for shard, fields in (streams or {}).items()}
+    return Record(places=places, datasets=_of_texts(datasets), draws=_of_texts(draws))
 
 
 def record_at(position: Position) -> Record:
     total, first = position.failures or (0, ())
     failures = Failures(total, tuple(SampleFailure(*one) for one in first))
-    counts = position.batches, position.digest, position.left_out
-    return Record(*counts, *record_of(position.streams, position.datasets)[3:5], failures)
+    return record_of(position.streams, position.datasets, position.draws)._replace(
+        batches=position.batches, digest=position.digest, left_out=position.left_out, failures=failures
+    )
 
 
-def for_rank(saved: _P, rank: Rank, shards: range | None, deferred: DeferredWarnings) -> _P:
+def for_rank(
+    saved: _P, rank: Rank, shards: range | None, exact_resume: bool, deferred: DeferredWarnings
+) -> _P:
     """The position of this rank, from one that any has saved. ``shards`` are those that it is dealt."""
     if shards is not None and saved.ranks > 1 and len(saved.streams or ()) == shards.stop:
         raise ValueError(
@@ -88,13 +106,10 @@ def for_rank(saved: _P, rank: Rank, shards: range | None, deferred: DeferredWarn
             f"The state has the shards of rank {saved.rank} of {saved.ranks}, and this is rank {rank.number} "
             f"of {rank.total}. {_GIVE_ALL}"
         )
-    if saved.left_out or saved.failures:
-        deferred.warn_once(
-            "rank",
-            f"The state has the failed samples of rank {saved.rank} alone, so on other ranks items may be "
-            f"lost or repeated. {_GIVE_ALL}",
-        )
-    elif any(snapshot for _, _, snapshot, _ in (saved.streams or {}).values()) or saved.datasets:
+    # In a stream, the next sample takes a failed one's place. Among indices nothing shifts.
+    if saved.left_out or (saved.failures and saved.digest is not None):
+        refuse_inexact(only_of_rank(saved.rank, "failed samples"), exact_resume, deferred.warn_once)
+    elif any(fields[2] for fields in (saved.streams or {}).values()) or saved.datasets:
         deferred.warn_once(
             "rank", f"The state has rank {saved.rank}'s data, so the other ranks replay theirs. {_GIVE_ALL}"
         )

@@ -4,40 +4,68 @@ Its own generators are simply set. The global ones are the caller's, so a resume
 copies of them: for the unfinished epoch and, unless the caller has restored the real ones, from then on.
 
 A sampler that draws from a global generator in mid-epoch finds it wherever training has left it. Those
-states are saved too, each with the number of the entry that it was used for.
+states are saved too, each with the number of the entry that it was used for. A stream that torch's seeding
+reads in the calling process is replayed in the same way.
 """
 
 import contextlib
+import functools
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from torchdata_ext._epochs import torch_samplers
 from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._rng import generators
-from torchdata_ext._rng.generators import GLOBALS, State, get_state, set_state, state_bytes
+from torchdata_ext._rng.generators import GLOBALS, AnyGenerator, State, get_state, set_state, state_bytes
 
 SavedDraws = dict[str, Any]  # the ``random`` field of a checkpoint
 
 _NAMES = "python", "numpy", "torch"
-_MOST_LATE_STATES = 512  # of about 3 KB each. A replay that needs more differs, and is warned of
+_MOST_LATE_STATES = 512  # of about 3 KB each. A replay that needs more differs, and is refused
 
 
 class SamplerDraws:
     """A sampler's generators, which the loader's epochs own. Every use of the sampler is ``with`` this."""
 
-    def __init__(self, *owners: object) -> None:
-        self._own = {f"{n} {type(g).__name__}": g for n, g in enumerate(UserObjectScan(owners).generators)}
-        self._generators = {**dict(zip(_NAMES, GLOBALS, strict=True)), **self._own}
+    def __init__(self, owners: Sequence[object] = (), dataset: object = None) -> None:
+        """``owners`` are the loader's generator and its samplers."""
+        self._owners, self._dataset = owners, dataset
+        self._own: dict[str, AnyGenerator] = {}
+        self._generators: dict[str, AnyGenerator] = dict(zip(_NAMES, GLOBALS, strict=True))
+        self._of_dataset: set[str] = set()  # samples may draw from these too, and must find them untouched
+        if all(map(torch_samplers.draws_only_at_first, filter(_is_given, owners[1:]))):
+            found = (*owners[:1], *map(torch_samplers.generator_of, owners[1:]))
+            self._add({f"generator {n}": one for n, one in enumerate(found) if generators.is_own(one)})
+        else:
+            self._search()
         self._used = set(_NAMES)
         self._at_start: dict[str, State] = {}
         self._copies: dict[str, State] = {}
         self._copies_last_for: int | None = None  # while torch's initial seed is this; None for one epoch
-        self._late: dict[str, dict[str, str]] = {}  # by the entry's number, as in a checkpoint
+        self._late: dict[
+            str, dict[str, Callable[[], str]]
+        ] = {}  # by the entry's number; each encodes a state
         self._left_at: list[object] = []  # where a replay would find each global generator
         self._real_from: int | None = None  # the entry from which a resumed epoch needs no copies
         self.has_drawn = False  # the latest ``read`` has moved a global generator
+
+    def _add(self, named: dict[str, Any]) -> None:
+        known = set(map(id, self._own.values()))
+        for name, generator in named.items():
+            self._generators[name] = generator
+            if id(generator) not in known:
+                known.add(id(generator))
+                self._own[name] = generator
+
+    def _search(self) -> None:
+        """Find all that a sampler can reach. Checkpoints know each by its number in this order."""
+        named = {f"{n} {type(g).__name__}": g for n, g in enumerate(UserObjectScan(self._owners).generators)}
+        apart = set(map(id, UserObjectScan(self._owners, without=[self._dataset]).generators))
+        self._of_dataset = {name for name, generator in named.items() if id(generator) not in apart}
+        self._add(named)
 
     def _swap(self, *_: object) -> None:
         for name, state in self._copies.items():
@@ -64,12 +92,19 @@ class SamplerDraws:
         if not resumed:
             self._late, self._real_from = {}, None
             if self._copies_last_for != torch.initial_seed():
-                self._copies = {}
+                self._leave_globals()
         self._at_start, self._left_at = self._states(), []
 
     def forget_copies(self) -> None:
         """The caller has seeded the real generators, and means the sampler to follow them."""
         self._copies = {}
+
+    def go_on_with_real_generators(self) -> None:
+        self._leave_globals()
+        self._left_at = [None] * len(_NAMES)
+
+    def _leave_globals(self) -> None:
+        self._copies = {name: state for name, state in self._copies.items() if name in self._of_dataset}
 
     def after_start(self, only_the_sampler_draws: bool = True) -> None:
         """Call this before the caller's code runs again."""
@@ -86,12 +121,12 @@ class SamplerDraws:
         """Return ``read()``, which takes the sampler's entry of this number."""
         self.has_drawn = False
         if number == self._real_from:
-            self._copies, self._left_at = {}, [None] * len(_NAMES)
+            self.go_on_with_real_generators()
         if not (may_draw or self._copies):
             return read()
         with self:
-            for name, text in self._late.get(str(number), {}).items() if self._copies else ():
-                set_state(self._generators[name], generators.decode_state(self._generators[name], text))
+            for name, encoded in self._late.get(str(number), {}).items() if self._copies else ():
+                set_state(self._generators[name], generators.decode_state(self._generators[name], encoded()))
             before = generators.SavedStates()
             try:
                 return read()
@@ -108,9 +143,8 @@ class SamplerDraws:
             moved_by_others, self._left_at[index] = old != self._left_at[index], new
             if moved_by_others and len(self._late) < _MOST_LATE_STATES:
                 before.restore()
-                self._late.setdefault(str(number), {})[name] = generators.encode_state(
-                    get_state(self._generators[name])
-                )
+                encode = functools.partial(generators.encode_state, get_state(self._generators[name]))
+                self._late.setdefault(str(number), {})[name] = functools.cache(encode)
                 after.restore()
 
     def save(self, mid_epoch: bool, entries_read: int = 0) -> SavedDraws:
@@ -121,7 +155,13 @@ class SamplerDraws:
             "states": {name: generators.encode_state(states[name]) for name in used},
             "mark": None if apart else self._mark(used),
         }
-        return {**saved, "late": self._late, "read": entries_read} if mid_epoch and self._late else saved
+        if mid_epoch and self._late:
+            late = {
+                entry: {name: encoded() for name, encoded in states.items()}
+                for entry, states in self._late.items()
+            }
+            return {**saved, "late": late, "read": entries_read}
+        return saved
 
     def _mark(self, names: Iterable[str]) -> int:
         used = sorted(set(_NAMES).intersection(names))
@@ -130,11 +170,21 @@ class SamplerDraws:
     def load(self, saved: SavedDraws, mid_epoch: bool) -> None:
         restored, self._copies = saved["mark"] == self._mark(saved["states"]), {}
         self._copies_last_for = None if restored else torch.initial_seed()
-        self._late, self._real_from = saved.get("late", {}), saved.get("read") if restored else None
+        self._real_from = saved.get("read") if restored else None
+        self._late = {
+            entry: {name: functools.partial(str, text) for name, text in states.items()}
+            for entry, states in saved.get("late", {}).items()
+        }
+        if saved["states"].keys() - self._generators.keys():
+            self._search()
         for name in self._generators.keys() & saved["states"].keys():
             generator = self._generators[name]
             state = generators.decode_state(generator, saved["states"][name])
-            if name in self._own:
+            if name not in (*_NAMES, *self._of_dataset):
                 set_state(generator, state)
-            elif mid_epoch or not restored:
+            elif mid_epoch or not restored or name in self._of_dataset:
                 self._copies[name] = state
+
+
+def _is_given(value: object) -> bool:
+    return value is not None

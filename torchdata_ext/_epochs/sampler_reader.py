@@ -2,11 +2,10 @@
 
 import functools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchdata_ext._engine.deferred_warnings import DeferredWarnings
-from torchdata_ext._engine.replay import REPLAY_DIFFERS
+from torchdata_ext._engine.errors import CannotResume
 from torchdata_ext._epochs import torch_samplers
 from torchdata_ext._epochs.checkpoint import LoaderPosition
 from torchdata_ext._epochs.sampler_draws import SamplerDraws
@@ -27,14 +26,18 @@ class SamplerReader:
         entries: Iterator[Any],
         draws: SamplerDraws,
         saved: LoaderPosition,
-        deferred: DeferredWarnings,
+        on_difference: Callable[[], None],
         state: SamplerState | None = None,
         start: Snapshot | None = None,
     ) -> None:
         """``saved`` has what the entries must agree with, if the epoch is resumed. They follow ``start``."""
         self.count = 0  # of the entries read, exceptions included
         self.first: int | None = None  # a fingerprint of the first
-        self._next, self._draws, self._deferred = functools.partial(next, entries, END), draws, deferred
+        self._next, self._draws, self._on_difference = (
+            functools.partial(next, entries, END),
+            draws,
+            on_difference,
+        )
         self._is_known, self._digest = torch_samplers.draws_only_at_first(sampler), 0
         self._expected_first, self._expected = saved.first, saved.sampler
         self._position, self._state, self._start = saved, state, 0
@@ -50,19 +53,23 @@ class SamplerReader:
             self.count = number
             self.note_all_read()
             if self._expected is not None and number < self._expected[0]:
-                self._warn()
+                self._differs()
             return END
         if not number:
             self.first = _fingerprint(entry)
         if not self._is_known:
             self._digest = mix(self._digest, digest(entry))
             if self._expected and self._expected[0] == self.count and self._expected[1] != self._digest:
-                self._warn()
+                self._differs()
         if self._state is not None and self._draws.has_drawn and number > self._start:
             self._state.give_up()
         elif self._state is not None:
             self._state.note(self.count, self._digest, self._position.batches)
         return entry
+
+    @property
+    def has_state(self) -> bool:
+        return self._state is not None
 
     def note_all_read(self) -> None:
         if self._state is not None:
@@ -77,6 +84,8 @@ class SamplerReader:
             try:
                 if self.read() is END:
                     return
+            except CannotResume:
+                raise
             except Exception:
                 continue
 
@@ -91,14 +100,11 @@ class SamplerReader:
 
     def require_same_start(self) -> None:
         if None not in (self._expected_first, self.first) and self._expected_first != self.first:
-            raise ValueError(
-                "The sampler gives other indices than when the state was saved. Make its order depend only "
-                "on random generators and set_epoch(), or resume from the end of an epoch."
-            )
+            self._differs()
 
-    def _warn(self) -> None:
+    def _differs(self) -> None:
         self._expected = None
-        self._deferred.warn_once("replay", REPLAY_DIFFERS.format("The sampler"))
+        self._on_difference()
 
 
 def _fingerprint(entry: Any) -> int:

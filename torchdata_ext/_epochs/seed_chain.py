@@ -19,6 +19,10 @@ def _draw(generator: SeedGenerator, shared: int, local: int) -> _Seeds:
     return shared_seeds, tuple(generator.generate_seed() for _ in range(local))
 
 
+def draw_from(state: SeedGeneratorState, shared: int, local: int) -> _Seeds:
+    return _draw(torchdata_compat.generator_at(state), shared, local)
+
+
 class SeedChain:
     """The state from which a graph's next epoch draws its seeds. The reading service owns it."""
 
@@ -47,9 +51,7 @@ class SeedChain:
 
     def guess(self, shared: int, local: int) -> _Seeds:
         """What ``draw`` gives next, unless the caller seeds something."""
-        generator = torchdata_compat.seed_generator(0, 0)
-        torchdata_compat.set_generator_state(generator, self.saved())
-        return _draw(generator, shared, local)
+        return draw_from(self.saved(), shared, local)
 
     def resume(self, generator: SeedGenerator) -> None:
         """For an epoch that has drawn its seeds in an earlier run."""

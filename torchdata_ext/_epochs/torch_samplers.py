@@ -25,6 +25,15 @@ def draws_only_at_first(sampler: Any) -> bool:
     return cls in plain or cls.__name__ == "_InfiniteConstantSampler"
 
 
+def generator_of(sampler: Any) -> Any:
+    """That of one of torch's own samplers, or None."""
+    return (
+        generator_of(sampler.sampler)
+        if type(sampler) is data.BatchSampler
+        else getattr(sampler, "generator", None)
+    )
+
+
 def ends_unnoticed(sampler: Any) -> bool:
     """Whether reading the sampler to its end is known to change nothing that the caller can see."""
     if type(sampler) is data.BatchSampler:

@@ -1,18 +1,17 @@
 """How a loader was set up, so that advice names only what its user has and can change."""
 
 import dataclasses
-import itertools
 from typing import Literal
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._epochs import ranks
+from torchdata_ext._epochs.loader_settings import seeds_as_torch
 from torchdata_ext._plan import graph, torch_loader
 from torchdata_ext._plan.concurrent import runs
 from torchdata_ext._plan.parts import CheapHead
-from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
-from torchdata_ext._stages import draw_analysis
+from torchdata_ext._plan.plan import Plan
 from torchdata_ext._state.snapshots import has_state
 
 
@@ -29,7 +28,7 @@ class LoaderTraits:
     refuses_workers: bool = False  # a pipe in the graph keeps it in the calling process
     fixed_depth: int | None = None
     has_prefetch_factor: bool = False  # that argument has fixed the depth
-    cacheable: frozenset[str] = frozenset()  # the maps that provably draw nothing, nor does a stage before
+    cacheable: frozenset[str] = frozenset()  # the map that gets the same items in every epoch
     num_shards: int | None = None
     shard_ranks: int = 1  # the ranks among which those shards are dealt
     auto_workers: bool = False
@@ -50,7 +49,7 @@ def of_loader(loader: DataLoader, settings: Settings, is_ours: bool) -> LoaderTr
     return LoaderTraits(
         "DataLoader" if is_ours else "installed",
         "pipe" if isinstance(dataset, IterDataPipe) else "stream" if is_stream else "indexed",
-        "torch" if settings.mode == "torch" else "replicas" if is_stream else "pooled",
+        "torch" if seeds_as_torch(settings) else "replicas" if is_stream else "pooled",
         settings.keeps_workers,
         asks_for_restarts=settings.between_epochs == "restart" and bool(told_to_restart),
         fixed_depth=depth,
@@ -85,14 +84,12 @@ def _maps_of(root: object) -> tuple[str, ...]:
 
 
 def _overlappable(plan: Plan) -> tuple[str, ...]:
-    if isinstance(plan, PooledPlan):
+    if plan.tail is not None:
         return () if plan.tail.stateful else tuple(stage.name for stage in plan.tail.item_stages)
-    return _maps_of(plan.replica.root) if isinstance(plan, ReplicaPlan) else ()
+    return _maps_of(plan.replica.root) if plan.replica else ()
 
 
 def _cacheable(plan: Plan) -> frozenset[str]:
-    """After any other head, or after a stage that draws, a map may get new items in each epoch."""
-    if not (isinstance(plan, PooledPlan) and isinstance(plan.head, CheapHead)):
-        return frozenset()
-    stages = itertools.takewhile(lambda stage: not draw_analysis.may_draw([stage.fn]), plan.tail.item_stages)
-    return frozenset(stage.name for stage in stages if stage.name.startswith("map("))
+    """After any other head, or after any other stage, a map may get new items in each epoch."""
+    first = plan.tail.item_stages[:1] if plan.tail and isinstance(plan.head, CheapHead) else []
+    return frozenset(stage.name for stage in first if stage.name.startswith("map("))

@@ -1,13 +1,15 @@
 """The line of the user's code that makes or uses a loader."""
 
+import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import NamedTuple
 
 from torchdata_ext._compat import accelerate_compat, frames
-from torchdata_ext._plan.object_scan import in_library
 
 _NEVER_THE_MAKER = "torchdata_ext", "torchdata", "torch"
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class Origin(NamedTuple):
@@ -30,7 +32,7 @@ def find(loader: object, known: Callable[[object], Origin | None] = lambda _: No
         code = frame.f_code
         if module.partition(".")[0] in _NEVER_THE_MAKER or id(code) in methods:
             continue
-        if module == "__main__" or not in_library(module):
+        if module == "__main__" or not _is_installed(module):
             return Origin(code.co_filename, frame.f_lineno, through)
         source = accelerate_compat.loader_being_rebuilt(frame)
         if source is not None and (origin := known(source)) is not None:
@@ -38,6 +40,11 @@ def find(loader: object, known: Callable[[object], Origin | None] = lambda _: No
         if in_a_library is None:
             in_a_library, through = Origin(code.co_filename, frame.f_lineno), f"{module}:{frame.f_lineno}"
     return in_a_library or Origin("<unknown>", 0)
+
+
+def _is_installed(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module in sys.builtin_module_names or file.startswith(_INSTALLED)
 
 
 def _codes_of(cls: type) -> Iterator[int]:

@@ -162,7 +162,10 @@ def flattened(
                     yield rest.popleft()
                 continue
             if before is not None:
-                drew = bool(draws.moved_since(before) or UserObjectScan([expand], [source_pipe]).generators)
+                drew = bool(
+                    draws.moved_since(before)
+                    or UserObjectScan([expand], [source_pipe], nearby=True).generators
+                )
             again.append(item)
             yield from lazily(iter(results), 0)
         again.clear()
@@ -215,8 +218,11 @@ def _flatmap(pipe: Pipe, saved: Any, keeper: Keeper) -> Cursor:
 
 def _shuffle(pipe: Pipe, saved: Any, keeper: Keeper) -> Cursor:
     inner, frozen = saved or (None, None)
+    # As under torch, an unseeded shuffle draws its seed before the pipes that it reads do.
+    later: list[Iterator[Any]] = []
+    items, buffer, generator = pipes_compat.shuffle_pass(pipe, itertools.chain.from_iterable(later))
     source = open_pipe(pipe.datapipe, inner, keeper)
-    items, buffer, generator = pipes_compat.shuffle_pass(pipe, source.items)
+    later.append(source.items)
     if frozen is not None:
         buffer[:], state = pickle.loads(frozen)
         generators.set_state(generator, state)

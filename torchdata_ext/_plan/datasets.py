@@ -89,13 +89,16 @@ class Streamed(Resumable):
 class Divided(Streamed):
     """An ``IterableDataset`` that takes its own share, and sees the worker's real ``get_worker_info()``."""
 
+    opens_at_once = False  # as in ``Keeper``
+
     def __iter__(self) -> Iterator[Any]:
         return self.items()
 
     def items(self) -> Iterator[Any]:
         """As ``iter()``, without the checks that torch adds to every pipe, which take 2 µs for each item."""
         # Not a generator, which an item's exception would end although the dataset's iterator can go on.
-        return itertools.chain.from_iterable([self.held.dataset])
+        dataset = self.held.dataset
+        return itertools.chain.from_iterable([iter(dataset) if self.opens_at_once else dataset])
 
     def _open(self, saved: Any, keeper: Keeper) -> Cursor:
         return Source(self.held.dataset, saved, keeper).cursor()

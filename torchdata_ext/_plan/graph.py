@@ -15,7 +15,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
 
 from torchdata_ext._compat import pipes_compat, torch_compat
 from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES
-from torchdata_ext._plan import set_epoch_calls
+from torchdata_ext._plan import set_epoch_updates
 
 Pipe = Any
 _Copies = dict[int, tuple[Pipe, Pipe]]  # by id: a pipe, which keeps that id its own, and its copy
@@ -108,7 +108,7 @@ def clone(pipe: Pipe, copies: _Copies | None = None) -> Pipe:
         attributes, slots = state if isinstance(state, tuple) else (state, {})
         for key, value in {**(attributes or {}), **slots}.items():
             object.__setattr__(new, key, value)
-    set_epoch_calls.copied(pipe, new)
+    set_epoch_updates.copied(pipe, new)
     return new
 
 

@@ -2,37 +2,46 @@
 
 The search follows attributes, containers, closures and the globals that functions name. It calls no
 user code, and it leaves a container after a long run of plain data, so its time does not depend on the
-size of a dataset.
+size of a dataset. It does not read the code of Python and of the large libraries that are listed here, which
+would take seconds. They are known by name, so where a package is installed changes nothing.
 """
 
 import contextlib
+import ctypes
 import enum
 import functools
-import itertools
+import re
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
+from multiprocessing.managers import BaseProxy
+from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from torchdata_ext._plan import graph, set_epoch_calls
+from torchdata_ext._plan import graph
 from torchdata_ext._rng.generators import GENERATORS, AnyGenerator, is_own
 from torchdata_ext._transport.attributes import attributes
-from torchdata_ext._transport.codec import ATOMS
+from torchdata_ext._transport.codec import ATOMS, is_dense
 
 _DATA_RUN = 64
 _DEEPEST = 16
-_MOST_PARTS = 1024
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARIES = sys.stdlib_module_names | frozenset(
+    re.findall(
+        r"\w+",
+        """accelerate albucore albumentations av boto3 botocore cv2 fsspec h5py huggingface_hub IPython
+        kornia librosa lightning matplotlib monai nibabel numba numpy pandas PIL pyarrow pydantic pytest _pytest
+        pytorch_lightning scipy skimage sklearn timm tokenizers torch torchaudio torchcodec torchdata
+        torchdata_ext torchvision tqdm transformers typing_extensions webdataset""",
+    )
+)
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _LOADERS = ("DataLoader2", "DataLoader2Iterator", "ReadingServiceInterface")
 _READS = ("__getitem__", "__iter__")
-_PART_NAMES = ("dataset", "datasets")  # where wrappers keep what they wrap
 
 
 class NotUserData:
@@ -69,7 +78,7 @@ def _kind_of(cls: type) -> _Kind:
     }
     if kind := next((kind for base, kind in bases.items() if issubclass(cls, base)), None):
         return kind
-    if any(base.__name__ in _LOADERS for base in cls.__mro__):
+    if any(base.__name__ in _LOADERS and in_library(base.__module__) for base in cls.__mro__):
         return _Kind.OPAQUE
     if issubclass(cls, Derived) or hasattr(cls, "set_epoch") or hasattr(cls, "release"):
         return _Kind.SPECIAL
@@ -79,21 +88,19 @@ def _kind_of(cls: type) -> _Kind:
 class UserObjectScan:
     """What the search finds from ``roots``. It holds those objects for as long as its maker holds it."""
 
-    def __init__(self, roots: Iterable[object], without: Iterable[object] = ()) -> None:
+    def __init__(self, roots: Iterable[object], without: Iterable[object] = (), nearby: bool = False) -> None:
+        """With ``nearby``, code is read only in the modules that define the objects, which is far quicker."""
+        self._modules: set[str | None] | None = set() if nearby else None
         self.generators: list[AnyGenerator] = []
         self.indirect_generators: list[AnyGenerator] = []  # those behind a module or a library's class
         self.uses_opencv = False  # OpenCV has a global generator, but no object for it
         self.hooked: list[Any] = []  # they load or transform, and have a ``set_epoch`` or a ``release``
         self.with_epochs: list[Any] = []  # all that have a ``set_epoch``
-        self.parts: set[int] = set()  # the ids of the roots, and of what wrappers hold as their datasets
         self.classes: list[type] = []
         self.derived: list[Derived] = []
         self.objects: dict[int, Any] = {id(obj): obj for obj in without}  # all that were met
         self.variables: dict[tuple[int, str], Any] = {}  # the globals and closure cells that hold data
-        self.names: set[str] = set()  # every name that those functions use
         self._pending = deque((root, 0) for root in roots)
-        for root, _ in self._pending:
-            self._note_parts(root)
         # What is reached indirectly is visited last, since checkpoints number a sampler's generators.
         self._indirect: list[object] = []
         self._direct = True
@@ -107,12 +114,6 @@ class UserObjectScan:
     def let_go_of_data(self) -> None:
         """Keep only the ids of what was met, so that data which the user drops is freed."""
         self.objects, self.variables = dict.fromkeys(self.objects), {}
-
-    def _note_parts(self, value: Any) -> None:
-        self.parts.add(id(value.__self__ if type(value) is types.MethodType else value))
-        if type(value) in (list, tuple, dict):
-            elements = itertools.islice(value.values() if type(value) is dict else value, _MOST_PARTS)
-            self.parts.update(map(id, elements))
 
     def _visit(self, obj: Any, depth: int) -> bool:
         """Look at ``obj`` and what it holds; return whether any of it was more than data."""
@@ -144,10 +145,8 @@ class UserObjectScan:
         if cls is types.BuiltinFunctionType and obj.__name__.startswith("rand") and "cv2" in sys.modules:
             self.uses_opencv |= obj is vars(sys.modules["cv2"]).get(obj.__name__)
         own = attributes(obj)
-        if self._direct:
-            only_wraps = graph.is_pipe(obj) and in_library(cls.__module__)
-            for name in own if only_wraps else own.keys() & _PART_NAMES:
-                self._note_parts(own[name])
+        if self._modules is not None:
+            self._modules.add(obj.__module__ if cls is types.FunctionType else cls.__module__)
         found = callable(obj) or kind is _Kind.DATASET or issubclass(cls, (Dataset, Sampler))
         for part in self._function_parts(obj) if cls is types.FunctionType else _parts(obj, own):
             if type(part) in ATOMS:
@@ -187,7 +186,7 @@ class UserObjectScan:
         hooked = has_hook(owner, "release") or has_hook(owner, "set_epoch")
         if loads and hooked and not any(owner is other for other in self.hooked):
             self.hooked.append(owner)
-        if set_epoch_calls.has_set_epoch(obj):
+        if has_hook(obj, "set_epoch"):
             self.with_epochs.append(obj)
 
     def _function_parts(self, fn: types.FunctionType) -> Iterator[Any]:
@@ -199,10 +198,9 @@ class UserObjectScan:
         library, codes = in_library(fn.__module__), [fn.__code__]
         for code in codes:
             codes.extend(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-            self.names.update(() if library else code.co_names)
             for name in code.co_names:
                 value = fn.__globals__.get(name)
-                if not library or issubclass(type(value), GENERATORS):
+                if not (library or self._is_far(value)) or issubclass(type(value), GENERATORS):
                     yield value
                 if not library and name in fn.__globals__:
                     self._note_variable(fn.__globals__, name, value)
@@ -210,6 +208,10 @@ class UserObjectScan:
                 module = sys.modules.get(name) if value is None and not library else value
                 if issubclass(type(module), types.ModuleType):
                     self._follow(module, code.co_names, library)
+
+    def _is_far(self, value: Any) -> bool:
+        is_code = issubclass(type(value), (type, types.FunctionType))
+        return is_code and self._modules is not None and value.__module__ not in self._modules
 
     def _note_variable(self, place: object, name: str, value: object) -> None:
         if not (callable(value) or issubclass(type(value), (types.ModuleType, *GENERATORS))):
@@ -225,7 +227,7 @@ class UserObjectScan:
                 value = vars(module)[name]
                 if issubclass(type(value), types.ModuleType):
                     modules += [] if value in modules else [value]
-                elif own or issubclass(type(value), GENERATORS):
+                elif (own and not self._is_far(value)) or issubclass(type(value), GENERATORS):
                     self._indirect.append(value)
                     self._note_variable(vars(module), name, value)
 
@@ -236,12 +238,27 @@ def has_hook(obj: object, hook: str) -> bool:
     return isinstance(getattr(cls, hook, None), types.FunctionType) and not is_lock
 
 
-@functools.cache
 def in_library(module: str | None) -> bool:
-    """Whether a module is Python's, an installed package's or this package's, and not the user's own."""
-    if module in sys.builtin_module_names or (module or "").partition(".")[0] == "torchdata_ext":
-        return True
-    return (getattr(sys.modules.get(module or ""), "__file__", None) or "").startswith(_LIBRARIES)
+    package = (module or "").partition(".")[0]
+    if package == "datasets":  # many programs have a module of their own by that name
+        return "datasets.arrow_dataset" in sys.modules
+    return package in _LIBRARIES
+
+
+def named_by(obj: object, method: str) -> list[Any]:
+    """The object's attributes whose names occur in this method, or in the others of its class that it names."""
+    names = [method]
+    for name in names:
+        for function in (vars(base).get(name) for base in type(obj).__mro__):
+            if isinstance(function, types.FunctionType):
+                names += [other for other in function.__code__.co_names if other not in names]
+    return [value for name, value in attributes(obj).items() if name in names]
+
+
+def is_shared_memory(value: Any) -> bool:
+    shared: Any = SynchronizedBase, BaseProxy, ctypes.Array, ctypes.c_int.__base__
+    cls = type(value)
+    return issubclass(cls, shared) or (cls is torch.Tensor and is_dense(value) and value.is_shared())
 
 
 def _generators_in(namespace: Any) -> list[Any]:

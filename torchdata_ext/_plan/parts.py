@@ -4,11 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset
-
-from torchdata_ext._compat import pipes_compat
-from torchdata_ext._plan import graph
 from torchdata_ext._plan.graph import Pipe
+from torchdata_ext._rng.seeding import Seeding
 
 
 class Rank(NamedTuple):
@@ -32,6 +29,19 @@ class Concurrency(NamedTuple):
         return 2 * self.limit
 
 
+class Policy(NamedTuple):
+    """What the arguments allow a loader to do to the user's code. Each part of a plan carries it."""
+
+    seeding: Seeding = Seeding.ALL
+    mends: bool = True  # the faults of torch and stock that ``mode="torch"`` keeps
+    hooks: bool | None = None
+    exact_resume: bool = True
+
+    @property
+    def seeds_rng_by_batch(self) -> bool:
+        return self.seeding is Seeding.TORCH and not self.mends
+
+
 @dataclasses.dataclass
 class WorkerSetup:
     """What each worker of a DataLoader's plan does when it starts: ``get_worker_info()`` and ``init_fn``."""
@@ -41,6 +51,7 @@ class WorkerSetup:
     base_seed: int
     init_fn: Callable[[int], Any] | None
     in_caller: bool = False  # it is that of a shard in the calling process, which must stay as it is
+    pipe_seed: int = 0  # under torch's seeding: that of a pipe's shuffles in the first epoch
 
 
 @dataclasses.dataclass
@@ -61,6 +72,10 @@ class Branch:
     max_errors: int | None = None
     replayed_because: str | None = None  # why a state of the user's would be of no use
     concurrency: Concurrency | None = None  # for its maps
+    policy: Policy = dataclasses.field(default_factory=Policy)
+    followed: list[tuple[int, Any]] = dataclasses.field(default_factory=list)  # for ``set_epoch_updates``
+    looks_ahead: bool = True  # a worker makes its next result before it is asked for it
+    is_borrowed: bool = False  # its pipes are the caller's own, and run in the calling process
 
     @property
     def is_shard(self) -> bool:
@@ -91,26 +106,3 @@ class HeadProcess(NamedTuple):
 
     def roots(self) -> list[Any]:
         return self.branch.roots()
-
-
-@dataclasses.dataclass
-class TorchFetcher:
-    """The arguments that torch gives its workers. A plan under ``mode="torch"`` owns it."""
-
-    dataset: Any
-    batches: bool  # the sampler gives lists of indices
-    collate_fn: Callable[[Any], Any]
-    drop_last: bool
-    init_fn: Callable[[int], Any] | None
-    persistent: bool  # the workers' generators run on into the next epoch
-
-    @property
-    def is_stream(self) -> bool:
-        return isinstance(self.dataset, IterableDataset)
-
-    def roots(self) -> list[Any]:
-        return [self.dataset, self.collate_fn, self.init_fn]
-
-    def flow(self) -> list[str]:
-        name = type(pipes_compat.unwrap_pipe(self.dataset)).__name__
-        return [name + "[index]" * (not self.is_stream), f"collate({graph.function_name(self.collate_fn)})"]

@@ -7,12 +7,23 @@ from typing import Any
 from torch.utils.data import IterDataPipe, MapDataPipe
 
 from torchdata_ext._compat import pipes_compat
-from torchdata_ext._plan import graph, indices, pipes, resumable, rewrite, sharding, tail
+from torchdata_ext._plan import graph, indices, multiplexers, pipes, resumable, rewrite, sharding, tail
 from torchdata_ext._plan.concurrent import choice
 from torchdata_ext._plan.datasets import Divided
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Rank, SamplerHead
-from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
+from torchdata_ext._plan.parts import Branch, CheapHead, HeadProcess, Policy, Rank, SamplerHead
+from torchdata_ext._plan.plan import LanePlan, Plan, PooledPlan
+from torchdata_ext._rng.seeding import Seeding
+from torchdata_ext._state.snapshots import has_state
+
+STOCK_PREFETCH = 10  # batches that torchdata's own service holds in each worker, and in the calling process
+
+_OWN_COLLATION = "your own code collates or maps each batch"
+_WHY_LANES = {
+    None: "no argument declares that the samples are independent",
+    "torch": "mode='torch' asks for the very batches of the loader that this one replaces",
+    "replicas": "mode='replicas' asks for it",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +31,7 @@ class Request:
     """What a plan depends on besides the graph. The service makes one from its arguments."""
 
     workers: int
-    mode: str
+    mode: str | None
     init_fn: Callable[..., Pipe] | None = None
     reset_fn: Callable[..., Pipe] | None = None
     obstacle: str | None = None  # a reason not to pool that showed only at run time
@@ -33,6 +44,14 @@ class Request:
     auto_workers: bool = False  # then ``workers`` is the most that there can be
     concurrency: int | None = None
     budget_bytes: int = 0  # for the samples that a stream has in flight under it
+
+    policy: Policy = dataclasses.field(default_factory=Policy)
+    mode_because: str | None = None  # what has selected the mode, if it was not passed
+
+    @property
+    def is_declared(self) -> bool:
+        """Whether the user has said that a sample depends only on its index and its random draws."""
+        return self.mode in ("auto", "pooled")
 
     @property
     def resets(self) -> bool:
@@ -82,10 +101,15 @@ def split_off_caller(root: Pipe, junction: pipes.Junction) -> tuple[Pipe, Pipe, 
 def make_plan(original: Pipe, request: Request) -> Plan:
     """Plan a copy of ``original``."""
     resumable.refuse_loaded_states(original)
-    root = sharding.free_streams(graph.clone(original), trusted=request.init_fn is not None)
+    root, as_stock = graph.clone(original), not request.policy.seeding.is_ours
+    if not as_stock:
+        root = sharding.free_streams(root, trusted=request.init_fn is not None)
+        multiplexers.take_over(root, seeded_too=request.policy.seeding is Seeding.GLOBALS)
     if request.num_shards is None:
         root = sharding.by_rank(root, request.rank)
-    if not (request.init_fn or request.resets):  # those functions may look for the user's own pipes
+    if not (
+        request.init_fn or request.resets or as_stock
+    ):  # those functions may look for the user's own pipes
         root = rewrite.simplify(root)
     rank = request.rank if request.rank.total > 1 else sharding.found_rank(root)
     points = [pipe for pipe in graph.pipes(root) if graph.is_sharding_point(pipe)]
@@ -97,13 +121,11 @@ def make_plan(original: Pipe, request: Request) -> Plan:
     plan: Plan
     if obstacle is None:
         ending.rank = rank if sharding.filters(head) else None
-        ending.on_error = request.on_error
         ending.spare_items = indices.all_items(head) if request.on_error == "replace" else None
-        if request.mode == "auto":
-            ending.split_only_if_safe()
-            later = graph.pipes(root, stop=lambda pipe: pipe is head)
-            ending.keep_state_of([p._looked_up() for p in later if isinstance(p, pipes.Lookup)])
-        plan = _pooled(head, ending, bool(points), request.workers)
+        later = graph.pipes(root, stop=lambda pipe: pipe is head)
+        datasets = [pipe._looked_up() for pipe in later if isinstance(pipe, pipes.Lookup)]
+        stages = "every stage after the sharding point" if points else "the graph's ending"
+        plan = with_tail(_head(head, ending), ending, datasets, f"{stages} is stateless", request)
     elif request.mode == "pooled":
         raise ValueError(
             f"mode='pooled' cannot run this graph, because {obstacle}. Pooling needs an ending of maps, "
@@ -113,23 +135,59 @@ def make_plan(original: Pipe, request: Request) -> Plan:
         plan = in_shards(Branch(root, None, request.init_fn, request.reset_fn, request.resets), request)
     else:
         plan = _replicas(root, obstacle, request)
-    choice.add_to(plan, request.concurrency, request.budget_bytes)
-    plan.rank = rank
-    survive_failures(plan, request)
+    plan.rank, plan.renews_workers = rank, True
     plan.caches = any(pipes_compat.kind(pipe) == "cache" for pipe in graph.pipes(original))
-    return allow_resizing(plan, request)
+    if not request.is_declared:
+        plan.most_ahead = STOCK_PREFETCH * (plan.workers + 1)
+    return completed(plan, request)
 
 
-def allow_resizing(plan: Plan, request: Request) -> Plan:
+def with_tail(
+    head: SamplerHead | CheapHead | HeadProcess,
+    ending: tail.Tail,
+    datasets: list[Any],
+    why_pooled: str,
+    request: Request,
+) -> Plan:
+    """A pool where the user's declaration covers all that ``ending`` does, and lanes otherwise."""
+    ending.on_error, mode = request.on_error, request.mode
+    ending.stateful = [] if mode == "pooled" else list(filter(has_state, datasets))
+    if not request.is_declared:
+        reason = _WHY_LANES[mode]
+    elif ending.stateful:
+        reason = f"{type(ending.stateful[0]).__name__} has a state_dict()"
+    elif mode == "auto" and ending.collates_itself and not request.auto_workers:
+        reason = _OWN_COLLATION
+    else:
+        ending.is_pooled = True
+        ending.whole_because = _OWN_COLLATION if mode == "auto" and ending.collates_itself else None
+        return PooledPlan(reason=why_pooled, workers=request.workers, head=head, job=ending)
+    name = "replicas" if mode == "replicas" else "lanes"
+    return LanePlan(reason=reason, workers=request.workers, head=head, job=ending, mode=name)
+
+
+def completed(plan: Plan, request: Request) -> Plan:
+    """Add to a plan of either front what the other arguments ask for."""
+    for part in plan.parts:
+        part.policy = request.policy
+    if not request.policy.seeding.is_ours:
+        plan.mode = "torch"
+    plan.mode_because = request.mode_because
+    choice.add_to(plan, request.concurrency, request.budget_bytes)
+    _survive_failures(plan, request)
+    _allow_resizing(plan, request)
+    return plan
+
+
+def _allow_resizing(plan: Plan, request: Request) -> None:
     """Under ``num_workers="auto"``, let the count change, unless the batches would change with it."""
     if not request.auto_workers or not plan.workers:
-        return plan
-    if isinstance(plan, ReplicaPlan) and plan.num_shards is not None:
+        return
+    if plan.replica is not None and plan.num_shards is not None:
         plan.is_resized = plan.replica.may_share_a_process = True
     elif plan.interchangeable:
         plan.is_resized = True
     elif plan.workers > 1:
-        whole_because = plan.tail.whole_because if isinstance(plan, PooledPlan) else None
         fix = "Give num_shards, which makes them the same for any number, or give num_workers a number."
         if isinstance(plan.head, SamplerHead):
             fix = (
@@ -138,9 +196,8 @@ def allow_resizing(plan: Plan, request: Request) -> Plan:
             )
         raise ValueError(
             "num_workers='auto' cannot be used: the batches depend on the number of workers, because "
-            f"{whole_because or plan.reason}. {fix}"
+            f"{plan.reason}. {fix}"
         )
-    return plan
 
 
 def _refuse_double_sharding(points: list[Pipe]) -> None:
@@ -158,8 +215,8 @@ def _refuse_double_sharding(points: list[Pipe]) -> None:
 def _obstacle(head: Pipe, ending: tail.Tail, points: list[Pipe], request: Request) -> str | None:
     if request.num_shards is not None:
         return "num_shards asks for copies of the graph"
-    if request.mode == "replicas":
-        return "mode='replicas' asks for it"
+    if request.mode in ("replicas", "torch"):
+        return _WHY_LANES[request.mode]
     if request.chained:
         return "an earlier reading service changes the graph at each epoch"
     if request.obstacle is not None:
@@ -176,29 +233,29 @@ def _obstacle(head: Pipe, ending: tail.Tail, points: list[Pipe], request: Reques
     return None
 
 
-def _pooled(head: Pipe, ending: tail.Tail, sharded: bool, workers: int) -> PooledPlan:
+def _head(head: Pipe, ending: tail.Tail) -> CheapHead | HeadProcess:
     branch, cheap = Branch(head), rewrite.is_cheap(head)
     for pipe in graph.pipes(head):
         if cheap and isinstance(pipe, pipes.Elements):
             pipe.copies = False  # nothing looks at an item before it has been copied for the tail
-    reason = ("every stage after the sharding point" if sharded else "the graph's ending") + " is stateless"
-    once = CheapHead(branch) if cheap else HeadProcess(branch, ending.batch_size, ending.drop_last)
-    return PooledPlan(reason=reason, workers=workers, head=once, tail=ending)
+    return CheapHead(branch) if cheap else HeadProcess(branch, ending.batch_size, ending.drop_last)
 
 
-def _replicas(root: Pipe, reason: str, request: Request) -> ReplicaPlan:
+def _replicas(root: Pipe, reason: str, request: Request) -> LanePlan:
     head, dispatched = None, _dispatched_part(root) if request.workers else None
     if dispatched is not None:
         head = HeadProcess(Branch(dispatched, reset_fn=request.reset_fn, keeps_pipes=request.resets))
         head.branch.replayed_because = "its items are dispatched to replicas"
         root = graph.replace(root, dispatched, pipes.Junction("dispatched items"))
-    warnings, alone = _duplication(root) if request.workers > 1 else ([], False)
+    warnings, alone = _duplication(root) if request.workers > 1 and request.policy.mends else ([], False)
     workers = 1 if alone else request.workers
     replica = Branch(root, max(1, workers), request.init_fn, request.reset_fn, request.resets, request.rank)
-    return ReplicaPlan(reason=reason, workers=workers, head=head, replica=replica, warnings=warnings)
+    return LanePlan(
+        reason=reason, workers=workers, head=head, job=replica, mode="replicas", warnings=warnings
+    )
 
 
-def in_shards(replica: Branch, request: Request) -> ReplicaPlan:
+def in_shards(replica: Branch, request: Request) -> LanePlan:
     """``num_shards`` copies of a branch, of which each rank gets every nth."""
     count, (rank, ranks) = request.num_shards or 1, request.rank
     if count % ranks:
@@ -223,11 +280,11 @@ def in_shards(replica: Branch, request: Request) -> ReplicaPlan:
         min(request.workers, count // ranks),
         f"num_shards={count} asks for copies of the stream",
     )
-    return ReplicaPlan(reason=reason, workers=workers, replica=replica, warnings=warnings)
+    return LanePlan(reason=reason, workers=workers, job=replica, mode="replicas", warnings=warnings)
 
 
-def survive_failures(plan: Plan, request: Request) -> None:
-    branch = plan.replica if isinstance(plan, ReplicaPlan) else plan.head_branch
+def _survive_failures(plan: Plan, request: Request) -> None:
+    branch = plan.replica or plan.head_branch
     if request.on_error == "raise":
         return
     if branch is not None and not isinstance(plan.head, CheapHead):

@@ -197,3 +197,10 @@ def track_inputs(root: Pipe) -> list[Tracked]:
             if isinstance(source, IterDataPipe) and not isinstance(source, Tracked):
                 graph.replace_input(pipe, source, Tracked(source))
     return [pipe for pipe in graph.pipes(root) if isinstance(pipe, Tracked)]
+
+
+def untrack_inputs(root: Pipe) -> None:
+    for pipe in graph.pipes(root):
+        for source in graph.inputs(pipe):
+            if isinstance(source, Tracked):
+                graph.replace_input(pipe, source, source.source)

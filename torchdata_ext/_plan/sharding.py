@@ -86,14 +86,11 @@ def droppable(root: Pipe) -> list[Pipe]:
 def maps_of_samples(root: Pipe, fixed: Container[int]) -> list[Pipe]:
     """The maps, flatmaps and look-ups that come before any batch, except those with these ids."""
 
-    def makes_batches(pipe: Pipe) -> bool:
-        return "batch" in graph.name(pipe).partition("(")[0].lower() and pipes_compat.kind(pipe) != "unbatch"
-
     maps = (
         p for p in graph.pipes(root) if isinstance(p, PerItem) or pipes_compat.kind(p) in ("map", "flatmap")
     )
     found = (p for p in maps if id(p) not in fixed and not getattr(type(p), "_makes_no_samples", False))
-    return [pipe for pipe in found if not any(map(makes_batches, graph.pipes(pipe)[1:]))]
+    return [pipe for pipe in found if not any(map(pipes_compat.makes_batches, graph.pipes(pipe)[1:]))]
 
 
 def by_rank(root: Pipe, rank: Rank) -> Pipe:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataChunk
 
 from torchdata_ext._compat import pipes_compat, torch_compat
-from torchdata_ext._plan import graph, splitting
+from torchdata_ext._plan import graph
 from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.parts import Concurrency, WorkerSetup
+from torchdata_ext._plan.parts import Concurrency, Policy, WorkerSetup
 from torchdata_ext._plan.pipes import GETITEMS_CHUNK, PerItem
-from torchdata_ext._state.snapshots import has_state
+from torchdata_ext._transport.items import unbox
 
 _WIDEST_BATCH = 1 << 28
 _OVERSIZE = 1 << 62  # the positions of batches that are longer than the stride start here
@@ -37,7 +37,7 @@ class StageError(Exception):
 
 @dataclasses.dataclass
 class Tail:
-    """The stages of a pooled plan that any worker can run. The plan owns it, and each worker has a copy."""
+    """The stages that turn the items of a head into batches. The plan owns it, and each worker has a copy."""
 
     item_stages: list[Stage]
     batcher: str | None = None  # the batch pipe's name; without one each item is delivered alone
@@ -48,15 +48,16 @@ class Tail:
     batch_stages: list[Stage] = dataclasses.field(default_factory=list)
     rank: tuple[int, int] | None = None  # (index, count) at the sharding point, if there is one
     sizes_vary: bool = False  # then batch_size is only typical
-    in_turn: bool = False  # batch n is made whole, by worker n modulo their count
+    is_pooled: bool = False  # any worker may load any of its samples
     setup: WorkerSetup | None = None
-    splits_anything: bool = True  # if not, workers share a batch only if its samples are plain data
     whole_because: str | None = None  # why one worker makes each batch, although the plan is pooled
     takes_batches: bool = False  # each item is a list of indices, for a dataset's ``__getitems__``
     on_error: str = "raise"
     spare_items: Any = None  # the sequence that replacements come from; without one, from the same batch
     stateful: list[Any] = dataclasses.field(default_factory=list)  # map-style datasets with the protocol
     concurrency: Concurrency | None = None
+    policy: Policy = dataclasses.field(default_factory=Policy)
+    followed: list[tuple[int, Any]] = dataclasses.field(default_factory=list)  # for ``set_epoch_updates``
 
     @property
     def stride(self) -> int:
@@ -107,19 +108,10 @@ class Tail:
         """All of the user's that this runs."""
         return [*self.loading(), *self.collating(), self.setup]
 
-    def split_only_if_safe(self) -> None:
-        """Let several workers load one batch only where the user's code cannot tell."""
-        self.splits_anything = self.batcher is None or (self.only_joins and not self.stacks)
-        if self.batcher is None or self.only_joins:
-            return
-        if shared := splitting.shared_state(self.loading(), self.collating()):
-            self.in_turn, self.whole_because = True, f"collating it can reach {shared}, and so can loading"
-
-    def keep_state_of(self, datasets: list[Any]) -> None:
-        """Each worker's copy of such a dataset must get the same items in every run."""
-        self.stateful = list(filter(has_state, datasets))
-        if self.stateful and not self.in_turn:
-            self.in_turn, self.whole_because = True, f"{type(self.stateful[0]).__name__} has a state_dict()"
+    @property
+    def collates_itself(self) -> bool:
+        """Whether the user's code sees a batch's samples together."""
+        return self.batcher is not None and not self.only_joins
 
 
 def collates(stage: str) -> bool:
@@ -167,6 +159,18 @@ def apply_stages(stages: list[Stage], value: Any, noun: str, subject: Any) -> An
         except (Exception, SystemExit) as error:
             raise stage_error(stage.name, noun, subject) from error
     return value
+
+
+def describe_position(tail: Tail, position: int, items: Sequence[Any] | None) -> str:
+    """Words for the sample at a position. ``items`` are those of its batch, if they are known."""
+    index, row = tail.locate(position)
+    regular = not tail.sizes_vary and position == index * tail.stride + row
+    where = f"position {position} of the epoch" if regular else f"row {row} of batch {index}"
+    if not items:
+        return f"loading {where}"
+    more = f" or one of the {tail.grain - 1} after it" if tail.grain > 1 else ""
+    more += ", with others in flight" if tail.concurrency else ""
+    return f"loading item {describe_item(unbox(items[row]))} ({where}){more}"
 
 
 def stage_error(stage: str, noun: str, subject: Any) -> StageError:

@@ -12,29 +12,34 @@ from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from torchdata_ext._compat import pipes_compat, torch_compat
-from torchdata_ext._plan import graph, pipes, resumable, sharding
-from torchdata_ext._plan.concurrent import choice
+from torchdata_ext._plan import graph, multiplexers, pipes, planner, resumable, sharding
+from torchdata_ext._plan.concurrent import coroutines, runs
 from torchdata_ext._plan.datasets import Divided, loads_many
-from torchdata_ext._plan.parts import Branch, Rank, SamplerHead, TorchFetcher, WorkerSetup
+from torchdata_ext._plan.parts import Branch, Rank, SamplerHead, WorkerSetup
 from torchdata_ext._plan.pipes import PerItem
-from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan, TorchPlan
-from torchdata_ext._plan.planner import Request, allow_resizing, in_shards, survive_failures
+from torchdata_ext._plan.plan import LanePlan, Plan
+from torchdata_ext._plan.planner import Request
 from torchdata_ext._plan.tail import Stage, Tail
 
+TORCH_PREFETCH = 2  # batches for each worker, if no ``prefetch_factor`` is given
 _TYPICAL_BATCH = 32
 
 
-class _Collate(PerItem):
+class Collate(PerItem):
     """The pipe that ends the replica of an ``IterableDataset``: it batches and collates as torch does."""
 
     _makes_no_samples = True
+    in_rows: Callable[[list[Any]], Any] | None = None  # a worker's quicker way to stack, which may give None
 
     def __init__(self, source: IterDataPipe, size: int | None, drop_last: bool, stage: Stage) -> None:
         super().__init__(source)
         self.size, self.drop_last, self.stage = size, drop_last, stage
 
     def _function(self) -> Callable[[Any], Any]:
-        return self.stage.apply
+        return self.stage.apply if self.in_rows is None else self._stacked
+
+    def _stacked(self, samples: list[Any]) -> Any:
+        return (self.in_rows and self.in_rows(samples)) or self.stage.apply(samples)
 
     def __iter__(self) -> Iterator[Any]:
         return self._over(self.source.items() if type(self.source) is Divided else iter(self.source), deque())
@@ -74,27 +79,43 @@ def fetches_whole_batches(loader: DataLoader) -> bool:
     return not torch_compat.makes_batches(loader) or loads_many(dataset_of(loader), through_concat=False)
 
 
-def require_mode(loader: DataLoader, mode: str) -> None:
+def require_mode(loader: DataLoader, mode: str | None) -> None:
     if mode == "pooled" and isinstance(dataset_of(loader), IterableDataset):
         raise ValueError(
             "mode='pooled' cannot run an IterableDataset, which has no indices. Use mode='auto'."
         )
 
 
-def make_plan(loader: DataLoader, request: Request, base_seed: int) -> Plan:
+def awaits(loader: DataLoader) -> bool:
+    """Whether the dataset's look-up, or a map of its pipes, is an ``async def``."""
+    dataset = dataset_of(loader)
+    if isinstance(dataset, IterableDataset):
+        return isinstance(dataset, IterDataPipe) and runs.any_awaits(dataset)
+    return coroutines.has_async(dataset, torch_compat.makes_batches(loader) and fetches_whole_batches(loader))
+
+
+def make_plan(loader: DataLoader, request: Request, base_seed: int, pipe_seed: int = 0) -> Plan:
+    """The seeds are those of the workers' first epoch."""
     require_mode(loader, request.mode)
-    if request.mode != "torch" and graph.is_pipe(loader.dataset):
-        resumable.refuse_loaded_states(loader.dataset)
-    plan = (
-        _torch_plan(loader, request.rank)
-        if request.mode == "torch"
-        else _own_plan(loader, request, base_seed)
-    )
-    choice.add_to(plan, request.concurrency, request.budget_bytes)
-    plan.in_order = isinstance(loader.dataset, IterableDataset) or getattr(loader, "in_order", True)
+    dataset, workers, as_torch = dataset_of(loader), loader.num_workers, not request.policy.seeding.is_ours
+    if graph.is_pipe(dataset) and not as_torch:
+        resumable.refuse_loaded_states(dataset)
+    # Torch runs the caller's own pipes, and in a worker they are a copy anyway.
+    if isinstance(dataset, IterDataPipe) and not (as_torch and (workers or request.on_error == "raise")):
+        dataset = graph.clone(dataset)
+    collate_fn, init_fn = _not_holding(loader, loader.collate_fn), _not_holding(loader, loader.worker_init_fn)
+    if as_torch:
+        init_fn = torch_compat.with_pipe_sharding(dataset, init_fn, request.rank.total, request.rank.number)
+    copies = request.num_shards or workers
+    setup = WorkerSetup(dataset, copies, base_seed, init_fn, not workers, pipe_seed) if copies else None
+    collate = Stage(f"collate({graph.function_name(collate_fn)})", torch_compat.without_dev_shm(collate_fn))
+    make = _of_stream if isinstance(dataset, IterableDataset) else _of_indexed
+    plan = make(loader, dataset, collate, setup, request)
     plan.survives_errors = True
-    survive_failures(plan, request)
-    return allow_resizing(plan, request)
+    if workers and not (request.is_declared or request.num_shards):
+        plan.loads_on_by = loader.prefetch_factor or TORCH_PREFETCH
+        plan.most_ahead = plan.loads_on_by * workers
+    return planner.completed(plan, request)
 
 
 def _head(loader: DataLoader) -> SamplerHead:
@@ -102,50 +123,43 @@ def _head(loader: DataLoader) -> SamplerHead:
     return SamplerHead(type(loader.batch_sampler if given_in_batches else loader.sampler).__name__)
 
 
-def _torch_plan(loader: DataLoader, rank: Rank) -> TorchPlan:
-    dataset, batches = loader.dataset, torch_compat.makes_batches(loader)
-    collate_fn, init_fn = _not_holding(loader, loader.collate_fn), _not_holding(loader, loader.worker_init_fn)
-    init_fn = torch_compat.with_pipe_sharding(dataset, init_fn, rank.total, rank.number)
-    fetcher = TorchFetcher(dataset, batches, collate_fn, loader.drop_last, init_fn, loader.persistent_workers)
-    reason, head = "mode='torch' asks for torch's own batches", None if fetcher.is_stream else _head(loader)
-    return TorchPlan(reason=reason, workers=loader.num_workers, head=head, fetcher=fetcher)
-
-
-def _own_plan(loader: DataLoader, request: Request, base_seed: int) -> Plan:
-    mode, rank, deals = request.mode, request.rank, request.num_shards and request.deals_shards
-    dataset, workers, fn = dataset_of(loader), loader.num_workers, loader.collate_fn
-    dataset = graph.clone(dataset) if isinstance(dataset, IterDataPipe) else dataset
-    copies = request.num_shards or workers
-    setup = WorkerSetup(dataset, copies, base_seed, loader.worker_init_fn, not workers) if copies else None
-    collate = Stage(f"collate({graph.function_name(fn)})", torch_compat.without_dev_shm(fn))
-    if not isinstance(dataset, IterableDataset):
-        if request.num_shards is not None:
-            raise ValueError(
-                f"num_shards is for streams, and {type(dataset).__name__} is a map-style dataset, whose "
-                "batches do not depend on the number of workers anyway. Leave num_shards out."
-            )
-        tail = dataclasses.replace(_tail(loader, dataset, collate), setup=setup, in_turn=mode == "replicas")
-        tail.on_error = request.on_error
-        tail.spare_items = _all_indices(loader) if request.on_error == "replace" else None
-        reason = "mode='replicas' asks for it" if tail.in_turn else "any worker can load any index"
-        if mode == "auto" and workers:
-            tail.split_only_if_safe()
-        if mode != "pooled":
-            tail.keep_state_of([dataset])
-        return PooledPlan(reason=reason, workers=workers, head=_head(loader), tail=tail)
-    if not isinstance(dataset, IterDataPipe):
-        dataset, rank = Divided(dataset), Rank()
-    elif any(map(graph.is_sharding_point, graph.pipes(dataset))) and not deals:
-        dataset = sharding.by_rank(dataset, rank)
-    else:
-        rank = Rank()
-    root = _Collate(sharding.free_streams_as_torch(dataset), loader.batch_size, loader.drop_last, collate)
-    replica = Branch(root, max(1, workers), rank=rank, setup=setup, survives_errors=True)
+def _of_indexed(
+    loader: DataLoader, dataset: Any, collate: Stage, setup: WorkerSetup | None, request: Request
+) -> Plan:
     if request.num_shards is not None:
-        plan = in_shards(replica, request if deals else dataclasses.replace(request, rank=Rank()))
+        raise ValueError(
+            f"num_shards is for streams, and {type(dataset).__name__} is a map-style dataset, whose "
+            "batches do not depend on the number of workers anyway. Leave num_shards out."
+        )
+    tail = dataclasses.replace(_tail(loader, dataset, collate), setup=setup)
+    tail.spare_items = _all_indices(loader) if request.on_error == "replace" else None
+    plan = planner.with_tail(_head(loader), tail, [dataset], "any worker can load any index", request)
+    plan.in_order = getattr(loader, "in_order", True)
+    return plan
+
+
+def _of_stream(
+    loader: DataLoader, dataset: Any, collate: Stage, setup: WorkerSetup | None, request: Request
+) -> Plan:
+    workers, rank, deals = loader.num_workers, Rank(), request.num_shards and request.deals_shards
+    is_borrowed = not workers and dataset is dataset_of(loader) and isinstance(dataset, IterDataPipe)
+    if not isinstance(dataset, IterDataPipe):
+        dataset = Divided(dataset)
+        dataset.opens_at_once = not (workers or request.policy.seeding.is_ours)
+    elif request.policy.seeding.is_ours:
+        if any(map(graph.is_sharding_point, graph.pipes(dataset))) and not deals:
+            dataset, rank = sharding.by_rank(dataset, request.rank), request.rank
+        multiplexers.take_over(dataset, seeded_too=False)
+        dataset = sharding.free_streams_as_torch(dataset)
+    root = Collate(dataset, loader.batch_size, loader.drop_last, collate)
+    replica = Branch(root, max(1, workers), rank=rank, setup=setup, survives_errors=True)
+    replica.looks_ahead, replica.is_borrowed = request.is_declared or bool(request.num_shards), is_borrowed
+    if request.num_shards is not None:
+        plan = planner.in_shards(replica, request if deals else dataclasses.replace(request, rank=Rank()))
         plan.rank = request.rank if deals else rank
         return plan
-    return ReplicaPlan(reason="each worker iterates the dataset", workers=workers, replica=replica, rank=rank)
+    reason = "each worker iterates the dataset"
+    return LanePlan(reason=reason, workers=workers, job=replica, rank=rank, mode="replicas")
 
 
 def _all_indices(loader: DataLoader) -> Any:

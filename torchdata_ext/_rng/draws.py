@@ -3,6 +3,7 @@
 Numbers 0 to 2 are the global generators, 3 is that of ``rng()``, and the user's own follow.
 """
 
+import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -58,3 +59,23 @@ def _restore_rng(state: Any) -> None:
         if isinstance(before, np.random.Generator):  # a stream may hold it
             generators.seed_rng(before)
         generators.set_state(generators.rng(), state)
+
+
+class WorkerDraws:
+    """Follows the global generators of a worker that is seeded only once. Its lane owns it."""
+
+    def __init__(self) -> None:
+        self._when_seeded = self._latest = generators.SavedStates().marks()
+
+    def news(self) -> bytes | None:
+        """For ``load``: the states of those that have ever drawn. None if none has since the last call."""
+        now = generators.SavedStates().marks()
+        if now == self._latest:
+            return None
+        self._latest = now
+        return pickle.dumps(states(n for n, mark in enumerate(now) if mark != self._when_seeded[n]), 4)
+
+
+def load(data: bytes | None) -> None:
+    if data:
+        restore(pickle.loads(data))

@@ -14,7 +14,7 @@ import torch
 
 from torchdata_ext._compat import random_compat, torch_compat
 from torchdata_ext._rng import twister
-from torchdata_ext._rng.seeding import mix, mix_all
+from torchdata_ext._rng.seeding import distinct_in_32_bits, mix, mix_all
 
 AnyGenerator: TypeAlias = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 State = Any  # of one generator, in the form that its own class uses
@@ -84,12 +84,12 @@ def seed_rng_of_context(seed: int) -> None:
     _of_context.set([seed])
 
 
-def seed_globals(seed: int) -> None:
+def seed_globals(seed: int, for_torch: int | None = None) -> None:
     # NumPy and torch run the same algorithm on 32 bits, so each gets its own half of the seed.
     random.seed(seed)
     twister.seed_legacy(GLOBALS[1], seed)
     for generator in _torchs:
-        generator.manual_seed(seed & _INT64)
+        generator.manual_seed((seed if for_torch is None else for_torch) & _INT64)
     _running[0] = seed
 
 
@@ -104,6 +104,12 @@ def seed_devices_too() -> None:
     torch_compat.when_a_device_starts(follow)
 
 
+def came_from_entropy(generator: random.Random) -> bool:
+    """Whether it was made without a seed, and has not drawn since."""
+    *words, position = get_state(generator)[1]
+    return position == len(words) and twister.has_long_key(words)
+
+
 def seed_globals_as_torch(base_seed: int, worker: int) -> None:
     """Seed them as torch does in a worker that starts."""
     random.seed(base_seed + worker)
@@ -111,12 +117,26 @@ def seed_globals_as_torch(base_seed: int, worker: int) -> None:
     np.random.seed(torch_compat.numpy_seed(base_seed, worker))
 
 
-def seeded_in_turn(twisters: twister.Twisters, stream: int, positions: range) -> Iterator[int]:
-    """Seed the global generators for each position as the iterator reaches it, and give its seed."""
+def seeded_in_turn(
+    twisters: twister.Twisters, stream: int, positions: range, distinct: bool
+) -> Iterator[int]:
+    """Seed the global generators for each position as the iterator reaches it, and give its seed.
+
+    With ``distinct``, no two positions share the part of a seed that torch uses.
+    """
     seeds = mix_all(stream, np.arange(positions.start, positions.stop, positions.step, dtype=np.uint64))
-    for seed in twisters.in_turn(seeds):
+    for position, seed in zip(positions, twisters.in_turn(seeds), strict=False):
         for generator in _torchs:
-            generator.manual_seed(seed & _INT64)
+            generator.manual_seed(
+                (distinct_in_32_bits(seed, stream, position) if distinct else seed) & _INT64
+            )
+        _running[0] = seed
+        yield seed
+
+
+def rng_seeded_in_turn(seeds: range) -> Iterator[int]:
+    """The same for ``rng()`` alone. NumPy hashes a seed, so these may be neighbours."""
+    for seed in seeds:
         _running[0] = seed
         yield seed
 
@@ -229,5 +249,17 @@ class PrivateRandomState:
     def _swap(self, *_: object) -> None:
         other, self._other = self._other, SavedStates(self._owned)
         other.restore()
+
+    __enter__ = __exit__ = _swap
+
+
+class PrivateRng:
+    """The same for ``rng()`` alone, so that its owner's code draws from the caller's global generators."""
+
+    def __init__(self) -> None:
+        self._other: RngSource = None
+
+    def _swap(self, *_: object) -> None:
+        self._other = seed_rng(self._other)
 
     __enter__ = __exit__ = _swap

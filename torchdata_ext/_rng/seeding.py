@@ -1,14 +1,29 @@
 """How one seed is turned into many. ``generators`` puts them to use."""
 
+import enum
+
 import numpy as np
 import torch
 
-_MASK = (1 << 64) - 1
+_MASK, _LOW = (1 << 64) - 1, (1 << 32) - 1
 _GAMMA, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
 _ROUNDS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
 
 # Streams that one epoch's seed is split into.
 SAMPLES, BATCHES, SHARED, LOCAL, PIPES = range(5)
+
+
+class Seeding(enum.Enum):
+    """Who seeds what. Checkpoints store the value."""
+
+    TORCH = "torch"  # each worker once, as torch's DataLoader does
+    STOCK = "stock"  # each worker in each epoch, as torchdata's own service does
+    GLOBALS = "globals"  # the global generators, for each sample or for each epoch of a stream
+    ALL = "all"  # those that the user's code owns too
+
+    @property
+    def is_ours(self) -> bool:
+        return self in (Seeding.GLOBALS, Seeding.ALL)
 
 
 def mix(seed: int, value: int) -> int:
@@ -17,6 +32,13 @@ def mix(seed: int, value: int) -> int:
     x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _MASK
     x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _MASK
     return x ^ x >> 31
+
+
+def distinct_in_32_bits(seed: int, stream: int, position: int) -> int:
+    """The seed with a low half that no other of 2**32 positions gets. Torch draws from that half alone."""
+    low = (stream + position) * 0x9E3779B1 & _LOW  # each step can be undone
+    low = (low ^ low >> 15 ^ stream >> 32 & _LOW) * 0x85EBCA6B & _LOW
+    return seed & ~_LOW | low ^ low >> 13
 
 
 def following(seed: int) -> int:

@@ -105,3 +105,19 @@ def seed_legacy(generator: Any, seed: int) -> None:
         generator.seed(seed >> 32)
     else:
         generator.set_state({**type(bits)(seed).state, "has_gauss": 0, "gauss": 0.0})
+
+
+def has_long_key(words: list[int]) -> bool:
+    """Whether Python has made this fresh state of a key as long as the state, as it does without a seed.
+
+    The reference ``init_by_array`` mixes the key into a fixed state in two passes, and repeats a short key.
+    Undoing both passes gives the key's words, each plus its place in the key.
+    """
+
+    def spread(earlier: np.ndarray, factor: int) -> np.ndarray:
+        return (earlier ^ earlier >> 30) * np.uint32(factor)
+
+    final, fixed = np.array(words, np.uint32), np.random.RandomState(19650218).get_state()[1]  # type: ignore[index]
+    between = (final[3:] + np.arange(3, _WORDS, dtype=np.uint32)) ^ spread(final[2:-1], 1566083941)
+    key = between[1:] - (fixed[4:] ^ spread(between[:-1], 1664525))
+    return len(set(key.tolist())) > _WORDS - _BLOCK

@@ -10,7 +10,6 @@ from torch.utils.data import ConcatDataset, Subset
 from torchdata_ext._plan.datasets import Held, is_plain, plain_kind
 from torchdata_ext._plan.object_scan import Derived
 from torchdata_ext._plan.pipes import copied
-from torchdata_ext._stages.draw_analysis import DrawsNothing
 
 _SPAN_BITS = 11
 _LISTS = (list, tuple)  # they hand out the records that they store, and a map may change those in place
@@ -103,7 +102,7 @@ def _in_order(rows: list[int], loaded: list[Any]) -> list[Any]:
     return [found[row] for row in range(len(rows))]
 
 
-class Indexed(Held, Derived, DrawsNothing):
+class Indexed(Held, Derived):
     """A map-style dataset and the quickest way to index it. A ``from_dataset`` pipe owns it."""
 
     def __init__(self, dataset: Any) -> None:
@@ -112,9 +111,6 @@ class Indexed(Held, Derived, DrawsNothing):
         self._shift = max(0, self.length.bit_length() - _SPAN_BITS)
         # For a ConcatDataset, by an index's leading bits: the start and end of the first part there, and it.
         self._spans: list[tuple[int, int, Any]] = []
-
-    def _reads(self) -> list[object]:
-        return [self.dataset]
 
     def refresh(self, after_hooks: bool) -> None:
         # The length is read only after a hook has run, since torch never asks a worker's dataset for it.

@@ -1,5 +1,6 @@
-"""Everything random that a sample or a batch of a pooled plan can reach, seeded from its position."""
+"""Everything random that a sample or a batch of a tail can reach, seeded from its position."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torchdata_ext._plan.tail import Tail
 from torchdata_ext._rng import generators, seeding
 from torchdata_ext._rng.generators import AnyGenerator
 from torchdata_ext._rng.owned import OwnedGenerators
+from torchdata_ext._rng.seeding import Seeding
 from torchdata_ext._rng.twister import Twisters
 from torchdata_ext._stages import lookups
 from torchdata_ext._stages.epoch import Epoch
@@ -42,16 +44,23 @@ class SampleRandomness:
     The draws of a generator that the user's code owns follow from the sample's seed and from its place among
     the others, never from its first state, which may have come from the system's entropy. Those in equal
     states share a place, so that an image and its mask still get the same augmentation.
+
+    The policy may leave the user's generators alone, and under torch's seeding the global ones too.
     """
 
     def __init__(self, tail: Tail, in_caller: bool) -> None:
-        self._tail, self._twisters = tail, Twisters()
+        self._tail, self._twisters = tail, functools.cache(Twisters)
+        self.seeds_globals, self._distinct = (
+            tail.policy.seeding.is_ours,
+            tail.policy.seeding is Seeding.GLOBALS,
+        )
         # In the calling process: how to put back each group that was seeded since the last ``restore``.
         self._undo: dict[OwnedGenerators, Callable[[], None]] | None = {} if in_caller else None
         self._rank, self._ranks = tail.rank or (0, 1)
         self._sample_stream = self._batch_stream = self._first = 0
 
     def find_generators(self, scan: UserObjectScan) -> None:
+        scan = scan if self._tail.policy.seeding is Seeding.ALL else UserObjectScan(())
         places: dict[int, int] = {}
         salts = (places.setdefault(generators.state_digest(g), len(places)) for g in scan.generators)
         self._by_id = {id(g): (g, salt) for g, salt in zip(scan.generators, salts, strict=True)}
@@ -94,7 +103,13 @@ class SampleRandomness:
         """Seed the global generators for each of these samples as it is reached, and give its seed."""
         first = self._first + position * self._ranks
         positions = range(first, first + count * self._ranks, self._ranks)
-        return generators.seeded_in_turn(self._twisters, self._sample_stream, positions)
+        if not self.seeds_globals:
+            return self._rng_in_turn(position, count)
+        return generators.seeded_in_turn(self._twisters(), self._sample_stream, positions, self._distinct)
+
+    def _rng_in_turn(self, position: int, count: int) -> Iterator[int]:
+        seeds = range(first := self._sample_stream + position, first + count)
+        return iter(seeds) if self._tail.policy.seeds_rng_by_batch else generators.rng_seeded_in_turn(seeds)
 
     def seed_at(self, position: int) -> int:
         """The seed of the sample at this position."""
@@ -131,7 +146,11 @@ class SampleRandomness:
 
     def _seed_globals(self, stream: int, position: int) -> int:
         seed = seeding.mix(stream, self._first + position * self._ranks)
-        generators.seed_globals(seed)
+        if self.seeds_globals:
+            for_torch = seeding.distinct_in_32_bits(seed, stream, self._first + position * self._ranks)
+            generators.seed_globals(seed, for_torch if self._distinct else None)
+        elif not self._tail.policy.seeds_rng_by_batch:
+            generators.seed_rng(seed)
         return seed
 
     def _seed(self, owned: OwnedGenerators, seed: int) -> None:
@@ -147,4 +166,4 @@ class SampleRandomness:
             self._undo.popitem()[1]()
 
     def release(self) -> None:
-        self._twisters = Twisters()
+        self._twisters.cache_clear()

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext._plan import graph, set_epoch_analysis, set_epoch_calls
+from torchdata_ext._plan import graph
+from torchdata_ext._plan.object_scan import is_shared_memory
 from torchdata_ext._plan.parts import Branch
 from torchdata_ext._rng.generators import GLOBALS
 from torchdata_ext._system import shm
@@ -40,7 +41,6 @@ class _Template(pickle.Pickler):
         self.large: dict[
             int, tuple[int, np.ndarray, bool]
         ] = {}  # by the original's id: its offset in the file
-        self.watched: dict[int, tuple[object, int, int]] = {}
         self.closures: dict[int, types.FunctionType] = {}  # each copy gets its own variables for these
         self._arrays, self._end = arrays, 0
 
@@ -58,8 +58,6 @@ class _Template(pickle.Pickler):
             shm.write(self._arrays, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, self._end)
             self.large[id(obj)] = self._end, array, cls is torch.Tensor
             self._end += shm.whole_pages(array.nbytes)
-        if (watched := set_epoch_calls.describe(obj)) is not None:
-            self.watched[id(obj)] = watched
         return (id(obj),) if id(obj) in self.large else None
 
     def dump_cells(self) -> None:
@@ -81,7 +79,7 @@ class _Template(pickle.Pickler):
             return True
         if cls is np.ndarray:
             return not obj.flags.writeable
-        return set_epoch_analysis.is_shared(obj) or (
+        return is_shared_memory(obj) or (
             cls.__module__.startswith(_SHARED_MODULES) and not graph.is_pipe(obj)
         )
 
@@ -137,7 +135,6 @@ def copies(branch: Branch, count: int) -> list[Branch]:
         template = _Template(stream := io.BytesIO(), arrays)
         try:
             template.dump(branch)
-            template.dump(list(template.watched.values()))
             template.dump_cells()
         except Exception as error:
             raise TypeError(
@@ -148,7 +145,5 @@ def copies(branch: Branch, count: int) -> list[Branch]:
         for _ in range(count):
             copy = _Copy(stream.getvalue(), template, arrays)
             found.append(copy.load())
-            for watched in copy.load():
-                set_epoch_calls.adopt(*watched)
             copy.load_cells()
         return found

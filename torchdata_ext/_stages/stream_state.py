@@ -1,17 +1,17 @@
 """Takes the state of a branch that runs as it stands, and brings a new copy of it to that state."""
 
+import contextlib
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torchdata_ext._compat import datasets_compat
-from torchdata_ext._plan import cursors, graph, resumable, set_epoch_analysis, set_epoch_calls
+from torchdata_ext._plan import cursors, graph, resumable
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.object_scan import UserObjectScan
-from torchdata_ext._plan.set_epoch_calls import HookOrders
+from torchdata_ext._plan.parts import Branch
 from torchdata_ext._rng import draws
 from torchdata_ext._rng.generators import AnyGenerator
-from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._rng.seeding import Seeding
 from torchdata_ext._stages.user_state import CounterWatch
 from torchdata_ext._state import snapshots, sources
 from torchdata_ext._state.snapshots import NotYet, Pacer, Snapshot, Unsavable, has_state
@@ -20,24 +20,18 @@ from torchdata_ext._state.sources import Cursor, Keeper
 Warn = Callable[[str, str], None]  # a topic and a text
 
 _MOST_UNASKED_BYTES = 8 << 20  # of a pipe's buffers, where none of the user's objects has the protocol
-_EXACT_RESULTS = 1000  # up to here, a replay is better than a state that loses rows
-
+_PATIENCE = 1000  # results, after which a state that can never be taken yet is given up
 REPLAYED = (
     "The stream's state is not saved, because {}. So a resumed run or a new worker reads its items again, "
     "which takes long late in an epoch."
 )
 _LOSES_BUFFER = (
-    "The state of a Hugging Face stream leaves out the rows in its shuffle buffer, so those are lost for "
-    "this epoch. To lose none, shuffle with from_dataset(stream).bounded_shuffle(...) instead."
+    "The state of a Hugging Face stream leaves out the rows in its shuffle buffer, so with exact_resume=False "
+    "those are lost for this epoch. To lose none, shuffle with from_dataset(stream).bounded_shuffle(...)."
 )
 _FORGETS = (
-    "{} keeps count of what it has seen, but is no part of the stream's state, so it starts afresh. Move "
-    "that count into a dataset or pipe that has state_dict() and load_state_dict()."
-)
-_STARTS_AFRESH = (
-    "The last epoch was left before the stream's end, and this copy of the stream has given no state since, "
-    "so it starts afresh. If it would have gone on where it stood, its items are repeated. Read the stream "
-    "with one iterator throughout, or save after every worker or shard has given a batch."
+    "{} keeps count of what it has seen, but is no part of the stream's state, so with exact_resume=False it "
+    "starts afresh. Move that count into a dataset or pipe that has state_dict() and load_state_dict()."
 )
 
 
@@ -46,7 +40,6 @@ class Start(NamedTuple):
 
     snapshot: Snapshot
     is_in_place: bool = False  # it is of the last epoch's end, and the objects are still in that state
-    repeats_start: bool = False  # see ``Keeper``
 
 
 class _State(NamedTuple):
@@ -57,55 +50,42 @@ class _State(NamedTuple):
     spent: list[int]
     datasets: list[bytes | None]
     draws: dict[int, Any]
-    remarks: list[str]  # warnings for whoever restores it
+    remarks: list[str]  # what it is known to lack
     is_doubtful: bool
 
 
-def load_between_passes(objects: Sequence[Any], orders: HookOrders, load: Callable[[], None]) -> None:
-    """A state from the last epoch must not undo the ``set_epoch`` that was called for this one."""
-    records = ((obj, set_epoch_calls.find(obj)) for obj in objects if set_epoch_calls.has_set_epoch(obj))
-    told = [
-        obj
-        for obj, r in records
-        if orders.policy or (r and r.history.token in orders.callers | orders.counted)
-    ]
-    before = list(map(set_epoch_analysis.stored_epoch, told))
-    load()
-    with set_epoch_calls.by_the_loader():
-        for obj, epoch in zip(told, before, strict=True):
-            if epoch is not None and set_epoch_analysis.stored_epoch(obj) != epoch:
-                obj.set_epoch(epoch)
-
-
-def may_go_on(root: Pipe) -> bool:
-    """Whether a pass after an unfinished one may depend on that. One of Hugging Face's never does."""
-    objects = filter(has_state, resumable.keeper_for(root, 0).objects)
-    return any(not any(obj is hub for hub in datasets_compat.streams_in(obj)) for obj in objects)
-
-
-def hugging_face_streams(root: Pipe) -> list[Any]:
-    return [hub for obj in resumable.keeper_for(root, 0).objects for hub in datasets_compat.streams_in(obj)]
+def is_lossy(snapshot: Snapshot | None) -> bool:
+    """Whether it is known to lack something, so that only a replay is exact."""
+    return bool(snapshot and snapshot.data and _State(*pickle.loads(snapshot.data)).remarks)
 
 
 class StreamState:
     """The snapshots of one branch. Its ``BranchRunner`` owns it."""
 
-    def __init__(self, warn: Warn, copies: int, in_caller: bool) -> None:
-        """In the calling process a state can be taken when it is wanted, so it is rarely taken before."""
-        self._warn, self._copies, self._pacer = warn, copies, Pacer(cheap_is_free=not in_caller)
-        self._keeper = Keeper(0)
+    def __init__(self, warn: Warn, branch: Branch, in_caller: bool) -> None:
+        # In the calling process a state can be taken when it is wanted, so it is rarely taken before. But
+        # on the caller's own generators, batches since the last one could not be made again.
+        on_demand = in_caller and branch.policy.seeding.is_ours
+        self._warn, self._copies, self._pacer = warn, branch.copies or 1, Pacer(cheap_is_free=not on_demand)
+        self.opens_at_once = in_caller and branch.policy.seeding is Seeding.TORCH
+        self.drawn_since: tuple[object, ...] | None = None  # marks, if the generators run on between epochs
+        self._branch, self._keeper = branch, Keeper(0)
         self._save: Callable[[], Any] | None = None  # None while no state is taken
         self._tracked: list[resumable.Tracked] = []
         self._datasets: list[Any] = []  # the map-style ones that have the protocol
         self._late: Snapshot | None = None
-        self.is_doubtful = False  # the snapshot that was restored must be checked by a replay
+        self._unread: dict[int, bytes] | None = None  # the objects' states before a doubtful one was loaded
 
     def begin(self, root: Pipe, owned: Sequence[AnyGenerator], replayed_because: str | None) -> bool:
         """Say whether this epoch's state is taken. Call this once all is seeded."""
         self.end()
         pipes, earlier = graph.pipes(root), self._keeper
         self._keeper = keeper = resumable.keeper_for(root, _MOST_UNASKED_BYTES // self._copies)
-        keeper.finished, keeper.spent = earlier.finished, earlier.spent
+        keeper.finished, keeper.spent, keeper.opens_at_once = (
+            earlier.finished,
+            earlier.spent,
+            self.opens_at_once,
+        )
         self._datasets = [
             ds for p in pipes if graph.has_method(p, "_looked_up") and has_state(ds := p._looked_up())
         ]
@@ -123,9 +103,15 @@ class StreamState:
         parts = [
             v for p in pipes if not cursors.is_users(p) for v in vars(p).values() if not graph.is_pipe(v)
         ]
-        theirs = {id(g) for g in UserObjectScan(saved_apart, [*self._tracked]).generators}
+        theirs = {
+            id(g)
+            for g in UserObjectScan(
+                saved_apart, [*self._tracked], self._branch.policy.seeding is not Seeding.ALL
+            ).generators
+        }
         self._owned = keeper.generators = [generator for generator in owned if id(generator) not in theirs]
-        self._counters, self._at_start = CounterWatch(parts, [*saved_apart, *pipes]), draws.marks()
+        self._counters = CounterWatch(parts, [*saved_apart, *pipes])
+        self._at_start = self.drawn_since or draws.marks()
         return True
 
     def _give_up(self, reason: str) -> None:
@@ -134,26 +120,41 @@ class StreamState:
             self._warn("state", REPLAYED.format(reason))
 
     def open(
-        self, open_at: Callable[[Any, Keeper], Cursor], start: Start | None, orders: HookOrders
+        self, open_at: Callable[[Any, Keeper], Cursor], start: Start | None, after_load: Callable[[], object]
     ) -> Iterator[Any]:
-        """The items after ``start``."""
-        keeper, self.is_doubtful = self._keeper, False
-        keeper.repeats_start = bool(start and start.repeats_start)
+        """The items after ``start``. ``after_load`` is called if that is from the last epoch."""
+        keeper, self._unread = self._keeper, None
         state = _State(*pickle.loads(start.snapshot.data)) if start and start.snapshot.data else None
         if start and state and start.is_in_place:
             keeper.finished.update(state.finished)
             keeper.spent.update(state.spent)
-        elif state:
-            load_between_passes([*keeper.objects, *self._datasets], orders, lambda: self._load(state))
+        elif start and state:
+            if state.is_doubtful:
+                self._keep_unread_states()
+            self._load(state)
+            if not start.snapshot.at:
+                after_load()
             draws.restore(state.draws, self._owned)
-            self.is_doubtful = state.is_doubtful
-            for remark in state.remarks:
-                self._warn(remark, remark)
-        elif start and not start.is_in_place:
-            self._warn("afresh", _STARTS_AFRESH)
+            for remark in () if self._branch.policy.exact_resume else state.remarks:
+                self._warn("replay", remark)
         cursor = open_at(state and state.place, keeper)
         self._save = cursor.save
         return cursor.items
+
+    def _keep_unread_states(self) -> None:
+        with contextlib.suppress(Unsavable):
+            states = map(snapshots.frozen_state_of, self._keeper.objects)
+            self._unread = {number: state for number, state in enumerate(states) if state}
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether the snapshot that was loaded may lack the stream's order, and can be taken back."""
+        return self._unread is not None
+
+    def take_back(self) -> None:
+        unread, self._unread = self._unread or {}, None
+        for number, state in unread.items():
+            snapshots.load(self._keeper.objects[number], state)
 
     def _load(self, state: _State) -> None:
         self._keeper.restore(state.finished)
@@ -164,8 +165,6 @@ class StreamState:
         assert self._save is not None
         findings, remarks = self._keeper.findings, []
         if not ended and sources.LOSES_BUFFER in findings:
-            if at <= _EXACT_RESULTS:
-                raise NotYet
             remarks.append(_LOSES_BUFFER)
         findings.discard(sources.DOUBTFUL)
         saved = None if ended else self._save()
@@ -185,7 +184,7 @@ class StreamState:
         try:
             data = self._data(at) if now else self._pacer.take(lambda: self._data(at))
         except NotYet as error:
-            if str(error) and at == _EXACT_RESULTS:
+            if str(error) and at == _PATIENCE:
                 self._give_up(str(error))
             data = None
         except Unsavable as error:
@@ -226,6 +225,8 @@ class StreamState:
         self._save = self._late = None
         for pipe in self._tracked:
             pipe._track = None
+        if self._tracked and self._branch.is_borrowed:
+            resumable.untrack_inputs(self._branch.root)
 
 
 class DatasetStates:
@@ -234,13 +235,9 @@ class DatasetStates:
     def __init__(self, datasets: Sequence[Any]) -> None:
         self._datasets, self._pacer, self._can_save = datasets, Pacer(cheap_is_free=False), bool(datasets)
 
-    def load(self, data: bytes | None, epoch: Epoch) -> None:
-        def load() -> None:
-            for dataset, frozen in zip(self._datasets, pickle.loads(data or b""), strict=False):
-                snapshots.load(dataset, frozen)
-
-        if data:
-            load_between_passes(self._datasets, epoch.hooks, load)
+    def load(self, data: bytes) -> None:
+        for dataset, frozen in zip(self._datasets, pickle.loads(data), strict=False):
+            snapshots.load(dataset, frozen)
 
     def _data(self) -> bytes:
         return pickle.dumps(list(map(snapshots.frozen_state_of, self._datasets)), 4)

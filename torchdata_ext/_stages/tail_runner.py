@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
+from torch.utils.data import default_collate
+
 from torchdata_ext._compat import torch_compat
-from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._plan.tail import Stage, StageError, Tail, apply_stages, collates, stage_error
-from torchdata_ext._rng import generators, seeding
-from torchdata_ext._stages import draw_analysis, tables, worker_setup
+from torchdata_ext._rng import generators
+from torchdata_ext._stages import hooks, tables, worker_setup
 from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.failures import FAILED, Failures
 from torchdata_ext._stages.hooks import Hooks
@@ -17,7 +18,6 @@ from torchdata_ext._stages.meter import Meter, Timer
 from torchdata_ext._stages.randomness import SampleRandomness
 from torchdata_ext._stages.rescue import Failed, Rescue
 from torchdata_ext._stages.stream_state import DatasetStates
-from torchdata_ext._transport.items import all_ints
 
 
 class TailRunner:
@@ -27,10 +27,10 @@ class TailRunner:
         """``worker`` is None in the calling process."""
         self.tail, self.meter, self._worker = tail, Meter(), worker
         if tail.setup is not None and worker is not None:
-            worker_setup.set_up(tail.setup, worker)
+            worker_setup.set_up(tail.setup, worker, tail.policy)
         self.randomness = SampleRandomness(tail, in_caller=worker is None)
         self._scan_objects()
-        self._hooks = Hooks(self.scan)
+        self._hooks = Hooks(self.scan, tail)
         self._many, stages = None, tail.item_stages
         if stages and stages[0].many:
             self._many = self._timed([Stage(stages[0].name, stages[0].many)])
@@ -40,17 +40,21 @@ class TailRunner:
             (s.name, s.fn if isinstance(s.fn, Timer) else Timer(s.fn)) for s in self._timed(stages)
         ]
         joiner = [Stage(tail.batcher or "", tail.wrapper)]
+        # A ``worker_init_fn`` may have changed how default collation treats tensors.
+        self.stacks = tail.stacks and torch_compat.is_default_collate(default_collate)
         if tail.stacks:
-            joiner = self._timed([Stage("collate(default_collate)", torch_compat.collate)])
+            joiner = self._timed(
+                [Stage("collate(default_collate)", torch_compat.without_dev_shm(default_collate))]
+            )
         self._batch_stages = joiner + self._timed(tail.batch_stages)
-        only_looks_up = tail.stacks and len(tail.item_stages) == len(stages) == 1
+        only_looks_up = self.stacks and len(tail.item_stages) == len(stages) == 1
         self._table = tables.dataset_of(stages[0].fn) if only_looks_up else None
-        self._samples_draw = self._batches_draw = True
         self.datasets = DatasetStates(tail.stateful)
         self._rescue = None if tail.on_error == "raise" else Rescue(tail)
 
     def _scan_objects(self) -> None:
-        self.scan = UserObjectScan(self.tail.roots())
+        is_needed = self.tail.policy.seeding.is_ours or self.tail.policy.hooks
+        self.scan = hooks.scan_for(self.tail, self.tail.roots() if is_needed else [])
         self.randomness.find_generators(self.scan)
         self.scan.let_go_of_data()
 
@@ -58,27 +62,31 @@ class TailRunner:
         return [Stage(stage.name, self.meter.timed(stage.name, stage.fn)) for stage in stages]
 
     def begin(self, epoch: Epoch) -> None:
+        self._epoch = epoch
         self.meter.reset()
         self.take_failures()
-        self.randomness.begin(epoch, bool(self.scan.with_epochs))
+        self._prepare_objects(again=False)
+
+    def _prepare_objects(self, again: bool) -> None:
+        self.randomness.begin(self._epoch, bool(self.scan.with_epochs and self.tail.policy.hooks))
         try:
-            called = self._hooks.set_epoch(epoch.number, epoch.hooks)
+            has_changed = self._hooks.begin(self._epoch, again)
         finally:
             self.randomness.restore()
-        if called:
-            self._scan_objects()  # a hook may have made generators, or exchanged a dataset's parts
-        known = self._many is not None or self.randomness.has_owned
-        self._samples_draw = known or draw_analysis.may_draw(self.tail.loading())
-        if not self._samples_draw and self._worker is not None:  # should the proof be wrong, workers differ
-            generators.seed_globals(seeding.mix(epoch.local[0], self._worker))
-        self._batches_draw = self.tail.batcher is not None and not self.tail.only_joins
+        if has_changed:
+            self._scan_objects()  # there may be new generators, or other parts of a dataset
 
-    def may_draw(self, items: Iterable[Any]) -> bool:
-        """Whether making a batch of these items may draw a random number."""
-        return self._batches_draw or not self._needs_no_seeds(items)
+    def load_datasets(self, data: bytes | None, is_of_last_epoch: bool) -> None:
+        """A state from the last epoch must not undo the ``set_epoch`` of this one."""
+        if data:
+            self.datasets.load(data)
+        if data and is_of_last_epoch:
+            self._prepare_objects(again=True)
 
-    def _needs_no_seeds(self, items: Iterable[Any]) -> bool:
-        return not self._samples_draw and type(items) is list and all_ints(items)
+    def begin_batch(self, index: int) -> None:
+        if self.tail.policy.seeds_rng_by_batch:
+            workers = self.tail.setup.workers if self.tail.setup else 1
+            generators.seed_rng(self._epoch.rng_seed_of_batch(index // workers, self._worker))
 
     def select(self, items: Iterable[Any]) -> tables.Selection | None:
         """These items' rows, if the dataset is only tensors and default collation follows."""
@@ -109,8 +117,9 @@ class TailRunner:
             return
         seeds: Iterable[int] = randomness.in_turn(position, count)
         has_owned = randomness.has_owned
-        if self._needs_no_seeds(items):
-            seeds = range(count)
+        if len(stages) == 1 and not (has_owned or self._rescue):
+            yield from _in_plain_loop(*stages[0], items, values, seeds)
+            return
         for at, item, value, seed in zip(itertools.count(position), items, values, seeds):
             if has_owned:
                 randomness.seed_owned(item, seed)
@@ -130,32 +139,17 @@ class TailRunner:
                     value = self._rescue.stand_in(failed, randomness.seed_at(at), batch, self._load_alone)
                 finally:
                     del failed
-            yield value
+            made = [value]
+            del value  # so that whoever takes it can tell that nothing else refers to it
+            yield made.pop()
 
     def _load_alone(self, item: Any, seed: int) -> Any:
         """One sample, outside the epoch's order."""
-        if not self._needs_no_seeds([item]):
-            generators.seed_globals(seed)
+        generators.seed_globals(seed) if self.randomness.seeds_globals else generators.seed_rng(seed)
         if self.randomness.has_owned:
             self.randomness.seed_owned(item, seed)
         value = item if self._many is None else apply_stages(self._many, [item], "item", item)[0]
         return apply_stages([Stage(*stage) for stage in self._item_stages], value, "item", item)
-
-    def all_samples(
-        self, items: Iterable[Any], position: int, count: int, batch: Sequence[Any] = ()
-    ) -> list[Any]:
-        """As ``samples``, in a plainer loop where there is one stage and nothing to seed."""
-        if len(self._item_stages) != 1 or self._rescue is not None or not self._needs_no_seeds(items):
-            return list(self.samples(items, position, count, batch))
-        ((name, timer),), started, samples = self._item_stages, perf_counter(), []
-        function = timer.func
-        for item in items:
-            try:
-                samples.append(function(item))
-            except (Exception, SystemExit) as error:
-                raise stage_error(name, "item", item) from error
-        timer.seconds += perf_counter() - started
-        return samples
 
     def _fetched(self, many: list[Stage], items: list[Any], position: int) -> Iterator[Any]:
         grain = self.tail.grain
@@ -174,15 +168,30 @@ class TailRunner:
         """Make batch number ``index`` of its samples."""
         if self.tail.batcher is None:
             return samples[0]
-        if self._batches_draw:
+        if self.tail.collates_itself:
             self.randomness.seed_batch(index)
         return apply_stages(self._batch_stages, samples, "batch", index)
 
     def transform(self, collated: Any, index: int) -> Any:
         """As ``join``, for a batch that is collated already."""
-        if self._batches_draw:
+        if self.tail.collates_itself:
             self.randomness.seed_batch(index)
         return apply_stages(self._batch_stages[1:], collated, "batch", index)
+
+
+def _in_plain_loop(
+    name: str, timer: Timer, items: Iterable[Any], values: Iterable[Any], seeds: Iterable[int]
+) -> Iterator[Any]:
+    """The samples of a tail that has one stage, as most have."""
+    function, started = timer.func, perf_counter()
+    try:
+        for item, value, _ in zip(items, values, seeds, strict=False):
+            try:
+                yield function(value)
+            except (Exception, SystemExit) as error:
+                raise stage_error(name, "item", item) from error
+    finally:
+        timer.seconds += perf_counter() - started
 
 
 def _fetched_alone(many: Stage, item: Any) -> Any:

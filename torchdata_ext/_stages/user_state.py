@@ -1,26 +1,23 @@
-"""Whether the user's objects have changed, which tells if a new worker can stand in for an old one."""
+"""Whether the user's objects have changed, so that a copy of them, or a saved place, would lack something."""
 
 import io
 import types
-from collections import ChainMap, deque
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, IterDataPipe
 
-from torchdata_ext._plan import set_epoch_analysis, set_epoch_calls
 from torchdata_ext._plan.digest import digest
-from torchdata_ext._plan.object_scan import UserObjectScan, in_library
+from torchdata_ext._plan.object_scan import UserObjectScan, in_library, is_shared_memory
 from torchdata_ext._rng.generators import GENERATORS, state_digest
-from torchdata_ext._stages.hooks import keeps_own_epochs
 from torchdata_ext._transport.attributes import attributes
 
 _DATA = (list, tuple, dict, set, deque, np.ndarray, torch.Tensor)
 _CODE = (type, types.ModuleType, types.FunctionType, *GENERATORS)
-_LOADING = ("torch", "torchdata", "torchdata_ext")  # their pipes start afresh in each epoch
 _SIZED = (list, dict, set, deque)
+_ARRAYS = (np.ndarray, torch.Tensor)
 _FEW = 32
 
 
@@ -39,49 +36,7 @@ def fingerprint(scan: UserObjectScan) -> int:
     """A digest of a sample of all the data in a scan that a fork would copy."""
     held = [value for obj in _instances(scan) for value in attributes(obj).values()]
     held += [*scan.variables.values(), *map(state_digest, scan.generators)]
-    return sum(digest(value, False, _FEW) for value in held if not set_epoch_analysis.is_shared(value))
-
-
-class StateWatch:
-    """Notices state that a worker carries from one epoch into the next. That worker owns it.
-
-    All the data of a stream counts. Elsewhere only numbers do, since a container that grows in a map is a
-    cache or a leak.
-    """
-
-    def __init__(self, roots: list[Any]) -> None:
-        self._roots = roots
-        self._first = self._read()
-
-    def changed(self) -> bool:
-        # An attribute that appears may be a file that was opened late, so it counts from then on.
-        return any(self._first.setdefault(place, now) != now for place, now in self._read().items())
-
-    def _read(self) -> dict[tuple[int, str], int]:
-        scan = UserObjectScan(self._roots)
-        objects = [obj for obj in _instances(scan) if _package(obj) not in _LOADING]
-        streams = [obj for obj in objects if _is_stream(obj, scan)]
-        # A library's stream with set_epoch and state_dict gives what its epoch decides.
-        decided = UserObjectScan(s for s in streams if keeps_own_epochs(s) and in_library(type(s).__module__))
-        of_streams = UserObjectScan(streams).objects
-        found = {place: value for place, value in scan.variables.items() if type(value) is int}
-        for obj in objects:
-            whole = id(obj) in of_streams
-            if id(obj) in decided.objects or (not whole and in_library(type(obj).__module__)):
-                continue
-            given = set_epoch_analysis.overwritten_names(obj) if set_epoch_calls.has_set_epoch(obj) else ()
-            inherited = ChainMap(*(dict(vars(base)) for base in type(obj).__mro__)).items()
-            defaults = {name: value for name, value in inherited if type(value) in (int, float)}
-            for name, value in {**defaults, **attributes(obj)}.items():
-                counts = value is not None if whole else type(value) in (int, float)
-                if counts and name not in given and name not in vars(IterDataPipe):
-                    found[id(obj), name] = digest(value, objects=False)
-        return found
-
-
-def _is_stream(obj: object, scan: UserObjectScan) -> bool:
-    cls = type(obj)
-    return issubclass(cls, IterableDataset) or (id(obj) in scan.parts and hasattr(cls, "__iter__"))
+    return sum(digest(value, False, _FEW) for value in held if not is_shared_memory(value))
 
 
 class CounterWatch:
@@ -91,7 +46,7 @@ class CounterWatch:
     """
 
     def __init__(self, roots: list[Any], without: list[Any]) -> None:
-        scan, left_out = UserObjectScan(roots, without), set(map(id, without))
+        scan, left_out = UserObjectScan(roots, without, nearby=True), set(map(id, without))
         found = [obj for key, obj in scan.objects.items() if key not in left_out]
         own = [
             obj
@@ -123,9 +78,9 @@ class CounterWatch:
         values += [(name, space.get(name)) for (_, name), space in self._globals.items()]
         values += [(name, cell.cell_contents) for name, cell in self._cells]
         return [
-            (name, len(value) if isinstance(value, _SIZED) else repr(value))
+            (name, len(value) if isinstance(value, _SIZED) else repr(getattr(value, "shape", value)))
             for name, value in values
-            if type(value) in (int, float) or isinstance(value, _SIZED)
+            if type(value) in (int, float) or isinstance(value, _SIZED + _ARRAYS)
         ]
 
     def changed(self) -> str | None:

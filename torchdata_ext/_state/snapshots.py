@@ -26,9 +26,6 @@ class Snapshot(NamedTuple):
     data: bytes
 
 
-UNKNOWN_START = Snapshot(0, 0, b"")  # the last epoch was left early, so what it has left was never seen
-
-
 class Unsavable(Exception):
     """A stream's state cannot be taken. The text names the part that is in the way."""
 

@@ -45,7 +45,7 @@ class Keeper:
         self.spent: set[int] = set()  # they have been given such a state, and have not been read since
         self.findings: set[str] = set()
         self.generators: Sequence[Any] = ()  # the user's, which are saved beside the cursors
-        self.repeats_start = False  # a doubtful source gets the random numbers of its pass's start again
+        self.opens_at_once = False  # as torch does without workers: ``iter()`` may draw from the generators
 
     def number_of(self, obj: object) -> int:
         """-1 for one that lasts for a single pass."""
@@ -86,6 +86,13 @@ class Source:
         self._drawn_later: set[int] = set()
         self._hubs = datasets_compat.streams_in(owner)
         self._is_loaded = self._is_spent = False
+        self._began_with: tuple[tuple[object, ...], draws.States] | None = None  # marks and states
+        if keeper.opens_at_once and saved is None and self._number not in keeper.spent:
+            self._began_with = self._draws_now()
+            self.open()
+
+    def _draws_now(self) -> tuple[tuple[object, ...], draws.States]:
+        return (draws.marks(), draws.states(draws.COMMON)) if self._watches_draws else ((), {})
 
     def cursor(self) -> Cursor:
         return Cursor(iter(self), self.save)
@@ -145,7 +152,7 @@ class Source:
     def _first(self) -> Any:
         if self._saved is not None:
             return self._first_after(*self._saved[2:])
-        before, at_start = (draws.marks(), draws.states(draws.COMMON)) if self._watches_draws else ((), {})
+        before, at_start = self._began_with or self._draws_now()
         try:
             own = filter(generators.is_own, getattr(self._owner, "__dict__", {}).values())
             untouched = generators.SavedStates(list(own)) if self._number in self._keeper.spent else None
@@ -165,8 +172,7 @@ class Source:
     def _first_after(self, at_start: draws.States, drawn_later: Sequence[int], count: int) -> Any:
         """Give the start its random numbers again, since a shuffle there must come out as it did."""
         self._at_start, self._drawn_later, self._count = at_start, set(drawn_later), count
-        sure = self._keeper.repeats_start
-        again = {number: state for number, state in at_start.items() if sure or not self._is_doubtful(number)}
+        again = {number: state for number, state in at_start.items() if not self._is_doubtful(number)}
         now = draws.states(again)
         draws.restore(again)
         try:

@@ -5,8 +5,9 @@ that nothing else refers to cannot change, so it goes into its row at once and i
 and written at the end.
 """
 
+import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import torch
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._system import shm
 from torchdata_ext._transport import codec, payloads, rows
-from torchdata_ext._transport.buffers import create_file
+from torchdata_ext._transport.buffers import COPY_BELOW_BYTES, create_file
 from torchdata_ext._transport.channel import Files, close_all
 from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
@@ -28,7 +29,7 @@ class RowBatch:
         self, buffers: WorkerBuffers, layout: bytes, count: int, space: payloads.BufferRange | None
     ) -> None:
         """Without a ``space`` that fits, it makes a buffer, which travels with the reply."""
-        self.layout, self.nbytes = layout, rows.layout(layout).size(count)
+        self.layout, self.nbytes, self._count = layout, rows.layout(layout).size(count), count
         self.files: Files = []
         if space is not None and self.nbytes <= space.size:
             buffers.prepare(space.buffer, 0, self.nbytes)
@@ -38,8 +39,20 @@ class RowBatch:
             self._rows = rows.Rows(rows.layout(layout), count, shm.Mapping(self.files[0]).view)
         self._plain: list[Any] = []  # for each row, the leaves that are no arrays
         self._kept: dict[int, Any] = {}
+        self.part: BatchSlice | None = None  # once it is finished. Its payload names the buffer
 
-    def take(self, samples: list[Any]) -> None:
+    def fill(self, first: list[Any], rest: Iterator[Any]) -> bool:
+        """Take all samples, and finish. False if they are too few, or differ in structure."""
+        try:
+            self._take(first)
+            while taken := list(itertools.islice(rest, 1)):
+                self._take(taken)
+            return len(self._plain) == self._count and self._finish()
+        except BaseException:
+            self.close()
+            raise
+
+    def _take(self, samples: list[Any]) -> None:
         """Move the next samples out of this list."""
         unshared = _is_unshared(samples)
         for row, sample in enumerate(samples, len(self._plain)):
@@ -48,14 +61,14 @@ class RowBatch:
                 self._kept[row] = sample
         samples.clear()
 
-    def finish(self) -> BatchSlice | None:
-        """None if the samples differ in structure. The slice's payload names the buffer that has the rows."""
+    def _finish(self) -> bool:
         for row, sample in self._kept.items():
             self._plain[row] = self._rows.write(row, sample)
             if self._plain[row] is None:
-                return None
+                return False
         payload = payloads.Payload(codec.dumps(self._plain), self._buffer, [])
-        return BatchSlice(0, len(self._plain), payload, frozenset())
+        self.part, self._kept = BatchSlice(0, len(self._plain), payload, frozenset()), {}
+        return True
 
     def values(self) -> list[Any]:
         """All that a finished batch holds."""
@@ -69,6 +82,26 @@ class RowBatch:
 
     def close(self) -> None:
         close_all(self.files)
+
+
+def large_layout(sample: Any, count: int) -> tuple[bytes | None, int]:
+    """The layout and the size of a batch of such samples, if its rows are worth a shared buffer."""
+    layout = rows.describe(sample)
+    size = rows.layout(layout).size(count) if layout else 0
+    return (layout, size) if size >= COPY_BELOW_BYTES else (None, 0)
+
+
+def in_rows(
+    buffers: WorkerBuffers, samples: list[Any], space: payloads.BufferRange | None
+) -> RowBatch | None:
+    """A finished batch of samples that are all there, if they are large and alike."""
+    if (layout := large_layout(samples[0], len(samples))[0]) is None:
+        return None
+    batch = RowBatch(buffers, layout, len(samples), space)
+    if batch.fill(samples.copy(), iter(())):
+        return batch
+    batch.close()
+    return None
 
 
 def _most_references(values: Iterable[Any]) -> int:

@@ -15,7 +15,6 @@ import torch
 from numpy.typing import DTypeLike
 from torch.utils.data import Dataset
 
-from torchdata_ext._stages.draw_analysis import DrawsNothing
 from torchdata_ext._system import shm
 from torchdata_ext.datapipes import _page_faults
 
@@ -40,7 +39,7 @@ class _Layout(NamedTuple):
         return self.offset + math.prod(self.shape) * self.dtype.itemsize
 
 
-class MemmapArray(Dataset[Any], DrawsNothing):
+class MemmapArray(Dataset[Any]):
     """A read-only array on disk, as a map-style dataset of its rows.
 
     It pickles as its path. The file is mapped at the first read and stays mapped while the object lives.

@@ -1,4 +1,4 @@
-"""A pooled plan with no workers, under ``concurrency``: the next batches load while the consumer trains.
+"""A tail with no workers, under ``concurrency``: the next batches load while the consumer trains.
 
 The consumer's thread reads the head, starts samples and makes batches, all within ``next``. Nothing swaps
 the global generators on another thread, so the caller's draws are never rewound.
@@ -26,7 +26,7 @@ from torchdata_ext._engine.scheduling.budget import SizeEstimate
 from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._plan import pipes
-from torchdata_ext._plan.plan import PooledPlan
+from torchdata_ext._plan.plan import Plan
 from torchdata_ext._plan.tail import StageError, describe_item
 from torchdata_ext._stages.concurrent.inputs import holds_a_file
 from torchdata_ext._stages.concurrent.tail_runner import ConcurrentTailRunner
@@ -65,7 +65,7 @@ class ConcurrentInlineRunner(InlineRunner):
     _tail: ConcurrentTailRunner
 
     def __init__(
-        self, plan: PooledPlan, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
+        self, plan: Plan, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
     ) -> None:
         super().__init__(plan, settings, deferred, device)
         self._depth = settings.fixed_prefetch() or plan.batches_for_all_workers + 1
@@ -117,7 +117,7 @@ class ConcurrentInlineRunner(InlineRunner):
 
     def _read_sampler(self) -> _Batch | None:
         assert self._sampler is not None
-        while isinstance(group := self._sampler.take(), m.Group) and not group.items:
+        while isinstance(group := self._sampler.take(), m.Gap):
             self._index += 1
         if group is None or isinstance(group, m.Exhausted):
             self._head_has_ended = group is not None

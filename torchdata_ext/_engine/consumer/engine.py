@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
+import math
 import os
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchdata_ext._calls.event_loop import LoopLease
@@ -29,10 +30,12 @@ from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
 from torchdata_ext._engine.scheduling.worker_count import ShardWorkerCount, WorkerCount
 from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._engine.stats import EpochCounters, Stats
-from torchdata_ext._plan.object_scan import NotUserData
-from torchdata_ext._plan.plan import Plan, PooledPlan, TorchPlan
+from torchdata_ext._plan.object_scan import NotUserData, UserObjectScan
+from torchdata_ext._plan.parts import Branch
+from torchdata_ext._plan.plan import Plan, PooledPlan
+from torchdata_ext._plan.set_epoch_updates import Sender
+from torchdata_ext._rng.seeding import Seeding
 from torchdata_ext._stages.epoch import Epoch
-from torchdata_ext._stages.hooks import HookPolicy
 from torchdata_ext._system import resources
 from torchdata_ext._system.sizes import format_size
 
@@ -49,17 +52,18 @@ class Engine(NotUserData):
         settings: Settings,
         deferred: DeferredWarnings,
         history: list[EpochCounters],
-        caller_roots: Sequence[Any] = (),
+        caller: Branch | None = None,
         without_pooling: Callable[[], Plan | None] = lambda: None,
     ) -> None:
-        """``caller_roots`` run after the plan. ``without_pooling`` gives a plan to fall back on, if any."""
+        """``caller`` runs after the plan. ``without_pooling`` gives a plan to fall back on, if any."""
         self._deferred, self._history = deferred, history
-        self._caller_roots, self._without_pooling = caller_roots, without_pooling
+        self._caller, self._without_pooling = caller, without_pooling
         self.current: EpochStart | None = None  # the latest epoch
         self.sizer: TaskSizer | None = None  # the latest workers', which the next ones start from
         self.choice: WorkerCount | None = None  # likewise, under ``num_workers="auto"``
         self.is_last_stage = True  # no pipe of the caller's works on its batches, so it may move them
         self.uploads = False  # its batches are on the device already
+        self.sender: Sender | None = None  # if workers or copies outlast what the caller does to its objects
         self._runner: Runner | None = None
         self._guess: Guess | None = None
         self._guessed_after: EpochStart | None = None
@@ -69,28 +73,28 @@ class Engine(NotUserData):
         self.configure(plan, settings)
 
     def configure(self, plan: Plan, settings: Settings) -> None:
-        """Take another plan or other settings. The caller's calls of ``set_epoch`` are seen from here on."""
+        """Take another plan or other settings."""
         if plan is not self.plan:
             self._close_runner()
         self.plan, self.settings = plan, settings
-        policy = False if isinstance(plan, TorchPlan) else settings.hooks
-        self._hook_policy = HookPolicy([*plan.roots(), *self._caller_roots], policy)
+        self._is_watching = False
         self._hold_loop()
 
     def _hold_loop(self) -> None:
         """A loader's next engine is made before its last is dropped, so all its epochs share one loop."""
         self._lease = LoopLease.take() if self.plan.overlap and not self.plan.workers else None
 
-    def with_hooks(self, epoch: Epoch) -> Epoch:
-        """Decide which hooks the epoch calls."""
-        orders = self._hook_policy.orders(epoch.number, self.settings.between_epochs != "keep")
-        if epoch.number:
-            self._warn_of_hooks()
-        return epoch._replace(hooks=orders)
+    def watch_objects(self) -> None:
+        """From now on, notice what the caller's ``set_epoch`` does."""
+        policy = self.plan.policy
+        if self.sender is not None and not self._is_watching and policy.mends and not policy.hooks:
+            self._is_watching = True
+            for part in (*self.plan.parts, *filter(None, [self._caller])):
+                part.followed += self.sender.watch(UserObjectScan(part.roots(), nearby=True).with_epochs)
 
-    def _warn_of_hooks(self) -> None:
-        if (text := self._hook_policy.warning()) is not None:
-            self._deferred.warn_once("hooks", text)
+    def with_updates(self, epoch: Epoch) -> Epoch:
+        self.watch_objects()
+        return epoch._replace(updates=self.sender.updates()) if self.sender and self._is_watching else epoch
 
     @property
     def detached(self) -> bool:
@@ -140,9 +144,10 @@ class Engine(NotUserData):
         return True
 
     def begin_early(self, epoch: Epoch, sampler: SamplerFeed | None = None) -> None:
-        """Start what is probably the next epoch. The caller is taken to treat its hooks as in this one."""
+        """Start what is probably the next epoch. The caller is taken to leave its objects alone."""
         assert self.current is not None and self._runner is not None
-        guess = Guess(self.plan, epoch._replace(hooks=self.current.epoch.hooks), sampler)
+        updates = tuple(update._replace(is_new=False) for update in self.current.epoch.updates)
+        guess = Guess(self.plan, epoch._replace(updates=updates), sampler)
         self.no_guess_because = guess.obstacle
         if guess.obstacle is None:
             self._runner.begin_early(guess.start)
@@ -155,20 +160,21 @@ class Engine(NotUserData):
 
     def _start(self, start: EpochStart) -> None:
         if self._runner is None:
-            for warning in self.plan.warnings:
+            self.watch_objects()
+            for warning in (*self.plan.warnings, *self._idle_workers()):
                 self._deferred.warn_once(warning, warning)
             uploader = Uploader.to(self.settings.device) if self.plan.workers and self.is_last_stage else None
             self.uploads = uploader is not None
             device = (
                 Accelerator.current(self.settings.device) if self.settings.pin_memory or uploader else None
             )
-            # Under mode="torch", torch's own iterator gives this warning.
-            if self.settings.pin_memory and device is None and not isinstance(self.plan, TorchPlan):
+            # Under torch's seeding, torch's own iterator gives this warning.
+            if self.settings.pin_memory and device is None and self.plan.policy.seeding is not Seeding.TORCH:
                 self._deferred.warn_once("pin", _NOT_PINNED)
             given = self.plan, self.settings, self._deferred, device
             if self.plan.workers:
                 self._runner = ParallelRunner(*given, self._experience(), uploader)
-            elif isinstance(self.plan, PooledPlan) and self.plan.concurrency:
+            elif self.plan.concurrency:
                 self._runner = ConcurrentInlineRunner(self.plan, *given[1:])
             else:
                 self._runner = InlineRunner(*given)
@@ -176,10 +182,25 @@ class Engine(NotUserData):
         self._runner.begin(start)
         self._deferred.flush()
 
+    def _idle_workers(self) -> list[str]:
+        depth, workers = self.settings.fixed_prefetch() or math.inf, self.plan.workers
+        if self.settings.mode is not None or self.plan.tail is None or depth >= workers:
+            return []
+        return [
+            f"prefetch_batches={depth} leaves {workers - depth} of {workers} workers idle, because each batch is "
+            "loaded by one worker. If a sample depends only on its index and its random draws, mode='pooled' "
+            "lets all of them share a batch."
+        ]
+
+    def replay(self, around: Callable[[Callable[[], Any], int], Any]) -> None:
+        """Have a resumed epoch make its earlier batches again now, and not when its first is wanted."""
+        assert self._runner is not None
+        self._runner.replay(around)
+
     def _experience(self) -> Experience:
         earlier, self.sizer = self.sizer, None
         if isinstance(self.plan, PooledPlan):
-            self.sizer = TaskSizer(self.plan.tail, self.plan.workers, self.settings.timeout is not None)
+            self.sizer = TaskSizer(self.plan.job, self.plan.workers, self.settings.timeout is not None)
             self.sizer.learn_from(earlier or self.sizer)
         brief = any(last.complete and last.seconds < _BRIEF_EPOCH_S for last in self._history[-2:-1])
         self.choice = self._next_choice()
@@ -221,8 +242,8 @@ class Engine(NotUserData):
                 return batch
             except CannotPool:
                 untouched = not start.ledger.skipped and not any(other.batches for other in self._history)
-                pooled = self.settings.mode == "auto" and isinstance(self.plan, PooledPlan)
-                if not (pooled and untouched and (plan := self._without_pooling())):
+                may_change = self.settings.mode in (None, "auto") and self.plan.tail is not None
+                if not (may_change and untouched and (plan := self._without_pooling())):
                     raise
             self.configure(plan, self.settings)
             self._start(start)
@@ -249,8 +270,6 @@ class Engine(NotUserData):
         counters = self.current.counters
         counters.note_end()
         error = self._runner.end(wait=not self._interrupted) if self._runner else None
-        if not counters.only_peeked:  # after a peek, the caller may yet set the epoch
-            self._warn_of_hooks()
         if error is not None and not counters.complete:
             self._deferred.warn(f"Releasing an epoch failed: {error}")
         self._deferred.flush()

@@ -22,13 +22,14 @@ from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
 from torchdata_ext._engine.ledger import Ledger
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.stats import EpochCounters
-from torchdata_ext._plan import graph, set_epoch_analysis, set_epoch_calls
+from torchdata_ext._plan import graph, user_streams
 from torchdata_ext._plan.digest import digest
-from torchdata_ext._plan.object_scan import UserObjectScan
+from torchdata_ext._plan.object_scan import UserObjectScan, is_shared_memory
 from torchdata_ext._plan.parts import CheapHead, HeadProcess
 from torchdata_ext._plan.pipes import Elements
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._transport.attributes import attributes
 
 _INTEGERS = torch.int32, torch.int64
 _USED_UP_BY_READING = Iterator, queue.Queue, queue.SimpleQueue, Connection, socket.socket
@@ -42,9 +43,9 @@ class Guess:
         self._groups = sampler and list(sampler.groups)
         scan = UserObjectScan(plan.roots())
         # A ``set_epoch`` may keep its number in shared memory, where a call of the caller's shows.
-        named = (value for obj in scan.with_epochs for value in set_epoch_analysis.named_values(obj))
+        named = (value for obj in scan.with_epochs for value in attributes(obj).values())
         self._watched = [value for value in named if isinstance(value, torch.Tensor) and value.numel() == 1]
-        self.obstacle = _obstacle(plan, epoch, scan, set(map(id, self._watched)))
+        self.obstacle = _obstacle(plan, scan, set(map(id, self._watched)))
         if isinstance(plan.head, CheapHead):  # it runs in this process, on the caller's own containers
             pipes = graph.pipes(plan.head.branch.root)
             self._watched += [pipe.container for pipe in pipes if isinstance(pipe, Elements)]
@@ -67,14 +68,12 @@ def _look_at(value: Any) -> tuple[int, list[Any]]:
     return digest(value), list(value) if type(value) in (list, set, dict) else []
 
 
-def _obstacle(plan: Plan, epoch: Epoch, scan: UserObjectScan, watched: set[int]) -> str | None:
+def _obstacle(plan: Plan, scan: UserObjectScan, watched: set[int]) -> str | None:
     """Why the epoch must not start early, if there is a reason."""
-    for obj in scan.with_epochs:
-        record = set_epoch_calls.find(obj)
-        is_called = epoch.hooks.policy or (record and record.history.token in epoch.hooks.counted)
-        if is_called and not set_epoch_analysis.only_stores(obj):
-            return f"{type(obj).__name__}.set_epoch() may do more than a later call undoes"
-    has_stream = not plan.interchangeable or isinstance(plan.head, HeadProcess)
+    streams = [user_streams.summary(branch.root) for branch in plan.branches]
+    if any(one.may_go_on for one in streams) or (plan.tail and plan.tail.stateful):
+        return "a wrong guess would change a state that is carried from one epoch into the next"
+    has_stream = plan.replica is not None or isinstance(plan.head, HeadProcess)
     for key, obj in scan.objects.items():
         if key not in watched and _is_writable_by_all(obj):
             return f"a {type(obj).__name__} in shared memory may change unnoticed"
@@ -86,9 +85,9 @@ def _obstacle(plan: Plan, epoch: Epoch, scan: UserObjectScan, watched: set[int])
 
 def _is_writable_by_all(obj: Any) -> bool:
     if not issubclass(type(obj), np.ndarray):
-        return set_epoch_analysis.is_shared(obj)
+        return is_shared_memory(obj)
     if not obj.flags.writeable or getattr(obj, "mode", None) == "c":
         return False
     while isinstance(obj, (np.ndarray, memoryview)):
         obj = obj.base if isinstance(obj, np.ndarray) else obj.obj
-    return isinstance(obj, mmap.mmap) or set_epoch_analysis.is_shared(obj)
+    return isinstance(obj, mmap.mmap) or is_shared_memory(obj)

@@ -1,6 +1,5 @@
-"""A plan with no workers. It gives the same batches, and leaves the caller's generators as they were."""
+"""A plan with no workers. Where the loader seeds, the caller's generators are left as they were."""
 
-import contextlib
 import functools
 import itertools
 import threading
@@ -17,15 +16,17 @@ from torchdata_ext._engine.consumer.waiting import Deadline, let_calls_end
 from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch, raised_here
+from torchdata_ext._engine.lane import END
 from torchdata_ext._engine.ledger import NO_RECEIPT, LeftOut, Receipt, Record
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Usage
-from torchdata_ext._engine.streams import END, Stream, Streams
+from torchdata_ext._engine.streams import Stream, Streams
 from torchdata_ext._plan import pipes
 from torchdata_ext._plan.parts import HeadProcess
-from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
+from torchdata_ext._plan.plan import Plan
 from torchdata_ext._plan.tail import StageError
-from torchdata_ext._rng.generators import PrivateRandomState
+from torchdata_ext._rng.generators import PrivateRandomState, PrivateRng
+from torchdata_ext._rng.seeding import Seeding
 from torchdata_ext._stages.branch_runner import BranchRunner
 from torchdata_ext._stages.failures import FAILED, LimitReached, joined
 from torchdata_ext._stages.meter import Meter, Metered
@@ -61,7 +62,7 @@ class InlineRunner(Runner):
         self._streams: Streams | None = None  # the user's code before the tail, if there is any
         self._cheap: BranchRunner | None = None
         self._deadline = deadline = Deadline(settings.timeout)  # only samples on other threads can miss it
-        if isinstance(plan, ReplicaPlan):
+        if plan.replica is not None:
             self._streams = Streams(plan.replica, plan.shards, deferred.warn_once, True, deadline.check)
         elif isinstance(plan.head, HeadProcess):
             self._streams = Streams(plan.head.branch, [0], deferred.warn_once, True, deadline.check)
@@ -70,9 +71,13 @@ class InlineRunner(Runner):
         self._calls = self._streams.calls if self._streams else None
         if self._calls:
             weakref.finalize(self, self._calls.stop).atexit = False  # type: ignore[misc]
-        self._tail = self._tail_runner(plan.tail) if isinstance(plan, PooledPlan) else None
+        self._tail = self._tail_runner(plan.tail) if plan.tail else None
         self._head = self._streams.all[0] if self._streams and self._tail else None
-        self._source_draws, self._tail_draws = PrivateRandomState(0), PrivateRandomState(0)
+        is_ours = plan.policy.seeding.is_ours
+        self._source_draws, self._tail_draws = (
+            PrivateRandomState(0) if is_ours else PrivateRng() for _ in range(2)
+        )
+        self._as_torch = plan.policy.seeding is Seeding.TORCH
         self._items: Iterator[Any] = iter(())  # a cheap head's
         self._in_epoch = False
         self._at_rest_in: int | None = None  # the thread that has taken the latest batch, until it wants more
@@ -92,7 +97,9 @@ class InlineRunner(Runner):
         if self._tail is not None:
             with self._tail_draws:
                 self._tail.begin(epoch)
-                self._tail.datasets.load(ledger.start.datasets.get(0) if ledger.is_resumed else None, epoch)
+                self._tail.load_datasets(
+                    ledger.start.datasets.get(0) if ledger.is_resumed else None, not ledger.skipped
+                )
         self._in_epoch = True
 
     def next(self) -> Any:
@@ -123,7 +130,7 @@ class InlineRunner(Runner):
             return LeftOut(self._counters.latest, receipt)
         self._at_rest_in = threading.get_ident()
         if type(result) is Raised:
-            return self._failed(raised_here(result.take()))
+            return self._failed(raised_here(result.take(), self._as_torch))
         self._counters.note_wait(time.perf_counter() - started)
         self._cpu_s += time.thread_time() - cpu_before
         if self._counters.batches % _ACCOUNT_EVERY == 0:
@@ -193,7 +200,7 @@ class InlineRunner(Runner):
         tail, count = runner.tail, runner.tail.batch_size
         items: Iterable[Any]
         if self._sampler is not None:
-            while isinstance(group := self._sampler.take(), m.Group) and not group.items:
+            while isinstance(group := self._sampler.take(), m.Gap):
                 self._index += 1
             if not isinstance(group, (m.Group, Exception)):
                 raise StopIteration
@@ -211,17 +218,21 @@ class InlineRunner(Runner):
         others = list(map(pipes.copied, items)) if tail.replaces_within_batch else []
         items = list(map(pipes.copied, others)) if others else items
         self._counters.latest, self._index = self._index, self._index + 1
-        with self._tail_draws if runner.may_draw(items) else contextlib.nullcontext():
+        if (selection := runner.select(items)) is not None and tail.only_joins:
+            return selection.batch()
+        with self._tail_draws:
             try:
-                if (selection := runner.select(items)) is not None:
+                runner.begin_batch(self._counters.latest)
+                if selection is not None:
                     return runner.transform(selection.batch(), self._counters.latest)
-                position = tail.start_of(self._counters.latest, count)
-                samples = runner.all_samples(items, position, count, others)
-                if len(samples) < (count if tail.drop_last else 1):
+                samples = list(
+                    runner.samples(items, tail.start_of(self._counters.latest, count), count, others)
+                )
+                if count and len(samples) < (count if tail.drop_last else 1):
                     raise StopIteration
                 if tail.on_error != "raise":
                     samples = [sample for sample in samples if sample is not FAILED]
-                return runner.join(samples, self._counters.latest) if samples else FAILED
+                return runner.join(samples, self._counters.latest) if samples or not count else FAILED
             finally:
                 runner.randomness.restore()
 

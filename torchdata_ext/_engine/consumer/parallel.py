@@ -27,7 +27,7 @@ from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.processes.pool import STOP_GRACE_S
 from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._engine.stats import Stats
-from torchdata_ext._plan.plan import Plan, TorchPlan
+from torchdata_ext._plan.plan import Plan
 from torchdata_ext._transport.delivery import Delivery
 
 
@@ -98,6 +98,8 @@ class ParallelRunner(Runner):
             self._pinning.append(PinMemoryThread(self._pins, shared, scheduler.buffers.returns))
         while (errand := shared.starting.get()) is not None:
             errand.run()
+        if shared.carried is not None:
+            start.ledger.start_from(shared.carried)
 
     def _next(self, opened: bool = True) -> Any:
         shared, scheduler = self._shared, self._scheduler
@@ -114,8 +116,6 @@ class ParallelRunner(Runner):
                 shared.waiting_since = started
             if type(entry := ready.get()) is Errand:
                 entry.run()
-            elif entry is Signal.WARNING:
-                self._deferred.flush()
             else:
                 break
         shared.waiting_since = None
@@ -126,6 +126,7 @@ class ParallelRunner(Runner):
             ready.put(Signal.STOPPED)  # the pinning thread, or another consumer, may be waiting for it too
             raise RuntimeError(STOPPED)
         if isinstance(entry, Exception):
+            shared.has_raised = True
             try:
                 raise entry
             finally:
@@ -164,7 +165,7 @@ class ParallelRunner(Runner):
         if not wait or threading.current_thread() in (thread, pinning and pinning.thread):
             return None
         # Torch's workers may take long over the batches that they were given. The next epoch waits for that.
-        limit_s = STOP_GRACE_S if isinstance(self._plan, TorchPlan) else None
+        limit_s = STOP_GRACE_S if self._plan.loads_on_by else None
         if thread.is_alive() and not shared.released.wait(limit_s):
             return None
         if pinning is not None and self._pins is not None:

@@ -1,6 +1,9 @@
 """The interface between an engine and its two ways of running a plan."""
 
 import abc
+import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torchdata_ext._compat.torch_compat import Accelerator
@@ -12,7 +15,7 @@ from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.replay import check_replay
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import Stats
-from torchdata_ext._plan.plan import Plan, PooledPlan
+from torchdata_ext._plan.plan import Plan
 from torchdata_ext._stages.failures import Failures
 
 NOT_STARTED = "No epoch has been started. Iterate the loader, or call initialize_iteration()."
@@ -29,34 +32,37 @@ class Runner(abc.ABC):
         self, plan: Plan, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
     ) -> None:
         self._plan, self._settings, self._deferred, self._device = plan, settings, deferred, device
-        self._pooled = isinstance(plan, PooledPlan)
+        self._is_fed = plan.tail is not None
 
     def begin(self, start: EpochStart) -> None:
-        self._start, self._has_warned = start, False
-        # Only a pooled plan can start after a number of batches. Streams need their places for that.
-        self._must_replay = start.ledger.start.lacks_places and not self._pooled
+        self._start, self._has_warned, self._has_run_out = start, False, False
+        # Only a head can start after a number of batches. Streams need their places for that.
+        self._must_replay = start.ledger.start.lacks_places and not self._is_fed
         self._show(start.ledger.start.failures)
 
     def next(self) -> Any:
         """The next batch, or a ``FailedBatch`` or a ``LeftOut`` in its place. It ends with StopIteration."""
         if self._must_replay:
-            self._replay()
+            self.replay()
+        if self._has_run_out:
+            raise StopIteration
         return self._next()
 
     @abc.abstractmethod
     def _next(self, opened: bool = True) -> Any:
         """``opened`` is False for a batch that is only replayed."""
 
-    def _replay(self) -> None:
+    def replay(self, around: Callable[[Callable[[], Any], int], Any] = lambda make, _: make()) -> None:
+        """Make and drop the batches of a resumed epoch, if it needs that. ``around`` gets each one's number."""
+        if not self._must_replay:
+            return
         self._must_replay, ledger = False, self._start.ledger
         ledger.start_replay()
-        try:
+        with contextlib.suppress(StopIteration):
             while ledger.now.batches < ledger.start.batches:
-                self._next(opened=False)
-        except StopIteration:
-            check_replay(ledger, ledger.start.digest, self._deferred)
-            raise
-        check_replay(ledger, ledger.start.digest, self._deferred)
+                around(functools.partial(self._next, opened=False), ledger.now.batches)
+        self._has_run_out = ledger.now.batches < ledger.start.batches
+        check_replay(ledger, self._start.epoch, self._settings.exact_resume, self._deferred)
 
     def _count(self, receipt: Receipt, is_handed: bool = True) -> None:
         """Enter the receipt of what is about to be handed over, unless too many samples have failed."""
@@ -73,7 +79,7 @@ class Runner(abc.ABC):
                     "See failed_samples and failures in stats().epochs[-1]."
                 )
                 self._deferred.flush()
-        ledger.note(receipt, self._pooled, is_handed)
+        ledger.note(receipt, self._is_fed, is_handed)
 
     def _show(self, failures: Failures) -> None:
         self._start.counters.failed_samples, self._start.counters.failures = failures.total, failures.first

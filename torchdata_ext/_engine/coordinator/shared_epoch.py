@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from torchdata_ext._compat.pipes_compat import Raised
-from torchdata_ext._engine.ledger import Ledger, Receipt
+from torchdata_ext._engine.ledger import Ledger, Receipt, Record
 from torchdata_ext._engine.scheduling.feeds import SamplerFeed
 from torchdata_ext._engine.scheduling.interfaces import Outcome
 from torchdata_ext._engine.stats import EpochCounters
@@ -70,7 +70,6 @@ class Errand:
 class Signal(enum.Enum):
     """What the consumer may find among its batches."""
 
-    WARNING = enum.auto()  # there is one that cannot wait for the next batch
     STOPPED = enum.auto()  # nothing more will come
 
 
@@ -108,6 +107,7 @@ class SharedEpoch:
     taken: deque[float] = dataclasses.field(default_factory=deque)  # how long it waited for each batch
     is_guess: bool = False  # it was started early, and the caller has not asked for it yet
     is_followed: bool = False  # such a guess comes next, while the consumer still takes batches from this one
+    has_raised: bool = False  # it has got the error that ends the epoch
     is_last: bool = False  # the loader is closed right after it
     waiting_since: float | None = None
     stopped: bool = False
@@ -115,6 +115,7 @@ class SharedEpoch:
     # From the scheduler. ``starting`` gets None once the workers are there, and any errands before that.
     ready: ReadyQueue = dataclasses.field(default_factory=queue.SimpleQueue)
     starting: queue.SimpleQueue[Errand | None] = dataclasses.field(default_factory=queue.SimpleQueue)
+    carried: Record | None = None  # what lanes that have stayed begin this epoch with
     is_loaded: bool = False  # its last batch has been published
     released: Latch = dataclasses.field(default_factory=Latch)
     release_error: Exception | None = None

@@ -5,10 +5,9 @@ import time
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.coordinator.resizer import Observer
-from torchdata_ext._engine.coordinator.shared_epoch import SharedEpoch, Signal
+from torchdata_ext._engine.coordinator.shared_epoch import SharedEpoch
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
-from torchdata_ext._engine.errors import WorkerError
-from torchdata_ext._engine.ledger import Place
+from torchdata_ext._engine.errors import CannotResume, WorkerError, replay_differs
 from torchdata_ext._engine.processes import exit_report
 from torchdata_ext._engine.processes.fork_server import Role
 from torchdata_ext._engine.processes.handle import WorkerHandle
@@ -21,46 +20,33 @@ from torchdata_ext._transport.channel import close_all
 
 _START_UP_S = 120.0  # added to ``timeout`` while a worker starts
 _STACK_DUMP_S = 2.0
-_STALL_S = 4.0  # without any progress, after a worker has died
+_STALL_S = 10.0  # without any progress, after a worker has died
+_STALL_BATCHES = 10  # or as long as so many of the slowest so far
+_LOST = "A worker has died or was killed, and a new one cannot take its place."
+AFRESH = "Whatever your code keeps that its latest batch does not show starts afresh."
 
 
-def retire(worker: WorkerHandle, event: str, deferred: DeferredWarnings) -> bool:
-    """Have a worker that has grown replaced, unless that would lose state. Say whether it will be."""
-    worker.retiring = not worker.stateful
-    if worker.stateful:
-        deferred.warn_once(
-            "kept",
-            f"{event}, but it is not replaced, because it holds state from earlier epochs that a new worker "
-            "would lack. Look for a leak. With between_epochs='restart', each epoch has new workers.",
-        )
-    return worker.retiring
-
-
-def retire_if_over(worker: WorkerHandle, shared: SharedEpoch, deferred: DeferredWarnings) -> None:
+def growth_past_limit(worker: WorkerHandle, shared: SharedEpoch) -> str | None:
+    """Words for that, if the worker has."""
     growth, limit = worker.growth.latest - worker.growth.at_start, shared.growth_limit_bytes
-    if limit is not None and growth > limit:
-        shared.start.counters.grown = max(shared.start.counters.grown, growth)
-        event = f"{worker.name} grew by {format_size(growth)}, past the worker_memory_limit of "
-        event += format_size(limit)
-        if retire(worker, event, deferred):
-            deferred.warn_once(
-                "limit",
-                f"{event}. Such workers are replaced, and no batch changes. "
-                "Look for a leak in the graph, or raise worker_memory_limit.",
-            )
+    if limit is None or growth <= limit:
+        return None
+    shared.start.counters.grown = max(shared.start.counters.grown, growth)
+    return (
+        f"{worker.name} grew by {format_size(growth)}, past the worker_memory_limit of {format_size(limit)}"
+    )
+
+
+def retire_for_limit(worker: WorkerHandle, event: str, deferred: DeferredWarnings) -> None:
+    worker.retiring = True
+    text = f"{event}. Such workers are replaced. Look for a leak in the graph, or raise worker_memory_limit."
+    deferred.warn_once("limit", text)
 
 
 def note_ended(worker: WorkerHandle, ended: m.Ended, shared: SharedEpoch) -> None:
     worker.begun, shared.start.counters.parts[worker.pid] = False, ended.usage
     if ended.error is not None and shared.release_error is None:
         shared.release_error = ended.error.rebuild()
-
-
-def _restores_or_checks(start: dict[int, Place] | bytes) -> bool:
-    """Whether a new worker gets its predecessor's state, or a replay that shows if that state mattered."""
-    return (
-        bool(start) if isinstance(start, bytes) else any(at.results or at.snapshot for at in start.values())
-    )
 
 
 class Supervisor:
@@ -81,9 +67,11 @@ class Supervisor:
         self._deaths = self._replayed = 0
         self._deadly: set[tuple[Role, int, int]] = set()  # where processes have died
         self._mid_epoch = False  # ``iter()`` has returned, so the caller may have changed the dataset
-        self._under_way = False
+        # Torch's workers do not wait for each other, and the start of one may depend on the others' batches.
+        self._under_way = not self._plan.policy.seeding.is_ours
         self._timeout_from = 0.0  # the timeout counts from no earlier than this
         self._progress: tuple[object, float] = None, 0.0  # a mark of it, and when to look again
+        self._moved_at = 0.0
 
     def _source(self, worker: WorkerHandle) -> TaskSource:
         return (self._scheduler.head_feed if worker.role is Role.HEAD else None) or self._scheduler
@@ -105,28 +93,13 @@ class Supervisor:
 
     def _begin(self, worker: WorkerHandle) -> None:
         worker.begun, start = True, self._source(worker).join(worker)
-        if start is None:
-            return
-        if worker.lacks_state and (obstacle := self._scheduler.cannot_replace):
-            event = f"Worker {worker.slot} died or was stopped since the last epoch began."
-            self._scheduler.fail(None, WorkerError(f"{event} {obstacle}"))
-            return
-        if isinstance(start, m.TorchReplay):
-            worker.stateful = True  # every batch moves its generators
-        elif worker.lacks_state and not _restores_or_checks(start):
-            self._deferred.warn_once(
-                "replay",
-                f"{worker.name} replaces one that held state from earlier epochs, such as a counter or a "
-                "shuffled list, so items may be lost or repeated. Derive that state from the epoch given to "
-                "set_epoch(), or save it with a state_dict() of its own.",
-            )
-        worker.lacks_state = False
-        worker.send(m.Begin(self._scheduler.context.serial, self._shared.start.epoch, start))
+        if start is not None:
+            worker.send(m.Begin(self._scheduler.context.serial, self._shared.start.epoch, start))
 
     def hear(self, worker: WorkerHandle, dead: bool) -> None:
         """Take a worker's messages, and then its death if it has died."""
         inbox = worker.channel.inbox
-        while inbox:
+        while inbox and worker.alive:
             message, files = inbox.popleft()
             if isinstance(message, m.Reply):
                 self._note_reply(worker, message)
@@ -134,6 +107,9 @@ class Supervisor:
                 if self._observer is not None and message.cost is not None:
                     self._observer.note_cost(message, message.cost)
                 worker.has_answered = True
+                self._have_checked(worker)
+            elif isinstance(message, m.Diverged):
+                self._on_diverged(worker, message.problem)
             elif isinstance(message, m.Ended):
                 note_ended(worker, message, self._shared)
             elif isinstance(message, m.NeedItems):
@@ -141,25 +117,46 @@ class Supervisor:
             elif isinstance(message, m.Ready):
                 worker.started(message.memory)
                 self._timeout_from = time.monotonic()
+                self._pool.slowest_s = max(self._pool.slowest_s, self._timeout_from - worker.started_at)
             elif isinstance(message, m.Warn):
                 self._deferred.warn_once(*message)
             elif isinstance(message, m.StartFailed):
                 self._scheduler.fail(None, message.error.rebuild())
             close_all(files)
-        if dead:
+        if dead and worker.alive:
             self._on_death(worker)
+
+    def _let_go(self, worker: WorkerHandle) -> None:
+        self._pool.dismiss([worker])
+        self._source(worker).on_lost(worker)
+
+    def _have_checked(self, worker: WorkerHandle) -> None:
+        log = self._source(worker).log_of(worker)
+        if log is not None and log.wants_repeat and not log.has_ended:
+            self._let_go(worker)
+        elif log is not None and log.cannot_be_checked:
+            self._scheduler.fail(None, WorkerError(f"{_LOST} {replay_differs('The stream')}"))
+
+    def _on_diverged(self, worker: WorkerHandle, problem: str) -> None:
+        source = self._source(worker)
+        log = source.log_of(worker)
+        self._let_go(worker)
+        if log is not None and not log.try_from_origin():
+            error = WorkerError(f"{_LOST} {problem}") if log.follows_a_loss(worker) else CannotResume(problem)
+            source.give_up(worker, status.NOWHERE, error)
 
     def _note_reply(self, worker: WorkerHandle, reply: m.Reply) -> None:
         self._counters.messages += 1
         worker.unanswered -= 1
         worker.growth.note(reply.memory)
-        worker.stateful |= reply.stateful
+        self._pool.slowest_s = max(self._pool.slowest_s, reply.busy_s)
         if self._shared.stopped:  # torch's workers are finishing, and each batch has the whole timeout
             self._timeout_from = time.monotonic()
         if reply.usage is not None:
             self._counters.parts[worker.pid] = reply.usage
-        if self._plan.interchangeable and worker.role is Role.WORKER and not worker.leaving:
-            retire_if_over(worker, self._shared, self._deferred)
+        is_in_pool = self._plan.interchangeable and worker.role is Role.WORKER and not worker.leaving
+        if is_in_pool and (event := growth_past_limit(worker, self._shared)):
+            retire_for_limit(worker, event, self._deferred)
 
     def _doing(self, worker: WorkerHandle) -> str:
         if (position := worker.status.position) != status.NOWHERE:
@@ -178,8 +175,6 @@ class Supervisor:
         self._source(worker).on_lost(worker)
         if not worker.ready and code is not None and code > 0:
             verdict = "It cannot start."
-        elif obstacle := scheduler.cannot_replace:
-            verdict = obstacle
         elif position != status.NOWHERE and place in self._deadly and not self._plan.concurrency:
             verdict = "The same item has now killed two workers."
         elif self._deaths > most:
@@ -188,7 +183,8 @@ class Supervisor:
             self._deadly.add(place)
             self._counters.restarts += 1
             reading = exit_report.last_reading(worker)
-            self._deferred.warn(f"{event} It is replaced and its work is done again. {reading}")
+            afresh = f" {AFRESH}" if self._source(worker).log_of(worker) else ""
+            self._deferred.warn(f"{event} It is replaced and its work is done again.{afresh} {reading}")
             return
         details = exit_report.last_reading(worker), exit_report.advice(worker, code)
         error = WorkerError(" ".join([event, verdict, *details]))
@@ -230,7 +226,7 @@ class Supervisor:
         return [f"{w.name} {verb} {task}. {exit_report.stack(w)}" for w, task in doing.items()]
 
     def watch_for_lost_locks(self, now: float) -> float | None:
-        """Warn if nothing moves after a worker's death. Return when to call this again at the latest."""
+        """Fail if nothing moves after a worker's death. Return when to call this again at the latest."""
         if not self._pool.may_have_lost_a_lock or self._scheduler.done:
             return None
         before, due = self._progress
@@ -238,14 +234,18 @@ class Supervisor:
             return due
         busy = [worker for worker in self._pool.living if worker.busy]
         mark = self._counters.messages, [(w.pid, w.status.position, w.status.replayed) for w in busy]
-        if mark == before and busy and self._scheduler.starved:
-            self._pool.may_have_lost_a_lock = False
+        limit_s = max(_STALL_S, _STALL_BATCHES * self._pool.slowest_s)
+        if mark != before or not (busy and self._scheduler.starved):
+            self._moved_at = now
+        elif now - self._moved_at >= limit_s:
             event = (
-                f"No worker has moved for {_STALL_S:g} s, after one died or was killed. If that one held a "
-                "lock or wrote to a queue that the workers share, they may wait for ever. Pass timeout to "
-                "make that an error, or max_restarts=0 to end the epoch at a worker's death."
+                f"No worker has moved for {limit_s:.0f} s, after one died or was killed. It probably held a lock, "
+                "or was writing to a queue, that the others wait for. Iterating again needs a new lock or queue."
             )
-            self._deferred.warn("\n".join([event, *self._stacks(busy[:2], "is")]))
-            self._shared.ready.put(Signal.WARNING)
-        self._progress = mark, now + _STALL_S
+            error = WorkerError("\n".join([event, *self._stacks(busy[:2], "was")]))
+            for worker in busy:
+                self._pool.stop(worker)
+            self._scheduler.fail(None, error)
+            return now
+        self._progress = mark, now + _STALL_S / 10
         return self._progress[1]

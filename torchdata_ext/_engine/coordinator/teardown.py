@@ -6,18 +6,33 @@ import time
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.coordinator.shared_epoch import Latch, SharedEpoch
-from torchdata_ext._engine.coordinator.supervisor import note_ended, retire, retire_if_over
+from torchdata_ext._engine.coordinator.supervisor import (
+    AFRESH,
+    growth_past_limit,
+    note_ended,
+    retire_for_limit,
+)
 from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.processes import exit_report
+from torchdata_ext._engine.processes.fork_server import Role
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.processes.pool import STOP_GRACE_S, WorkerPool
 from torchdata_ext._engine.processes.waker import Waker
+from torchdata_ext._engine.scheduling.worker_log import WorkerLog, WorkerLogs
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._plan.plan import Plan, TorchPlan
+from torchdata_ext._plan.plan import Plan
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport.channel import close_all
 
 _REPLACED = "It is replaced."
+_KEPT = (
+    "but it is not replaced, because a new one would lack whatever its stream keeps from earlier epochs. Look "
+    "for a leak, give the stream a state_dict(), or pass between_epochs='restart' for new workers in each epoch."
+)
+_RENEWED = (
+    "so such workers are replaced between epochs. If that is a cache, use .cached_map(fn, max_bytes=...), "
+    "which keeps one copy for all workers, or pass between_epochs='keep'."
+)
 _RELEASE_S = 120.0  # for ``release()`` hooks, when there is no ``timeout``
 
 
@@ -31,6 +46,12 @@ class EpochTeardown:
     settings: Settings
     deferred: DeferredWarnings
     closing: Latch
+    logs: WorkerLogs | None = None  # of the latest epoch
+
+    def _log_of(self, worker: WorkerHandle) -> WorkerLog | None:
+        if self.logs is None or worker.role is Role.HEAD:
+            return self.logs.head if self.logs else None
+        return None if self.plan.interchangeable else self.logs.workers[worker.slot]
 
     def hear(self, worker: WorkerHandle, dead: bool) -> m.Ended | None:
         """Take a worker's news. Results that come now belong to an epoch that is over."""
@@ -49,7 +70,10 @@ class EpochTeardown:
         if dead:
             code = self.pool.stop(worker)
             if worker.ready and not (self.closing.is_set or worker.leaving):
-                self.deferred.warn(f"{worker.name} {exit_report.how(code)} between epochs. {_REPLACED}")
+                afresh = f" {AFRESH}" if self._log_of(worker) else ""
+                self.deferred.warn(
+                    f"{worker.name} {exit_report.how(code)} between epochs. {_REPLACED}{afresh}"
+                )
         return ended
 
     def end_workers(self, shared: SharedEpoch, serial: int) -> None:
@@ -76,14 +100,14 @@ class EpochTeardown:
         pool.dismiss(
             [worker for worker in pool.living if worker.leaving or worker in pool.workers[pool.wanted :]]
         )
+        # One that was stopped on its way to a place is neither new nor there.
+        pool.dismiss([w for w in pool.living if (log := self._log_of(w)) and log.replaying is w])
         pool.forget_the_gone()
-        for worker in pool.all if between == "restart" else ():
-            worker.stateful = False  # the user has asked for new workers, so no state is missed
 
     def _kill_the_slow(self, waited_s: float) -> None:
         limit_s = STOP_GRACE_S if self.closing.is_set else self.settings.timeout or _RELEASE_S
-        # Torch waits for a persistent worker however long it takes, and such a one cannot be replaced.
-        spared = isinstance(self.plan, TorchPlan) and self.settings.keeps_workers
+        # Torch waits for a persistent worker however long it takes.
+        spared = self.plan.loads_on_by and self.settings.keeps_workers
         for worker in self.pool.all:
             if worker.begun and worker.status.phase == status.WORKING and not spared:
                 self.pool.stop(worker)
@@ -97,17 +121,23 @@ class EpochTeardown:
         if shared.is_guess or worker.leaving:
             return
         growth = worker.growth.end_epoch(ended.memory)
-        worker.stateful |= ended.stateful
-        if between != "restart":
-            retire_if_over(worker, shared, self.deferred)
         if not self.plan.caches:
             counters.grown = max(counters.grown, growth)
-        if growth and between in ("release", "prefetch") and not (worker.retiring or self.plan.caches):
-            event = f"{worker.name} keeps growing ({format_size(growth)} more)"
-            if retire(worker, event, self.deferred):
-                self.deferred.warn_once(
-                    "growth",
-                    f"{event}, so such workers are replaced between epochs. If that is a cache, use "
-                    ".cached_map(fn, max_bytes=...), which keeps one copy for all workers, or pass "
-                    "between_epochs='keep'.",
-                )
+        if between == "restart":
+            return
+        log, too_much = self._log_of(worker), growth_past_limit(worker, shared)
+        may_replace = log is None or self.plan.renews_workers
+        keeps_growing = growth and between != "keep" and not self.plan.caches and may_replace
+        if not ((too_much and (may_replace or self.settings.limits_growth)) or keeps_growing):
+            return
+        event = too_much or f"{worker.name} keeps growing ({format_size(growth)} more)"
+        if log is not None and not log.can_hand_over:
+            self.deferred.warn_once("kept", f"{event}, {_KEPT}")
+            return
+        if log is not None:
+            log.hand_over()
+        if too_much:
+            retire_for_limit(worker, event, self.deferred)
+        elif not worker.retiring:
+            worker.retiring = True
+            self.deferred.warn_once("growth", f"{event}, {_RENEWED}")

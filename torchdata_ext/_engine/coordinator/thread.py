@@ -30,19 +30,19 @@ from torchdata_ext._engine.scheduling.bundles import BundlingScheduler
 from torchdata_ext._engine.scheduling.dispatcher import Dispatcher
 from torchdata_ext._engine.scheduling.feeds import Feed, LocalFeed, RemoteFeed
 from torchdata_ext._engine.scheduling.interfaces import SchedulerContext
+from torchdata_ext._engine.scheduling.lanes import LaneScheduler
 from torchdata_ext._engine.scheduling.pooled import PooledScheduler
 from torchdata_ext._engine.scheduling.prefetch_depth import PrefetchDepth
-from torchdata_ext._engine.scheduling.replicas import ReplicaScheduler
 from torchdata_ext._engine.scheduling.scheduler import Scheduler
 from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
-from torchdata_ext._engine.scheduling.torch_order import TorchScheduler
 from torchdata_ext._engine.scheduling.worker_count import ShardWorkerCount, WorkerCount
+from torchdata_ext._engine.scheduling.worker_log import WorkerLogs
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._engine.stats import EpochCounters, Usage
 from torchdata_ext._plan import graph
 from torchdata_ext._plan.indices import items_from
 from torchdata_ext._plan.parts import CheapHead
-from torchdata_ext._plan.plan import Plan, PooledPlan, TorchPlan
+from torchdata_ext._plan.plan import Plan
 from torchdata_ext._stages.branch_runner import BranchRunner
 from torchdata_ext._system import heap
 from torchdata_ext._transport.buffers import BufferPool
@@ -93,7 +93,11 @@ class SchedulerThread:
         self.waker = Waker()
         self.buffers = BufferPool(self.waker.wake, self.pool.forget)
         fixed, bridges = settings.fixed_prefetch(plan.workers), settings.between_epochs == "prefetch"
-        self.prefetch = PrefetchDepth(fixed, plan.workers, plan.batches_for_all_workers, bridges)
+        if fixed and plan.loads_on_by:  # more would change what workers have loaded at a ``break``
+            fixed = min(fixed, plan.loads_on_by * plan.workers)
+        self.prefetch = PrefetchDepth(
+            fixed, plan.workers, plan.batches_for_all_workers, bridges, plan.most_ahead
+        )
         self.in_flight = 0, 0  # bytes, batches
         self.requests: deque[SharedEpoch] = deque()
         self.closing = Latch()
@@ -101,7 +105,7 @@ class SchedulerThread:
         self._sizer = past.sizer
         self._earlier: _Earlier | None = None
         self._teardown = EpochTeardown(self.pool, self.waker, plan, settings, deferred, self.closing)
-        self._budget_bytes, self._drains = 0, isinstance(plan, TorchPlan) and settings.keeps_workers
+        self._budget_bytes, self._drains = 0, bool(plan.loads_on_by) and settings.keeps_workers
         self.thread = threading.Thread(target=self._main, name="torchdata_ext scheduler", daemon=True)
         self.thread.start()
 
@@ -159,7 +163,7 @@ class SchedulerThread:
 
         try:
             self._budget_bytes = 0
-            while shared.is_guess and not (self.pool.can_drop_an_epoch or self._is_left(shared)):
+            while shared.is_guess and not (self.pool.can_begin_alone or self._is_left(shared)):
                 self._idle()
             self._budget_bytes = shared.budget_bytes
             self._recover(lambda: self._serve(shared, held), shared.publish)
@@ -169,6 +173,7 @@ class SchedulerThread:
             if shared.is_last:
                 self.pool.prepare_to_close()
             self._recover(lambda: self._teardown.end_workers(shared, self._serial), release_failed)
+            self._close_logs(shared, held[0] if held else None)
         finally:
             for worker in self.pool.all:
                 worker.unanswered = 0
@@ -183,6 +188,24 @@ class SchedulerThread:
             finally:
                 shared.starting.put(None)
                 shared.released.set()
+
+    def _close_logs(self, shared: SharedEpoch, scheduler: Scheduler | None) -> None:
+        """After an error that the consumer has had, new workers start from what is saved, unchecked."""
+        logs = self._teardown.logs
+        if logs is None or scheduler is None or not self._settings.keeps_workers:
+            self._teardown.logs = None
+            return
+        logs.next_epoch(shared.start.epoch)
+        for log in logs.all if shared.has_raised else ():
+            log.hand_over()
+
+    def _logs_for(self, plan: Plan, shared: SharedEpoch) -> WorkerLogs:
+        logs, ledger = self._teardown.logs, shared.start.ledger
+        if logs is None:
+            logs = self._teardown.logs = WorkerLogs(plan, ledger.start, ledger.head_place)
+        else:
+            shared.carried = logs.as_record()
+        return logs
 
     def _forget_earlier(self) -> None:
         earlier, self._earlier = self._earlier, None
@@ -208,20 +231,22 @@ class SchedulerThread:
         lasting = plan, self.pool.workers, self.buffers, self.prefetch, self._output, self._deferred.warn_once
         budget = Budget(shared.budget_bytes, self._pinned)
         context = SchedulerContext(*lasting, self._serial, budget, shared.publish)
-        if isinstance(plan, TorchPlan):
-            assert sampler is not None
-            return TorchScheduler(context, sampler)
-        if not isinstance(plan, PooledPlan) or self._sizer is None:
-            dispatcher = Dispatcher(context, self.pool.dismiss_head) if plan.head else None
-            return ReplicaScheduler(context, dispatcher, ledger.start.places)
+        logs, tail = self._logs_for(plan, shared), plan.tail
+        if tail is None:
+            dispatcher = Dispatcher(context, logs.head, self.pool.dismiss_head) if logs.head else None
+            return LaneScheduler(context, logs.workers, dispatcher)
         feed: Feed | None = sampler
         if self._head is not None:
             self._head.prepare(epoch)
-            items = items_from(self._head.root, ledger.skipped * plan.tail.batch_size, epoch.offset)
+            items = items_from(self._head.root, ledger.skipped * tail.batch_size, epoch.offset)
             name = graph.name(graph.pipes(self._head.root)[-1])
-            feed = LocalFeed(boxed_groups(items, plan.tail.batch_size, plan.tail.drop_last, name, cheap=True))
-        feed = feed or RemoteFeed(context, ledger.head_place, "making the items of batch {}")
-        return BundlingScheduler(context, self._sizer, feed, ledger.skipped, ledger.start.datasets)
+            feed = LocalFeed(boxed_groups(items, tail.batch_size, tail.drop_last, name, cheap=True))
+        if logs.head is not None:
+            feed = RemoteFeed(context, logs.head, "making the items of batch {}")
+        assert feed is not None
+        if self._sizer is None:
+            return LaneScheduler(context, logs.workers, feed, ledger.skipped)
+        return BundlingScheduler(context, self._sizer, feed, ledger.skipped)
 
     def _observer(self, scheduler: Scheduler, shared: SharedEpoch) -> Observer | None:
         if self._choice is None:
@@ -250,6 +275,7 @@ class SchedulerThread:
                 self._follow_earlier(self._earlier, scheduler, now)
             while shared.taken and not shared.stopped:
                 scheduler.on_taken(now, waited_s := shared.taken.popleft())
+                self.pool.note_wait(waited_s)
                 if observer is not None:
                     observer.note_taken(now, waited_s)
             is_growing = observer is not None and observer.step(now)
@@ -292,7 +318,7 @@ class SchedulerThread:
         shared.ready.put(errand)
         while not (errand.done.wait(_ERRAND_CHECK_S) or self._is_left(shared)):
             pass
-        if self._drains and not self.closing.is_set:  # no later epoch could rebuild the worker
+        if self._drains and not self.closing.is_set:  # the consumer may be waiting for the next epoch
             errand.run()
         elif errand.take():
             return False
@@ -303,13 +329,11 @@ class SchedulerThread:
 
     def _must_drain(self, shared: SharedEpoch, scheduler: Scheduler) -> bool:
         """Torch's persistent workers load all that they were given, also after the consumer has left."""
-        if not (self._drains and isinstance(scheduler, TorchScheduler)):
+        if not (self._drains and isinstance(scheduler, LaneScheduler)):
             return False
-        for worker in self.pool.workers if scheduler.failed else ():
-            worker.lacks_state = True
         if not scheduler.draining:
             shared.stopped = True
-            scheduler.drain()
+            scheduler.drain(shared.start.ledger.now.places)
             abandon(shared.ready)
         if self.requests and shared.waiting_since is None:  # the consumer waits for the next epoch
             shared.waiting_since = time.monotonic()

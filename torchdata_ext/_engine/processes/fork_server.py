@@ -21,7 +21,7 @@ from torchdata_ext._engine import process_names
 from torchdata_ext._engine.worker import loop
 from torchdata_ext._engine.worker.worker_signals import Handlers
 from torchdata_ext._plan.plan import Job
-from torchdata_ext._system import inherited_pages
+from torchdata_ext._system import inherited_pages, open_files
 from torchdata_ext._transport.channel import Channel, HasFileno, close_all
 
 _ANSWER_TIMEOUT_S = 60.0
@@ -47,7 +47,10 @@ class ForkServer:
         self._channel = Channel(ours, blocking=True)
         ours.settimeout(_NUDGE_S)
         self._process = multiprocessing.get_context("fork").Process(
-            target=_serve, args=(theirs, jobs, handlers), name="torchdata_ext fork server", daemon=True
+            target=_serve,
+            args=(theirs, jobs, handlers, open_files.offsets()),
+            name="torchdata_ext fork server",
+            daemon=True,
         )
         inherited_pages.forget_lookups()
         try:
@@ -96,7 +99,9 @@ class ForkServer:
             multiprocessing_compat.collect(self._process)
 
 
-def _serve(sock: socket.socket, jobs: dict[Role, Job], handlers: Handlers) -> None:
+def _serve(
+    sock: socket.socket, jobs: dict[Role, Job], handlers: Handlers, offsets: open_files.Offsets
+) -> None:
     channel = Channel(sock, blocking=True)
     inherited_pages.freeze()
     process_names.take(process_names.FORK_SERVER)
@@ -118,13 +123,14 @@ def _serve(sock: socket.socket, jobs: dict[Role, Job], handlers: Handlers) -> No
             channel.send(error)
         else:
             if pid == 0:
-                _run_worker(loop.as_socket(files[0]), jobs[value])
+                _run_worker(loop.as_socket(files[0]), jobs[value], offsets)
             channel.send(pid)
         close_all(files)
 
 
-def _run_worker(sock: socket.socket, job: Job) -> None:
+def _run_worker(sock: socket.socket, job: Job, offsets: open_files.Offsets) -> None:
     try:
+        loop.take_own_files(job, offsets)
         loop.main(sock, job)
     except BaseException:
         traceback.print_exc()

@@ -5,6 +5,7 @@ import io
 import os
 import select
 import socket
+import time
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
@@ -25,15 +26,13 @@ class WorkerHandle:
         self, launcher: Launcher, lock: io.FileIO, role: Role, slot: int, workers: int, reports_costs: bool
     ) -> None:
         self.role, self.slot = role, slot
-        self.alive = True
+        self.alive, self.started_at = True, time.monotonic()
         self.exit_code: int | None = None
         self.ready = False  # it has started up
         self.begun = False  # it is in the current epoch
         self.retiring = False  # it gets no more tasks, and is replaced once it is idle
         self.leaving = False  # it gets no more tasks, and exits by itself, since fewer workers will do
         self.has_answered = False
-        self.stateful = False  # the user's objects in it hold state from earlier epochs
-        self.lacks_state = False  # it replaces such a worker
         self.unanswered = 0  # tasks
         self.growth = MemoryGrowth()
         self._attached: set[int] = set()

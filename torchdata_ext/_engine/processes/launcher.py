@@ -18,7 +18,7 @@ from torchdata_ext._engine.worker import loop, worker_signals
 from torchdata_ext._plan.object_scan import UserObjectScan
 from torchdata_ext._plan.plan import Job
 from torchdata_ext._stages import user_state
-from torchdata_ext._system import forks, inherited_pages, threads
+from torchdata_ext._system import forks, inherited_pages, open_files, threads
 from torchdata_ext._transport import codec
 
 # Under "forkserver", Python 3.14's default, each worker would otherwise import torch for itself.
@@ -48,13 +48,13 @@ class ForkLauncher:
         self._look_at_objects() if direct else self.renew()
 
     def _scan(self) -> UserObjectScan:
-        return UserObjectScan(root for job in self._jobs.values() for root in job.roots())
+        return UserObjectScan((root for job in self._jobs.values() for root in job.roots()), nearby=True)
 
     def _look_at_objects(self) -> None:
         scan = self._scan()
         codec.share_classes((id(cls), cls) for cls in scan.classes)
         self._fingerprint = user_state.fingerprint(scan)
-        self._handlers = worker_signals.timer_handlers(scan.names)
+        self._handlers = worker_signals.timer_handlers()
         threads.find_native_pools()
 
     def renew(self) -> None:
@@ -85,7 +85,9 @@ class ForkLauncher:
             self._direct -= 1
             inherited_pages.forget_lookups()
             with worker_signals.blocked():
-                return _start("fork", _forked, (sock, self._jobs[role], self._handlers), [])
+                return _start(
+                    "fork", _forked, (sock, self._jobs[role], self._handlers, open_files.offsets()), []
+                )
         pid, self._server_is_used = server.fork(role, sock), True
 
         def reap() -> int | None:
@@ -158,7 +160,10 @@ def _start(
     return Child(process.pid, files, reap)
 
 
-def _forked(sock: socket.socket, job: Job, handlers: worker_signals.Handlers) -> None:
+def _forked(
+    sock: socket.socket, job: Job, handlers: worker_signals.Handlers, offsets: open_files.Offsets
+) -> None:
+    loop.take_own_files(job, offsets)
     loop.prepare_fork(handlers)
     loop.main(sock, job)
 

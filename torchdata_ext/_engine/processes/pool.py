@@ -6,13 +6,14 @@ import select
 import time
 from collections.abc import Callable
 
-from torchdata_ext._engine.errors import CANNOT_REBUILD, WorkerError
+from torchdata_ext._engine.errors import WorkerError
 from torchdata_ext._engine.processes.fork_server import ForkServerLost, Role
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.processes.launcher import ForkLauncher, SpawnLauncher, make_launcher
 from torchdata_ext._engine.processes.waker import Waker
 from torchdata_ext._plan.parts import HeadProcess
-from torchdata_ext._plan.plan import Plan, TorchPlan
+from torchdata_ext._plan.plan import Job, Plan
+from torchdata_ext._rng.seeding import Seeding
 from torchdata_ext._system import forks, resources, shm
 
 STOP_GRACE_S = 5.0  # for a worker to finish its sample and run its finalizers, as under torch
@@ -41,12 +42,13 @@ class WorkerPool:
         self.workers: list[WorkerHandle] = []  # by slot; a replacement takes its predecessor's
         self.head: WorkerHandle | None = None
         self.may_have_lost_a_lock = False  # a worker has died or been killed
-        self._plan, self._as_torch = plan, isinstance(plan, TorchPlan)
-        jobs = {Role.WORKER: plan.job}
+        self.slowest_s = 0.0  # that a batch, or a worker's start, has taken
+        self._plan, self._as_torch = plan, plan.policy.seeding is Seeding.TORCH
+        jobs: dict[Role, Job] = {Role.WORKER: plan.job}
         if isinstance(plan.head, HeadProcess):
             jobs[Role.HEAD] = plan.head
         # Workers that come from a server share more pages, which matters more if they are many or stay long.
-        direct = self._as_torch or (for_one_epoch and self.wanted <= _MOST_DIRECT)
+        direct = for_one_epoch and (self._as_torch or self.wanted <= _MOST_DIRECT)
         with contextlib.ExitStack() as on_error:
             self._lock_file = on_error.enter_context(forks.private(shm.create(0)))  # for ``worker_lock``
             self._launcher = make_launcher(jobs, method, (self.wanted + len(jobs) - 1) * direct)
@@ -70,10 +72,9 @@ class WorkerPool:
         return [worker for worker in self.all if worker.alive]
 
     @property
-    def can_drop_an_epoch(self) -> bool:
-        """Whether the workers could begin an epoch by themselves, and be no different if it is dropped."""
-        needs_server = isinstance(self._launcher, ForkLauncher) and self._launcher.needs_server
-        return not (needs_server or any(worker.stateful or worker.lacks_state for worker in self.all))
+    def can_begin_alone(self) -> bool:
+        """Whether the workers could begin an epoch without the consumer's thread."""
+        return not (isinstance(self._launcher, ForkLauncher) and self._launcher.needs_server)
 
     def fill(self, mid_epoch: bool, run_fork: RunFork) -> None:
         """Start each process that is missing or dead. They start up side by side."""
@@ -90,10 +91,9 @@ class WorkerPool:
                 if not run_fork(functools.partial(self._renew, self._launcher, mid_epoch)):
                     return
                 continue
-            role, slot, old = vacancy
+            role, slot = vacancy
             with contextlib.suppress(ForkServerLost):
                 new = self._start(role, slot)
-                new.lacks_state = old is not None and (old.stateful or old.lacks_state)
                 if role is Role.HEAD:
                     self.head = new
                 else:
@@ -128,15 +128,15 @@ class WorkerPool:
         while len(self.workers) > self.wanted and not self.workers[-1].alive:
             self.workers.pop()
 
-    def _vacancy(self) -> tuple[Role, int, WorkerHandle | None] | None:
-        """The role and slot of a process to start, and its predecessor."""
+    def _vacancy(self) -> tuple[Role, int] | None:
+        """The role and slot of a process to start."""
         for worker in self.workers[: self.wanted]:
             if not worker.alive:
-                return Role.WORKER, worker.slot, worker
+                return Role.WORKER, worker.slot
         if len(self.workers) < self.wanted:
-            return Role.WORKER, len(self.workers), None
+            return Role.WORKER, len(self.workers)
         lacks_head = isinstance(self._plan.head, HeadProcess) and not (self.head and self.head.alive)
-        return (Role.HEAD, 0, self.head) if lacks_head else None
+        return (Role.HEAD, 0) if lacks_head else None
 
     def _can_do_without_more(self) -> bool:
         has_worker = any(worker.alive for worker in self.workers)
@@ -144,19 +144,19 @@ class WorkerPool:
 
     def _renew(self, launcher: ForkLauncher, mid_epoch: bool) -> None:
         """Replace a dead fork server. All workers of one epoch must have the same dataset."""
-        if self._as_torch and launcher.outdated():
-            raise WorkerError(
-                f"A worker died, and the dataset has changed since it started. {CANNOT_REBUILD}"
-            )
-        if mid_epoch and not self._as_torch and launcher.outdated():
+        if (mid_epoch or self._as_torch) and launcher.outdated():
             launcher.may_start_server = False
             if self._can_do_without_more():
                 return
             raise WorkerError(
                 "A worker died, and there is no process left to fork it from. The dataset has changed "
-                f"since the workers started, so a new one cannot finish this epoch. {_ADVICE}"
+                f"since the workers started, so a new one cannot take its place. {_ADVICE}"
             )
         launcher.renew()
+
+    def note_wait(self, seconds: float) -> None:
+        """The consumer's wait shows the time of a batch that a worker has made before it was asked for it."""
+        self.slowest_s = max(self.slowest_s, seconds)
 
     def forget(self, buffer: int) -> None:
         for worker in self.all:

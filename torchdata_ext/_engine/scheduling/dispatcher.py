@@ -2,32 +2,32 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine.ledger import Place
 from torchdata_ext._engine.scheduling.feeds import RemoteFeed
 from torchdata_ext._engine.scheduling.interfaces import SchedulerContext
+from torchdata_ext._engine.scheduling.worker_log import WorkerLog
 
 _AHEAD = 8  # items for each worker
 
 
 class Dispatcher:
-    """Hands the head's items to the replicas that ask for them. A ``ReplicaScheduler`` owns it."""
+    """Hands the head's items to the replicas that ask for them. A ``LaneScheduler`` owns it."""
 
-    def __init__(self, context: SchedulerContext, restart_head: Callable[[], None]) -> None:
+    def __init__(self, context: SchedulerContext, log: WorkerLog, restart_head: Callable[[], None]) -> None:
         self._context, self._budget, self._restart_head = context, context.budget, restart_head
         self._queues: list[deque[m.Group]] = [deque() for _ in range(context.plan.workers)]
         self._assigned = [0] * len(self._queues)  # the items given to each slot's current process
         self.waiting: set[int] = set()  # the slots of the workers that have asked
-        self.feed, self._position = RemoteFeed(context, Place(), "making item {} for dispatch"), 0
+        self.feed, self._position = RemoteFeed(context, log, "making item {} for dispatch"), 0
         self._end: m.Exhausted | Exception | None = None
 
     def dispatch(self) -> Exception | None:
         """Serve the workers that wait. Return the head's error once its items are used up."""
         while self._end is None and (group := self.feed.take()) is not None:
             if not isinstance(group, m.Group):
-                self._end = group
+                self._end = cast(m.Exhausted | Exception, group)
                 break
             turn, slot = divmod(self._position, len(self._queues))
             self._position += 1

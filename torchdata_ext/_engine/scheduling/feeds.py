@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine.errors import ExceptionWrapper
-from torchdata_ext._engine.ledger import Place
+from torchdata_ext._engine.errors import ExceptionWrapper, WorkerError, replay_differs
+from torchdata_ext._engine.ledger import Place, Receipt
 from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE, SizeEstimate
 from torchdata_ext._engine.scheduling.interfaces import SchedulerContext, TaskSource, Worker
+from torchdata_ext._engine.scheduling.worker_log import WorkerLog
 from torchdata_ext._transport.channel import Files
 
-Fed = m.Group | m.Exhausted | Exception
+Fed = m.Group | m.Gap | m.Exhausted | Exception
 
 
 class Feed(abc.ABC):
@@ -20,7 +21,7 @@ class Feed(abc.ABC):
 
     @abc.abstractmethod
     def take(self) -> Fed | None:
-        """The next group, or None if it is not there yet. An empty group stands for no batch."""
+        """The next group, or None if it is not there yet."""
 
     def request(self, ahead: int, starving: bool) -> None:  # noqa: B027
         """Have up to ``ahead`` groups made in advance, and one in any case if nothing else can move."""
@@ -64,8 +65,9 @@ class _Request(NamedTuple):
 class RemoteFeed(Feed, TaskSource):
     """Asks the head's process for groups, which count against the budget from then on."""
 
-    def __init__(self, context: SchedulerContext, start: Place, task_text: str) -> None:
-        self.received = start  # where a new head process would have to begin
+    def __init__(self, context: SchedulerContext, log: WorkerLog, task_text: str) -> None:
+        self._log, self._is_checked = log, context.plan.policy.exact_resume
+        self._to_repeat: Place | None = None  # how far the head had come before a ``restart``
         self.passed_over = 0  # groups that were made again only to be dropped, and that no worker counts
         self._serial, self._budget, self._task_text = context.serial, context.budget, task_text
         self._head: Worker | None = None
@@ -84,7 +86,7 @@ class RemoteFeed(Feed, TaskSource):
         head, budget, requests = self._head, self._budget, self._requests
         while head is not None and head.available and self._end is None and len(requests) < DEEPEST_QUEUE:
             coming, size = len(requests) + len(self._waiting), self._size.value
-            urgent, number = starving and not coming, self.received.results + len(requests)
+            urgent, number = starving and not coming, self._log.place(0).results + len(requests)
             if not urgent and (coming >= ahead or size is None or size > budget.free):
                 return
             if requests and requests[-1].number != number - 1:
@@ -99,27 +101,44 @@ class RemoteFeed(Feed, TaskSource):
         self.on_lost(self._head)
         while self._waiting:
             self.take()
-        self.received, self._head, self._end = Place(first=self.received.first), None, None
+        if self._is_checked and self._to_repeat is None and self._log.place(0).results:
+            self._to_repeat = self._log.place(0)
+        self._log.rewind()
+        self._head = self._end = None
 
     def join(self, worker: Worker) -> m.Start | None:
         self._head = worker
-        return {0: self.received} if self._end is None else None
+        return self._log.start_for(worker) if self._end is None else None
+
+    def log_of(self, worker: Worker) -> WorkerLog:
+        return self._log
 
     def on_reply(self, worker: Worker, reply: m.Reply, files: Files) -> None:
-        result, received = reply.result, self.received
+        result = reply.result
         self._budget.charged -= self._requests.popleft().reserved
         if isinstance(result, ExceptionWrapper):
             self._end = self._end or result.rebuild()
         elif isinstance(result, m.Exhausted):
             self._end = self._end or result  # only the first has the head's last receipt
+            if result.receipt is not None:
+                self._note(worker, result.receipt)
         elif isinstance(result, m.Declined):
             self._size.observe(result.nbytes)
         elif isinstance(result, m.Group):
             self._size.observe(result.nbytes)
-            first = result.first if not received.results and received.first is None else received.first
-            self.received = received.after(result.receipt)._replace(first=first)
+            self._note(worker, result.receipt)
             self._waiting.append(result)
             self._budget.charged += result.nbytes
+
+    def _note(self, worker: Worker, receipt: Receipt) -> None:
+        self._log.note(worker, receipt)
+        now, earlier = self._log.place(0), self._to_repeat
+        if earlier is not None and (now.ended or now.results == earlier.results):
+            self._to_repeat = None
+            if (now.results, now.digest) != (earlier.results, earlier.digest):
+                self._end = WorkerError(
+                    f"A worker has died. {replay_differs('The stream that is dispatched')}"
+                )
 
     def on_lost(self, worker: Worker | None) -> None:
         while self._requests:

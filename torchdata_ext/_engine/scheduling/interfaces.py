@@ -9,6 +9,7 @@ from torchdata_ext._engine.errors import FailedBatch
 from torchdata_ext._engine.ledger import LeftOut
 from torchdata_ext._engine.scheduling.budget import Budget, SizeEstimate
 from torchdata_ext._engine.scheduling.prefetch_depth import PrefetchDepth
+from torchdata_ext._engine.scheduling.worker_log import WorkerLog
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._transport.buffers import Buffer, BufferPool
 from torchdata_ext._transport.channel import Files
@@ -22,7 +23,6 @@ class Worker(Protocol):
     """Whatever takes tasks and answers each in order: a ``WorkerHandle``, or a simulated one in the tests."""
 
     slot: int
-    lacks_state: bool
 
     @property
     def available(self) -> bool: ...
@@ -49,6 +49,10 @@ class TaskSource(abc.ABC):
     @abc.abstractmethod
     def on_lost(self, worker: Worker) -> None:
         """The process is dead, so its tasks must be done again."""
+
+    def log_of(self, worker: Worker) -> WorkerLog | None:
+        """What has been made in the process's slot, unless any worker can do any other's work."""
+        return None
 
     @abc.abstractmethod
     def is_awaited(self, worker: Worker) -> bool:

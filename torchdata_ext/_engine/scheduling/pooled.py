@@ -8,7 +8,7 @@ items --Load, finishing--> payload                                              
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torchdata_ext._engine import messages as m
@@ -20,7 +20,7 @@ from torchdata_ext._engine.scheduling.interfaces import SchedulerContext, Worker
 from torchdata_ext._engine.scheduling.scheduler import PendingBatch, Scheduler, buffer_sizes
 from torchdata_ext._engine.scheduling.stragglers import StragglerDetector
 from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
-from torchdata_ext._plan.tail import describe_item
+from torchdata_ext._plan.tail import describe_position
 from torchdata_ext._stages.failures import Failures, joined
 from torchdata_ext._system import shm
 from torchdata_ext._transport import items, payloads, rows
@@ -81,21 +81,18 @@ class PooledScheduler(Scheduler[PooledBatch]):
         sizer: TaskSizer,
         feed: Feed,
         first: int = 0,
-        datasets: Mapping[int, bytes] | None = None,
     ) -> None:
-        """``datasets`` has the states that new workers give their map-style datasets."""
         super().__init__(context, feed if isinstance(feed, RemoteFeed) else None)
         self._tail, self._sizer, self._feed, self._index = sizer.tail, sizer, feed, first
         self._tasks: list[deque[Pending | Recalled]] = [deque() for _ in range(context.plan.workers)]
         self._fed_out, self._revision, self._stragglers = False, 0, StragglerDetector()
-        self._datasets = dict(datasets or {})
         self.loaded = 0.0  # batches, counting parts of one
 
     def set_workers(self, workers: int) -> None:
         self._sizer.set_workers(workers)
 
-    def join(self, worker: Worker) -> bytes:
-        return self._datasets.get(worker.slot, b"")
+    def join(self, worker: Worker) -> m.Start:
+        return {}
 
     @property
     def slack_s(self) -> float:
@@ -110,7 +107,7 @@ class PooledScheduler(Scheduler[PooledBatch]):
         return self._fed_out
 
     def _open_one(self) -> PooledBatch | None:
-        while isinstance(group := self._feed.take(), m.Group) and not group.items:
+        while isinstance(group := self._feed.take(), m.Gap):
             self._index += 1
         self._fed_out = isinstance(group, m.Exhausted)
         if group is None or (isinstance(group, m.Exhausted) and group.receipt is None):
@@ -161,14 +158,10 @@ class PooledScheduler(Scheduler[PooledBatch]):
         return len(self._tasks[worker.slot])
 
     def _serve(self, worker: Worker) -> bool:
-        """Submit one task, to this worker unless batches go in turn. Say whether to try another."""
+        """Submit one task to this worker. Say whether to try another."""
         batch = self._next_batch()
         if batch is None or batch.outcome is not None:
             return False
-        if self._tail.in_turn:
-            worker = self.context.workers[batch.index % len(self._tasks)]
-            if not worker.available or self._queued(worker) >= self._deepest_queue:
-                return False
         if not (self._load(batch, worker) if batch.todo else self._finish(batch, worker)):
             return False
         if not batch.todo:
@@ -274,9 +267,6 @@ class PooledScheduler(Scheduler[PooledBatch]):
         if batch.outcome is not None:
             return
         if isinstance(result, m.Loaded) and isinstance(task, PendingLoad):
-            if result.dataset is not None:
-                self._datasets[worker.slot] = result.dataset
-                batch.receipt = batch.receipt._replace(dataset=(worker.slot, result.dataset))
             self._on_loaded(task, result, reply.busy_s, files)
         elif isinstance(result, m.Finished):
             content = result.content
@@ -376,7 +366,7 @@ class PooledScheduler(Scheduler[PooledBatch]):
 
     def _recall_from_stragglers(self) -> None:
         """Take back the tasks that are queued behind a slow sample."""
-        if self._tail.in_turn or self._tail.concurrency or len(self.context.workers) < 2:
+        if self._tail.concurrency or len(self.context.workers) < 2:
             return
         for worker in self._stragglers.find(self.context.workers, self._tasks, self._now, self._sizer.task_s):
             first, *queued = queue = self._tasks[worker.slot]
@@ -414,14 +404,8 @@ class PooledScheduler(Scheduler[PooledBatch]):
     def doing(self, position: int) -> str:
         if position < 0:
             return f"finishing batch {status.finishing(position)}"
-        batch, (index, row) = self._batch_at(position), self._tail.locate(position)
-        regular = not self._tail.sizes_vary and position == index * self._tail.stride + row
-        where = f"position {position} of the epoch" if regular else f"row {row} of batch {index}"
-        if batch is None:
-            return f"loading {where}"
-        more = f" or one of the {self._tail.grain - 1} after it" if self._tail.grain > 1 else ""
-        more += ", with others in flight" if self._tail.concurrency else ""
-        return f"loading item {describe_item(items.unbox(batch.items[row]))} ({where}){more}"
+        batch = self._batch_at(position)
+        return describe_position(self._tail, position, batch.items if batch else None)
 
     def give_up(self, worker: Worker, position: int, error: Exception) -> None:
         self.fail(self._batch_at(position), error)

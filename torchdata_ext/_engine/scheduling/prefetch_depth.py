@@ -21,10 +21,18 @@ class PrefetchDepth:
     """
 
     def __init__(
-        self, fixed: int | None, workers: int, batches_for_all_workers: int, bridges: bool = False
+        self,
+        fixed: int | None,
+        workers: int,
+        batches_for_all_workers: int,
+        bridges: bool = False,
+        cap: int | None = None,
     ) -> None:
-        """With ``bridges``, the batches must last while the workers end one epoch and start the next."""
-        self._bridges = bridges
+        """With ``bridges``, the batches must last while the workers end one epoch and start the next.
+
+        It never chooses more than ``cap``.
+        """
+        self._bridges, self._cap = bridges, cap or math.inf
         self._cheap = 0  # the greatest depth that takes little memory
         self._for_small = self._learned = self._calm = 0
         self._patience_s, self._taken_at = _PATIENCE_S[0], 0.0
@@ -82,4 +90,6 @@ class PrefetchDepth:
     def _resize(self) -> None:
         least = self._least if self._patience_s < 0 else self._least - 1
         bridge = min(2 * self._learned, self._cheap) if self._bridges else 0
-        self.size: int = self._fixed or max(least, self._for_small, self._learned, bridge)
+        self.size: int = self._fixed or int(
+            min(max(least, self._for_small, self._learned, bridge), self._cap)
+        )

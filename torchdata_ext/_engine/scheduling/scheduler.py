@@ -50,7 +50,6 @@ class Scheduler(TaskSource, Generic[_Batch]):
     def __init__(self, context: SchedulerContext, head_feed: RemoteFeed | None) -> None:
         """``head_feed`` gives the head's process its tasks, if the plan has one."""
         self.context, self.budget, self.head_feed = context, context.budget, head_feed
-        self.cannot_replace: str | None = None  # why a new worker could not take a dead one's place
         self.done = False  # the end of the epoch, or an error, has been published
         self.failed = False  # it was an error
         self.wake_at = 0.0  # when ``advance`` wants to be called without an event, if ever

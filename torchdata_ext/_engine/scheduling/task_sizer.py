@@ -27,7 +27,7 @@ class TaskSizer:
         self.plain = SizeEstimate()  # bytes of what does not go into rows
         self.task_s = 0.0  # what the latest task is expected to take
         self.depth = 2  # tasks to keep queued for a worker
-        self.indivisible = tail.in_turn  # samples cannot leave the worker that loads them
+        self.indivisible = tail.whole_because is not None  # samples cannot leave the worker that loads them
         self.tail, self._workers = tail, workers
         # A timeout must come after every batch before the one that hangs, and a bundle would hold some back.
         regular = not tail.sizes_vary and tail.batch_size % tail.grain == 0

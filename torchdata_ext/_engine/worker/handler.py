@@ -10,14 +10,12 @@ from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import Unsendable, unsendable
 from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.meter import Metered
-from torchdata_ext._stages.user_state import StateWatch
 from torchdata_ext._transport import codec
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
 Answer = tuple[m.Result, Files]
 _Task = TypeVar("_Task")
-_Start = TypeVar("_Start")
 
 
 class Cancelled(BaseException):
@@ -40,14 +38,13 @@ class Host(Protocol):
     def coming(self, wake: int, seconds: float) -> Iterable[object]: ...
 
 
-class TaskHandler(abc.ABC, Generic[_Task, _Start]):
+class TaskHandler(abc.ABC, Generic[_Task]):
     """Does the tasks of one kind of plan. A worker's loop owns one for its whole life."""
 
     meter: Metered
-    state: StateWatch | None = None  # if the user's objects may carry state that a new worker would lack
 
     @abc.abstractmethod
-    def begin(self, epoch: Epoch, start: _Start) -> None: ...
+    def begin(self, epoch: Epoch, start: m.Start) -> None: ...
 
     @abc.abstractmethod
     def run(self, task: _Task) -> Answer: ...

@@ -13,22 +13,21 @@ from typing import Any
 from torchdata_ext._compat import multiprocessing_compat
 from torchdata_ext._engine import job_pickling, process_names, status
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine.errors import ExceptionWrapper
+from torchdata_ext._engine.errors import CannotResume, ExceptionWrapper
 from torchdata_ext._engine.worker import worker_signals
 from torchdata_ext._engine.worker.concurrent_handler import ConcurrentHandler
 from torchdata_ext._engine.worker.connection import WorkerConnection
 from torchdata_ext._engine.worker.handler import Cancelled, Host, TaskHandler
+from torchdata_ext._engine.worker.lane_handler import FedLaneHandler, StreamHandler
 from torchdata_ext._engine.worker.load_gauge import LoadGauge
 from torchdata_ext._engine.worker.pooled_handler import PooledHandler
-from torchdata_ext._engine.worker.stream_handler import StreamHandler
-from torchdata_ext._engine.worker.torch_handler import TorchHandler
 from torchdata_ext._engine.worker.worker_stats import WorkerStats
-from torchdata_ext._plan import set_epoch_calls
-from torchdata_ext._plan.parts import HeadProcess, TorchFetcher
+from torchdata_ext._plan import user_streams
+from torchdata_ext._plan.parts import Branch, HeadProcess
 from torchdata_ext._plan.plan import Job
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._rng import generators
-from torchdata_ext._system import forks, heap, inherited_pages, lifeline, threads
+from torchdata_ext._system import forks, heap, inherited_pages, lifeline, open_files, threads
 from torchdata_ext._transport import worker_lock
 from torchdata_ext._transport.channel import Channel, close_all
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
@@ -109,7 +108,6 @@ class WorkerLoop:
         self.name, self.page, self.buffers = setup.name, page, WorkerBuffers()
         self._connection = WorkerConnection(channel)
         self._serial, self._running, self._idle_s = 0, False, 0.0
-        self._stateful: bool | None = None  # None until it has been looked for in this epoch
         page.phase = status.WORKING  # the user's code runs from here on
         if page.cancelled == status.ALL_EPOCHS:
             raise Cancelled
@@ -117,7 +115,10 @@ class WorkerLoop:
         self._stats = WorkerStats(isinstance(job, HeadProcess), forked)
         self._load = LoadGauge(reads_memory=not setup.slot) if setup.reports_costs else None
         # A stream loads ahead of its tasks, which only hand the result over.
-        unmeasured, is_stream = contextlib.nullcontext(), isinstance(self.handler, StreamHandler)
+        unmeasured, is_stream = (
+            contextlib.nullcontext(),
+            isinstance(self.handler, StreamHandler) and self.handler.looks_ahead,
+        )
         self._around_task = self._load if self._load and not is_stream else unmeasured
         self._around_look_ahead = self._load if self._load and is_stream else unmeasured
         inherited_pages.freeze()
@@ -171,6 +172,9 @@ class WorkerLoop:
                 self.handler.look_ahead()
         except Cancelled:
             self._running = False
+        except CannotResume as error:
+            self._running = False
+            self._connection.send(m.Diverged(str(error)))
         except BaseException as error:
             self._running = False
             self._connection.send(m.StartFailed(ExceptionWrapper.capture(error, self.name)))
@@ -181,11 +185,8 @@ class WorkerLoop:
         self._serial, self._running, self._idle_s = begin.serial, True, 0.0
         self._connection.begin_epoch()
         self._stats.begin(now)
-        self._stateful = self._stateful or None
         self.handler.begin(begin.epoch, begin.start)
         self._stats.ready_at = self._stats.ready_at or time.perf_counter()
-        while set_epoch_calls.unrepeatable:
-            self.warn("set_epoch", set_epoch_calls.unrepeatable.pop())
 
     def _answer(self, task: m.Task, started: float) -> None:
         with self._around_task:
@@ -193,17 +194,11 @@ class WorkerLoop:
         now = time.perf_counter()
         memory = self._stats.recent_memory(now)
         cost = self._load.take(memory) if self._load else None
-        stateful = isinstance(result, m.Exhausted) and self._has_state()
         usage = self._stats.report_if_due(now, self.handler.meter)
-        reply, self._idle_s = m.Reply(result, now - started, self._idle_s, memory, usage, stateful, cost), 0.0
+        reply, self._idle_s = m.Reply(result, now - started, self._idle_s, memory, usage, cost), 0.0
         self.page.position = status.NOWHERE
         self._connection.send(reply, files)
         close_all(files)
-
-    def _has_state(self) -> bool:
-        if self._stateful is None:
-            self._stateful = self.handler.state is not None and self.handler.state.changed()
-        return self._stateful
 
     def _end(self, release: bool) -> None:
         self.page.phase = status.RELEASING
@@ -217,16 +212,26 @@ class WorkerLoop:
             heap.trim()
         after = self._stats.memory()
         report = self._stats.report(self.handler.meter, before - after)
-        self._stateful = self._stateful or None  # a hook may have changed something since
-        stateful = self._has_state()
         self.page.phase = status.IDLE
-        self._connection.send(m.Ended(after, failure, report, stateful))
+        self._connection.send(m.Ended(after, failure, report))
 
 
 def handler_for(job: Job, host: Host, setup: m.Setup) -> TaskHandler:
-    if isinstance(job, TorchFetcher):
-        return TorchHandler(host, job, setup)
-    generators.seed_devices_too()
-    if isinstance(job, Tail) and job.concurrency:
-        return ConcurrentHandler(host, job, setup)
-    return PooledHandler(host, job, setup) if isinstance(job, Tail) else StreamHandler(host, job, setup)
+    if _part_of(job).policy.seeding.is_ours:
+        generators.seed_devices_too()
+    if not isinstance(job, Tail):
+        return StreamHandler(host, job, setup)
+    if not job.is_pooled:
+        return FedLaneHandler(host, job, setup)
+    return (ConcurrentHandler if job.concurrency else PooledHandler)(host, job, setup)
+
+
+def _part_of(job: Job) -> Tail | Branch:
+    return job.branch if isinstance(job, HeadProcess) else job
+
+
+def take_own_files(job: Job, at_fork: open_files.Offsets) -> None:
+    """In a forked worker. A stream's workers may share a file's position on purpose."""
+    part = _part_of(job)
+    if part.policy.mends and (isinstance(part, Tail) or not user_streams.summary(part.root).exist):
+        open_files.reopen(at_fork)

@@ -11,13 +11,11 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import ExceptionWrapper, Unsendable
 from torchdata_ext._engine.worker.handler import Answer, Cancelled, Host, TaskHandler, pack
-from torchdata_ext._plan import splitting
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._rng.generators import AnyGenerator
 from torchdata_ext._stages.epoch import Epoch
 from torchdata_ext._stages.failures import FAILED
 from torchdata_ext._stages.tail_runner import TailRunner
-from torchdata_ext._stages.user_state import StateWatch
 from torchdata_ext._transport import codec, delivery, items, payloads, rows
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
@@ -27,7 +25,7 @@ from torchdata_ext._transport.payloads import BufferRange, Payload
 _LONGEST_BUNDLE_S = 0.05  # then the batches that are done are sent, and the rest declined
 _LATE_GENERATOR = (
     "Loading has made a random generator and kept it, so its draws depend on which worker gets which sample, "
-    "not on the seed. Make it in __init__, use torchdata_ext.rng(), or pass mode='replicas'."
+    "not on the seed. Make it in __init__, use torchdata_ext.rng(), or leave mode out."
 )
 
 
@@ -35,26 +33,22 @@ def _no_rows(row: int, sample: Any) -> None:
     return None
 
 
-class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
+class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish]):
     """Runs a tail on whichever items it is sent, and holds nothing between tasks."""
 
     def __init__(self, host: Host, tail: Tail, setup: m.Setup, runner: TailRunner | None = None) -> None:
         self._host, self._tail, self._runner = host, tail, runner or TailRunner(tail, setup.slot)
-        self.meter, self.state = self._runner.meter, StateWatch(tail.roots()) if tail.in_turn else None
+        self.meter = self._runner.meter
         self._halted = -1  # the revision of the task that went over its allowance
-        self._owed: set[int] = set()  # if batches go in turn, the declined ones, which no later one may pass
         # The generators that loading has made, or None until they have been looked for after the first task.
-        # They do no harm where the order of a worker's samples is fixed.
-        self._made: list[AnyGenerator] | None = None if setup.workers > 1 and not tail.in_turn else []
-        self._has_loaded, self._is_new = False, True
+        self._made: list[AnyGenerator] | None = None if setup.workers > 1 else []
+        self._has_loaded = False
         self._last_stage = ["the source", *tail.flow()][-1]
         self._last_item_stage = tail.item_stages[-1].name if tail.item_stages else "the source"
 
-    def begin(self, epoch: Epoch, start: bytes) -> None:
-        self._halted, self._owed = -1, set()
+    def begin(self, epoch: Epoch, start: m.Start) -> None:
+        self._halted = -1
         self._runner.begin(epoch)
-        self._runner.datasets.load(start if self._is_new else None, epoch)
-        self._is_new = False
 
     def look_ahead(self) -> None:
         if self._made is None and self._has_loaded:
@@ -77,12 +71,7 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
         )
 
     def _attempt(self, task: m.Load | m.Finish, samples: Iterator[Any] | None = None) -> Answer:
-        declines = self._declines(task)
-        if self._tail.in_turn and isinstance(task, m.Load):
-            self._owed.add(task.batch)
-            declines = declines or task.batch > min(self._owed)
-            self._owed -= set() if declines else {task.batch}
-        if declines:
+        if self._declines(task):
             return m.Declined(), []
         try:
             result, files = self._load(task, samples) if isinstance(task, m.Load) else self._finish(task)
@@ -92,8 +81,8 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
             return ExceptionWrapper.capture(error, self._host.name), []
         finally:
             failures = self._runner.take_failures()
-        if (failures or self._tail.stateful) and isinstance(result, m.Loaded):
-            result = result._replace(failures=failures, dataset=self._runner.datasets.state(self._host.warn))
+        if failures and isinstance(result, m.Loaded):
+            result = result._replace(failures=failures)
         if isinstance(result, (m.Loaded, m.Finished)) and result.halted:
             self._halted = task.revision
         return result, files
@@ -159,8 +148,6 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
             if entry is None:
                 entry, size = sample, None
                 loose.append(row)
-                if not task.finish and (refusal := self._refuse_to_send([sample])):
-                    return refusal
             del sample  # before the next one is made
             entries.append(entry)
             size = size or added_size(entry, not_counted)
@@ -179,8 +166,6 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
                 return m.Loaded(None, 0, False, None), []
             payload, files = self._send(self._runner.join(kept, task.batch), task.space)
             return m.Loaded(payload, per_sample, halted or _is_over(payload, task), described), files
-        if task.finish and (refusal := self._refuse_to_send(entries)):  # the budget has cut it short
-            return refusal
         try:
             if plain_bytes and not loose:  # numbers alone, for which plain pickle is quicker
                 packed = codec.Packed(pickle.dumps(entries, 5), [])
@@ -193,13 +178,6 @@ class PooledHandler(TaskHandler[m.Load | m.LoadSeveral | m.Finish, bytes]):
         payload, files = host.buffers.place(packed, task.space)
         part = BatchSlice(task.start, len(entries), payload, frozenset(loose), frozenset(missing))
         return m.Loaded(part, max(per_sample, -(-payload.extent // len(entries))), halted, described), files
-
-    def _refuse_to_send(self, samples: list[Any]) -> Answer | None:
-        """An answer, if the user's code could tell that these samples have left this worker."""
-        if self._tail.splits_anything:
-            return None
-        odd = splitting.not_plain(samples, () if self._tail.only_joins else self._runner.scan.objects)
-        return (m.Indivisible(f"its samples hold {odd}"), []) if odd else None
 
     def _send(self, batch: Any, space: BufferRange | None) -> tuple[Payload, Files]:
         return self._host.buffers.place(pack(batch, self._last_stage, batch), space)

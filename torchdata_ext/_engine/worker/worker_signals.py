@@ -48,7 +48,6 @@ def outlive(numbers: Collection[int]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
-def timer_handlers(names: Collection[str]) -> Handlers:
-    """The handlers that forked workers keep, as under torch, if the user's code may set a timer."""
-    needed = "alarm" in names or "setitimer" in names
-    return {number: signal.getsignal(number) for number in _handled() & _TIMERS if needed}
+def timer_handlers() -> Handlers:
+    """The handlers that forked workers keep, as under torch. A fork inherits no running timer."""
+    return {number: signal.getsignal(number) for number in _handled() & _TIMERS}

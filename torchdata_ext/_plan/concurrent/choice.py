@@ -8,8 +8,8 @@ from torchdata_ext._plan.concurrent import coroutines, runs
 from torchdata_ext._plan.datasets import Streamed
 from torchdata_ext._plan.graph import Pipe
 from torchdata_ext._plan.parts import Branch, Concurrency, HeadProcess
-from torchdata_ext._plan.plan import Plan, PooledPlan, ReplicaPlan
-from torchdata_ext._plan.tail import Stage
+from torchdata_ext._plan.plan import Plan
+from torchdata_ext._plan.tail import Stage, Tail
 from torchdata_ext._state.snapshots import has_state
 
 FOR_COROUTINES = 32  # samples in flight, if a stage is an ``async def`` and no number is given
@@ -17,13 +17,12 @@ FOR_COROUTINES = 32  # samples in flight, if a stage is an ``async def`` and no 
 
 def add_to(plan: Plan, asked: int | None, budget_bytes: int) -> None:
     """``asked`` is the ``concurrency`` argument."""
-    stream = plan.replica if isinstance(plan, ReplicaPlan) else None
-    if isinstance(plan, PooledPlan) and isinstance(plan.head, HeadProcess):
-        stream = plan.head.branch
-    if stream is not None:
+    if not plan.policy.seeding.is_ours:
+        return
+    if stream := plan.replica or (plan.head.branch if isinstance(plan.head, HeadProcess) else None):
         _add_to_stream(plan, stream, asked, budget_bytes)
-    if isinstance(plan, PooledPlan):
-        _add_to_tail(plan, asked)
+    if plan.tail is not None:
+        _add_to_tail(plan, plan.tail, asked)
     if asked is not None:
         _refuse_unawaited(plan, asked)
         if not plan.overlap:
@@ -39,24 +38,20 @@ def _add_to_stream(plan: Plan, branch: Branch, asked: int | None, budget_bytes: 
     if not (found := runs.find(branch.root, asked is not None)):
         return
     pipes = [pipe for run in found for pipe in run]
-    stages, ids = _stages_of(pipes), set(map(id, pipes))
-    later: list[Any] = [p for p in graph.pipes(branch.root, stop=lambda p: id(p) in ids) if id(p) not in ids]
-    later = [value for p in later for value in vars(p).values() if not graph.is_pipe(value)]
-    later += plan.tail.roots() if isinstance(plan, PooledPlan) else []
-    if (chosen := _choose(stages, asked, later)) is None:
+    stages = _stages_of(pipes)
+    if (chosen := _choose(stages, asked)) is None:
         return
     _refuse_state([p._looked_up() for p in pipes if graph.has_method(p, "_looked_up")], chosen, "")
-    is_replica = isinstance(plan, ReplicaPlan)
+    is_replica = plan.replica is not None
     share = budget_bytes // (len(found) * (len(plan.shards) if is_replica else 1))
     branch.concurrency = chosen._replace(most_bytes=share)
     where = " in each worker" if is_replica else " in the process that runs once"
     plan.overlap.append(_describe(chosen, stages, f"samples at once{where * bool(plan.workers)}"))
 
 
-def _add_to_tail(plan: PooledPlan, asked: int | None) -> None:
-    tail = plan.tail
+def _add_to_tail(plan: Plan, tail: Tail, asked: int | None) -> None:
     stages = [Stage(stage.name, stage.many or stage.fn) for stage in tail.item_stages]
-    tail.concurrency = _choose(stages, asked, tail.collating()) if stages else None
+    tail.concurrency = _choose(stages, asked) if stages else None
     if tail.concurrency is not None:
         _refuse_state(tail.stateful, tail.concurrency, ", or pass mode='pooled', which does not save it")
         noun = "calls of __getitems__" if tail.takes_batches or tail.item_stages[0].many else "samples"
@@ -64,14 +59,11 @@ def _add_to_tail(plan: PooledPlan, asked: int | None) -> None:
         plan.overlap.append(_describe(tail.concurrency, stages, what))
 
 
-def _choose(stages: Sequence[Stage], asked: int | None, later: Sequence[object]) -> Concurrency | None:
+def _choose(stages: Sequence[Stage], asked: int | None) -> Concurrency | None:
     awaited = [coroutines.is_async(stage.fn) for stage in stages]
     if asked is not None:
         return Concurrency(asked, any(awaited), True)
-    if not any(awaited):
-        return None
-    later = [*(stage.fn for stage in stages[awaited.index(True) :]), *later]
-    return None if coroutines.awaited_by(later) else Concurrency(FOR_COROUTINES, True, False)
+    return Concurrency(FOR_COROUTINES, True, False) if any(awaited) else None
 
 
 def _describe(concurrency: Concurrency, stages: Sequence[Stage], what: str) -> str:
@@ -98,8 +90,8 @@ def _refuse_state(datasets: Iterable[Any], concurrency: Concurrency, other_fix: 
 
 
 def _refuse_unawaited(plan: Plan, asked: int) -> None:
-    stages = list(plan.tail.batch_stages) if isinstance(plan, PooledPlan) else []
-    for branch in (one for one in (plan.head_branch, plan.job) if isinstance(one, Branch)):
+    stages = list(plan.tail.batch_stages) if plan.tail else []
+    for branch in plan.branches:
         covered = {id(pipe) for run in runs.find(branch.root, True) for pipe in run if branch.concurrency}
         stages += _stages_of(pipe for pipe in graph.pipes(branch.root) if id(pipe) not in covered)
     for stage in (stage for stage in stages if coroutines.is_async(stage.fn)):
@@ -110,7 +102,7 @@ def _refuse_unawaited(plan: Plan, asked: int) -> None:
 
 
 def _no_effect(plan: Plan) -> str:
-    branch = plan.replica if isinstance(plan, ReplicaPlan) else plan.head_branch
+    branch = plan.replica or plan.head_branch
     for pipe in graph.pipes(branch.root) if branch else ():
         if isinstance(pipe, Streamed):
             return (

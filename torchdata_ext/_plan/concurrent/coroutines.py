@@ -2,18 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Iterable
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._plan.datasets import Held, is_plain, loads_many
-from torchdata_ext._plan.object_scan import UserObjectScan
-
-_RUN_A_LOOP = frozenset(
-    {"asyncio", "anyio", "trio", "gather", "run_until_complete", "run_coroutine_threadsafe"}
-)
 
 
 def is_async(fn: Any) -> bool:
@@ -22,9 +16,9 @@ def is_async(fn: Any) -> bool:
         fn = fn.func
     owner: Any = getattr(fn, "__self__", None) if inspect.ismethod(fn) else None
     if isinstance(owner, Held):
-        return _has_async(owner.dataset, loads_many(owner.dataset, through_concat=True))
+        return has_async(owner.dataset, loads_many(owner.dataset, through_concat=True))
     if is_plain(owner, Subset) or is_plain(owner, ConcatDataset):
-        return _has_async(owner, fn.__name__ == "__getitems__")
+        return has_async(owner, fn.__name__ == "__getitems__")
     if (inner := pipes_compat.function_of_columns(fn)) is not None:
         return is_async(inner)
     return inspect.iscoroutinefunction(fn) or (
@@ -32,18 +26,12 @@ def is_async(fn: Any) -> bool:
     )
 
 
-def _has_async(dataset: Any, in_bulk: bool) -> bool:
+def has_async(dataset: Any, in_bulk: bool) -> bool:
+    """Whether a look-up in this dataset, or in a part of it, is an ``async def``."""
     if is_plain(dataset, Subset):
-        return _has_async(dataset.dataset, in_bulk)
+        return has_async(dataset.dataset, in_bulk)
     if is_plain(dataset, ConcatDataset):
-        return any(_has_async(part, in_bulk) for part in dataset.datasets)
+        return any(has_async(part, in_bulk) for part in dataset.datasets)
     cls = type(dataset)
     many = getattr(cls, "__getitems__", None) if in_bulk else None
     return inspect.iscoroutinefunction(many or getattr(cls, "__getitem__", None))
-
-
-def awaited_by(later: Iterable[Any]) -> bool:
-    """Whether these functions seem to run coroutines themselves, as a collate function can under torch."""
-    scan = UserObjectScan(fn for fn in later if not is_async(fn))
-    modules = {getattr(obj, "__module__", None) for obj in scan.objects.values() if inspect.isfunction(obj)}
-    return bool(scan.names & _RUN_A_LOOP) or "asyncio.runners" in modules

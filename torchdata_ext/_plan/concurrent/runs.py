@@ -45,6 +45,11 @@ def find(root: Pipe, asked: bool) -> list[Run]:
     return [run for run in found if asked or any(coroutines.is_async(function_of(pipe)) for pipe in run)]
 
 
+def any_awaits(root: Pipe) -> bool:
+    """Whether a map or a look-up of the graph is an ``async def``."""
+    return any(coroutines.is_async(function_of(pipe)) for pipe in graph.pipes(root))
+
+
 def in_bulk(pipe: Pipe) -> bool:
     return isinstance(pipe, PerItem) and pipe._many() is not None
 

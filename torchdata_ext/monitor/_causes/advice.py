@@ -38,7 +38,11 @@ def _more_concurrency(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
     number = min(needed, for_one_core, max(_MANY_THREADS, 2 * present))
     if traits.concurrency:
         return f"Raise concurrency to {number}."
-    needs_mode = " It needs mode='auto', which changes the random draws." * (traits.mode == "torch")
+    needs_mode = " It needs mode='auto'" if traits.front == "installed" else " It selects mode='auto'"
+    needs_mode = (
+        f"{needs_mode}, which declares that samples are independent and changes the random draws."
+        * (traits.mode in ("torch", "lanes"))
+    )
     return (
         f"Pass concurrency={number} to keep that many samples in flight{' in each worker' * bool(workers)}, "
         f"on threads.{our_option('concurrency', traits)}{needs_mode} Your code must then be safe for "
@@ -88,14 +92,14 @@ def _more_shards(wanted: int, num_shards: int) -> str:
 
 
 def cheaper_stage(epoch: EpochFigures, traits: LoaderTraits) -> str:
-    """A cache would freeze random draws, so it is named only for a map that provably has none."""
+    """A cache would freeze random draws, so the advice says what the user would be declaring."""
     stage, counters = epoch.slowest_stage(), epoch.counters
     if stage is not None and stage.startswith(_ONLY_COPIES):
         return "That stage only copies data, so make samples smaller, as by converting uint8 on the device."
     fits = counters.complete and counters.bytes < resources.memory().available / 2
     if stage in traits.cacheable and fits:
         return (
-            f"{stage} draws no random numbers. If its result depends on its input alone, replace it with "
+            f"If the result of {stage} depends on its input alone, with no random draw, replace it with "
             f".cached_{stage[:-1]}, max_bytes=...), so that only the first epoch pays for it."
         )
     return (

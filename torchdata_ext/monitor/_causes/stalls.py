@@ -117,12 +117,14 @@ def _bottleneck(epoch: EpochFigures, traits: LoaderTraits) -> Finding:
 def _for_idle_workers(epoch: EpochFigures, traits: LoaderTraits) -> str:
     if _has_tiny_batches(epoch):
         return "The cost lies in handing batches over. Make them larger."
-    if traits.data != "indexed" and traits.mode != "pooled":
+    if traits.data != "indexed" and traits.mode not in ("pooled", "lanes"):
         return "Give each worker a share of about the same cost, as with more and smaller files to divide."
     text = (
         "Some samples take far longer than the rest, and later batches wait behind them. Make those cheaper."
     )
-    if traits.mode == "torch":
-        text += f" With mode='auto', workers share each batch.{advice.our_option('mode', traits)}"
-        text += " That changes the random draws."
+    if traits.mode in ("torch", "lanes"):
+        text += (
+            " If a sample depends only on its index and its random draws, mode='auto' lets workers share each"
+        )
+        text += f" batch.{advice.our_option('mode', traits)} That changes the random draws."
     return text

@@ -1,0 +1,121 @@
+"""What all lanes share: a new copy of one is brought to a place by making results again, and is checked."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+from torchdata_ext._compat.pipes_compat import Raised
+from torchdata_ext._engine import replay
+from torchdata_ext._engine.errors import raised_here, refuse_inexact
+from torchdata_ext._engine.ledger import Place
+from torchdata_ext._plan.parts import Policy
+from torchdata_ext._rng import draws
+from torchdata_ext._rng.seeding import Seeding
+from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._stages.stream_state import Warn
+from torchdata_ext._transport.row_batch import RowBatch
+
+END: Any = object()
+Step = Callable[[int], None]  # hears the number of each result before it is made again
+
+
+class Lane(abc.ABC):
+    """One copy of the user's code, which makes an epoch's results one after another."""
+
+    noun: str  # for errors
+
+    def __init__(self, shard: int, policy: Policy, warn: Warn) -> None:
+        self.shard, self._policy, self._warn = shard, policy, warn
+        self.results, self.ended = 0, True
+        self._is_in_place = False  # its objects are as the last epoch has left them
+        self._behind: tuple[Epoch, Place] | None = None  # what it is yet to catch up with
+        self._draws: draws.WorkerDraws | None = None
+
+    def _follow_draws(self) -> None:
+        """In a worker, once it is set up."""
+        self._draws = draws.WorkerDraws() if self._policy.seeding is Seeding.TORCH else None
+
+    @property
+    @abc.abstractmethod
+    def digest(self) -> int:
+        """Of this epoch's results so far."""
+
+    @abc.abstractmethod
+    def _open(self, epoch: Epoch, place: Place, in_place: bool) -> None:
+        """Begin a pass at the place's snapshot, or else at its start."""
+
+    @abc.abstractmethod
+    def _again(self, place: Place, number: int) -> Any:
+        """Make this result again, or give ``END``."""
+
+    def _leave(self) -> None:  # noqa: B027
+        """End the pass."""
+
+    def _try_from_origin(self) -> bool:
+        """Whether the objects can be, and now are, as if no snapshot had been loaded."""
+        return False
+
+    def begin(self, epoch: Epoch, place: Place, has_last_state: bool = False) -> None:
+        """``has_last_state`` says that even new objects are as the last epoch has left them."""
+        in_place, self._is_in_place = self._is_in_place or has_last_state, True
+        self.results, self.ended = place.results, place.ended
+        if not in_place:
+            draws.load(place.draws)
+        if in_place or place.snapshot or place.ended:
+            place = place._replace(before=())
+        if not place.before:
+            self._open(epoch, place, in_place)
+        self._behind = (epoch, place) if place.before or place.replayed else None
+
+    def catch_up(self, step: Step = lambda _: None) -> None:
+        """Make the results again that lie between the snapshot and the place."""
+        if self._behind is None:
+            return
+        epoch, place = self._behind
+        is_same = self._reach(epoch, place, step)
+        if not is_same and self._try_from_origin():
+            is_same = self._reach(epoch, place.from_origin(), step, opens=True)
+        if not is_same:
+            refuse_inexact(replay.differs(self.noun, epoch), self._policy.exact_resume, self._warn)
+        self._behind = None
+
+    def _reach(
+        self, epoch: Epoch, place: Place, step: Step, opens: bool = False, in_place: bool = False
+    ) -> bool:
+        for earlier, its_epoch in () if place.snapshot else place.before:
+            past = (its_epoch or epoch._replace(updates=()))._replace(is_past=True)
+            if not in_place:
+                draws.load(earlier.draws)
+            if not self._reach(past, earlier, step, opens=True, in_place=in_place):
+                return False
+            if earlier.ended:
+                self._again(earlier, earlier.results)
+            self._leave()
+            opens = in_place = True
+        if opens:
+            self._open(epoch, place, in_place)
+        return self._replay(place, step)
+
+    def _replay(self, place: Place, step: Step) -> bool:
+        refusal = None  # the objects get their states with the first result, so its error may be theirs
+        is_whole = True
+        for number in place.replayed:
+            step(number)
+            result = self._again(place, number)
+            if type(result) is RowBatch:
+                result.close()
+            elif type(result) is Raised and number == place.replayed.start > 0:
+                refusal = result
+            is_whole, result = result is not END, None
+            if not is_whole or (
+                not number and place.first not in (None, self.digest) and self._policy.exact_resume
+            ):
+                break
+        is_same = place.digest is None or not place.replayed or (is_whole and place.digest == self.digest)
+        if refusal and not is_same:
+            raise raised_here(refusal.take())
+        return is_same
+
+    def _drawn(self) -> tuple[int, bytes] | None:
+        news = self._draws and self._draws.news()
+        return (self.shard, news) if news else None

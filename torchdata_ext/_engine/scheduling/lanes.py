@@ -1,0 +1,256 @@
+"""The scheduler of lanes: each makes whole batches, one after another, and they take turns.
+
+If a head feeds them, its batch n goes to lane n modulo their count. If each reads a stream of its own, the
+turn is that of the lane which has given the fewest, and among those that of the first.
+"""
+
+import dataclasses
+import heapq
+import pickle
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+from torchdata_ext._engine import messages as m
+from torchdata_ext._engine import status
+from torchdata_ext._engine.errors import ExceptionWrapper, FailedBatch
+from torchdata_ext._engine.ledger import Place, Receipt
+from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE
+from torchdata_ext._engine.scheduling.dispatcher import Dispatcher
+from torchdata_ext._engine.scheduling.feeds import Feed, RemoteFeed
+from torchdata_ext._engine.scheduling.interfaces import SchedulerContext, Worker
+from torchdata_ext._engine.scheduling.scheduler import PendingBatch, Scheduler, buffer_sizes
+from torchdata_ext._engine.scheduling.worker_log import WorkerLog
+from torchdata_ext._plan.tail import describe_position
+from torchdata_ext._stages.failures import joined
+from torchdata_ext._transport.channel import Files
+from torchdata_ext._transport.delivery import RowBuffer
+
+
+@dataclasses.dataclass(eq=False)
+class LaneBatch(PendingBatch):
+    """An open batch, which one particular worker owes."""
+
+    slot: int = 0
+    shard: int = 0
+    number: int = 0  # in that lane
+    entry: bytes | None = None
+
+
+class LaneScheduler(Scheduler[LaneBatch]):
+    """Asks each lane in turn for its next batch, as far ahead as the limits allow."""
+
+    def __init__(
+        self,
+        context: SchedulerContext,
+        logs: Sequence[WorkerLog],
+        source: Feed | Dispatcher | None,
+        first: int = 0,
+    ) -> None:
+        """``first`` is the number of a feed's first batch."""
+        self._feed = source if isinstance(source, Feed) else None
+        self._dispatcher = source if isinstance(source, Dispatcher) else None
+        feed = self._dispatcher.feed if self._dispatcher else self._feed
+        super().__init__(context, feed if isinstance(feed, RemoteFeed) else None)
+        plan, self._logs = context.plan, logs
+        self._slots = {shard: number % plan.workers for number, shard in enumerate(plan.shards)}
+        self._index = self._turn = first
+        self._fed, self._fed_out = [0] * plan.workers, False
+        # For streams, a heap of those that have more, each after the number of the batch to ask it for.
+        places = {shard: logs[slot].place(shard) for shard, slot in self._slots.items()}
+        self._turns = sorted((at.results, shard) for shard, at in places.items() if not at.ended)
+        self._tasks: list[deque[LaneBatch]] = [deque() for _ in range(plan.workers)]
+        self._lost_for_good: dict[int, Exception] = {}
+        self._last_numbers: dict[int, int] | None = (
+            None  # while draining, the last batch to ask each stream for
+        )
+
+    def join(self, worker: Worker) -> m.Start | None:
+        log = self._logs[worker.slot]
+        return None if log.has_ended or worker.slot in self._lost_for_good else log.start_for(worker)
+
+    def log_of(self, worker: Worker) -> WorkerLog:
+        return self._logs[worker.slot]
+
+    # ---- whose turn it is
+
+    def _exhausted(self) -> bool:
+        return self._fed_out or not self._turns
+
+    def _open_one(self) -> LaneBatch | None:
+        return self._open_from_stream() if self._feed is None else self._open_from(self._feed)
+
+    def _open_from_stream(self) -> LaneBatch:
+        number, shard = heapq.heappop(self._turns)
+        if self._last_numbers is None or number < self._last_numbers[shard]:
+            heapq.heappush(self._turns, (number + 1, shard))
+        self._index += 1
+        return LaneBatch(self._index - 1, slot=self._slots[shard], shard=shard, number=number)
+
+    def _open_from(self, feed: Feed) -> LaneBatch | None:
+        while isinstance(group := feed.take(), m.Gap):
+            self._index, self._turn = self._index + 1, self._turn + group.takes_turn
+        self._fed_out = isinstance(group, m.Exhausted) or (group is None and self.draining)
+        if group is None or (isinstance(group, m.Exhausted) and group.receipt is None):
+            return None
+        slot = self._turn % len(self._tasks)
+        batch = LaneBatch(self._index, slot=slot, shard=slot, number=self._fed[slot])
+        self._index, self._turn = self._index + 1, self._turn + 1
+        if isinstance(group, Exception) and self.context.plan.survives_errors:
+            batch.outcome = FailedBatch(group, batch.index)
+        elif isinstance(group, Exception):
+            self.fail(batch, group)
+        elif isinstance(group, m.Exhausted):
+            batch.receipt = group.receipt or batch.receipt
+            self._leave_out(batch)
+        else:
+            batch.receipt, batch.entry = group.receipt, pickle.dumps((batch.index, group.items), 5)
+            self._fed[slot] += 1
+            self._charge(batch, len(batch.entry) + batch.receipt.nbytes)
+        return batch
+
+    # ---- after the consumer has left
+
+    @property
+    def draining(self) -> bool:
+        return self._last_numbers is not None
+
+    def drain(self, handed: Mapping[int, Place]) -> None:
+        """Load all that torch's workers would have been asked for by now, and drop it."""
+        ahead, self._publish = self.context.plan.loads_on_by, lambda _: None
+        last = self._last_numbers = {n: handed.get(n, Place()).results + ahead - 1 for n in self._slots}
+        if self._feed is None:
+            self._turns = sorted(turn for turn in self._turns if turn[0] <= last[turn[1]])
+
+    def advance(self, now: float) -> None:
+        super().advance(now)
+        while self.draining and self._published:
+            self.budget.charged -= self._published.popleft()
+            super().advance(now)
+
+    # ---- submitting tasks
+
+    def _dispatch(self) -> None:
+        while (batch := self._next_batch()) is not None and (
+            batch.outcome is not None or self._ask_for(batch)
+        ):
+            self._undispatched.remove(batch)
+        if self._feed is not None and self._failed_at is None:
+            self._feed.request(self.context.prefetch.size - self.batches, starving=not self.batches)
+        if self._dispatcher is not None and (error := self._dispatcher.dispatch()) is not None:
+            # Deliver what can be made of the items before the error: all until a worker that has run dry.
+            for batch in self._open:
+                if batch.outcome is None and batch.slot in self._dispatcher.waiting:
+                    self.fail(batch, error)
+                    return
+
+    @property
+    def _deepest_queue(self) -> int:
+        plan = self.context.plan
+        return max(DEEPEST_QUEUE, plan.batches_for_all_workers // plan.workers + 1)
+
+    def _ask_for(self, batch: LaneBatch) -> bool:
+        if batch.slot in self._lost_for_good:
+            self.fail(batch, self._lost_for_good[batch.slot])
+            return False
+        worker, size = self.context.workers[batch.slot], self.context.output.value
+        if not worker.available or len(self._tasks[batch.slot]) >= self._deepest_queue:
+            return False
+        if size is None and not self._may_start_unsized(batch):
+            return False
+        sizes = buffer_sizes(size or 0)
+        in_message = 0 if sizes else size or 0
+        if not self._admit(batch, sizes, in_message):
+            return False
+        space = self._space(batch, size or 0)
+        self._charge(batch, in_message)
+        allowance = self._allowance(batch, space.size if space else in_message)
+        task = m.Emit(self.context.serial, batch.number, space, allowance, batch.shard, batch.entry)
+        self._submit(worker, batch, task, space)
+        self._tasks[batch.slot].append(batch)
+        return True
+
+    def _may_start_unsized(self, batch: LaneBatch) -> bool:
+        """If each worker makes its first batch unasked, asking for one is enough to learn the size."""
+        replica = self.context.plan.replica
+        return self._urgent(batch) if replica and replica.looks_ahead else not self._tasks[batch.slot]
+
+    def on_need(self, worker: Worker) -> None:
+        assert self._dispatcher is not None
+        self._dispatcher.waiting.add(worker.slot)
+
+    # ---- replies
+
+    def on_reply(self, worker: Worker, reply: m.Reply, files: Files) -> None:
+        batch, result = self._tasks[worker.slot].popleft(), reply.result
+        self.context.prefetch.note_idle(reply.idle_s)
+        if isinstance(result, (m.Emitted, m.EmittedRows, m.Skipped)):
+            self._note(worker, batch, result.receipt)
+            self._accept(batch, result, files)
+        elif isinstance(result, ExceptionWrapper):
+            self.fail(batch, result.rebuild())
+        elif isinstance(result, m.Exhausted):
+            if result.receipt is not None:
+                self._note(worker, batch, result.receipt)
+                self._leave_out(batch)
+            self._drop(batch.shard)
+        elif isinstance(result, m.Declined):
+            if result.nbytes:
+                self.context.output.observe(result.nbytes)
+            self._put_back(batch)
+
+    def _note(self, worker: Worker, batch: LaneBatch, own: Receipt) -> None:
+        """If a head feeds the lane, the batch's receipt is the head's, with what the lane adds."""
+        self._logs[batch.slot].note(worker, own, batch.entry)
+        if batch.entry is not None:
+            dataset = (batch.slot, own.snapshot.data) if own.snapshot and own.snapshot.data else None
+            failures = joined(batch.receipt.failures, own.failures)
+            own = batch.receipt._replace(failures=failures, dataset=dataset, draws=own.draws)
+        batch.receipt, batch.entry = own, None
+
+    def _accept(self, batch: LaneBatch, result: m.Emitted | m.EmittedRows | m.Skipped, files: Files) -> None:
+        if isinstance(result, m.Emitted):
+            self._complete(batch, self._receive(batch, result.payload, files))
+        elif isinstance(result, m.EmittedRows):
+            part = self._receive_slice(batch, result.content, files)
+            self.context.output.observe(result.nbytes)
+            self._complete(batch, [part], RowBuffer(result.layout, part.payload.buffer))
+        elif result.error is None:
+            self._leave_out(batch)
+        else:
+            batch.outcome = FailedBatch(result.error.rebuild(), batch.index, batch.receipt)
+
+    def _drop(self, shard: int) -> None:
+        self._turns = sorted(turn for turn in self._turns if turn[1] != shard)
+        for batch in self._open:
+            if batch.shard == shard and batch.outcome is None:
+                batch.outcome = m.Exhausted()
+
+    def _put_back(self, batch: LaneBatch) -> None:
+        if batch.outcome is None:
+            batch.claims = {}
+            self._charge(batch, len(batch.entry or b"") + batch.receipt.nbytes - batch.charge)
+            self._requeue(batch)
+
+    def on_lost(self, worker: Worker) -> None:
+        if self._dispatcher is not None:
+            self._dispatcher.on_lost(worker.slot)
+        while self._tasks[worker.slot]:
+            self._put_back(self._tasks[worker.slot].popleft())
+
+    def is_awaited(self, worker: Worker) -> bool:
+        return bool(self._open) and self._open[0] in self._tasks[worker.slot]
+
+    def doing(self, position: int) -> str:
+        plan = self.context.plan
+        if plan.tail is None and plan.num_shards is None:
+            return f"making batch {position} of its shard"
+        if plan.tail is None:
+            return "making batch {} of shard {}".format(*divmod(position, plan.num_shards or 1))
+        if position < 0:
+            return f"finishing batch {status.finishing(position)}"
+        index = plan.tail.locate(position)[0]
+        entry = next((batch.entry for batch in self._open if batch.index == index), None)
+        return describe_position(plan.tail, position, pickle.loads(entry)[1] if entry else None)
+
+    def give_up(self, worker: Worker, position: int, error: Exception) -> None:
+        self._lost_for_good[worker.slot] = error
