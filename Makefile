@@ -32,7 +32,8 @@ test-matrix:
 
 soak: $(READY)
 	$(BIN)/python -m benchmarks.soak $(ARGS)
-	ORACLE_PROGRAMS=$(PROGRAMS) $(BIN)/python -m pytest --numprocesses 2 --quiet tests/loaders/test_oracle.py
+	ORACLE_PROGRAMS=$(PROGRAMS) $(BIN)/python -m pytest --numprocesses 2 --quiet tests/loaders/test_oracle.py \
+		tests/loaders/test_graph_oracle.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

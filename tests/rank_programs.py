@@ -299,7 +299,7 @@ def sampled(keep):
     def build():
         sampler = data.DistributedSampler(Samples(), seed=3)
         arguments = {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": keep}
-        return DataLoader(Samples(), 4, sampler=sampler, **arguments)
+        return DataLoader(Samples(), 4, sampler=sampler, mode="pooled", **arguments)
 
     def epoch(loader, number):
         loader.sampler.set_epoch(number)

@@ -25,7 +25,7 @@ def main(arguments: list[str] | None = None) -> int:
     faulthandler.dump_traceback_later(HANG_S, exit=True, file=sys.__stderr__)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*It is replaced|In epoch")
+            warnings.filterwarnings("ignore", ".*It is replaced|In epoch|.*workers idle")
             print("\n".join(Soak(**vars(options)).run()))
     except SoakFailed as failure:
         print(f"FAILED: {failure}", file=sys.stderr)

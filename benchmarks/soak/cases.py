@@ -57,6 +57,14 @@ def add_noise(batch: dict[str, Any]) -> dict[str, Any]:
     return batch
 
 
+class Indexed:
+    def __len__(self) -> int:
+        return ITEMS
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return load(index)
+
+
 class Seekable(IterableDataset):
     """Each worker's or shard's indices, from the place in its state. The first has the most."""
 
@@ -123,25 +131,29 @@ class Plan:
 
 
 _SKIP, _SHARDS, _OVERLAP = {"on_error": "skip"}, {"num_shards": 5}, {"concurrency": 6}
+_POOL = {"mode": "pooled"}
 PLANS = {
-    "pooled": Plan(lambda: _shuffled().sharding_filter().map(load)),
-    "pooled with a head": Plan(lambda: _shuffled().map(same).sharding_filter().map(load)),
+    "lanes": Plan(lambda: _shuffled().sharding_filter().map(load), by_worker=True),
+    "lanes with a head": Plan(lambda: _shuffled().map(same).sharding_filter().map(load), by_worker=True),
+    "indexed": Plan(lambda: Indexed(), by_worker=True),
+    "pooled": Plan(lambda: _shuffled().sharding_filter().map(load), _POOL),
+    "pooled with a head": Plan(lambda: _shuffled().map(same).sharding_filter().map(load), _POOL),
     "replicas": Plan(lambda: _shuffled().sharding_filter().filter(keep).map(load), by_worker=True),
     "replicas with dispatch": Plan(lambda: _dispatched().filter(keep).map(load), by_worker=True),
     "stream with state": Plan(lambda: _buffered(load), by_worker=True),
     "shards": Plan(lambda: _shuffled().sharding_filter().filter(keep).map(load), _SHARDS),
     "shards with state, skipping": Plan(lambda: _buffered(load_or_fail), _SHARDS | _SKIP),
-    "pooled, skipping": Plan(lambda: from_dataset(range(ITEMS)).sharding_filter().map(load_or_fail), _SKIP),
+    "pooled, skipping": Plan(lambda: from_dataset(range(ITEMS)).sharding_filter().map(load_or_fail), _POOL | _SKIP),
     "pooled, replacing": Plan(
         lambda: from_dataset(range(ITEMS)).shuffle().sharding_filter().map(load_or_fail),
-        {"on_error": "replace"},
+        _POOL | {"on_error": "replace"},
     ),
     "threads, skipping": Plan(lambda: _shuffled().sharding_filter().map(fetch), _SKIP | _OVERLAP),
     "coroutines": Plan(lambda: _shuffled().sharding_filter().map(fetch_async), _OVERLAP),
     "shards with state, on threads": Plan(lambda: _buffered(fetch), _SHARDS | _SKIP | _OVERLAP),
 }
 # These also run under `DataLoader`, with new workers for each epoch.
-STREAMS = ("stream with state", "shards with state, skipping")
+OF_BOTH = ("indexed", "stream with state", "shards with state, skipping")
 
 
 class Case(NamedTuple):
@@ -165,7 +177,8 @@ class Case(NamedTuple):
                 "generator": torch.Generator(),
             }
             return DataLoader(self.plan.samples(), BATCH, num_workers=workers, **arguments)
-        pipe = self.plan.samples().batch(BATCH).collate()
+        samples = self.plan.samples()
+        pipe = (from_dataset(samples) if isinstance(samples, Indexed) else samples).batch(BATCH).collate()
         service = MemoryAwareReadingService(workers, method, **arguments)
         return DataLoader2(pipe.map(add_noise) if self.batch_map else pipe, reading_service=service)
 
@@ -182,5 +195,5 @@ def seed(loader: Any, number: int) -> None:
         loader.seed(number)
 
 
-CASES = [Case(name, 2) for name in PLANS] + [Case(name, 2, front=DataLoader) for name in STREAMS]
+CASES = [Case(name, 2) for name in PLANS] + [Case(name, 2, front=DataLoader) for name in OF_BOTH]
 MORE_CASES = [Case(name, 3, batch_map=True) for name in PLANS]  # for a long run

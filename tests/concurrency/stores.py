@@ -65,7 +65,7 @@ here_or_in_a_worker = pytest.mark.parametrize("workers", [0, 1])
 
 def loader_of(dataset, workers=0, batch=4, **options):
     seed = torch.Generator().manual_seed(0)
-    return DataLoader(dataset, batch, num_workers=workers, generator=seed, **options)
+    return DataLoader(dataset, batch, num_workers=workers, generator=seed, **{"mode": "auto", **options})
 
 
 def graph_of(dataset, batch=4):

@@ -98,7 +98,7 @@ def test_failures_and_a_resume_give_what_they_give_without_it(make_loader, front
         dataset = store(bad={1, 8, 9, 10, 11, 22})
         if front == "loader":
             return loader_of(dataset, workers, on_error=on_error, **options)
-        return make_loader(graph_of(dataset), num_workers=workers, on_error=on_error, **options)
+        return make_loader(graph_of(dataset), num_workers=workers, mode="auto", on_error=on_error, **options)
 
     def failures(loader):
         return [(failure.item, failure.error) for failure in loader.stats().epochs[0].failures]
@@ -240,9 +240,9 @@ def gather_batch(coroutines):
     return asyncio.run(gathered())
 
 
-def test_a_collate_function_that_awaits_the_samples_itself_still_gets_coroutines():
+def test_a_collate_function_that_awaits_the_samples_itself_gets_coroutines_under_mode_torch():
     theirs = list(torch.utils.data.DataLoader(Doubles(), 2, collate_fn=gather_batch))
-    assert list(DataLoader(Doubles(), 2, collate_fn=gather_batch)) == theirs == [[0, 2], [4, 6]]
+    assert list(DataLoader(Doubles(), 2, collate_fn=gather_batch, mode="torch")) == theirs == [[0, 2], [4, 6]]
 
 
 def test_install_takes_it():

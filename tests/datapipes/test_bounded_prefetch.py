@@ -246,7 +246,7 @@ def test_epochs_are_whole_after_a_break(make_loader, arguments):
         break
     assert not threads()
     assert list(loader) == list(loader) == list(range(30))
-    assert loader.reading_service.stats().mode == arguments.get("mode", "pooled")
+    assert loader.reading_service.stats().mode == arguments.get("mode", "lanes")
 
 
 def test_it_works_under_the_stock_service_and_after_a_dispatcher(make_loader):

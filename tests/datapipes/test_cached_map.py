@@ -81,7 +81,7 @@ def once_each(count):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{}, {"num_workers": 0}, {"mode": "replicas"}, {"between_epochs": "restart"}, {"cls": StockLoader}],
+    [{}, {"num_workers": 0}, {"mode": "replicas"}, {"mode": "pooled"}, {"between_epochs": "restart"}, {"cls": StockLoader}],
     ids=str,
 )
 def test_data_that_fits_is_loaded_once_in_all(make_loader, tmp_path, arguments):
@@ -94,7 +94,7 @@ def test_data_that_fits_is_loaded_once_in_all(make_loader, tmp_path, arguments):
         for batch in batches:
             assert_filled(batch)
     assert load.counts() == once_each(40)
-    assert loader.reading_service.stats().mode == arguments.get("mode", "pooled")
+    assert loader.reading_service.stats().mode == arguments.get("mode", "lanes")
     assert "cached_map(Logged, 3.9 MiB)" in loader.reading_service.explain()
     entries, size, limit = cached.cache_info()
     assert entries == 40 and 4_000_000 < size <= limit == 4_100_000

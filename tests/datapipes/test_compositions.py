@@ -7,6 +7,7 @@ import os
 import random
 
 import pytest
+import torch
 from support import MIB, IterableWrapper, StockLoader, keep_all, same, seeds, twice
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
 
@@ -103,5 +104,11 @@ def test_every_epoch_is_whole_and_a_seed_repeats_it(make_loader, seed):
         one, other = (next(iter(each), None) if stop else list(each) for each in (loader, twin))
         assert one == other
         assert stop or sorted(item for batch in one for item in batch) == expected
-    assert sorted(torchdata_ext.DataLoader(pipe, None, num_workers=settings["num_workers"])) == expected
+    workers = settings["num_workers"]
+    assert sorted(torchdata_ext.DataLoader(pipe, None, num_workers=workers, mode="auto")) == expected
+    ours, torchs = (
+        list(cls(pipe, None, num_workers=workers, generator=torch.Generator()))
+        for cls in (torchdata_ext.DataLoader, torch.utils.data.DataLoader)
+    )
+    assert ours == torchs
     assert sorted(pipe) == expected

@@ -85,7 +85,7 @@ def test_validation_needs_no_shuffle(make_loader, sharded):
     pipe = from_dataset(Numbers(10))
     loader = make_loader((pipe.sharding_filter() if sharded else pipe).batch(4).collate())
     assert [batch.tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
-    assert len(loader) == 3 and loader.reading_service.stats().mode == "pooled"
+    assert len(loader) == 3 and loader.reading_service.stats().mode == "lanes"
 
 
 def test_it_works_without_our_service(tmp_path):
@@ -191,7 +191,7 @@ def test_parts_may_be_exchanged_between_epochs(make_loader, mode):
         def set_epoch(self, epoch):
             self.__init__([Numbers(epoch + 1, 100 * epoch), Numbers(2 - epoch, 50)])
 
-    loader = make_loader(from_dataset(Mixture([Numbers(3)])).sharding_filter(), mode=mode)
+    loader = make_loader(from_dataset(Mixture([Numbers(3)])).sharding_filter(), mode=mode, hooks=True)
     assert [list(loader) for _ in range(3)] == [[0, 50, 51], [100, 101, 50], [200, 201, 202]]
 
     plain = ConcatDataset([Numbers(1), Numbers(1, 10)])
@@ -213,7 +213,7 @@ def test_getitems_that_makes_whole_batches_is_refused(make_loader):
 
 def test_workers_see_each_epochs_number(make_loader, start_method):
     loader = make_loader(
-        from_dataset(ConcatDataset([Epochs(2), Epochs(1)])), multiprocessing_context=start_method
+        from_dataset(ConcatDataset([Epochs(2), Epochs(1)])), multiprocessing_context=start_method, hooks=True
     )
     assert [list(loader) for _ in range(3)] == [[100 * e, 100 * e + 1, 100 * e] for e in range(3)]
 
@@ -224,7 +224,7 @@ def test_a_length_that_changes_with_the_epoch_is_refused(make_loader, arguments)
         def set_epoch(self, epoch):
             self.length = 4 + epoch
 
-    loader = make_loader(from_dataset(Grows(4)).sharding_filter(), **arguments)
+    loader = make_loader(from_dataset(Grows(4)).sharding_filter(), hooks=True, **arguments)
     assert list(loader) == [0, 1, 2, 3]
     with pytest.raises(ValueError, match=r"Grows had 4 items.*has 5 now.*set_epoch.*new pipe"):
         list(loader)
@@ -265,7 +265,7 @@ def test_its_shuffle_and_filter_have_the_controls_of_torchs():
 @pytest.mark.filterwarnings("ignore:`shuffle=True` was set")
 def test_a_loader_can_add_the_shuffle(make_loader):
     pipe = from_dataset(range(50))
-    for loader in (make_loader(pipe, adapter=Shuffle(True)), torchdata_ext.DataLoader(pipe, None, True)):
+    for loader in (make_loader(pipe, adapter=Shuffle(True)), torchdata_ext.DataLoader(pipe, None, True, mode="auto")):
         order = list(loader)
         assert sorted(order) == list(range(50)) != order
     assert sorted(DataLoader(pipe, None, True)) == list(range(50))

@@ -178,15 +178,15 @@ def test_a_device_that_is_absent_is_named_before_a_worker_starts(make_loader):
             iter(loader)
 
 
-def test_a_programs_own_attribute_of_that_name_moves_nothing():
+def test_a_subclasss_own_attribute_of_that_name_moves_nothing():
     class Loader(DataLoader):
         def __init__(self):
             super().__init__(range(2))
             self.device = "meta"
 
-    plain, service = DataLoader(range(2)), MemoryAwareReadingService(0)
-    plain.device = service.device = "meta"
-    assert not any(batch.is_meta for batch in (*Loader(), *plain)) and service._settings().device is None
+    plain = DataLoader(range(2))
+    plain.device = "meta"
+    assert not any(batch.is_meta for batch in Loader()) and all(batch.is_meta for batch in plain)
     assert next(iter(pickle.loads(pickle.dumps(DataLoader(range(2), device="meta"))))).is_meta
 
 
@@ -260,7 +260,7 @@ def test_a_gpus_generator_in_a_worker_is_seeded_for_each_sample(monkeypatch):
 
     def epoch(workers):
         arguments = {"num_workers": workers, "multiprocessing_context": "fork", "generator": seeded()}
-        return list(DataLoader(Samples(draw), None, **arguments))
+        return list(DataLoader(Samples(draw), None, mode="pooled", **arguments))
 
     assert epoch(1) == epoch(3) and len(set(epoch(2))) == 22
     assert generators._torchs == [torch.default_generator]

@@ -84,14 +84,16 @@ def restarts(loader):
     ("plan", "method"),
     [*itertools.product(PLANS, ["fork", "forkserver"]), ("pooled", "spawn")],
 )
+@pytest.mark.parametrize("mode", [None, "auto"])
 @pytest.mark.always_spawned
-def test_a_worker_killed_mid_epoch_is_replaced_with_one_warning(load, tmp_path, plan, method):
+def test_a_worker_killed_mid_epoch_is_replaced_with_one_warning(load, tmp_path, plan, method, mode):
+    load = functools.partial(load, mode=mode)
     expected = epochs(load(graph_for(plan, shuffle=True)))
     victim = int(expected[0][5]["index"][1])
     loader = load(graph_for(plan, DieOnce(tmp_path, {victim}), shuffle=True), multiprocessing_context=method)
     with notices() as said:
         assert_same(epochs(loader), expected)
-    assert loader.reading_service.stats().mode == plan.split()[0]
+    assert loader.reading_service.stats().mode == plan.split()[0].replace("pooled", "pooled" if mode else "lanes")
     assert len(said) == restarts(loader) == 1
     assert re.match(r"Worker \d \(pid \d+\) was killed by SIGKILL", said[0])
 
@@ -442,7 +444,7 @@ def test_a_source_that_cannot_be_replayed_is_an_error_and_not_a_short_epoch(load
     else:
         pipe = source.sharding_round_robin_dispatch(SHARDING_PRIORITIES.MULTIPROCESSING)
         loader = load(pipe.map(stage).batch(BATCH), mode="replicas")
-    assert "read only once" in until_error(loader, RuntimeError)[1]
+    assert "exact_resume=False" in until_error(loader, WorkerError)[1]
 
 
 # ---- exceptions
@@ -484,7 +486,7 @@ def test_the_first_of_several_exceptions_is_the_one_raised(load, tmp_path):
         raise KeyError("the earlier one")
 
     pipe = numbers(COUNT).map(At(0, earlier)).map(later).map(slowly).batch(16)
-    assert "the earlier one" in until_error(load(pipe), KeyError)[1]
+    assert "the earlier one" in until_error(load(pipe, mode="pooled"), KeyError)[1]
 
 
 class HoldsALock(Exception):
@@ -559,7 +561,7 @@ def test_an_open_file_as_the_output_names_its_type_and_stage(load, mode):
 @pytest.mark.parametrize("hook", ["init", "set_epoch", "release"])
 def test_an_exception_in_a_hook_is_raised_and_the_next_epoch_works(load, tmp_path, hook):
     hooks = Hooked(At(hook, refuse, tmp_path / "met"))
-    loader = load(graph_for("replicas", hooks), worker_init_fn=hooks.init)
+    loader = load(graph_for("replicas", hooks), worker_init_fn=hooks.init, hooks=True)
     before, text = until_error(loader, ValueError)
     assert "in refuse" in text
     assert len(before) == COUNT // BATCH if hook == "release" else len(before) < COUNT // BATCH
@@ -567,7 +569,7 @@ def test_an_exception_in_a_hook_is_raised_and_the_next_epoch_works(load, tmp_pat
 
 
 def test_an_exception_in_the_release_of_a_wrapped_item_does_not_hang(load, tmp_path):
-    loader = load(IterableWrapper([Hooked(At("release", refuse, tmp_path / "met"))]).map(callable))
+    loader = load(IterableWrapper([Hooked(At("release", refuse, tmp_path / "met"))]).map(callable), hooks=True)
     assert until_error(loader, ValueError)[0] == [True]
     assert list(loader) == [True]
 
@@ -727,10 +729,11 @@ def test_a_leaking_pooled_worker_is_replaced_mid_epoch(load, tmp_path, method):
         multiprocessing_context=method,
         worker_memory_limit="24MiB",
         max_restarts=0,
+        mode="pooled",
     )
     with notices() as said:
         batches = list(loader)
-    assert_same(batches, list(load(graph_for("pooled", count=160))))
+    assert_same(batches, list(load(graph_for("pooled", count=160), mode="pooled")))
     readings = leak.readings().values()
     assert sum(map(len, readings)) == 160  # nothing was loaded twice
     assert max(sizes[-1] - sizes[0] for sizes in readings) < 64 * MIB  # of 160 MiB for each of two

@@ -169,7 +169,7 @@ def test_restart_and_keep(make_loader):
 def test_a_datasets_hooks_are_called_where_it_runs(make_loader, tmp_path, workers, mode):
     log = Log(tmp_path / "released")
     loader = make_loader(
-        SequenceWrapper(Hooked(log)).shuffle().sharding_filter(), num_workers=workers, mode=mode
+        SequenceWrapper(Hooked(log)).shuffle().sharding_filter(), num_workers=workers, mode=mode, hooks=True
     )
     assert [list(loader) for _ in range(3)] == [[epoch] * 8 for epoch in range(3)]
     assert sorted(map(int, log.lines())) == sorted((pids(loader) or (os.getpid(),)) * 3)
@@ -177,7 +177,7 @@ def test_a_datasets_hooks_are_called_where_it_runs(make_loader, tmp_path, worker
 
 def test_a_heads_hooks_are_called_in_its_own_process(make_loader, tmp_path):
     log = Log(tmp_path / "released")
-    loader = make_loader(HookedPipe(log).sharding_filter().batch(8))
+    loader = make_loader(HookedPipe(log).sharding_filter().batch(8), hooks=True)
     assert [list(loader) for _ in range(2)] == [[[epoch] * 8] for epoch in range(2)]
     (head,) = set(map(int, log.lines()))
     assert len(log.lines()) == 2 and head not in (os.getpid(), *pids(loader))
@@ -316,11 +316,15 @@ def test_keeping_labels_or_whole_batches_needs_no_descriptors(tmp_path):
 
 
 def test_large_batches_use_no_dev_shm(make_loader):
+    def in_dev_shm():
+        processes = map(psutil.Process, support.tree())
+        paths = {entry.path for one in processes for entry in (*one.memory_maps(), *one.open_files())}
+        return {path for path in paths if path.startswith("/dev/shm/") and "sem." not in path}
+
+    before = in_dev_shm()  # multiprocessing keeps its heap for good
     for batch in make_loader(batches_of(24, 4 * MIB, size=8)):
         assert_filled(batch)
-        for process in map(psutil.Process, support.tree()):
-            paths = [entry.path for entry in (*process.memory_maps(), *process.open_files())]
-            assert not [path for path in paths if path.startswith("/dev/shm/") and "sem." not in path]
+        assert in_dev_shm() <= before
 
 
 @pytest.mark.skipif(support.FREE_THREADED, reason="that build has another allocator")

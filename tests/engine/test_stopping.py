@@ -76,20 +76,14 @@ def test_a_break_lets_a_worker_finish_with_its_lock(load, tmp_path):
 
 
 @FRONTS
-def test_a_lock_that_a_dead_worker_held_is_warned_of_during_the_wait(load, tmp_path, monkeypatch):
-    def free_the_lock(message, *_):
-        if "wait for ever" in str(message):
-            said.append(str(message))
-            lock.release()
-
+def test_a_lock_that_a_dead_worker_held_is_an_error_that_shows_who_waits(load, tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "_STALL_S", 1.0)
-    lock, said = multiprocessing.Lock(), []
+    lock = multiprocessing.Lock()
     loader = load(Samples(At(3, lambda: hold(lock, tmp_path / "held", die))))
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        warnings.showwarning = free_the_lock
-        assert list(loader) == list(range(22))
-    assert len(said) == 1 and "in hold" in said[0]
+    before, text = until_error(loader, WorkerError)
+    assert before == [0, 1, 2] and "probably held a lock" in text and "in hold" in text
+    lock.release()
+    assert list(loader) == list(range(22))
 
 
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGUSR2", "SIGTERM", "SIGXCPU"])
@@ -227,7 +221,7 @@ def test_workers_that_died_with_their_server_are_back_when_iter_returns():
 @pytest.mark.parametrize("changed", [False, True])
 def test_after_a_short_epoch_no_server_is_kept_and_a_death_still_costs_no_batch(monkeypatch, changed):
     monkeypatch.setattr(engine, "_BRIEF_EPOCH_S", 600)
-    loader = DataLoader(Valued(1, 200), None, num_workers=2, prefetch_batches=2)
+    loader = DataLoader(Valued(1, 200), None, num_workers=2, mode="pooled", prefetch_batches=2)
     list(loader)
     batches = iter(loader)
     own = psutil.Process().cmdline()
@@ -243,7 +237,7 @@ def test_a_death_while_the_workers_start_does_not_let_a_later_change_into_the_ep
     def start(_):
         wait_until((tmp_path / "go").exists)
 
-    loader = DataLoader(Valued(1, 50), None, num_workers=2, worker_init_fn=start)
+    loader = DataLoader(Valued(1, 50), None, num_workers=2, mode="pooled", worker_init_fn=start)
     batches = iter(loader)
     loader.dataset.load = 2
     kill(fork_server_of(loader), dead := loader.stats().worker_pids[0])
@@ -254,7 +248,7 @@ def test_a_death_while_the_workers_start_does_not_let_a_later_change_into_the_ep
 
 
 def test_a_stopped_fork_server_is_continued():
-    loader = DataLoader(range(200), None, num_workers=2, prefetch_batches=2)
+    loader = DataLoader(range(200), None, num_workers=2, mode="pooled", prefetch_batches=2)
     batches = iter(loader)
     server = fork_server_of(loader)
     os.kill(server, signal.SIGSTOP)
@@ -265,7 +259,7 @@ def test_a_stopped_fork_server_is_continued():
 
 @pytest.mark.parametrize("survivors", [0, 1])
 def test_an_epoch_never_sees_a_changed_dataset_after_the_fork_server_has_died(survivors):
-    loader = DataLoader(Valued(1, 200), None, num_workers=2, persistent_workers=True, prefetch_batches=2)
+    loader = DataLoader(Valued(1, 200), None, num_workers=2, mode="pooled", persistent_workers=True, prefetch_batches=2)
     batches = iter(loader)
     next(batches)
     loader.dataset.load = 2

@@ -12,12 +12,19 @@ import pytest
 import torch
 from support import DieOnce, Log, assert_same, draws, indices, numbers, same, wait_until
 
+import functools
 import torchdata_ext
 from torchdata_ext import WorkerError
 from torchdata_ext._engine.scheduling import task_sizer
 from torchdata_ext._engine.worker import pooled_handler
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*It is replaced")
+
+
+@pytest.fixture
+def make_loader(make_loader):
+    """Only a pool divides batches into tasks, or joins them."""
+    return functools.partial(make_loader, mode="pooled")
 
 
 @pytest.fixture
@@ -46,7 +53,7 @@ def test_tiny_batches_share_tasks_and_stay_the_same(make_loader, bundling, tmp_p
 
 def test_the_dataloader_shares_tasks_too(bundling):
     samples = [(torch.full((3,), n), n) for n in range(1603)]
-    loader = torchdata_ext.DataLoader(samples, 4, num_workers=2)
+    loader = torchdata_ext.DataLoader(samples, 4, num_workers=2, mode="pooled")
     assert_same(list(loader), list(torch.utils.data.DataLoader(samples, 4)))
     assert loader.stats().epochs[0].messages < 401 / 2
 

@@ -10,13 +10,13 @@ import psutil
 import pytest
 import torch
 from loaders.test_dataloader import seeded
-from mishaps import kill, notices
+from mishaps import kill, notices, until_error
 from programs import Buckets
 from support import DieOnce, keep_all, same, wait_until
 from torch.utils import data
 
 from epochs.test_resume import stored
-from torchdata_ext import DataLoader, from_dataset
+from torchdata_ext import DataLoader, WorkerError, from_dataset
 from torchdata_ext._plan.digest import digest
 
 FRONTS = ["DataLoader", "no workers", "head", "head, no workers", "replicas", "in the caller"]
@@ -61,22 +61,22 @@ def items(batches):
     return [item for batch in batches for item in batch.tolist()]
 
 
-def of_state_dict(said):
-    return [text for text in said if "state_dict" in text and "lost or repeated" in text]
+def of_losses(said):
+    return [text for text in said if "lost or repeated" in text]
 
 
 @pytest.mark.parametrize("front", FRONTS)
 @pytest.mark.parametrize("seed", [None, 1], ids=["entropy", "seeded"])
-def test_a_resumed_stream_is_whole_or_warned_of(make, front, seed):
+def test_a_resumed_stream_is_whole_or_warned_of_without_exact_resume(make, front, seed):
     found, state = [], None
     with notices() as said:
         for steps in (5, 6, None):
-            loader = make(Shuffled(seed), front)
+            loader = make(Shuffled(seed), front, exact_resume=False)
             if state:
                 loader.load_state_dict(stored(state))
             found += items(itertools.islice(loader, steps))
             state = loader.state_dict()
-    assert len(said) == len(of_state_dict(said)) == (2 if seed is None else 0)
+    assert len(said) == len(of_losses(said)) == (2 if seed is None else 0)
     assert seed is None or sorted(found) == list(range(96))
 
 
@@ -105,10 +105,10 @@ class DiesLate(DieOnce):
 
 @pytest.mark.parametrize("front", ["DataLoader", "head", "replicas"])
 @pytest.mark.parametrize("seed", [None, 1], ids=["entropy", "seeded"])
-def test_a_replaced_workers_stream_is_whole_or_warned_of(make, tmp_path, front, seed):
+def test_a_replaced_workers_stream_is_whole_or_warned_of_without_exact_resume(make, tmp_path, front, seed):
     with notices() as said:
-        found = items(make(Shuffled(seed, DiesLate(tmp_path)), front))
-    assert len(found) == 96 and len(of_state_dict(said)) == len(said) - 1 == (seed is None)
+        found = items(make(Shuffled(seed, DiesLate(tmp_path)), front, exact_resume=False))
+    assert len(found) == 96 and len(of_losses(said)) == len(said) - 1 == (seed is None)
     assert seed is None or sorted(found) == list(range(96))
 
 
@@ -142,16 +142,24 @@ class ShufflesInSetEpoch(CountsItsEpochs):
 
 @pytest.mark.parametrize("kind", [CountsItsEpochs, ShufflesInSetEpoch])
 @pytest.mark.parametrize("front", ["DataLoader", "replicas"])
+@pytest.mark.parametrize("earlier", [1, 2])
 @pytest.mark.parametrize("steps", [None, 6], ids=["between epochs", "in mid-epoch"])
-def test_a_stream_with_state_of_its_own_whose_worker_dies_is_warned_of(make, kind, front, steps):
-    loader = make(kind(), front, between_epochs="release", hooks=True, prefetch_batches=2)
-    list(loader)
+def test_a_stream_with_state_of_its_own_outlives_a_death_only_if_a_replay_rebuilds_that(
+    make, kind, front, earlier, steps
+):
+    loader, whole = (
+        make(kind(), front, between_epochs="release", hooks=True, prefetch_batches=2) for _ in range(2)
+    )
+    for _ in range(earlier):
+        list(loader), list(whole)
     batches = loader if steps is None else iter(loader)
     list(itertools.islice(batches, steps)) if steps else None
-    with notices() as said:
+    with notices():
         kill(getattr(loader, "reading_service", loader).stats().worker_pids[0])
-        list(batches)
-    assert len(of_state_dict(said)) == 1
+        if earlier == 1 and steps is None:
+            assert items(batches) == items(whole)
+        else:
+            assert "exact_resume=False" in until_error(batches, WorkerError)[1]
 
 
 @pytest.mark.parametrize("front", ["DataLoader", "replicas"])
@@ -189,7 +197,7 @@ def test_a_sampler_that_draws_for_each_bucket_resumes(mode, workers, restored):
     assert found == rest or not restored
 
 
-def test_a_sampler_that_does_not_repeat_after_its_first_batch_is_warned_of():
+def test_a_sampler_that_does_not_repeat_after_its_first_batch_is_refused():
     class Entropy:
         def __iter__(self):
             return iter([0, 1, *random.SystemRandom().sample(range(2, 99), 97)])
@@ -197,7 +205,7 @@ def test_a_sampler_that_does_not_repeat_after_its_first_batch_is_warned_of():
     loader, resumed = (DataLoader(range(99), 2, sampler=Entropy(), generator=seeded()) for _ in range(2))
     list(itertools.islice(loader, 9))
     resumed.load_state_dict(loader.state_dict())
-    with pytest.warns(UserWarning, match="The sampler gave other items.*state_dict"):
+    with pytest.raises(ValueError, match=r"The sampler gave other items.*state_dict"):
         list(resumed)
 
 
@@ -232,19 +240,19 @@ class CountsAtItsEnd(data.IterableDataset):
         self.passes += 1
 
 
-@pytest.mark.parametrize("mode", ["auto", "torch"])
+@pytest.mark.parametrize("mode", [None, "auto", "torch"])
 def test_a_worker_that_dies_after_its_share_has_ended(mode):
     loader = DataLoader(
         CountsAtItsEnd(), 4, num_workers=2, persistent_workers=True, prefetch_batches=2, mode=mode
     )
-    with notices() as said:
+    with notices():
         batches = iter(loader)
         list(itertools.islice(batches, 5))
         kill(loader.stats().worker_pids[0])
         wait_until(lambda: loader.stats().restarts)  # a process's other threads take a moment to end
         list(batches)
         found = items(loader)
-    assert sorted(found) == list(range(96)) if mode == "torch" else of_state_dict(said)
+    assert sorted(found) == list(range(96))
 
 
 class CountsAtItsStart(CountsAtItsEnd):

@@ -173,8 +173,8 @@ def test_damaged_and_newer_states_are_refused(make_loader):
     for damaged in (b"", b"\xff", saved[:-9], saved.replace(b'"batches": 1', b'"batches": 2')):
         with pytest.raises(ValueError, match="damaged"):
             loader.reading_service.restore(GRAPHS["indices"](), damaged)
-    with pytest.raises(ValueError, match=r"version 3.*newer.*Upgrade"):
-        loader.load_state_dict({**state, "version": 3})
+    with pytest.raises(ValueError, match=r"version 4.*newer.*Upgrade"):
+        loader.load_state_dict({**state, "version": 4})
     with pytest.raises(ValueError, match="holds no graph"):
         DataLoader2.from_state(state, MemoryAwareReadingService(0))
 

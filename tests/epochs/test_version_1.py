@@ -19,6 +19,7 @@ STORED = Path(__file__).parents[1] / "fixtures/runs_v1.json"
 pytestmark = pytest.mark.filterwarnings("ignore:.*hooks=True")
 settings = types.ModuleType("settings")
 settings.rng = random.Random(4)
+MODE = {}  # a state selects its own
 
 
 class Shuffles(data.IterableDataset):
@@ -52,11 +53,11 @@ def by_the_workers_seed(_):
 
 
 def loader(dataset, **arguments):
-    return DataLoader(dataset, 4, **{"num_workers": 2, "generator": seeded(), **arguments})
+    return DataLoader(dataset, 4, **{"num_workers": 2, "generator": seeded(), **MODE, **arguments})
 
 
 def graph(pipe):
-    made = DataLoader2(pipe.batch(4).collate(), reading_service=MemoryAwareReadingService(2))
+    made = DataLoader2(pipe.batch(4).collate(), reading_service=MemoryAwareReadingService(2, **MODE))
     made.seed(7)
     return made
 
@@ -102,7 +103,8 @@ def record():
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_seed_gives_the_orders_and_draws_of_version_1(name):
+def test_under_mode_auto_a_seed_gives_the_orders_and_draws_of_version_1(name, monkeypatch):
+    monkeypatch.setitem(MODE, "mode", "auto")
     assert three_epochs(RUNS[name]) == json.loads(STORED.read_text())["runs"][name]
 
 

@@ -26,6 +26,7 @@ OPTIONS = [
     ("mode", "torch"),
     ("mode", "replicas"),
     ("hooks", True),
+    ("exact_resume", False),
     ("device", "cpu"),
 ]
 PAIRS = [dict(pair) for pair in itertools.combinations(OPTIONS, 2) if len(dict(pair)) == 2]
@@ -67,6 +68,8 @@ def build(front, data, pair):
     if front == "DataLoader":
         own = {"generator": torch.Generator().manual_seed(0), "shuffle": data == "indexed" or None}
         return DataLoader(rows if data == "indexed" else stream, 4, **own, **options)
+    if pair.get("mode") == "torch":  # as under stock, a stream does not learn which worker it is in
+        stream = from_dataset(Restarting(COUNT)).sharding_filter().map(rows.__getitem__)
     pipe = from_dataset(rows).shuffle().sharding_filter() if data == "indexed" else stream
     loader = DataLoader2(pipe.batch(4).collate(), reading_service=MemoryAwareReadingService(**options))
     loader.seed(0)
@@ -91,7 +94,7 @@ def check(setting, pair):
     for loader in loaders:
         loader.shutdown()
     good = [row for row in range(COUNT) if row != DAMAGED or "on_error" not in pair]
-    by_index = setting == ("DataLoader", "indexed") or whole.stats().mode == "pooled"
+    by_index = setting == ("DataLoader", "indexed") or whole.stats().mode in ("pooled", "lanes")
     is_replaced = pair.get("on_error") == "replace" and by_index
     for rows in map(rows_of, epochs):
         assert (sorted(set(rows)), len(rows)) == (good, COUNT if is_replaced else len(good)), setting

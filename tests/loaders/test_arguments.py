@@ -47,7 +47,7 @@ WRONG = {  # argument: (a word of the fix, values)
     "prefetch_batches": ("'auto'", [0, -1, 2.0, "2", None, True]),
     "between_epochs": ("'release'", ["free", None, True]),
     "worker_memory_limit": ("512MiB", ["big", 0]),
-    "mode": ("'replicas'", ["replica", None]),
+    "mode": ("'replicas'", ["replica", 0]),
     "pin_memory": ("True", ["cuda", None]),
     "timeout": ("None", [0, -1, "5", True, float("nan")]),
     "max_restarts": ("whole number", [-1, None, 1.5]),
@@ -395,11 +395,12 @@ def test_explain_places_every_stage_before_anything_starts(make_loader):
     head = ["IterableWrapper(range of 1,200)", "shuffle", "sharding_filter"]
     tail = ["map(same)", "batch(4, drop_last=True)", "collate(default_collate)", "map(twice)"]
     pooled = make_loader(
-        pipe, num_workers=3, memory_budget="64MiB", prefetch_batches=5, between_epochs="keep"
+        pipe, num_workers=3, memory_budget="64MiB", prefetch_batches=5, between_epochs="keep", mode="pooled"
     )
     assert places(pooled) == {"Once, in the calling process": head, "In whichever of 3 workers is free": tail}
     assert "at most 64.0 MiB and 5 batches.\nBetween epochs: keep." in pooled.reading_service.explain()
     assert pooled.reading_service.stats().worker_pids == ()
+    assert places(make_loader(pipe)) == {"Once, in the calling process": head, "In 2 workers, in turn": tail}
     replicas = make_loader(pipe, mode="replicas")
     assert places(replicas) == {"In each of 2 workers, on its own shard": head + tail}
     assert "holds the batch that it is building" in replicas.reading_service.explain()
@@ -410,7 +411,7 @@ def test_the_users_own_service_points_to_the_one_that_runs():
     service = MemoryAwareReadingService(0)
     with StockLoader(numbers(3).map(same), reading_service=service) as loader:
         assert list(loader) == [0, 1, 2]
-        assert loader.reading_service.stats().mode == "pooled"
+        assert loader.reading_service.stats().mode == "lanes"
     assert "loader.reading_service.explain()" in service.explain()
     assert (service.stats().mode, service.stats().epochs) == (None, ())
 

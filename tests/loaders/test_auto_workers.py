@@ -95,7 +95,7 @@ def seeded():
 
 
 def shuffled(dataset, workers, **arguments):
-    return DataLoader(dataset, 4, True, num_workers=workers, generator=seeded(), **arguments)
+    return DataLoader(dataset, 4, True, num_workers=workers, generator=seeded(), mode="auto", **arguments)
 
 
 def test_a_loader_grows_and_shrinks_and_gives_the_batches_of_a_fixed_count(tmp_path):
@@ -121,7 +121,7 @@ def test_a_graph_grows_and_shrinks_and_gives_the_batches_of_a_fixed_count(head, 
     taken = grow(loader, batches := iter(loader))
     taken += shrink(loader, dataset, batches)
     assert "whichever worker is free" in explained(loader) and "Workers: " in explained(loader)
-    assert_same(taken, list(itertools.islice(make_loader(pipe, num_workers=0), len(taken))))
+    assert_same(taken, list(itertools.islice(make_loader(pipe, num_workers=0, mode="auto"), len(taken))))
 
 
 class Mixed(data.Dataset):
@@ -167,7 +167,7 @@ def test_no_batch_changes_when_the_count_jumps_about_under_any_other_arguments(s
     loader = DataLoader(
         Mixed(size, dies, fails), 4, num_workers="auto", generator=seeded(), **shared, **arguments
     )
-    fixed = DataLoader(Mixed(size, same, fails), 4, num_workers=1, generator=seeded(), **shared)
+    fixed = DataLoader(Mixed(size, same, fails), 4, num_workers=1, mode="auto", generator=seeded(), **shared)
     assert_same(epochs(loader), epochs(fixed))
     assert loader.stats().restarts <= 1
 
@@ -184,7 +184,7 @@ def test_workers_that_are_killed_as_they_come_and_go_change_no_batch_and_no_chec
         dataset = Mixed(16, same, False)
         if seed % 2:
             pipe = from_dataset(dataset).shuffle().batch(4).collate()
-            return make_loader(pipe, num_workers=workers, **arguments)
+            return make_loader(pipe, num_workers=workers, mode="auto", **arguments)
         return shuffled(dataset, workers, persistent_workers=True, **arguments)
 
     def jump_and_kill(self, now):
@@ -501,19 +501,18 @@ def test_a_stream_that_cannot_be_copied_fails_at_once_and_not_when_the_count_fal
         list(DataLoader(stream, num_workers="auto", num_shards=2))
 
 
-class Stateful(data.Dataset):
-    def __init__(self):
-        self.seen = []
-
+class Stateful:
     def __len__(self):
         return 8
 
     def __getitem__(self, index):
-        self.seen.append(index)
         return index
 
-    def collate(self, samples):
-        return list(self.seen)
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
 
 
 @pytest.mark.parametrize(
@@ -521,10 +520,9 @@ class Stateful(data.Dataset):
     [
         lambda: DataLoader(Stream(), num_workers="auto"),
         lambda: DataLoader(range(8), num_workers="auto", mode="replicas"),
-        lambda: DataLoader(range(8), num_workers="auto", mode="torch"),
-        lambda: DataLoader(one := Stateful(), 2, num_workers="auto", collate_fn=one.collate),
+        lambda: DataLoader(Stateful(), 2, num_workers="auto"),
     ],
-    ids=["stream", "replicas", "torch", "in turn"],
+    ids=["stream", "replicas", "state"],
 )
 def test_a_loader_whose_batches_depend_on_the_count_is_refused(make):
     with pytest.raises(ValueError, match=r"num_workers='auto'.*depend on the number of workers.*num_shards"):
@@ -533,8 +531,8 @@ def test_a_loader_whose_batches_depend_on_the_count_is_refused(make):
 
 def test_a_map_style_dataset_is_told_a_fix_that_it_can_use():
     with pytest.raises(ValueError, match=r"pass mode='pooled'.*Only a stream can use num_shards"):
-        DataLoader(one := Stateful(), 2, num_workers="auto", collate_fn=one.collate)
-    assert len(list(DataLoader(one, 2, num_workers="auto", collate_fn=one.collate, mode="pooled"))) == 4
+        DataLoader(Stateful(), 2, num_workers="auto")
+    assert len(list(DataLoader(Stateful(), 2, num_workers="auto", mode="pooled"))) == 4
 
 
 def test_a_graph_whose_batches_depend_on_the_count_is_refused(make_loader):

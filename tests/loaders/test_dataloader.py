@@ -110,12 +110,12 @@ def three_epochs(cls, arguments, most=None):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", ARGUMENTS)
-def test_batches_and_draws_equal_torchs(name, workers):
+def test_under_mode_auto_the_batches_are_those_of_torchs_persistent_workers(name, workers):
     common = {"num_workers": workers, "persistent_workers": bool(workers)}
     expected = three_epochs(data.DataLoader, {**ARGUMENTS[name](), **common})
-    assert_same(three_epochs(DataLoader, {**ARGUMENTS[name](), **common}), expected)
-    if workers:
-        assert_same(three_epochs(DataLoader, {**ARGUMENTS[name](), "num_workers": workers}), expected)
+    for persistent in {False, bool(workers)}:
+        ours = {**ARGUMENTS[name](), **common, "persistent_workers": persistent, "mode": "auto"}
+        assert_same(three_epochs(DataLoader, ours), expected)
 
 
 @pytest.mark.parametrize("most", [1, 6, 7, 8, 11])
@@ -127,9 +127,9 @@ def test_epochs_after_a_break_equal_torchs(most):
     assert_same(ours, torchs)
 
 
-def test_draws_depend_on_the_sample_and_not_on_the_workers():
+def test_in_a_pool_draws_depend_on_the_sample_and_not_on_the_workers():
     def epochs(workers):
-        loader = DataLoader(Samples(draws), 4, num_workers=workers, generator=seeded())
+        loader = DataLoader(Samples(draws), 4, num_workers=workers, generator=seeded(), mode="pooled")
         return [list(loader), list(loader)]
 
     expected = epochs(3)
@@ -162,7 +162,7 @@ class SharesAShuffle(data.IterableDataset):
 
 
 def test_a_generator_that_worker_init_fn_seeds_alike_stays_alike():
-    loader = DataLoader(SharesAShuffle(), None, num_workers=3, worker_init_fn=lambda _: random.seed(0))
+    loader = DataLoader(SharesAShuffle(), None, num_workers=3, mode="auto", worker_init_fn=lambda _: random.seed(0))
     first, second = list(loader), list(loader)
     assert sorted(first) == sorted(second) == list(range(30)) and first != second
 
@@ -225,7 +225,7 @@ def test_errors_come_in_order_and_deaths_are_survived(tmp_path):
         raise KeyError("sampler")
 
     batches = iter(
-        DataLoader(Samples(DieOnce(tmp_path, [3])), 2, sampler=indices_then_error(), num_workers=2)
+        DataLoader(Samples(DieOnce(tmp_path, [3])), 2, sampler=indices_then_error(), num_workers=2, mode="auto")
     )
     with pytest.warns(UserWarning, match="item 3"):
         assert [next(batches).tolist() for _ in range(3)] == [[0, 1], [2, 3], [4, 5]]
@@ -274,7 +274,7 @@ RESUMABLE = {
 def test_resuming_at_every_step(name, workers):
     def make(workers):
         return DataLoader(
-            **RESUMABLE[name](), batch_size=8, num_workers=workers, persistent_workers=workers > 0
+            **RESUMABLE[name](), batch_size=8, num_workers=workers, persistent_workers=workers > 0, mode="auto"
         )
 
     for number, (state, future) in enumerate(states_and_futures(make(workers))):
@@ -292,7 +292,7 @@ def test_resuming_a_shuffle_on_the_global_generator(step, training_draws):
     def train(batches):
         return [batch for batch in batches if not training_draws or torch.rand(()) >= 0]
 
-    loader = DataLoader(Samples(draws), 8, shuffle=True, num_workers=2)
+    loader = DataLoader(Samples(draws), 8, shuffle=True, num_workers=2, mode="auto")
     batches = iter(loader)
     train(itertools.islice(batches, step))
     state, generator = loader.state_dict(), torch.get_rng_state()
@@ -326,7 +326,7 @@ def test_states_that_cannot_be_resumed_are_refused():
     list(loader), next(iter(loader))
     other = DataLoader(Samples(), 4, sampler=Counting())
     other.load_state_dict(loader.state_dict())
-    with pytest.raises(ValueError, match="sampler gives other indices"):
+    with pytest.raises(ValueError, match="sampler gave other items"):
         list(other)
     with pytest.raises(ValueError, match="length=22 where this one has length=5"):
         DataLoader(Samples(length=5), 4).load_state_dict(loader.state_dict())

@@ -1,5 +1,6 @@
 """`on_error` and `max_errors` in pooled plans. Streams have theirs in `streams/test_failures.py`."""
 
+import functools
 import random
 
 import numpy as np
@@ -74,6 +75,7 @@ def test_skip_gives_shorter_batches_and_leaves_out_an_empty_one(load):
 
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
 def test_the_result_is_the_same_on_any_workers_and_across_a_resume(load, on_error):
+    load = functools.partial(load, mode="auto")
     whole = load(0, on_error=on_error)
     expected = list(whole)
     assert_same(list(load(3, on_error=on_error)), expected)
@@ -110,12 +112,13 @@ def test_an_epoch_in_which_all_fails_ends(load, on_error):
 
 @pytest.mark.filterwarnings("ignore:Worker")
 @pytest.mark.parametrize("seed", range(2))
-def test_large_samples_under_a_tight_budget_and_a_death(load, tmp_path, seed):
+@pytest.mark.parametrize("mode", [None, "auto"])
+def test_large_samples_under_a_tight_budget_and_a_death(load, tmp_path, seed, mode):
     rng = random.Random(seed)
     bad, on_error = set(rng.sample(range(200), 30)), ["skip", "replace"][seed]
-    options = {"batch": 20, "bad": bad, "length": 200, "size": 20_000, "on_error": on_error}
+    options = {"batch": 20, "bad": bad, "length": 200, "size": 20_000, "on_error": on_error, "mode": mode}
     loader = load(3, memory_budget="4MiB", before=DieOnce(tmp_path, {rng.randrange(200)}), **options)
-    assert_same(batches := list(loader), list(load(0, **options)))
+    assert_same(batches := list(loader), list(load(0 if mode else 3, **options)))
     assert (loader.stats().epochs[-1].failed_samples, loader.stats().restarts) == (30, 1)
     for batch in batches:
         assert_filled(batch)

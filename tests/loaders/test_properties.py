@@ -230,7 +230,7 @@ def test_a_random_graph_gives_the_single_process_result(make_loader, seed):
         epochs.append((list(itertools.islice(loader, stop)), in_turn(shards), stop))
     print(settings, loader.reading_service.explain(), sep="\n")
     if graph.sharded:
-        assert loader.reading_service.stats().mode == ("pooled" if pooled else "replicas")
+        assert loader.reading_service.stats().mode in (("pooled", "lanes") if pooled else ["replicas"])
     if isinstance(loader, DataLoader2):
         assert length([loader]) == length(shard.datapipe for shard in shards)
     for actual, expected, stop in epochs:  # only now, to show that later epochs leave kept batches alone

@@ -137,7 +137,7 @@ def test_workers_end_without_the_cycle_collector(mode, how):
 
 
 def test_a_changed_number_of_workers_is_used():
-    loader = DataLoader(Stream(), 4, num_workers=1, persistent_workers=True)
+    loader = DataLoader(Stream(), 4, num_workers=1, persistent_workers=True, mode="auto")
     list(loader)
     old, loader.num_workers = loader.stats().worker_pids, 2
     assert_same(list(loader), list(data.DataLoader(Stream(), 4, num_workers=2)))
@@ -220,7 +220,7 @@ def test_a_large_shuffle_makes_no_list_of_its_indices(mode):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"hooks": True}, "hooks=True conflicts with mode='torch'"),
+        ({"concurrency": 2}, "concurrency.*mode='torch'"),
         ({"hooks": "yes"}, "hooks='yes' is not valid"),
         ({"between_epochs": "release"}, "between_epochs='release' conflicts with persistent_workers=False"),
         ({"between_epochs": "restart", "persistent_workers": True}, "conflicts with persistent_workers=True"),
@@ -231,9 +231,7 @@ def test_what_mode_torch_cannot_do_is_refused_by_name(arguments, words):
         DataLoader(range(4), num_workers=1, mode="torch", **arguments)
 
 
-def test_the_service_refuses_mode_torch():
-    with pytest.raises(ValueError, match=r"mode='torch' is for torchdata_ext.DataLoader"):
-        MemoryAwareReadingService(mode="torch")
+
 
 
 @MODES

@@ -43,19 +43,19 @@ def test_a_worker_that_dies_in_its_first_epoch_is_rebuilt(tmp_path, kind, persis
 
 
 @pytest.mark.parametrize("when", ["between epochs", "in mid-epoch"])
-def test_a_later_death_is_an_error_that_says_why(when):
-    loader = ours(Samples(sample), persistent_workers=True)
-    list(loader)
+def test_so_is_one_in_a_later_epoch(when):
+    loader, expected = (make(Samples(sample), persistent_workers=True) for make in (ours, torchs))
+    list(loader), list(expected)
     batches = iter(loader) if when == "in mid-epoch" else loader
-    kill(loader.stats().worker_pids[0])
-    assert "that state cannot be rebuilt" in until_error(batches, WorkerError)[1]
-    assert len(list(loader)) == 11
+    with notices():
+        kill(loader.stats().worker_pids[0])
+        assert_same(list(batches), list(expected))
 
 
-def test_so_is_a_replay_that_gives_other_batches(tmp_path):
+def test_a_replay_that_gives_other_batches_is_an_error(tmp_path):
     dying = DieOnce(tmp_path, {13})
     loader = ours(Samples(lambda index: (dying(index), os.urandom(8))))
-    assert "made other batches of the same items" in until_error(loader, WorkerError)[1]
+    assert "The dataset gave other items" in until_error(loader, WorkerError)[1]
 
 
 def test_an_item_that_kills_every_worker():
@@ -67,16 +67,7 @@ def test_a_timeout_shows_the_stack():
     assert "in sleep_for_ever" in until_error(ours(Samples(At(3, sleep_for_ever)), timeout=1), WorkerError)[1]
 
 
-def test_a_worker_that_grows_is_kept():
-    kept = []
-    loader = ours(
-        Samples(lambda _: kept.append(np.ones(1 << 20)) or 0),
-        persistent_workers=True,
-        worker_memory_limit="8MiB",
-    )
-    with notices() as said:
-        pids = {(len(list(loader)), loader.stats().worker_pids) for _ in range(2)}
-    assert len(pids) == len(said) == 1 and "not replaced" in said[0]
+
 
 
 def test_the_budget_holds_and_the_epoch_is_released(tmp_path):
@@ -133,16 +124,14 @@ def test_the_others_resume_with_the_same_items(workers):
             for parts in ((resumed, resumed), (batches, loader))
         )
     assert_same(found, expected)
-    assert len(said) == bool(workers) and all("other random draws" in text for text in said)
+    assert not said
 
 
-def test_a_state_from_another_mode_or_worker_count_is_refused():
+def test_a_state_from_another_mode_is_refused():
     loader = ours(Samples())
     next(iter(loader))
     with pytest.raises(ValueError, match=r"mode='torch'.*mode='auto'"):
-        DataLoader(Samples(), 2).load_state_dict(loader.state_dict())
-    with pytest.raises(ValueError, match=r"num_workers=2.*num_workers=1"):
-        ours(Samples(), num_workers=1).load_state_dict(loader.state_dict())
+        DataLoader(Samples(), 2, mode="auto").load_state_dict(loader.state_dict())
 
 
 class Aliasing(Samples):
@@ -208,7 +197,7 @@ def test_a_worker_is_not_rebuilt_from_a_dataset_that_has_changed():
     batches = iter(loader)
     loader.dataset.length += 1
     kill(loader.stats().worker_pids[0])
-    assert "the dataset has changed" in until_error(batches, WorkerError)[1]
+    assert "The dataset has changed" in until_error(batches, WorkerError)[1]
 
 
 def test_a_batch_that_has_no_room_yet_waits_after_its_first_sample(tmp_path):

@@ -92,8 +92,9 @@ def test_loading_that_waits_gets_enough_concurrency(make_loader, front):
             return findings(
                 make_loader(pipe.batch(4), num_workers=1, mode=mode, concurrency=concurrency), 0.04
             )
+        mode = "auto" if front == "pipe" else None  # by default the caller's own pipes run, untimed
         return findings(
-            DataLoader(pipe if front == "pipe" else Items(48, slow), 4, concurrency=concurrency), 0.04
+            DataLoader(pipe if front == "pipe" else Items(48, slow), 4, mode=mode, concurrency=concurrency), 0.04
         )
 
     found = diagnosed(None)
@@ -288,7 +289,7 @@ def test_a_stream_that_is_slower_in_a_later_epoch():
         return findings(DataLoader(stream, num_workers=1, persistent_workers=persistent), epochs=2)
 
     finding = diagnosed(True)["slowdown"]
-    assert finding.summary.endswith("in reading the stream.") and "between_epochs='restart'" in finding.change
+    assert finding.summary.endswith("in reading the stream.") and "persistent_workers" in finding.change
     assert "slowdown" not in diagnosed(False)
 
 

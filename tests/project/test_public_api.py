@@ -16,9 +16,9 @@ DataLoader(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None
         collate_fn=None, pin_memory=False, drop_last=False, timeout=0, worker_init_fn=None,
         multiprocessing_context=None, generator=None, *, prefetch_factor=None, persistent_workers=False,
         pin_memory_device='', in_order=True, memory_budget='auto', prefetch_batches='auto',
-        between_epochs=None, worker_memory_limit='auto', mode='auto', max_restarts=3, hooks=None,
+        between_epochs=None, worker_memory_limit='auto', mode=None, max_restarts=3, hooks=None,
         device=None, num_shards=None, distributed=False, even_ranks=True, on_error='raise', max_errors=100,
-        concurrency=None)
+        concurrency=None, exact_resume=True)
     .__iter__
     .check_worker_number_rationality()
     .diagnose()
@@ -51,9 +51,9 @@ MemmapArray(path, dtype=None, shape=None, *, offset=0, advice='normal')
     .shape
 MemoryAwareReadingService(num_workers=None, multiprocessing_context=None, worker_prefetch_cnt=None,
         main_prefetch_cnt=None, worker_init_fn=None, worker_reset_fn=None, *, memory_budget='auto',
-        prefetch_batches='auto', between_epochs='release', worker_memory_limit='auto', mode='auto',
+        prefetch_batches='auto', between_epochs='release', worker_memory_limit='auto', mode=None,
         pin_memory=False, timeout=None, max_restarts=3, distributed=False, even_ranks=True, hooks=None,
-        device=None, num_shards=None, on_error='raise', max_errors=100, concurrency=None)
+        device=None, num_shards=None, on_error='raise', max_errors=100, concurrency=None, exact_resume=True)
     .checkpoint()
     .diagnose()
     .explain()

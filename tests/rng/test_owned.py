@@ -1,13 +1,11 @@
-"""Seeding many generators at once, through their memory."""
+"""Seeding many generators at once."""
 
-import copy
 import random
 
 import numpy as np
 import pytest
 import torch
 
-from torchdata_ext._compat import random_compat
 from torchdata_ext._rng import generators, seeding
 from torchdata_ext._rng.owned import OwnedGenerators
 
@@ -30,6 +28,17 @@ KINDS = {
     "Philox": lambda seed: np.random.Generator(np.random.Philox(seed)),
     "torch": lambda seed: torch.Generator().manual_seed(seed),
 }
+FIRST_DRAWS = {
+    "Random": 0.770963154,
+    "RandomState": 0.181660394,
+    "RandomState on PCG64": 0.003423492,
+    "PCG64": 0.003423492,
+    "PCG64DXSM": 0.19049986,
+    "MT19937": 0.181660394,
+    "subclass": 0.812016231,
+    "Philox": 0.694708523,
+    "torch": 0.3109532,
+}
 EACH_KIND = pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 
 
@@ -47,11 +56,6 @@ def state(generator):
     return generators.plain(generators.get_state(generator))
 
 
-@pytest.mark.parametrize("make", DIRECT.values(), ids=DIRECT)
-def test_the_common_kinds_have_a_known_layout(make):
-    assert random_compat.state_place(make(1)) is not None
-
-
 @EACH_KIND
 def test_draws_follow_from_the_seed_and_the_salt_alone(make):
     used, fresh, other = make(1), make(2), make(1)
@@ -64,12 +68,11 @@ def test_draws_follow_from_the_seed_and_the_salt_alone(make):
     assert found[0] == found[2] != found[1]
 
 
-@pytest.mark.parametrize("make", DIRECT.values(), ids=DIRECT)
-def test_a_written_state_is_one_that_the_generator_itself_accepts(make):
-    generator, twin = make(1), make(2)
-    OwnedGenerators([(generator, 0)]).seed(seeding.mix(1, 2))
-    generators.set_state(twin, copy.deepcopy(generators.get_state(generator)))
-    assert [draw(generator) for _ in range(700)] == [draw(twin) for _ in range(700)]
+@EACH_KIND
+def test_the_states_are_those_of_format_version_2(make, request):
+    generator = make(1)
+    OwnedGenerators([(make(2), 3), (generator, 5)]).seed(seeding.mix(1, 2))
+    assert draw(generator)[0] == pytest.approx(FIRST_DRAWS[request.node.callspec.id])
 
 
 @EACH_KIND

@@ -111,7 +111,7 @@ def test_a_pooled_plan_ignores_workers_budget_and_loader(make_loader):
 @pytest.mark.parametrize("kind", OWNED)
 def test_a_generator_that_a_transform_owns_is_reseeded(make_loader, kind):
     def epochs(**arguments):
-        loader = make_loader(numbers(20).sharding_filter().map(Owner(*OWNED[kind])), **arguments)
+        loader = make_loader(numbers(20).sharding_filter().map(Owner(*OWNED[kind])), **{"mode": "pooled", **arguments})
         return [*loader, *loader]
 
     expected = epochs(num_workers=3)
@@ -161,7 +161,7 @@ def test_seeds_are_the_same_made_together_or_alone():
 
 
 def test_each_generator_draws_what_version_1_states_rely_on(make_loader):
-    last = list(make_loader(numbers(3).map(draws), num_workers=0, seed=7))[-1]
+    last = list(make_loader(numbers(3).map(draws), num_workers=0, seed=7, mode="auto"))[-1]
     assert [float(last[name]) for name in ("python", "numpy", "torch")] == [
         0.9997680351603869,
         0.5998276370284212,
@@ -171,14 +171,14 @@ def test_each_generator_draws_what_version_1_states_rely_on(make_loader):
 
 def test_two_owned_generators_do_not_draw_alike(make_loader):
     one, other = random.Random(1), random.Random(2)
-    pairs = list(make_loader(numbers(10).map(lambda _: (one.random(), other.random()))))
+    pairs = list(make_loader(numbers(10).map(lambda _: (one.random(), other.random())), mode="pooled"))
     assert len({value for pair in pairs for value in pair}) == 20
 
 
 @pytest.mark.parametrize("workers", [0, 3])
 def test_a_modules_generator_is_reseeded_but_not_in_the_caller(make_loader, workers):
     before = MODULE_GENERATOR.bit_generator.state
-    assert len(set(make_loader(numbers(30).map(draw_from_module), num_workers=workers))) == 30
+    assert len(set(make_loader(numbers(30).map(draw_from_module), num_workers=workers, mode="pooled"))) == 30
     assert MODULE_GENERATOR.bit_generator.state == before
 
 

@@ -1,4 +1,4 @@
-"""Workers share a batch only where the user's code cannot tell."""
+"""Unless ``mode="pooled"`` is passed, a collate function of the user's runs where its samples were loaded."""
 
 import itertools
 import os
@@ -18,9 +18,10 @@ FRONTS = pytest.mark.parametrize("front", ["DataLoader", "service"])
 BAD = object()
 
 
-@pytest.fixture
-def load(make_loader, front):
+@pytest.fixture(params=[None, "auto"])
+def load(request, make_loader, front):
     def make(dataset, collate, size=8, **arguments):
+        arguments = {"mode": request.param, **arguments}
         if front == "DataLoader":
             return DataLoader(dataset, size, num_workers=2, collate_fn=collate, **arguments)
         return make_loader(
@@ -51,7 +52,7 @@ def drop_bad(samples):
 def test_a_sentinel_keeps_its_identity(load):
     loader = load(Samples(bad_or_index, 48), drop_bad)
     assert list(itertools.chain(*loader)) == [index for index in range(48) if index % 8 != 5]
-    assert "One worker loads and collates each batch, because collating it can reach" in explained(loader)
+    assert "One worker loads and collates each batch" in explained(loader)
 
 
 class Tagged:
@@ -67,18 +68,14 @@ def made_here(samples):
 def test_a_batch_with_an_object_among_its_samples_stays_in_one_worker(load):
     loader = load(Samples(lambda index: slowly(Tagged() if index > 20 else index), 64), made_here)
     assert list(loader) == [True] * 8
-    assert "because its samples hold an object of class Tagged" in explained(loader)
 
 
 @FRONTS
-@pytest.mark.parametrize("mode", ["auto", "pooled"])
-def test_plain_samples_are_shared_and_any_under_mode_pooled(load, mode):
+def test_under_mode_pooled_workers_share_any_batch(load):
     def sample(_):
-        return slowly(
-            {"pid": os.getpid(), "more": [np.zeros(2), "a", None, Tagged() if mode == "pooled" else 1.5]}
-        )
+        return slowly({"pid": os.getpid(), "more": [np.zeros(2), "a", None, Tagged()]})
 
-    loader = load(Samples(sample, 64), lambda samples: {one["pid"] for one in samples}, 16, mode=mode)
+    loader = load(Samples(sample, 64), lambda samples: {one["pid"] for one in samples}, 16, mode="pooled")
     assert max(map(len, loader)) == 2 and "One worker" not in explained(loader)
 
 
@@ -130,11 +127,13 @@ def large(index):
 
 @FRONTS
 def test_samples_that_a_collate_function_keeps_never_change(load):
-    assert list(load(Samples(large, 160), Keeps())) == [0] * 20
+    assert list(load(Samples(large, 160), Keeps(), mode="pooled")) == [0] * 20
 
 
 def test_nor_do_the_rows_that_a_batch_map_keeps(make_loader):
-    assert list(make_loader(numbers(160).map(large).batch(8).collate().map(Keeps()))) == [0] * 20
+    assert (
+        list(make_loader(numbers(160).map(large).batch(8).collate().map(Keeps()), mode="pooled")) == [0] * 20
+    )
 
 
 class WithTable(Samples):
@@ -150,7 +149,6 @@ class WithTable(Samples):
 def test_a_table_that_each_sample_refers_to_is_not_copied(load, make):
     loader = load(WithTable(make(100_000)), lambda samples: {id(sample["table"]) for sample in samples})
     assert len(set.union(*loader)) == 1
-    assert "of the dataset's" in explained(loader)
 
 
 class Refills(data.IterDataPipe):
@@ -167,7 +165,7 @@ def test_a_source_that_refills_one_array(make_loader, workers):
     assert_same(list(map(list, make_loader(pipe, num_workers=workers))), list(map(list, pipe)))
 
 
-@pytest.mark.parametrize("mode", ["auto", "torch"])
+@pytest.mark.parametrize("mode", [None, "auto", "torch"])
 def test_a_batch_of_permuted_pictures_has_torchs_strides(mode):
     def collate(samples):
         return data.default_collate(samples)

@@ -1,4 +1,4 @@
-"""The caller's own ``set_epoch`` wins, and the loader calls only the hooks that released programs rely on."""
+"""Workers see the caller's ``set_epoch``, and the loader calls hooks only under ``hooks=True``."""
 
 import copy
 import multiprocessing
@@ -6,8 +6,10 @@ import pickle
 import random
 import time
 import weakref
+from pathlib import Path
 
 import cloudpickle
+import numpy as np
 import pytest
 import torch
 from mishaps import kill, notices
@@ -22,6 +24,8 @@ FRONTS = {
     "no workers": {},
     "new workers": {"num_workers": 2},
     "persistent": {"num_workers": 2, "persistent_workers": True},
+    "persistent, pooled": {"num_workers": 2, "persistent_workers": True, "mode": "pooled"},
+    "service, restarts": {"service": 2, "between_epochs": "restart"},
     "service": {"service": 2},
     "service, replicas": {"service": 2, "mode": "replicas"},
     "service, no workers": {"service": 0},
@@ -164,9 +168,65 @@ def test_the_callers_epochs_win(front, epochs, early):
 
 @pytest.mark.parametrize("front", ["no workers", "persistent"])
 @pytest.mark.parametrize("kind", KINDS[1:])
-def test_wherever_the_epoch_is_kept(front, kind):
+def test_wherever_the_epoch_is_kept_unless_it_is_changed_in_place(front, kind):
     dataset = kind()
-    assert with_the_callers_epochs(dataset, dataset, front, [7, 3, 3], True) == ([7, 3, 3], [])
+    expected = [7, 7, 7] if (kind, front) == (InADict, "persistent") else [7, 3, 3]
+    assert with_the_callers_epochs(dataset, dataset, front, [7, 3, 3], True) == (expected, [])
+
+
+@pytest.mark.parametrize("front", ["persistent", "service"])
+def test_but_not_under_mode_torch(front):
+    dataset = Staged()
+    assert with_the_callers_epochs(dataset, dataset, front, [7, 3], True, mode="torch") == ([7, 7], [])
+
+
+class Binds(Staged):
+    def __getitem__(self, index):
+        return repr(self._stage)
+
+
+@pytest.mark.parametrize(
+    ("value", "is_sent"),
+    [([1, {"a": (2.0, None)}], True), (np.arange(3), True), (torch.ones(2), True), (Path("a"), True)]
+    + [(range(3), True), (torch.nn.Identity(), False), ([Staged()], False)],
+)
+def test_plain_data_is_sent_and_no_worker_is_restarted(value, is_sent):
+    loader = make(Binds(), "persistent")
+    assert seen(loader) == "0"
+    before = pids(loader)
+    loader.dataset.set_epoch(value)
+    assert seen(loader) == (repr(value) if is_sent else "0") and pids(loader) == before
+
+
+def test_what_a_worker_has_done_to_an_attribute_is_not_undone_in_later_epochs():
+    class Counts(Staged):
+        def __getitem__(self, index):
+            self._stage += 1
+            return self._stage
+
+    loader = DataLoader(Counts(), None, num_workers=1, persistent_workers=True)
+    list(loader)
+    loader.dataset.set_epoch(100)
+    assert [*loader, *loader] == list(range(101, 109))
+
+
+@pytest.mark.parametrize("front", ["no workers", "persistent", "service"])
+def test_a_state_from_between_epochs_does_not_undo_it(front):
+    class Saved(Staged):
+        def state_dict(self):
+            return {"_stage": self._stage}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    datasets = Saved(), Saved()
+    first, second = (make(dataset, front) for dataset in datasets)
+    datasets[0].set_epoch(4)
+    list(first)
+    second.load_state_dict(first.state_dict())
+    datasets[1].set_epoch(5)
+    assert seen(second) == 5
+    first.shutdown(), second.shutdown()
 
 
 @pytest.mark.parametrize("front", ["no workers", "persistent", "service"])
@@ -218,20 +278,20 @@ def test_an_attribute_that_is_assigned_directly_counts_as_set():
     assert [seen(loader), seen(loader)] == [9, 9]
 
 
-class ShufflesInPlace(data.IterableDataset):
+class Shuffles(data.IterableDataset):
     def __init__(self):
         self.order = list(range(24))
 
     def set_epoch(self, epoch):
-        random.shuffle(self.order)
+        self.order = random.SystemRandom().sample(self.order, 24)
 
     def __iter__(self):
         info = data.get_worker_info()
         return iter(self.order[info.id :: info.num_workers])
 
 
-def test_workers_and_replacements_repeat_every_call_with_its_random_draws():
-    dataset = ShufflesInPlace()
+def test_workers_and_their_successors_get_the_very_result_of_each_call():
+    dataset = Shuffles()
     loader = make(dataset, "persistent")
     for epoch in range(4):
         dataset.set_epoch(epoch)
@@ -243,30 +303,29 @@ def test_workers_and_replacements_repeat_every_call_with_its_random_draws():
 
 
 @EVERY_FRONT
-def test_an_object_that_is_never_set_is_counted_with_one_warning_and_a_look_is_no_epoch(front):
+def test_an_object_that_is_never_set_is_left_alone(front):
     with notices() as said:
         loader = make(StartsAtOne(), front)
-        assert next(iter(loader)) == 0
-        assert [seen(loader) for _ in range(3)] == [0, 1, 2]
+        assert [seen(loader) for _ in range(3)] == [1, 1, 1]
         loader.shutdown()
-    assert len(said) == 1 and "StartsAtOne.set_epoch()" in said[0] and "hooks=True" in said[0]
+    assert not said
 
 
-@pytest.mark.parametrize("front", ["no workers", "service, no workers"])
+@pytest.mark.parametrize("front", ["no workers", "persistent", "service, no workers"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_is_counted(front, kind):
-    with pytest.warns(UserWarning, match="hooks"):
-        loader = make(kind(), front)
-        assert [seen(loader) for _ in range(3)] == [0, 1, 2]
+def test_with_hooks_every_kind_is_counted(front, kind):
+    loader = make(kind(), front, hooks=True)
+    assert [seen(loader) for _ in range(3)] == [0, 1, 2]
+    loader.shutdown()
 
 
 @pytest.mark.parametrize("front", ["persistent", "service"])
-def test_the_count_survives_a_checkpoint(front):
-    first, second = (make(Staged(), front) for _ in range(2))
-    with pytest.warns(UserWarning, match="hooks"):
-        next(iter(first)), list(first)
-        second.load_state_dict(first.state_dict())
-        assert seen(second) == seen(first) == 1
+@pytest.mark.parametrize("mode", [None, "torch", "auto"])
+def test_the_count_survives_a_checkpoint(front, mode):
+    first, second = (make(Staged(), front, hooks=True, mode=mode) for _ in range(2))
+    next(iter(first)), list(first)
+    second.load_state_dict(first.state_dict())
+    assert seen(second) == seen(first) == 2
     first.shutdown(), second.shutdown()
 
 
@@ -279,14 +338,14 @@ class Logs(Staged):
 
 
 @pytest.mark.parametrize("front", ["no workers", "persistent", "service"])
-@pytest.mark.parametrize(("hooks", "epochs"), [(True, [0, 1]), (False, [0, 0])])
+@pytest.mark.parametrize(("hooks", "epochs"), [(True, [0, 1]), (False, [0, 0]), (None, [0, 0])])
 def test_the_argument_settles_it(tmp_path, front, hooks, epochs):
     log = Log(tmp_path / "log")
     with notices() as said:
         loader = make(Logs(log), front, hooks=hooks)
         assert [seen(loader), seen(loader)] == epochs
         loader.shutdown()
-    assert bool(log.lines()) == hooks and not said
+    assert bool(log.lines()) == bool(hooks) and not said
 
 
 def test_with_hooks_the_loader_counts_on_from_an_epoch_attribute():
@@ -337,7 +396,7 @@ def test_a_held_reader_and_methods_of_another_signature_are_left_alone(front):
     assert not said
 
 
-def test_parts_and_transforms_are_released_with_one_warning():
+def test_with_hooks_parts_and_transforms_are_released():
     class Part(Reader):
         __len__ = Staged.__len__
 
@@ -351,10 +410,8 @@ def test_parts_and_transforms_are_released_with_one_warning():
             self.released += 1
 
     part, transform = Part(), Transform()
-    with notices() as said:
-        list(DataLoader(data.ConcatDataset([part]), None, collate_fn=transform))
+    list(DataLoader(data.ConcatDataset([part]), None, collate_fn=transform, hooks=True))
     assert not part.is_open and transform.released == 1
-    assert len(said) == 1 and "Part.release()" in said[0] and "hooks=False" in said[0]
 
 
 class RanksHalf(data.IterableDataset):
@@ -373,7 +430,7 @@ class RanksHalf(data.IterableDataset):
 @pytest.mark.parametrize("by_epoch", [True, False], ids=["by its epoch", "by its generator"])
 @pytest.mark.parametrize("front", ["new workers", "persistent"])
 def test_a_look_on_one_rank_does_not_part_the_ranks(front, by_epoch):
-    loaders = [make(RanksHalf(rank, by_epoch), front) for rank in range(2)]
+    loaders = [make(RanksHalf(rank, by_epoch), front, mode="auto") for rank in range(2)]
     next(iter(loaders[0]))
     for epoch in range(2):
         for loader in loaders:
@@ -392,10 +449,16 @@ class SeededByItsEpoch(data.IterableDataset):
         return iter(self.rng.sample(range(20), 20))
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_a_generator_that_the_callers_set_epoch_seeds_is_not_reseeded(persistent):
-    dataset = SeededByItsEpoch()
-    loader = DataLoader(dataset, None, num_workers=1, persistent_workers=persistent)
+class MakesAGenerator(SeededByItsEpoch):
+    def set_epoch(self, epoch):
+        self.rng = random.Random(epoch)
+
+
+@pytest.mark.parametrize("mode", [None, "auto"])
+@pytest.mark.parametrize(("kind", "persistent"), [(SeededByItsEpoch, False), (MakesAGenerator, True)])
+def test_a_generator_that_the_callers_set_epoch_seeds_is_not_reseeded(mode, kind, persistent):
+    dataset = kind()
+    loader = DataLoader(dataset, None, num_workers=1, persistent_workers=persistent, mode=mode)
     for epoch in (7, 3, 3):
         dataset.set_epoch(epoch)
         assert list(loader) == random.Random(epoch).sample(range(20), 20)
@@ -408,7 +471,7 @@ def test_a_watched_object_pickles_and_copies_as_before():
 
     dataset, local, method = Staged(), Local(), Staged.set_epoch
     before = pickle.dumps(dataset)
-    loaders = [make(one, "no workers") for one in (dataset, local)]
+    loaders = [make(one, "service, no workers") for one in (dataset, local)]
     assert pickle.dumps(dataset) == before and vars(dataset) == {"_stage": 0} and Staged.set_epoch is method
     assert b"torchdata_ext" not in cloudpickle.dumps(local)
     for twin in (copy.copy(dataset), copy.deepcopy(dataset), pickle.loads(before)):
@@ -430,9 +493,9 @@ def test_a_stream_with_a_state_dict_keeps_its_epoch_and_generators():
     dataset.rng.seed(1)
     expected = random.Random(1).sample(range(20), 20)
     pipe = from_dataset(dataset).sharding_filter().filter(keep_all)
-    service = MemoryAwareReadingService(2, between_epochs="restart")
+    service = MemoryAwareReadingService(2, between_epochs="restart", mode="auto")
     with notices() as said, DataLoader2(pipe, reading_service=service) as graph:
-        loader = DataLoader(dataset, None, num_workers=1)
+        loader = DataLoader(dataset, None, num_workers=1, mode="auto")
         assert [list(loader), list(loader), list(graph), list(graph)] == [expected] * 4
     assert not said
 
@@ -469,19 +532,6 @@ def test_a_private_epoch_beside_shared_memory_reaches_persistent_workers():
 
     dataset = ReadsShared()
     assert with_the_callers_epochs(dataset, dataset, "persistent", [0, 4, 2], False) == ([0, 4, 2], [])
-
-
-def test_a_call_that_a_worker_cannot_repeat_is_warned_of():
-    class FromEntropy(ShufflesInPlace):
-        def set_epoch(self, epoch):
-            self.order = random.SystemRandom().sample(range(24), 24)
-
-    loader = make(FromEntropy(), "persistent")
-    with notices() as said:
-        for epoch in range(3):
-            loader.dataset.set_epoch(epoch)
-            list(loader)
-    assert len(said) == 1 and "lost or repeated" in said[0] and "hooks=False" in said[0]
 
 
 @pytest.mark.parametrize(

@@ -98,39 +98,41 @@ def test_without_workers_a_checkpoint_has_what_the_caller_changed_after_the_epoc
     assert resumed(loader_of(style()), first.state_dict()) == plain(first)
 
 
-@pytest.mark.parametrize(("steps", "warnings"), [(1, 1), (2, 0)])
-def test_after_a_break_a_copy_that_has_given_no_batch_says_that_it_starts_afresh(steps, warnings):
+@pytest.mark.parametrize("steps", [1, 2])
+def test_after_a_break_even_a_copy_that_has_given_no_batch_goes_on(steps):
     first, second = (loader_of(Rows(400), 2, persistent_workers=True) for _ in range(2))
     with notices() as texts:
         before, (_, state) = stopped(first, 20)[0], stopped(first, steps)
-        assert not texts
-        repeated = set(rows_of(before)) & set(rows_of(resumed(second, state)))
-    assert sum("starts afresh" in text for text in texts) == len(texts) == bool(repeated) == warnings
+        assert not set(rows_of(before)) & set(rows_of(resumed(second, state)))
+    assert not texts
 
 
-def test_a_shard_that_was_resumed_but_not_read_before_a_break_says_so(make_loader):
+@pytest.mark.parametrize("style", [Rows, Restarting])
+def test_so_does_a_shard_that_was_resumed_but_not_read_before_a_break(make_loader, style):
     first, second = (
-        make_loader(from_dataset(Rows()).batch(3), num_workers=0, num_shards=2) for _ in range(2)
+        make_loader(from_dataset(style()).batch(3), num_workers=0, num_shards=2) for _ in range(2)
     )
-    second.load_state_dict(stopped(first, 4)[1])
+    before, state = stopped(first, 4)
+    second.load_state_dict(state)
     with notices() as texts:
         next(iter(second))
-        list(second)
-    assert len(texts) == 1 and "starts afresh" in texts[0]
+        rows = rows_of(second)
+    assert not texts and rows
+    assert sorted(rows) == list(range(40)) if style is Restarting else not set(rows) & set(rows_of(before))
 
 
 @pytest.mark.parametrize("in_mid_epoch", [True, False])
-def test_a_rank_that_gets_another_ranks_sampler_warns(monkeypatch, in_mid_epoch):
+def test_a_rank_that_gets_another_ranks_sampler_refuses_it(monkeypatch, in_mid_epoch):
     first, second, third = (loader_of(range(40), sampler=Rows()) for _ in range(3))
     monkeypatch.setattr(ranks, "current", lambda: Rank(0, 2))
     list(first)
     state = stopped(first, 2)[1] if in_mid_epoch else first.state_dict()
     with notices() as texts:
         resumed(second, state)
-        assert not texts
-        monkeypatch.setattr(ranks, "current", lambda: Rank(1, 2))
+    assert not texts
+    monkeypatch.setattr(ranks, "current", lambda: Rank(1, 2))
+    with pytest.raises(ValueError, match=r"sampler of rank 0.*exact_resume=False"):
         resumed(third, state)
-    assert len(texts) == 1 and "sampler of rank 0" in texts[0]
 
 
 def test_shards_that_were_not_dealt_do_not_resume_on_another_world_size(monkeypatch):

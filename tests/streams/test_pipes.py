@@ -185,13 +185,14 @@ def test_a_map_that_keeps_count_is_rebuilt_by_a_replay(make_loader):
     assert before + resumed(load(), state) == plain(load())
 
 
-def test_beside_a_stream_with_state_such_a_map_is_named(make_loader):
-    def load():
-        return make_loader(from_dataset(Restarting()).map(Numbering()).batch(3))
+def test_so_is_one_beside_a_stream_with_state_unless_exact_resume_is_off(make_loader):
+    def load(**options):
+        return make_loader(from_dataset(Restarting()).map(Numbering()).batch(3), **options)
 
-    _, state = stopped(load(), 5)
+    before, state = stopped(load(), 5)
+    assert before + resumed(load(), state) == plain(load())
     with pytest.warns(UserWarning, match="Numbering keeps count"):
-        resumed(load(), state)
+        resumed(load(exact_resume=False), state)
 
 
 def test_a_pipe_without_state_is_named_and_the_graph_is_replayed(make_loader):
@@ -246,5 +247,5 @@ def test_a_loader_refuses_a_state_that_the_pipe_was_given(make_loader):
     second.load_state_dict(first.state_dict())
     for load in (make_loader, loader_of):
         with pytest.raises(ValueError, match="Use the loader's own state_dict"):
-            list(load(second))
+            list(load(second, mode="auto"))
     assert list(second) == list(rows)

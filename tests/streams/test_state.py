@@ -35,6 +35,7 @@ def load(request, make_loader):
     def load(dataset, workers, **options):
         if request.param == "service":
             return make_loader(from_dataset(dataset).batch(3), num_workers=workers, **options)
+        options.setdefault("mode", None if workers else "auto")  # or it would draw from our generators
         return loader_of(dataset, workers, persistent_workers=bool(workers), **options)
 
     return load
@@ -95,7 +96,7 @@ def test_a_replacement_goes_on_from_its_last_batch(load, tmp_path):
     log, die = Log(tmp_path / "log"), DieOnce(tmp_path, {150})
     loader = load(Restarting(200, lambda row: die(log(row))), 2)
     assert plain(loader) == plain(load(Restarting(200), 2)) and loader.stats().restarts == 1
-    assert len(log.lines()) <= 200 + 3
+    assert len(log.lines()) <= 200 + 2 * 3  # the batch that it died in, and one to check its successor by
 
 
 def test_a_worker_that_dies_between_epochs_loses_no_state(load):
@@ -150,7 +151,7 @@ def test_a_stream_that_draws_its_order_and_its_rows_from_one_generator_loses_no_
     with notices() as texts:
         rest = resumed(loader_of(ShuffledAtStart(read=noisy), 1), state)
     assert sorted(map(int, rows_of(before + rest))) == list(range(40))
-    assert len(texts) == 1 and "Put the order, or its seed, into the state" in texts[0]
+    assert not texts
 
 
 class Heavy(Restarting):

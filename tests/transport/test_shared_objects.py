@@ -72,7 +72,7 @@ class Dials(torch.utils.data.Dataset):
 @pytest.mark.parametrize("front", ["DataLoader", "service"])
 def test_workers_and_their_replacements_see_later_writes(make_loader, front, method):
     dials = Dials(method)
-    arguments = {"num_workers": 1, "multiprocessing_context": method}
+    arguments = {"num_workers": 1, "multiprocessing_context": method, "mode": "pooled"}
     if front == "service":
         loader = make_loader(numbers(2).sharding_filter().map(dials.__getitem__), **arguments)
     else:

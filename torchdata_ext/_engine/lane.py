@@ -27,7 +27,7 @@ class Lane(abc.ABC):
     def __init__(self, shard: int, policy: Policy, warn: Warn) -> None:
         self.shard, self._policy, self._warn = shard, policy, warn
         self.results, self.ended = 0, True
-        self._is_in_place = False  # its objects are as the last epoch has left them
+        self._is_in_place: bool | None = None  # whether its objects are as the last epoch has left them
         self._behind: tuple[Epoch, Place] | None = None  # what it is yet to catch up with
         self._draws: draws.WorkerDraws | None = None
 
@@ -57,7 +57,8 @@ class Lane(abc.ABC):
 
     def begin(self, epoch: Epoch, place: Place, has_last_state: bool = False) -> None:
         """``has_last_state`` says that even new objects are as the last epoch has left them."""
-        in_place, self._is_in_place = self._is_in_place or has_last_state, True
+        in_place = has_last_state if self._is_in_place is None else self._is_in_place
+        self._is_in_place = True
         self.results, self.ended = place.results, place.ended
         if not in_place:
             draws.load(place.draws)
@@ -88,7 +89,7 @@ class Lane(abc.ABC):
                 draws.load(earlier.draws)
             if not self._reach(past, earlier, step, opens=True, in_place=in_place):
                 return False
-            if earlier.ended:
+            if earlier.ended or not earlier.replayed:  # the objects get their states with a result
                 self._again(earlier, earlier.results)
             self._leave()
             opens = in_place = True

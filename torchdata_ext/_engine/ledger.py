@@ -130,9 +130,9 @@ class Ledger:
         self.start = self.now = start
         self.is_resumed = is_resumed  # the user's objects are yet to get the states in ``start``
         self.used: int | None = None  # the batches that the caller has got, if a pipe reads ahead of it
-        self.retake: Callable[[Record], Record] | None = (
-            None  # with no workers: brings ``carried`` up to date
-        )
+        # Without workers: one brings ``carried`` up to date, and one hears of each result that is made again.
+        self.retake: Callable[[Record], Record] | None = None
+        self.before_replay: Callable[[int], None] = lambda _: None
         self._recent = deque([start])
         self._kept = _RECENT
 

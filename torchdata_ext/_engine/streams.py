@@ -68,6 +68,7 @@ class Stream(Lane):
         self.items = DigestingIterator(iter(()))
         self._results: Iterator[Any] = self.items
         self.group: Group = iter
+        self._began_at = 0
         self._overlapped: list[Overlapped] = []
 
     def overlap(self, calls: StreamCalls) -> None:
@@ -87,7 +88,10 @@ class Stream(Lane):
     def digest(self) -> int:
         return self.items.value
 
-    def begin(self, epoch: Epoch, place: Place, has_last_state: bool = False) -> None:
+    def begin(
+        self, epoch: Epoch, place: Place, has_last_state: bool = False, step: Step = lambda _: None
+    ) -> None:
+        self._began_at = place.results
         if self._policy.exact_resume and not place.ended and is_lossy(place.snapshot):
             place = place.from_origin()
         uses_callers = self._in_caller and not self._policy.seeding.is_ours
@@ -96,7 +100,7 @@ class Stream(Lane):
             super().begin(epoch, place, has_last_state)
         if uses_callers and self._draws_at_start and (self._behind or (place.snapshot and place.snapshot.at)):
             try:  # a replay must not move the caller's generators
-                self.catch_up()
+                self.catch_up(step)
             finally:
                 self._draws_at_start.restore()
 
@@ -177,7 +181,8 @@ class Stream(Lane):
             return self._state.snapshot(self.results, self.items.value, now=True)
 
     def end(self, release: bool) -> None:
-        if self._behind is not None and not self.ended:  # its objects never got as far as the place
+        is_unread = self._behind is not None or 0 < self._began_at == self.results
+        if is_unread and not self.ended:  # its objects never got as far as the place
             self._is_in_place = False
         with self:
             self._results = self.items = DigestingIterator(iter(()))
@@ -213,13 +218,18 @@ class Streams:
                 stream.overlap(self.calls)
 
     def begin(
-        self, epoch: Epoch, places: Mapping[int, Place], group: Group = iter, has_last_state: bool = False
+        self,
+        epoch: Epoch,
+        places: Mapping[int, Place],
+        group: Group = iter,
+        has_last_state: bool = False,
+        step: Step = lambda _: None,
     ) -> None:
         if self.calls:
             self.calls.begin()
         for shard, stream in self.all.items():
             stream.group = group
-            stream.begin(epoch, places.get(shard, Place()), has_last_state)
+            stream.begin(epoch, places.get(shard, Place()), has_last_state, step)
         self._turns = sorted((one.results, shard) for shard, one in self.all.items() if not one.ended)
 
     def next_in_turn(self) -> Stream | None:

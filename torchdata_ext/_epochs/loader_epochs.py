@@ -160,9 +160,8 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         """Number the epoch, after whatever the caller has loaded, set or seeded since the last one."""
         generator, saved = _generator(loader), self.pending
         set_to = _epoch_of(torch_loader.dataset_of(loader))
-        # Torch's persistent workers keep their first seed, and its own iterator follows a new one by itself.
-        follows = not loader.persistent_workers and not seeds_as_torch(settings)
-        reseeded = self._reseeds.reseeded(generator) and follows
+        as_torch = seeds_as_torch(settings)
+        reseeded = self._reseeds.reseeded(generator) and (as_torch or not loader.persistent_workers)
         self._count_epoch()
         if saved is not None:
             # A script may seed everything once after it has loaded the state, and then means no new start.
@@ -179,9 +178,10 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             self._count = EpochCount(set_to)
         self._was_reseeded = reseeded or bool(saved and saved.reseeded)
         if reseeded:
+            self._sampler_draws(loader).forget_copies()
+        if reseeded and not as_torch:  # torch's own iterator follows a new seed by itself
             self._seed = None
             self._count.restart_seeds(max(0, set_to or 0))
-            self._sampler_draws(loader).forget_copies()
 
     def _begin(
         self, loader: DataLoader, settings: Settings, position: LoaderPosition, last: LoaderPass | None
@@ -382,7 +382,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
 
     def save(self, loader: DataLoader, settings: Settings, progress: Progress) -> State:
         current = cast(LoaderPass | None, self._unfinished(progress))
-        read = current.reader.count if current and current.reader else 0
+        read = (current.reader.count if current.reader else current.position.batches) if current else 0
         asks_sampler = not (current or _is_stream(loader))
 
         def make(**common: Any) -> LoaderCheckpoint:

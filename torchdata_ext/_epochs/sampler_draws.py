@@ -45,9 +45,7 @@ class SamplerDraws:
         self._at_start: dict[str, State] = {}
         self._copies: dict[str, State] = {}
         self._copies_last_for: int | None = None  # while torch's initial seed is this; None for one epoch
-        self._late: dict[
-            str, dict[str, Callable[[], str]]
-        ] = {}  # by the entry's number; each encodes a state
+        self._late: dict[str, dict[str, Callable[[], str]]] = {}  # encoded states, by the entry's number
         self._left_at: list[object] = []  # where a replay would find each global generator
         self._real_from: int | None = None  # the entry from which a resumed epoch needs no copies
         self.has_drawn = False  # the latest ``read`` has moved a global generator
@@ -125,13 +123,23 @@ class SamplerDraws:
         if not (may_draw or self._copies):
             return read()
         with self:
-            for name, encoded in self._late.get(str(number), {}).items() if self._copies else ():
-                set_state(self._generators[name], generators.decode_state(self._generators[name], encoded()))
+            if self._copies:
+                self.set_as_at(number)
             before = generators.SavedStates()
             try:
                 return read()
             finally:
                 self._note_draws(before, number)
+
+    def set_as_at(self, number: int) -> None:
+        """Put the global generators where training had left them before this entry."""
+        for name, encoded in self._late.get(str(number), {}).items():
+            set_state(self._generators[name], generators.decode_state(self._generators[name], encoded()))
+
+    def forget_before(self, number: int) -> None:
+        """No replay will begin earlier."""
+        while self._late and int(oldest := next(iter(self._late))) < number:
+            del self._late[oldest]
 
     def _note_draws(self, before: generators.SavedStates, number: int) -> None:
         after = generators.SavedStates()

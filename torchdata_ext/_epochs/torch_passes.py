@@ -12,6 +12,8 @@ from torchdata_ext._epochs.checkpoint import LoaderPosition
 from torchdata_ext._epochs.loader_passes import LoaderPass, SampledPass
 from torchdata_ext._epochs.sampler_draws import SamplerDraws
 
+_MOST_UNUSED = 4  # batches that a trainer has taken beyond the place that it saves
+
 
 class TorchPass(SampledPass):
     """An epoch of a map-style dataset with workers, whose sampler is read at the very moments that torch's is."""
@@ -73,12 +75,13 @@ class InlineStreamPass(LoaderPass):
 
     def __init__(self, engine: Engine, position: LoaderPosition, ledger: Ledger, draws: SamplerDraws) -> None:
         super().__init__(engine, position, ledger)
-        self._draws = draws
+        self._draws, ledger.before_replay = draws, draws.set_as_at
 
     def replay(self) -> None:
         self.engine.replay(lambda make, number: self._draws.read(make, number, may_draw=True))
         self._draws.go_on_with_real_generators()
 
     def __next__(self) -> Any:
-        has_state = any(at.snapshot for at in self.ledger.now.places.values())
-        return self._draws.read(super().__next__, self.position.batches, may_draw=not has_state)
+        if (place := self.ledger.now.places.get(0)) and place.snapshot:
+            self._draws.forget_before(place.snapshot.at - _MOST_UNUSED)
+        return self._draws.read(super().__next__, self.position.batches, may_draw=True)

@@ -35,6 +35,10 @@ class LoaderTraits:
     concurrency: int | None = None
     overlappable: tuple[str, ...] = ()  # how the names of the stages begin that ``concurrency`` reaches
 
+    @property
+    def workers_read_streams(self) -> bool:
+        return self.data != "indexed" and self.mode in ("replicas", "torch")
+
 
 def of_loader(loader: DataLoader, settings: Settings, is_ours: bool) -> LoaderTraits:
     dataset = torch_loader.dataset_of(loader)
@@ -90,6 +94,6 @@ def _overlappable(plan: Plan) -> tuple[str, ...]:
 
 
 def _cacheable(plan: Plan) -> frozenset[str]:
-    """After any other head, or after any other stage, a map may get new items in each epoch."""
-    first = plan.tail.item_stages[:1] if plan.tail and isinstance(plan.head, CheapHead) else []
-    return frozenset(stage.name for stage in first if stage.name.startswith("map("))
+    """After any other head, or after another map, a map may get new items in each epoch."""
+    stages = plan.tail.item_stages if plan.tail and isinstance(plan.head, CheapHead) else []
+    return frozenset([stage.name for stage in stages if stage.name.startswith("map(")][:1])

@@ -174,6 +174,8 @@ def completed(plan: Plan, request: Request) -> Plan:
         plan.mode = "torch"
     plan.mode_because = request.mode_because
     choice.add_to(plan, request.concurrency, request.budget_bytes)
+    if plan.concurrency or plan.stream_concurrency:  # it asks for samples of several batches at once
+        plan.most_ahead, plan.loads_on_by = None, 0
     _survive_failures(plan, request)
     _allow_resizing(plan, request)
     return plan
@@ -235,10 +237,13 @@ def _obstacle(head: Pipe, ending: tail.Tail, points: list[Pipe], request: Reques
 
 def _head(head: Pipe, ending: tail.Tail) -> CheapHead | HeadProcess:
     branch, cheap = Branch(head), rewrite.is_cheap(head)
+    if not cheap:
+        return HeadProcess(branch, ending.batch_size, ending.drop_last)
+    multiplexers.take_over(head, seeded_too=True)  # nothing else seeds a cheap head's generators
     for pipe in graph.pipes(head):
-        if cheap and isinstance(pipe, pipes.Elements):
+        if isinstance(pipe, pipes.Elements):
             pipe.copies = False  # nothing looks at an item before it has been copied for the tail
-    return CheapHead(branch) if cheap else HeadProcess(branch, ending.batch_size, ending.drop_last)
+    return CheapHead(branch)
 
 
 def _replicas(root: Pipe, reason: str, request: Request) -> LanePlan:

@@ -12,7 +12,7 @@ import os
 import pickle
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -55,20 +55,34 @@ class _DataPickler(pickle.Pickler):
         return self._maps.reduce(obj)
 
 
+def _remembered(values: dict[str, Any]) -> dict[str, Callable[[], Any]]:
+    """Weakly where Python allows it, so that an array which the caller drops is freed."""
+    return {name: _reference(value) for name, value in values.items()}
+
+
+def _reference(value: Any) -> Callable[[], Any]:
+    try:
+        weak = weakref.ref(value)
+    except TypeError:
+        return lambda: value
+    return lambda: _UNSET if (alive := weak()) is None else alive
+
+
 class Watched:
     """One object of the caller's that has ``set_epoch``, and what its attributes were last bound to."""
 
     def __init__(self, obj: object) -> None:
         self.obj, self.token, self.pid = obj, next(_numbers), os.getpid()
-        self._seen = attributes(obj)
+        self._seen = _remembered(attributes(obj))
         self._updates: dict[str, Update] = {}
         _by_token[self.token] = self
 
     def updates(self) -> Iterable[Update]:
         """All since this began to watch, so that they also serve a worker that starts later."""
-        before, self._seen = self._seen, attributes(self.obj)
-        for name, value in self._seen.items():
-            old = before.get(name, _UNSET)
+        before, now = self._seen, attributes(self.obj)
+        self._seen = _remembered(now)
+        for name, value in now.items():
+            old = before[name]() if name in before else _UNSET
             if old is value or (type(old) is type(value) in ATOMS and old == value):
                 continue
             with contextlib.suppress(Exception):

@@ -106,15 +106,15 @@ class BranchRunner:
 
     def prepare(self, epoch: Epoch) -> None:
         """Seed the pipes and tell them the epoch. The global generators are not touched."""
-        self._share_limits(self.root)
+        self._share_limits(self.root, self._branch.copies or 1)
         self.seeds.seed_pipes(self._running, epoch)
         self.meter.reset()
         self._hooks.begin(epoch)
 
-    def _share_limits(self, root: Pipe) -> None:
-        for pipe in graph.pipes(root) if self._is_ours else ():
+    def _share_limits(self, root: Pipe, copies: int | None) -> None:
+        for pipe in graph.pipes(root):
             if graph.has_method(pipe, "_share"):
-                pipe._share(self._branch.copies or 1)
+                pipe._share(copies)
 
     def begin(self, epoch: Epoch, start: int | Start | None = None) -> Iterator[Any]:
         """Seed everything, and return the items after ``start``, which for a cheap head is a number."""
@@ -129,7 +129,7 @@ class BranchRunner:
         if seeds is not None and (reset_fn := self._branch.reset_fn) is not None:
             self._running = _pipe_from(reset_fn(self._running, self._info(), seeds), "worker_reset_fn")
         if self._branch.keeps_pipes:  # those functions may have added some
-            self._share_limits(self._running)
+            self._share_limits(self._running, self._branch.copies or 1)
         is_head, state, iterate = self._branch.copies is None, self._state, iter
         saved = start if isinstance(start, Start) else None
         if state is not None and state.begin(self._running, self.generators, self._branch.replayed_because):
@@ -169,6 +169,8 @@ class BranchRunner:
             self._state.end()
         if items is not None and not graph.is_pipe(items) and hasattr(items, "close"):
             items.close()
+        if self._branch.is_borrowed:
+            self._share_limits(self.root, None)
         if release:
             for pipe in graph.pipes(self._running):
                 pipes_compat.empty_pipe(pipe, only_known=not self._is_ours)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import IterDataPipe
 
 from torchdata_ext._plan.digest import digest
 from torchdata_ext._plan.object_scan import UserObjectScan, in_library, is_shared_memory
@@ -33,9 +34,18 @@ def _instances(scan: UserObjectScan) -> list[Any]:
 
 
 def fingerprint(scan: UserObjectScan) -> int:
-    """A digest of a sample of all the data in a scan that a fork would copy."""
-    held = [value for obj in _instances(scan) for value in attributes(obj).values()]
-    held += [*scan.variables.values(), *map(state_digest, scan.generators)]
+    """A digest of a sample of all the data in a scan that a fork would copy.
+
+    Pipes with ``set_seed`` are left out, since torch seeds the caller's own after the fork.
+    """
+    held: list[Any] = []
+    seeded: set[int] = set()
+    for obj in _instances(scan):
+        if isinstance(obj, IterDataPipe) and hasattr(type(obj), "set_seed"):
+            seeded.update(map(id, attributes(obj).values()))
+        else:
+            held += attributes(obj).values()
+    held += [*scan.variables.values(), *(state_digest(g) for g in scan.generators if id(g) not in seeded)]
     return sum(digest(value, False, _FEW) for value in held if not is_shared_memory(value))
 
 

@@ -35,8 +35,8 @@ class Bounded(Resumable, SameLength):
         holder = self._holder
         return 0 if holder is None else holder.held
 
-    def _share(self, copies: int) -> None:
-        """Called by the reading service with the number of workers that each run a copy of this pipe."""
+    def _share(self, copies: int | None) -> None:
+        """A loader gives the number of workers that each run a copy of this pipe."""
         self._copies = copies
 
     def _limit(self) -> int:

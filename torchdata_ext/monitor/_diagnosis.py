@@ -14,7 +14,7 @@ __all__ = ["Diagnosis", "Finding", "diagnose"]  # stored pickles look for both c
 def diagnose(history: Sequence[EpochCounters], traits: LoaderTraits, loaders: int | None = None) -> Diagnosis:
     """``loaders`` is given for a report: how many loaders of one line have made this history."""
     epochs = [
-        EpochFigures(counters, traits.mode == "replicas")
+        EpochFigures(counters, traits.workers_read_streams)
         for counters in history
         if counters.batches or counters.failed_samples
     ]

@@ -90,7 +90,7 @@ class InlineRunner(Runner):
         if self._streams is not None:
             places = {0: ledger.head_place} if self._head else ledger.start.places
             group = functools.partial(pipes.groups, size=size, drop_last=False) if self._head else iter
-            self._streams.begin(epoch, places, group, has_last_state=not ledger.is_resumed)
+            self._streams.begin(epoch, places, group, not ledger.is_resumed, ledger.before_replay)
         elif self._cheap is not None:
             with self._source_draws:
                 self._items = self._cheap.begin(epoch, self._index * size)

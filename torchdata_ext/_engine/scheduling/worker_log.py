@@ -67,7 +67,8 @@ class _LaneLog:
         if is_fed:
             start = Place(snapshot=self.now.snapshot and Snapshot(0, 0, self.now.snapshot.data))
         else:
-            start = self.now.carried(streams.may_go_on, epoch)
+            left_at = self.before_latest() if self.has_results and not self.now.ended else self.now
+            start = left_at.carried(streams.may_go_on, epoch)
         last_pass = self.last_pass
         if self.has_results and not (streams.all_have_state or streams.is_dispatched):
             place = self.before_latest()

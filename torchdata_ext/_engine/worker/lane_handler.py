@@ -16,6 +16,7 @@ from torchdata_ext._engine.streams import Group, Stream, Streams
 from torchdata_ext._engine.worker.fed_lane import FedLane, PutOff
 from torchdata_ext._engine.worker.handler import Answer, Cancelled, Host, TaskHandler, await_calls, pack
 from torchdata_ext._plan import graph, pipes
+from torchdata_ext._plan.object_scan import NotUserData
 from torchdata_ext._plan.parts import Branch, HeadProcess, Policy
 from torchdata_ext._plan.tail import Tail
 from torchdata_ext._plan.torch_loader import Collate
@@ -36,7 +37,7 @@ class _Held(NamedTuple):
     receipt: Receipt = NO_RECEIPT
 
 
-class LaneHandler(TaskHandler[m.Emit]):
+class LaneHandler(TaskHandler[m.Emit], NotUserData):
     """However many lanes a worker runs, it holds one result, which is the next in turn."""
 
     def __init__(self, host: Host, policy: Policy) -> None:

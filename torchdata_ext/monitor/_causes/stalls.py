@@ -73,7 +73,9 @@ def _limits(epoch: EpochFigures, traits: LoaderTraits) -> Finding | None:
     if depth is None or counters.peak_batches_in_flight < depth or _has_tiny_batches(epoch):
         return None
     if traits.has_prefetch_factor:
-        change = "Raise prefetch_factor, or leave it out."
+        change = (
+            "Raise prefetch_factor." if traits.mode == "torch" else "Raise prefetch_factor, or leave it out."
+        )
     elif traits.front == "service":
         change = "Raise prefetch_batches, or worker_prefetch_cnt if you gave the stock service's counts."
     else:
@@ -117,7 +119,7 @@ def _bottleneck(epoch: EpochFigures, traits: LoaderTraits) -> Finding:
 def _for_idle_workers(epoch: EpochFigures, traits: LoaderTraits) -> str:
     if _has_tiny_batches(epoch):
         return "The cost lies in handing batches over. Make them larger."
-    if traits.data != "indexed" and traits.mode not in ("pooled", "lanes"):
+    if traits.workers_read_streams:
         return "Give each worker a share of about the same cost, as with more and smaller files to divide."
     text = (
         "Some samples take far longer than the rest, and later batches wait behind them. Make those cheaper."

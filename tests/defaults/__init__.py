@@ -1,0 +1,1 @@
+"""What ordinary programs get with no argument of ours."""
