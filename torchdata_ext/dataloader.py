@@ -108,7 +108,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         vars(self).update({name: value for name, value in given.items() if not hasattr(self, name)})
 
     def __options(self) -> dict[str, Any]:
-        """The arguments that torch's loader lacks. A subclass may use their names for attributes of its own."""
+        """The arguments that torch's loader lacks. A subclass may use their names for its own ends."""
         return {name: getattr(self, name) for name in OPTIONS} if type(self) is DataLoader else self.__given
 
     def __settings_in(self, inherited_mode: str | None) -> Settings:

@@ -74,8 +74,8 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         exact_resume: With False, go on with a warning where a resume or a worker's replacement could lose or
             repeat items.
 
-    ``concurrency``, an ``async def``, ``num_workers="auto"``, ``num_shards`` and ``between_epochs="prefetch"``
-    each select ``mode="auto"``, unless a mode is given.
+    ``concurrency``, an ``async def``, ``num_workers="auto"``, ``num_shards`` and
+    ``between_epochs="prefetch"`` each select ``mode="auto"``, unless a mode is given.
     """
 
     _epochs: GraphEpochs | None = None

@@ -143,7 +143,9 @@ PLANS = {
     "stream with state": Plan(lambda: _buffered(load), by_worker=True),
     "shards": Plan(lambda: _shuffled().sharding_filter().filter(keep).map(load), _SHARDS),
     "shards with state, skipping": Plan(lambda: _buffered(load_or_fail), _SHARDS | _SKIP),
-    "pooled, skipping": Plan(lambda: from_dataset(range(ITEMS)).sharding_filter().map(load_or_fail), _POOL | _SKIP),
+    "pooled, skipping": Plan(
+        lambda: from_dataset(range(ITEMS)).sharding_filter().map(load_or_fail), _POOL | _SKIP
+    ),
     "pooled, replacing": Plan(
         lambda: from_dataset(range(ITEMS)).shuffle().sharding_filter().map(load_or_fail),
         _POOL | {"on_error": "replace"},

@@ -86,7 +86,9 @@ def test_the_tasks_and_threads_of_a_sample_share_its_generator(make_loader):
             await asyncio.to_thread(draw_once, 0),
         )
 
-    expected = list(make_loader(numbers(12).map(lambda _: tuple(rng().random(3))), num_workers=0, mode="auto"))
+    expected = list(
+        make_loader(numbers(12).map(lambda _: tuple(rng().random(3))), num_workers=0, mode="auto")
+    )
     assert list(make_loader(numbers(12).map(three), num_workers=0)) == expected
 
 

@@ -81,7 +81,14 @@ def once_each(count):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{}, {"num_workers": 0}, {"mode": "replicas"}, {"mode": "pooled"}, {"between_epochs": "restart"}, {"cls": StockLoader}],
+    [
+        {},
+        {"num_workers": 0},
+        {"mode": "replicas"},
+        {"mode": "pooled"},
+        {"between_epochs": "restart"},
+        {"cls": StockLoader},
+    ],
     ids=str,
 )
 def test_data_that_fits_is_loaded_once_in_all(make_loader, tmp_path, arguments):

@@ -265,7 +265,10 @@ def test_its_shuffle_and_filter_have_the_controls_of_torchs():
 @pytest.mark.filterwarnings("ignore:`shuffle=True` was set")
 def test_a_loader_can_add_the_shuffle(make_loader):
     pipe = from_dataset(range(50))
-    for loader in (make_loader(pipe, adapter=Shuffle(True)), torchdata_ext.DataLoader(pipe, None, True, mode="auto")):
+    for loader in (
+        make_loader(pipe, adapter=Shuffle(True)),
+        torchdata_ext.DataLoader(pipe, None, True, mode="auto"),
+    ):
         order = list(loader)
         assert sorted(order) == list(range(50)) != order
     assert sorted(DataLoader(pipe, None, True)) == list(range(50))

@@ -92,7 +92,9 @@ def test_random_frames_follow_from_the_samples_seed(clips):
     dataset = VideoFrames(clips[0][:1] * 4, num_frames=6, random_frames=True)
 
     def two_epochs(workers):
-        loader = DataLoader(dataset, 2, num_workers=workers, mode="pooled", generator=torch.Generator().manual_seed(1))
+        loader = DataLoader(
+            dataset, 2, num_workers=workers, mode="pooled", generator=torch.Generator().manual_seed(1)
+        )
         return torch.cat([*loader, *loader])
 
     alone = two_epochs(0)

@@ -233,8 +233,12 @@ def test_an_archive_that_the_constructor_has_opened_reads_right(tmp_path, front,
 
 @pytest.mark.parametrize(
     ("kind", "opened_for", "mode", "is_shared"),
-    [(Indexed, "rb", None, False), (Indexed, "r+b", None, True), (Indexed, "rb", "torch", True)]
-    + [(Stream, "rb", None, True)],
+    [
+        (Indexed, "rb", None, False),
+        (Indexed, "r+b", None, True),
+        (Indexed, "rb", "torch", True),
+        (Stream, "rb", None, True),
+    ],
 )
 def test_only_indexed_data_gets_a_position_of_its_own_and_only_for_reading(
     tmp_path, kind, opened_for, mode, is_shared

@@ -43,8 +43,10 @@ def test_an_argument_that_needs_the_declaration_selects_auto_and_torch_refuses_i
         {"hooks": True},
         {"device": "cpu"},
         {"exact_resume": False},
-    ]
-    + [{"memory_budget": "1MiB"}, {"prefetch_batches": 50}, {"worker_memory_limit": "1GiB"}],
+        {"memory_budget": "1MiB"},
+        {"prefetch_batches": 50},
+        {"worker_memory_limit": "1GiB"},
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("kind", [Indexed, Stream])

@@ -28,7 +28,7 @@ def take(batches, steps):
 
 
 def check_resume(build, before, steps):
-    """`before` has the steps of earlier epochs. The state is saved after `steps`, or after the epoch's end."""
+    """`before` has the steps of earlier epochs. The state is saved after `steps`, or at the end."""
     first = build()
     for count in before:
         take(first, count)

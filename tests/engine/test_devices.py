@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils import data
 
 from engine.test_pinning import Device
-from torchdata_ext import DataLoader, MemoryAwareReadingService
+from torchdata_ext import DataLoader
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.consumer.uploader import Uploader

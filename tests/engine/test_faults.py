@@ -93,7 +93,9 @@ def test_a_worker_killed_mid_epoch_is_replaced_with_one_warning(load, tmp_path, 
     loader = load(graph_for(plan, DieOnce(tmp_path, {victim}), shuffle=True), multiprocessing_context=method)
     with notices() as said:
         assert_same(epochs(loader), expected)
-    assert loader.reading_service.stats().mode == plan.split()[0].replace("pooled", "pooled" if mode else "lanes")
+    assert loader.reading_service.stats().mode == plan.split()[0].replace(
+        "pooled", "pooled" if mode else "lanes"
+    )
     assert len(said) == restarts(loader) == 1
     assert re.match(r"Worker \d \(pid \d+\) was killed by SIGKILL", said[0])
 
@@ -569,7 +571,9 @@ def test_an_exception_in_a_hook_is_raised_and_the_next_epoch_works(load, tmp_pat
 
 
 def test_an_exception_in_the_release_of_a_wrapped_item_does_not_hang(load, tmp_path):
-    loader = load(IterableWrapper([Hooked(At("release", refuse, tmp_path / "met"))]).map(callable), hooks=True)
+    loader = load(
+        IterableWrapper([Hooked(At("release", refuse, tmp_path / "met"))]).map(callable), hooks=True
+    )
     assert until_error(loader, ValueError)[0] == [True]
     assert list(loader) == [True]
 

@@ -9,7 +9,6 @@ import signal
 import subprocess
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -259,7 +258,9 @@ def test_a_stopped_fork_server_is_continued():
 
 @pytest.mark.parametrize("survivors", [0, 1])
 def test_an_epoch_never_sees_a_changed_dataset_after_the_fork_server_has_died(survivors):
-    loader = DataLoader(Valued(1, 200), None, num_workers=2, mode="pooled", persistent_workers=True, prefetch_batches=2)
+    loader = DataLoader(
+        Valued(1, 200), None, num_workers=2, mode="pooled", persistent_workers=True, prefetch_batches=2
+    )
     batches = iter(loader)
     next(batches)
     loader.dataset.load = 2

@@ -1,5 +1,6 @@
 """How work reaches real workers: several tiny batches at once, and nothing left behind a slow sample."""
 
+import functools
 import itertools
 import os
 import threading
@@ -12,7 +13,6 @@ import pytest
 import torch
 from support import DieOnce, Log, assert_same, draws, indices, numbers, same, wait_until
 
-import functools
 import torchdata_ext
 from torchdata_ext import WorkerError
 from torchdata_ext._engine.scheduling import task_sizer

@@ -225,7 +225,9 @@ def test_opencv_is_limited_unless_the_user_says_otherwise(
 
 def signal_state(_):
     handled = [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
-    return [number for number in handled if number != signal.SIGALRM], signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    return [number for number in handled if number != signal.SIGALRM], signal.pthread_sigmask(
+        signal.SIG_BLOCK, []
+    )
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])

@@ -77,9 +77,6 @@ class Stream(data.IterableDataset):
         return map(draws, range(info.id, 24, info.num_workers))
 
 
-
-
-
 class Advances(data.Sampler):
     """A sampler of the user's own, which moves on with each pass and draws from a global generator."""
 

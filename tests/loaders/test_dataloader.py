@@ -162,7 +162,9 @@ class SharesAShuffle(data.IterableDataset):
 
 
 def test_a_generator_that_worker_init_fn_seeds_alike_stays_alike():
-    loader = DataLoader(SharesAShuffle(), None, num_workers=3, mode="auto", worker_init_fn=lambda _: random.seed(0))
+    loader = DataLoader(
+        SharesAShuffle(), None, num_workers=3, mode="auto", worker_init_fn=lambda _: random.seed(0)
+    )
     first, second = list(loader), list(loader)
     assert sorted(first) == sorted(second) == list(range(30)) and first != second
 
@@ -225,7 +227,9 @@ def test_errors_come_in_order_and_deaths_are_survived(tmp_path):
         raise KeyError("sampler")
 
     batches = iter(
-        DataLoader(Samples(DieOnce(tmp_path, [3])), 2, sampler=indices_then_error(), num_workers=2, mode="auto")
+        DataLoader(
+            Samples(DieOnce(tmp_path, [3])), 2, sampler=indices_then_error(), num_workers=2, mode="auto"
+        )
     )
     with pytest.warns(UserWarning, match="item 3"):
         assert [next(batches).tolist() for _ in range(3)] == [[0, 1], [2, 3], [4, 5]]
@@ -274,7 +278,11 @@ RESUMABLE = {
 def test_resuming_at_every_step(name, workers):
     def make(workers):
         return DataLoader(
-            **RESUMABLE[name](), batch_size=8, num_workers=workers, persistent_workers=workers > 0, mode="auto"
+            **RESUMABLE[name](),
+            batch_size=8,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            mode="auto",
         )
 
     for number, (state, future) in enumerate(states_and_futures(make(workers))):

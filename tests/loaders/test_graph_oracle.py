@@ -1,4 +1,4 @@
-"""Random graphs, under torchdata's service and under ours. `ORACLE_PROGRAMS=1000 pytest` tries more of them."""
+"""Random graphs, under torchdata's service and under ours. `ORACLE_PROGRAMS=1000 pytest` tries more."""
 
 import os
 

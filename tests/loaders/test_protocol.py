@@ -13,7 +13,7 @@ from support import assert_same, is_gone
 from torch.utils import data
 
 from loaders.test_dataloader import Samples, Stream, seeded
-from torchdata_ext import DataLoader, MemoryAwareReadingService
+from torchdata_ext import DataLoader
 from torchdata_ext._epochs import torch_samplers
 
 MODES = pytest.mark.parametrize("mode", ["auto", "torch"])
@@ -229,9 +229,6 @@ def test_a_large_shuffle_makes_no_list_of_its_indices(mode):
 def test_what_mode_torch_cannot_do_is_refused_by_name(arguments, words):
     with pytest.raises(ValueError, match=words):
         DataLoader(range(4), num_workers=1, mode="torch", **arguments)
-
-
-
 
 
 @MODES

@@ -67,9 +67,6 @@ def test_a_timeout_shows_the_stack():
     assert "in sleep_for_ever" in until_error(ours(Samples(At(3, sleep_for_ever)), timeout=1), WorkerError)[1]
 
 
-
-
-
 def test_the_budget_holds_and_the_epoch_is_released(tmp_path):
     log = Log(tmp_path / "loads")
     loader = ours(

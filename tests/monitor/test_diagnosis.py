@@ -94,7 +94,8 @@ def test_loading_that_waits_gets_enough_concurrency(make_loader, front):
             )
         mode = "auto" if front == "pipe" else None  # by default the caller's own pipes run, untimed
         return findings(
-            DataLoader(pipe if front == "pipe" else Items(48, slow), 4, mode=mode, concurrency=concurrency), 0.04
+            DataLoader(pipe if front == "pipe" else Items(48, slow), 4, mode=mode, concurrency=concurrency),
+            0.04,
         )
 
     found = diagnosed(None)

@@ -74,7 +74,11 @@ named.__name__ = NAME
 def used(request):
     pipe = numbers(8).sharding_filter().map(named).probe(NAME)
     service = MemoryAwareReadingService(0)
-    loader = DataLoader2(pipe, None, service) if request.param == "DataLoader2" else DataLoader(pipe, None, mode="auto")
+    loader = (
+        DataLoader2(pipe, None, service)
+        if request.param == "DataLoader2"
+        else DataLoader(pipe, None, mode="auto")
+    )
     assert [list(loader), list(loader)] == [list(range(8))] * 2
     return loader
 

@@ -41,7 +41,9 @@ def test_each_pass_has_every_item_in_a_seeded_order_of_its_own(make_loader, shuf
 
 @pytest.mark.parametrize("shuffle", ["torch", "from_dataset"])
 def test_so_it_has_under_the_dataloader(shuffle):
-    loader = torchdata_ext.DataLoader(SHUFFLES[shuffle]().sharding_filter().cycle(2), None, num_workers=2, mode="auto")
+    loader = torchdata_ext.DataLoader(
+        SHUFFLES[shuffle]().sharding_filter().cycle(2), None, num_workers=2, mode="auto"
+    )
     assert sorted(loader) == sorted(2 * list(range(COUNT)))
 
 

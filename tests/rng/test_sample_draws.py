@@ -40,7 +40,10 @@ def test_seeding_again_repeats_a_pass(workers, own):
     generator = seeded() if own else None
     reseed = generator.manual_seed if own else torch.manual_seed
     arguments = {"batch_size": 4, "shuffle": True, "num_workers": workers, "generator": generator}
-    ours, torchs = DataLoader(Samples(draws), mode="auto", **arguments), data.DataLoader(range(22), **arguments)
+    ours, torchs = (
+        DataLoader(Samples(draws), mode="auto", **arguments),
+        data.DataLoader(range(22), **arguments),
+    )
     passes = [(reseed(seed), list(ours), list(ours))[1:] for seed in (0, 1, 0)]
     assert_same(passes[2], passes[0])
     assert passes[0][0][0]["numpy"].tolist() != passes[0][1][0]["numpy"].tolist()
@@ -78,7 +81,14 @@ def seed_the_pair(_):
 def test_generators_in_equal_states_stay_equal_and_the_others_apart():
     def epoch(workers):
         return values(
-            DataLoader(Pair(), 8, num_workers=workers, worker_init_fn=seed_the_pair, generator=seeded(), mode="pooled")
+            DataLoader(
+                Pair(),
+                8,
+                num_workers=workers,
+                worker_init_fn=seed_the_pair,
+                generator=seeded(),
+                mode="pooled",
+            )
         )
 
     found = epoch(2)
@@ -123,7 +133,10 @@ def from_opencv(_):
 def test_the_seed_decides_generators_that_no_attribute_holds(make_loader, load):
     if load is from_opencv:
         pytest.importorskip("cv2")
-    runs = [values(DataLoader(Samples(load), 4, num_workers=n, mode="pooled", generator=seeded())) for n in (1, 3, 0)]
+    runs = [
+        values(DataLoader(Samples(load), 4, num_workers=n, mode="pooled", generator=seeded()))
+        for n in (1, 3, 0)
+    ]
     assert runs[0] == runs[1] == runs[2] and len(set(runs[0])) == 22
     assert len({tuple(make_loader(numbers(22).map(load), num_workers=n, mode="pooled")) for n in (0, 2)}) == 1
 
@@ -157,7 +170,9 @@ def test_a_sample_pays_only_for_the_generators_of_its_part(make_loader, monkeypa
     def epoch(workers):
         dataset = data.Subset(data.ConcatDataset([Part() for _ in range(60)]), range(179, -1, -1))
         if front == "service":
-            return values(make_loader(from_dataset(dataset).batch(4).collate(), num_workers=workers, mode="pooled"))
+            return values(
+                make_loader(from_dataset(dataset).batch(4).collate(), num_workers=workers, mode="pooled")
+            )
         return values(DataLoader(dataset, 4, num_workers=workers, mode="pooled", generator=seeded()))
 
     def counted(group, number):

@@ -111,7 +111,9 @@ def test_a_pooled_plan_ignores_workers_budget_and_loader(make_loader):
 @pytest.mark.parametrize("kind", OWNED)
 def test_a_generator_that_a_transform_owns_is_reseeded(make_loader, kind):
     def epochs(**arguments):
-        loader = make_loader(numbers(20).sharding_filter().map(Owner(*OWNED[kind])), **{"mode": "pooled", **arguments})
+        loader = make_loader(
+            numbers(20).sharding_filter().map(Owner(*OWNED[kind])), **{"mode": "pooled", **arguments}
+        )
         return [*loader, *loader]
 
     expected = epochs(num_workers=3)

@@ -187,8 +187,15 @@ class Binds(Staged):
 
 @pytest.mark.parametrize(
     ("value", "is_sent"),
-    [([1, {"a": (2.0, None)}], True), (np.arange(3), True), (torch.ones(2), True), (Path("a"), True)]
-    + [(range(3), True), (torch.nn.Identity(), False), ([Staged()], False)],
+    [
+        ([1, {"a": (2.0, None)}], True),
+        (np.arange(3), True),
+        (torch.ones(2), True),
+        (Path("a"), True),
+        (range(3), True),
+        (torch.nn.Identity(), False),
+        ([Staged()], False),
+    ],
 )
 def test_plain_data_is_sent_and_no_worker_is_restarted(value, is_sent):
     loader = make(Binds(), "persistent")

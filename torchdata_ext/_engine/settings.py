@@ -146,8 +146,8 @@ class Settings:
             self.select_auto(argument)
             if self.mode == "torch":
                 raise ValueError(
-                    f"{argument} conflicts with mode='torch', whose samples draw from each worker's generators "
-                    "one after another. Leave mode out, which then selects mode='auto'."
+                    f"{argument} conflicts with mode='torch', whose samples draw from each worker's "
+                    "generators one after another. Leave mode out, which then selects mode='auto'."
                 )
         if self.mode == "torch" and self.on_error != "raise":
             raise ValueError(
@@ -160,8 +160,8 @@ class Settings:
         if self.mode is None:
             self.mode = "auto"
             self.mode_because = (
-                f"{cause} selects mode='auto', which declares that a sample depends only on its index and its "
-                "random draws."
+                f"{cause} selects mode='auto', which declares that a sample depends only on its index and "
+                "its random draws."
             )
 
     def inherit(self, mode: str | None) -> None:

@@ -202,7 +202,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         current.batches, self._has_started = batches, True
 
     def _seed_as_stock(self, state: SeedGeneratorState, generator: SeedGenerator) -> SeedGeneratorState:
-        """Draw from the loader's generator what stock does in the calling process. Return what workers get."""
+        """Draw what stock draws in the calling process, and return what its workers get."""
         plan = self.engine.plan
         torchdata_compat.set_generator_state(generator, state)
         if self.engine.settings.distributed and plan.rank.total > 1:

@@ -57,7 +57,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         self._reseeds, self._was_reseeded = ReseedWatch(), False
 
     def __getstate__(self) -> State:
-        """A pickled loader keeps a checkpoint that it has not used yet, and the mode that one has selected."""
+        """A pickled loader keeps a checkpoint that it has not used yet, and an inherited mode."""
         return {"pending": self.pending and dataclasses.asdict(self.pending), "mode": self.inherited_mode}
 
     def __setstate__(self, state: State) -> None:

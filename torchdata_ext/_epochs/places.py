@@ -63,7 +63,7 @@ def _of_texts(texts: State | None) -> dict[int, bytes]:
 
 
 def stored(record: Record, shards: range | None = None) -> State:
-    """The fields for ``record_of``. Without a snapshot or ``shards``, a replay does as well as ``streams``."""
+    """The fields for ``record_of``. Without a snapshot or ``shards``, a replay needs no ``streams``."""
     places = {**dict.fromkeys(shards or (), Place()), **record.places}
     is_needed = shards is not None or any(at.snapshot or at.before for at in places.values())
     streams = {str(shard): _fields(at) for shard, at in places.items()} if is_needed else None

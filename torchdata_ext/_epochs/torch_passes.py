@@ -16,7 +16,7 @@ _MOST_UNUSED = 4  # batches that a trainer has taken beyond the place that it sa
 
 
 class TorchPass(SampledPass):
-    """An epoch of a map-style dataset with workers, whose sampler is read at the very moments that torch's is."""
+    """An epoch of a map-style dataset with workers, whose sampler is read just when torch's is."""
 
     def __init__(
         self, engine: Engine, position: LoaderPosition, loader: DataLoader, ledger: Ledger, replays: bool

@@ -31,7 +31,7 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
 def digest(value: Any, objects: bool = True, most: int = _SAMPLED) -> int:
-    """Of a sample of each large value. ``most`` is how many elements count. Without ``objects``, only data."""
+    """Of a sample of each large value. ``most`` elements count. Without ``objects``, only data does."""
     return _Digester(objects, most).add(value, 0, 0)
 
 

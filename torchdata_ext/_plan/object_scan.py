@@ -34,7 +34,8 @@ _LIBRARIES = sys.stdlib_module_names | frozenset(
     re.findall(
         r"\w+",
         """accelerate albucore albumentations av boto3 botocore cv2 fsspec h5py huggingface_hub IPython
-        kornia librosa lightning matplotlib monai nibabel numba numpy pandas PIL pyarrow pydantic pytest _pytest
+        kornia librosa lightning matplotlib monai nibabel numba numpy pandas PIL pyarrow pydantic
+        pytest _pytest
         pytorch_lightning scipy skimage sklearn timm tokenizers torch torchaudio torchcodec torchdata
         torchdata_ext torchvision tqdm transformers typing_extensions webdataset""",
     )
@@ -246,7 +247,7 @@ def in_library(module: str | None) -> bool:
 
 
 def named_by(obj: object, method: str) -> list[Any]:
-    """The object's attributes whose names occur in this method, or in the others of its class that it names."""
+    """The object's attributes whose names occur in this method, or in other methods that it names."""
     names = [method]
     for name in names:
         for function in (vars(base).get(name) for base in type(obj).__mro__):

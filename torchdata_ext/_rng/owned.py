@@ -1,7 +1,7 @@
 """Seeds the generators that a sample can reach, through their public methods.
 
 A generator's own ``seed`` hashes its argument, which takes longer than many samples do. So the common kinds
-are given a whole state, made by multiplying the seed with fixed odd numbers. Checkpoints rely on these states.
+are given a whole state, made by multiplying the seed with fixed odd numbers. Checkpoints rely on them.
 """
 
 import functools

@@ -90,7 +90,7 @@ class StockSeeds(BranchSeeds):
 
 
 class OwnSeeds(BranchSeeds):
-    """Everything follows from the epoch's seeds, and what comes before a sharding point is alike everywhere."""
+    """All follows from the epoch's seeds, and what comes before a sharding point is alike everywhere."""
 
     def rewrite(self, root: Pipe) -> Pipe:
         """Give the user's code before each sharding point the same random numbers in all workers."""

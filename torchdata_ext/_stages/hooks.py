@@ -1,4 +1,4 @@
-"""Brings the user's objects into an epoch: by ``set_epoch`` under ``hooks=True``, else by the caller's updates."""
+"""Brings the user's objects into an epoch: by the caller's updates, or by calls under ``hooks=True``."""
 
 import contextlib
 from typing import Any

@@ -26,8 +26,9 @@ REPLAYED = (
     "which takes long late in an epoch."
 )
 _LOSES_BUFFER = (
-    "The state of a Hugging Face stream leaves out the rows in its shuffle buffer, so with exact_resume=False "
-    "those are lost for this epoch. To lose none, shuffle with from_dataset(stream).bounded_shuffle(...)."
+    "The state of a Hugging Face stream leaves out the rows in its shuffle buffer, so with "
+    "exact_resume=False those are lost for this epoch. To lose none, shuffle with "
+    "from_dataset(stream).bounded_shuffle(...)."
 )
 _FORGETS = (
     "{} keeps count of what it has seen, but is no part of the stream's state, so with exact_resume=False it "

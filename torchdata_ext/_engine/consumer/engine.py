@@ -187,9 +187,9 @@ class Engine(NotUserData):
         if self.settings.mode is not None or self.plan.tail is None or depth >= workers:
             return []
         return [
-            f"prefetch_batches={depth} leaves {workers - depth} of {workers} workers idle, because each batch is "
-            "loaded by one worker. If a sample depends only on its index and its random draws, mode='pooled' "
-            "lets all of them share a batch."
+            f"prefetch_batches={depth} leaves {workers - depth} of {workers} workers idle, because each "
+            "batch is loaded by one worker. If a sample depends only on its index and its random draws, "
+            "mode='pooled' lets all of them share a batch."
         ]
 
     def replay(self, around: Callable[[Callable[[], Any], int], Any]) -> None:

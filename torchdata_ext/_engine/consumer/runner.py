@@ -53,7 +53,7 @@ class Runner(abc.ABC):
         """``opened`` is False for a batch that is only replayed."""
 
     def replay(self, around: Callable[[Callable[[], Any], int], Any] = lambda make, _: make()) -> None:
-        """Make and drop the batches of a resumed epoch, if it needs that. ``around`` gets each one's number."""
+        """Make and drop the batches of a resumed epoch, if need be. ``around`` gets each one's number."""
         if not self._must_replay:
             return
         self._must_replay, ledger = False, self._start.ledger

@@ -239,8 +239,9 @@ class Supervisor:
             self._moved_at = now
         elif now - self._moved_at >= limit_s:
             event = (
-                f"No worker has moved for {limit_s:.0f} s, after one died or was killed. It probably held a lock, "
-                "or was writing to a queue, that the others wait for. Iterating again needs a new lock or queue."
+                f"No worker has moved for {limit_s:.0f} s, after one died or was killed. It probably held a "
+                "lock, or was writing to a queue, that the others wait for. Iterating again needs a new lock "
+                "or queue."
             )
             error = WorkerError("\n".join([event, *self._stacks(busy[:2], "was")]))
             for worker in busy:

@@ -26,8 +26,9 @@ from torchdata_ext._transport.channel import close_all
 
 _REPLACED = "It is replaced."
 _KEPT = (
-    "but it is not replaced, because a new one would lack whatever its stream keeps from earlier epochs. Look "
-    "for a leak, give the stream a state_dict(), or pass between_epochs='restart' for new workers in each epoch."
+    "but it is not replaced, because a new one would lack whatever its stream keeps from earlier epochs. "
+    "Look for a leak, give the stream a state_dict(), or pass between_epochs='restart' for new workers in "
+    "each epoch."
 )
 _RENEWED = (
     "so such workers are replaced between epochs. If that is a cache, use .cached_map(fn, max_bytes=...), "

@@ -163,7 +163,7 @@ class WorkerLog:
 
 
 class WorkerLogs:
-    """Those of a plan's workers and of its head's process. The scheduler's thread keeps it while they stay."""
+    """Those of a plan's workers and of its head's process, for as long as they stay."""
 
     def __init__(self, plan: Plan, start: Record, head_start: Place) -> None:
         self._is_fed, self.workers = plan.tail is not None, []
