@@ -55,8 +55,8 @@ LOADERS = {
     "batchgenerators": Entry(
         "batchgenerators", "augmenter", "batchgenerators", PEERS_FOLDER, False, ("deep",)
     ),
-    "ours": Entry("MemoryAwareReadingService", "our_service", "torchdata-ext"),
-    "dataloader": Entry("torchdata_ext.DataLoader", "our_dataloader", "torchdata-ext"),
+    "ours": Entry('MemoryAwareReadingService, mode="auto"', "our_service", "torchdata-ext"),
+    "dataloader": Entry('torchdata_ext.DataLoader, mode="auto"', "our_dataloader", "torchdata-ext"),
     "torchmode": Entry('torchdata_ext.DataLoader, mode="torch"', "our_torch_mode", "torchdata-ext"),
     "installed": Entry("torch's DataLoader under install()", "our_install", "torchdata-ext"),
 }

@@ -1,4 +1,4 @@
-"""This package's DataLoader, given the arguments of torch's."""
+"""This package's DataLoader, given the arguments of torch's and the declaration that samples are independent."""
 
 import torchdata_ext
 from benchmarks.loaders import Loader
@@ -7,4 +7,4 @@ from benchmarks.workloads import Workload
 
 
 def build(workload: Workload) -> Loader:
-    return torchdata_ext.DataLoader(**arguments(workload) | workload.service_arguments)
+    return torchdata_ext.DataLoader(**arguments(workload) | {"mode": "auto"} | workload.service_arguments)

@@ -1,4 +1,4 @@
-"""This package's reading service."""
+"""This package's reading service, with the declaration that samples are independent."""
 
 from benchmarks.loaders import Loader
 from benchmarks.loaders._graph import graph
@@ -7,5 +7,5 @@ from torchdata_ext import DataLoader2, MemoryAwareReadingService
 
 
 def build(workload: Workload) -> Loader:
-    service = MemoryAwareReadingService(**{"num_workers": workload.workers, **workload.service_arguments})
-    return DataLoader2(graph(workload), reading_service=service)
+    arguments = {"num_workers": workload.workers, "mode": "auto", **workload.service_arguments}
+    return DataLoader2(graph(workload), reading_service=MemoryAwareReadingService(**arguments))

@@ -19,7 +19,7 @@ accelerate = pytest.importorskip("accelerate")
 EPOCHS = 3
 CASES = {  # the dataset, our loader's arguments, and Accelerate's
     "plain": (Noisy, {"num_workers": 2}, {}),
-    "no workers": (Noisy, {}, {}),
+    "no workers": (Noisy, {"mode": "auto"}, {}),
     "seedable": (Noisy, {"num_workers": 1, "persistent_workers": True}, {"use_seedable_sampler": True}),
     "torch mode": (Noisy, {"num_workers": 1, "mode": "torch"}, {}),
     "dispatched stream": (NoisyStream, {"num_workers": 2}, {}),
@@ -61,7 +61,7 @@ def resumed_runs(name):
 
 
 def assert_resumed(name, whole, rests, budget, epochs):
-    assert (budget, epochs) == (3 * MIB if CASES[name][1] else 0, EPOCHS)
+    assert (budget, epochs) == (3 * MIB if "num_workers" in CASES[name][1] else 0, EPOCHS)
     for step, rest in rests.items():
         assert rest == whole[int(step) :], step
 

@@ -298,7 +298,7 @@ def test_a_loader_pickles_copies_and_is_freed_as_before():
         ({"num_workers": 2}, TypeError, "no option 'num_workers'"),
         ({"memory_budget": "lots"}, ValueError, "memory_budget='lots'"),
         ({"mode": "fast"}, ValueError, "mode='fast'"),
-        ({"hooks": True}, ValueError, "hooks=True conflicts with mode='torch'"),
+        ({"concurrency": 2}, ValueError, "concurrency.*conflicts with mode='torch'"),
         ({"between_epochs": "prefetch"}, ValueError, "between_epochs='prefetch' conflicts"),
         ({"device": "gpu"}, ValueError, "device='gpu'"),
     ],
@@ -312,13 +312,13 @@ def test_a_wrong_option_is_named_and_nothing_is_installed(options, error, named)
 
 @WORKERS
 def test_mode_auto_gives_the_batches_of_our_own_loader(workers):
-    def run(cls):
+    def run(cls, **more):
         torch.manual_seed(0)
-        return epochs(cls(Samples(), 4, True, **workers))
+        return epochs(cls(Samples(), 4, True, **workers, **more))
 
     with install(mode="auto", between_epochs="prefetch") as installed:
         found = run(data.DataLoader)
-    assert_same(found, run(torchdata_ext.DataLoader))
+    assert_same(found, run(torchdata_ext.DataLoader, mode="auto"))
     assert installed.stats()[0].mode == "pooled"
 
 
@@ -384,12 +384,15 @@ def test_loaders_that_one_line_makes_alike_share_an_entry():
 
 def test_our_own_loaders_keep_their_options_and_are_reported(make_loader):
     with install(memory_budget=3 * MIB) as installed:
-        loader, place = torchdata_ext.DataLoader(Samples(), num_workers=1, memory_budget=5 * MIB), here()
+        loader, place = (
+            torchdata_ext.DataLoader(Samples(), num_workers=1, memory_budget=5 * MIB, mode="pooled"),
+            here(),
+        )
         list(loader)
         list(torchdata_ext.DataLoader(Samples(), mode="torch"))
         list(make_loader(numbers(8).sharding_filter().map(draws), memory_budget=7 * MIB))
     found = [(stats.mode, stats.memory_budget) for stats in installed.stats()]
-    assert found == [("pooled", 5 * MIB), ("torch", 0), ("pooled", 7 * MIB)]
+    assert found == [("pooled", 5 * MIB), ("torch", 0), ("lanes", 7 * MIB)]
     assert place in installed.report() and "DataLoader2, num_workers=2" in installed.report()
     assert "stayed" not in installed.report()
 

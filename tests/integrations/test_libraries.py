@@ -8,10 +8,9 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
-from epochs.test_replays import of_state_dict
 from loaders.test_dataloader import Samples, seeded
 from mishaps import kill, notices
-from support import assert_same, is_gone
+from support import DieOnce, assert_same, is_gone
 from torch.utils import data
 
 from torchdata_ext import DataLoader, from_dataset
@@ -56,8 +55,8 @@ def test_an_image_folder_trains_to_torchs_losses(pictures, workers):
         return losses(cls(pictures, 4, shuffle=True, **workers, **more), 3 * 48 * 48, tuple)
 
     with notices() as said:
-        assert run(DataLoader, mode="torch") == run(data.DataLoader)
-        assert len(run(DataLoader)) == 18
+        assert run(DataLoader) == run(DataLoader, mode="torch") == run(data.DataLoader)
+        assert len(run(DataLoader, mode="pooled")) == 18
     assert not said
 
 
@@ -84,9 +83,9 @@ class Augmented(Samples):
         return self.of_images(image=picture)["image"], self.of_masks(image=picture)["image"]
 
 
-def test_the_loaders_seed_decides_an_unseeded_compose_also_after_a_resume():
+def test_in_a_pool_the_loaders_seed_decides_an_unseeded_compose_also_after_a_resume():
     def make(workers):
-        return DataLoader(Augmented(), 4, num_workers=workers, generator=seeded())
+        return DataLoader(Augmented(), 4, num_workers=workers, generator=seeded(), mode="pooled")
 
     with notices() as said:
         expected, loader, resumed = list(make(2)), make(0), make(3)
@@ -96,8 +95,10 @@ def test_the_loaders_seed_decides_an_unseeded_compose_also_after_a_resume():
     assert len(torch.cat([images for images, _ in expected]).unique(dim=0)) > 12 and not said
 
 
-def test_two_composes_with_one_seed_stay_in_step():
-    assert all(torch.equal(images, masks) for images, masks in DataLoader(Augmented(7), 4, num_workers=2))
+@pytest.mark.parametrize("mode", [None, "pooled"])
+def test_two_composes_with_one_seed_stay_in_step(mode):
+    loader = DataLoader(Augmented(7), 4, num_workers=2, mode=mode)
+    assert all(torch.equal(images, masks) for images, masks in loader)
 
 
 def rows(count):
@@ -155,7 +156,28 @@ def test_a_shuffled_stream_trains_to_torchs_losses(workers):
         stream = shuffled_stream(80).with_format("torch")
         return losses(cls(stream, 8, **workers, **more), 2, lambda b: (b["x"], b["id"] % 2), stream.set_epoch)
 
-    assert run(DataLoader, mode="torch") == run(data.DataLoader)
+    with notices() as said:
+        assert run(DataLoader) == run(DataLoader, mode="torch") == run(data.DataLoader)
+    assert not said
+
+
+@pytest.mark.filterwarnings("ignore:Worker")
+@pytest.mark.parametrize("front", ["DataLoader", "service"])
+@pytest.mark.parametrize("mishap", ["resume", "death"])
+def test_a_shuffled_stream_loses_no_row_late_in_a_long_epoch(make_loader, tmp_path, front, mishap):
+    def make(see=int):
+        stream = shuffled_stream(4000).map(lambda row: {"id": see(row["id"])})
+        if front == "service":
+            return make_loader(from_dataset(stream).batch(1).collate())
+        return DataLoader(stream, num_workers=2)
+
+    expected = ids(make())
+    loader = make(DieOnce(tmp_path, {expected[2400]}) if mishap == "death" else int)
+    found = ids(itertools.islice(loader, 2400 if mishap == "resume" else None))
+    if mishap == "resume":
+        (second := make()).load_state_dict(loader.state_dict())
+        found += ids(second)
+    assert found == expected and sorted(found) == list(range(4000))
 
 
 def test_a_seeded_stream_and_a_table_resume_without_a_warning():
@@ -182,7 +204,7 @@ def shards(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("shuffles", [False, True])
-def test_a_resumed_webdataset_is_whole_or_warned_of(shards, shuffles):
+def test_a_resumed_webdataset_is_whole_or_refused(shards, shuffles):
     def make():
         stream = pytest.importorskip("webdataset").WebDataset(shards, shardshuffle=shuffles and 4)
         stream = stream.shuffle(50) if shuffles else stream
@@ -193,9 +215,12 @@ def test_a_resumed_webdataset_is_whole_or_warned_of(shards, shuffles):
         assert sorted(ids(loader)) == list(range(200))
         first = ids(itertools.islice(loader, 7))
         resumed.load_state_dict(loader.state_dict())
-        found = first + ids(resumed)
-    assert len(said) == len(of_state_dict(said)) == shuffles
-    assert shuffles or sorted(found) == list(range(200))
+        if shuffles:  # from the clock
+            with pytest.raises(ValueError, match="exact_resume=False"):
+                ids(resumed)
+        else:
+            assert sorted(first + ids(resumed)) == list(range(200))
+    assert not said
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")

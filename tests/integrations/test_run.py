@@ -161,7 +161,7 @@ def test_each_rank_under_torchrun_reports_and_has_a_file(tmp_path):
         ("--memory-budget lots train.py", "memory_budget='lots'"),
         ("--prefetch-batches 0 train.py", "prefetch_batches=0"),
         ("--mode fast -m train", "mode='fast'"),
-        ("--hooks true train.py", "hooks=True conflicts"),
+        ("--between-epochs prefetch train.py", "conflicts with mode='torch'"),
         ("--json nowhere/out.json train.py", "--json 'nowhere/out.json': there is no folder"),
         ("--memory 1GiB train.py", "--memory"),
         ("--mode auto", "give a script"),

@@ -44,6 +44,9 @@ def piped(pipe, workers, **arguments):
 
 def torch_style(dataset, workers, **arguments):
     context = "fork" if workers else None
+    # By default the draws would come from the generators of training, which a checkpoint leaves out.
+    arguments.setdefault("mode", None if workers else "auto")
+    arguments.setdefault("generator", torch.Generator().manual_seed(torch.initial_seed()))
     return DataLoader(dataset, 4, num_workers=workers, multiprocessing_context=context, **arguments)
 
 
@@ -291,7 +294,9 @@ class TestTwoRanks:
 def test_an_automatic_worker_count_trains_as_a_fixed_one_and_survives_a_rebuilt_loader():
     from lightning.pytorch.utilities.data import _update_dataloader
 
-    automatic, fixed = (fit(shuffled(COUNT, workers, seed=0), max_epochs=2) for workers in ("auto", 1))
+    automatic, fixed = (
+        fit(shuffled(COUNT, workers, seed=0, mode="auto"), max_epochs=2) for workers in ("auto", 1)
+    )
     assert automatic.trained == fixed.trained and len(automatic.worker_pids) <= 2
     rebuilt = _update_dataloader(shuffled(COUNT, "auto"), data.SequentialSampler(range(COUNT)))
     assert "Workers: 2, of" in rebuilt.explain()

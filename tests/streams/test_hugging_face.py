@@ -85,13 +85,12 @@ def test_all_workers_resume_in_the_saved_epoch(stream, make_loader, monkeypatch,
     assert before + rest == expected
 
 
-def test_its_own_shuffle_buffer_loses_rows_only_late_and_with_a_warning(stream, monkeypatch):
-    def load():
-        return loader_of(stream().shuffle(seed=1, buffer_size=10))
+def test_its_own_shuffle_buffer_loses_rows_only_without_exact_resume(stream):
+    def load(**options):
+        return loader_of(stream().shuffle(seed=1, buffer_size=10), **options)
 
     before, rest = interrupted(load(), load(), 14)
     assert before + rest == rows(load())
-    monkeypatch.setattr("torchdata_ext._stages.stream_state._EXACT_RESULTS", 5)
     with notices() as texts:
-        before, rest = interrupted(load(), load(), 14)
+        before, rest = interrupted(load(), load(exact_resume=False), 14)
     assert len(texts) == 1 and "shuffle buffer" in texts[0] and not set(before) & set(rest)

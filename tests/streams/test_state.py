@@ -287,7 +287,7 @@ def test_on_other_workers_a_map_style_dataset_says_that_it_starts_afresh():
 # ---- beside torchdata's own
 
 COMPARISON = """
-    import warnings
+    import functools, warnings
     warnings.simplefilter("ignore")
     from streams.sources import STYLES, plain, resumed, stopped
     from torchdata.stateful_dataloader import StatefulDataLoader, sampler as theirs
@@ -306,13 +306,13 @@ COMPARISON = """
     for case in cases:
         for workers in (0, 2):
             runs = []
-            for cls in (StatefulDataLoader, DataLoader):
+            for cls in (StatefulDataLoader, DataLoader, functools.partial(DataLoader, mode="torch")):
                 before, state = stopped(cls(**case(), num_workers=workers), 4)
                 runs.append(before + resumed(cls(**case(), num_workers=workers), state))
             # With workers, StatefulDataLoader starts its RandomSampler once more than torch does.
             is_apart = workers and isinstance(case().get("sampler"), theirs.RandomSampler)
             expected = plain(torch.utils.data.DataLoader(**case(), num_workers=2)) if is_apart else runs[0]
-            print(runs[1] == expected and len(expected) > 4)
+            print(runs[1] == runs[2] == expected and len(expected) > 4)
 """
 
 

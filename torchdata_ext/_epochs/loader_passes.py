@@ -101,7 +101,7 @@ class SampledPass(LoaderPass):
         ledger: Ledger | None = None,
     ) -> None:
         super().__init__(engine, position, ledger)
-        self.feed, self._collate = SamplerFeed(), loader.collate_fn
+        self.feed, self._collate = SamplerFeed(), torch_loader.not_holding(loader, loader.collate_fn)
         self._whole = torch_loader.fetches_whole_batches(loader)
         # A sampler may draw when it ends, so its end is read no further ahead than torch would read it.
         self._end_ahead = torchs_read_ahead(loader)

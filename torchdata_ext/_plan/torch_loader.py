@@ -66,7 +66,7 @@ class _LoaderMethod:
         return operator.getitem, ((self._method(),), 0)
 
 
-def _not_holding(loader: DataLoader, fn: Any) -> Any:
+def not_holding(loader: DataLoader, fn: Any) -> Any:
     return _LoaderMethod(fn) if type(fn) is types.MethodType and fn.__self__ is loader else fn
 
 
@@ -103,7 +103,7 @@ def make_plan(loader: DataLoader, request: Request, base_seed: int, pipe_seed: i
     # Torch runs the caller's own pipes, and in a worker they are a copy anyway.
     if isinstance(dataset, IterDataPipe) and not (as_torch and (workers or request.on_error == "raise")):
         dataset = graph.clone(dataset)
-    collate_fn, init_fn = _not_holding(loader, loader.collate_fn), _not_holding(loader, loader.worker_init_fn)
+    collate_fn, init_fn = not_holding(loader, loader.collate_fn), not_holding(loader, loader.worker_init_fn)
     if as_torch:
         init_fn = torch_compat.with_pipe_sharding(dataset, init_fn, request.rank.total, request.rank.number)
     copies = request.num_shards or workers
