@@ -1,4 +1,4 @@
-"""This package's DataLoader, given the arguments of torch's and the declaration that samples are independent."""
+"""This package's DataLoader, with torch's arguments and the declaration that samples are independent."""
 
 import torchdata_ext
 from benchmarks.loaders import Loader

@@ -384,10 +384,8 @@ def test_loaders_that_one_line_makes_alike_share_an_entry():
 
 def test_our_own_loaders_keep_their_options_and_are_reported(make_loader):
     with install(memory_budget=3 * MIB) as installed:
-        loader, place = (
-            torchdata_ext.DataLoader(Samples(), num_workers=1, memory_budget=5 * MIB, mode="pooled"),
-            here(),
-        )
+        options = {"num_workers": 1, "memory_budget": 5 * MIB, "mode": "pooled"}
+        loader, place = torchdata_ext.DataLoader(Samples(), **options), here()
         list(loader)
         list(torchdata_ext.DataLoader(Samples(), mode="torch"))
         list(make_loader(numbers(8).sharding_filter().map(draws), memory_budget=7 * MIB))

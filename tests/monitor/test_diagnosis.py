@@ -195,14 +195,14 @@ def test_a_stream_that_computes_is_not_told_that_collation_is_slow(one_core, mak
 
 
 @pytest.mark.parametrize("maps", [[decode_and_augment], [augment, decode], [decode, augment]])
-def test_a_cache_is_advised_only_where_it_freezes_no_random_draw(one_core, make_loader, maps):
+def test_a_cache_is_advised_for_a_first_map_and_with_what_that_declares(one_core, make_loader, maps):
     source = from_dataset(range(20)).shuffle().sharding_filter()
     pipe = functools.reduce(lambda pipe, fn: pipe.map(fn), maps, source)
     change = findings(make_loader(pipe.batch(2), num_workers=1))["bottleneck"].change
-    if maps[0] is not decode:
+    if maps[0] is augment:
         assert "cached_map" not in change and "random must still run" in change
         return
-    assert ".cached_map(decode, max_bytes=...)" in change
+    assert f".cached_map({maps[0].__name__}, max_bytes=...)" in change and "with no random draw" in change
     loader = make_loader(source.cached_map(decode, max_bytes="1MiB").map(augment).batch(4), num_workers=1)
     assert sorted(map(sorted, loader)) != sorted(map(sorted, loader))
     assert "bottleneck" not in findings(loader, 0.03)

@@ -583,6 +583,12 @@ class DiesWhileItSets(AddsTheDifference):
 
 
 def test_a_worker_that_dies_in_its_turn_does_not_hold_up_the_others(tmp_path, start_method):
-    loader = make(DiesWhileItSets(tmp_path), "persistent", hooks=True, multiprocessing_context=start_method)
+    loader = make(
+        DiesWhileItSets(tmp_path),
+        "persistent",
+        hooks=True,
+        mode="pooled",
+        multiprocessing_context=start_method,
+    )
     assert [seen(loader) for _ in range(3)] == [0, 1, 2] and (tmp_path / "died-1").exists()
     loader.shutdown()

@@ -62,6 +62,8 @@ class Lane(abc.ABC):
         self.results, self.ended = place.results, place.ended
         if not in_place:
             draws.load(place.draws)
+        if self._draws is not None:  # the account of an epoch that was left early may lack them
+            self._draws.tell_again()
         if in_place or place.snapshot or place.ended:
             place = place._replace(before=())
         if not place.before:

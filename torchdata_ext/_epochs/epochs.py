@@ -80,6 +80,7 @@ class Pass(Iterator[Any], Generic[_P]):
     """One epoch under way, which counts the batches that it hands over. The loader's iterator owns it."""
 
     is_replayed = True  # a resumed run makes the earlier batches again, and checks them against a digest
+    has_lost_workers = False  # an error has ended those that would have stayed
 
     def __init__(self, engine: Engine, position: _P, ledger: Ledger | None = None) -> None:
         self.engine, self.position, self.ended = engine, position, False
@@ -158,7 +159,7 @@ class Epochs(Generic[_P, _C]):
         stream = plan.replica or (plan.head_branch if isinstance(plan.head, HeadProcess) else None)
         shards = () if stream is None else plan.shards if plan.replica else [0]
         may_go_on = stream is not None and user_streams.summary(stream.root).may_go_on
-        ahead = plan.loads_on_by or min(1, plan.workers)
+        ahead = 0 if last.has_lost_workers else plan.loads_on_by or min(1, plan.workers)
         return last.ledger.carried(shards, may_go_on, ahead, one_stream=plan.replica is None)
 
     @staticmethod
@@ -175,7 +176,11 @@ class Epochs(Generic[_P, _C]):
         """For the epoch that starts now. Workers that have stayed tell it themselves where they stand."""
         saved, plan = self.pending, engine.plan
         if saved is None:
-            return Ledger(Record() if plan.workers else self._carried())
+            last = self._current
+            takes_over = (
+                last is not None and last.has_lost_workers and last.engine.settings == engine.settings
+            )
+            return Ledger(self._carried() if takes_over or not plan.workers else Record())
         if saved.position is None:
             start = self._carried_by(saved, engine)
         elif saved.position.batches and saved.position.overlapped != bool(plan.stream_concurrency):

@@ -108,7 +108,10 @@ class LoaderIterator(Iterator[Any]):
             current.ended = isinstance(error, StopIteration)
             self._guess_next(current)
             # After such an error, workers under torch's seeding are in a state that torch's never have.
-            current.stop(settings.keeps_workers and (current.ended or not seeds_as_torch(settings)))
+            current.has_lost_workers = bool(
+                self._num_workers and seeds_as_torch(settings) and not current.ended
+            )
+            current.stop(settings.keeps_workers and not current.has_lost_workers)
             raise
         if type(batch) is FailedBatch:
             raise batch.take()

@@ -39,6 +39,8 @@ class TorchPass(SampledPass):
                 group = self._group(number)
             except Exception:
                 self.feed.put(m.Gap(takes_turn=False))
+                if number in self.position.also:  # the run that is resumed has had this error
+                    continue
                 self._note_taken(number)
                 raise
             self.feed.put(group)

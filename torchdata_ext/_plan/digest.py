@@ -36,7 +36,7 @@ def digest(value: Any, objects: bool = True, most: int = _SAMPLED) -> int:
 
 
 def whole_digest(value: Any) -> int:
-    """Of every byte."""
+    """Of every byte, but for objects in sets, which may all refer to each other."""
     hasher, pending, seen = xxhash.xxh3_64(), [value], {}
     while pending:
         cls = type(value := pending.pop())
@@ -48,7 +48,7 @@ def whole_digest(value: Any) -> int:
         elif issubclass(cls, torch.Tensor):
             pending += [_as_array(value)] if is_dense(value) else torch_compat.sparse_parts(value)
         elif issubclass(cls, (set, frozenset)):  # their order differs between processes
-            pending.append(sum(map(whole_digest, value)))
+            pending.append(sum(map(_of_member, value)))
         elif id(value) not in seen:
             seen[id(value)] = value
             children = _children(value, sys.maxsize, True) or _reduced(value)
@@ -57,6 +57,10 @@ def whole_digest(value: Any) -> int:
             else:
                 pending += children
     return hasher.intdigest()
+
+
+def _of_member(value: Any) -> int:
+    return whole_digest(value) if type(value) in ATOMS else digest(value)
 
 
 def _reduced(value: Any) -> list[Any]:
@@ -109,7 +113,8 @@ class _Digester:
             return crc ^ sum(self.add(one, 0, depth + 1) for one in value if len(value) <= self._most) % 2**32
         children = _children(value, self._most, self._objects)
         if set(map(type, children)) <= _NUMBERS:
-            return zlib.crc32(repr(children).encode(), crc)
+            with contextlib.suppress(ValueError):  # for an int of very many digits
+                return zlib.crc32(repr(children).encode(), crc)
         for child in children:
             crc = self.add(child, crc, depth + 1)
         return crc

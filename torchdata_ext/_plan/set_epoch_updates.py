@@ -12,17 +12,19 @@ import os
 import pickle
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from torchdata_ext._plan.digest import digest
 from torchdata_ext._transport.attributes import attributes
 from torchdata_ext._transport.codec import ATOMS
 from torchdata_ext._transport.memory_maps import MemoryMaps
 
 _DATA_PACKAGES = {"array", "builtins", "collections", "datetime", "numpy", "pathlib", "random", "torch"}
 _UNSET = object()
+_FEW = 32  # elements of a container, to tell whether it has changed
 _numbers = itertools.count(1)
 
 
@@ -33,6 +35,7 @@ class Update(NamedTuple):
     owner: int  # the token of a ``Watched``
     name: str
     data: bytes
+    is_partial: bool = False  # the caller has also bound others, which cannot be sent
     is_new: bool = False  # since the last epoch began
 
 
@@ -68,6 +71,13 @@ def _reference(value: Any) -> Callable[[], Any]:
     return lambda: _UNSET if (alive := weak()) is None else alive
 
 
+def _rebound(before: dict[str, Callable[[], Any]], now: dict[str, Any]) -> list[str]:
+    def is_same(old: Any, new: Any) -> bool:
+        return old is new or (type(old) is type(new) in ATOMS and old == new)
+
+    return [name for name, value in now.items() if not (name in before and is_same(before[name](), value))]
+
+
 class Watched:
     """One object of the caller's that has ``set_epoch``, and what its attributes were last bound to."""
 
@@ -81,13 +91,13 @@ class Watched:
         """All since this began to watch, so that they also serve a worker that starts later."""
         before, now = self._seen, attributes(self.obj)
         self._seen = _remembered(now)
-        for name, value in now.items():
-            old = before[name]() if name in before else _UNSET
-            if old is value or (type(old) is type(value) in ATOMS and old == value):
-                continue
+        changed, sent = _rebound(before, now), {}
+        for name in changed:
             with contextlib.suppress(Exception):
-                _DataPickler(file := io.BytesIO()).dump(value)
-                self._updates[name] = Update(next(_numbers), self.token, name, file.getvalue())
+                _DataPickler(file := io.BytesIO()).dump(now[name])
+                sent[name] = file.getvalue()
+        for name, data in sent.items():
+            self._updates[name] = Update(next(_numbers), self.token, name, data, len(sent) < len(changed))
         return self._updates.values()
 
 
@@ -125,19 +135,44 @@ class Sender:
 
 
 class Receiver:
-    """The side of whichever process runs the objects, or copies of them."""
+    """The side of whichever process runs the objects, or copies of them.
+
+    What that process has made of an attribute must stay, as under torch, or it could give wrong items.
+    """
 
     def __init__(self, objects: list[tuple[int, Any]]) -> None:
         self._objects, self._applied = objects, 0
+        self._given = {token: _remembered(attributes(obj)) for token, obj in objects}
+        self._set_up: set[tuple[int, str]] = set()
 
-    def apply(self, updates: Iterable[Update], again: bool = False) -> bool:
+    @contextlib.contextmanager
+    def watching_set_up(self) -> Iterator[None]:
+        """Note what a ``worker_init_fn`` changes, as when it cuts a list down to the worker's share."""
+        before = self._marks()
+        yield
+        self._set_up = {(token, name) for token, name, *_ in self._marks() - before}
+
+    def _marks(self) -> set[tuple[int, str, int]]:
+        pairs = ((token, attributes(obj)) for token, obj in self._objects)
+        return {(token, name, digest(own[name], False, _FEW)) for token, own in pairs for name in own}
+
+    def apply(self, updates: Sequence[Update], again: bool = False) -> bool:
         """Make those that the objects lack, or with ``again`` this epoch's. Say whether there were any."""
         due = [update for update in updates if (update.is_new if again else update.serial > self._applied)]
+        left_alone = {update.owner for update in updates if (update.owner, update.name) in self._set_up}
         for update, (token, obj) in itertools.product(due, self._objects):
-            if update.owner == token and (again or not _is_original(token, obj)):
-                object.__setattr__(obj, update.name, pickle.loads(update.data))
+            if update.owner == token and token not in left_alone and (again or not _is_original(token, obj)):
+                self._make(update, obj, again)
             self._applied = max(self._applied, update.serial)
         return bool(due)
+
+    def _make(self, update: Update, obj: object, again: bool) -> None:
+        given = self._given[update.owner]
+        # It may belong with one that was not sent, as the number of an open file belongs with that file.
+        if update.is_partial and not again and update.name in _rebound(given, attributes(obj)):
+            return
+        object.__setattr__(obj, update.name, value := pickle.loads(update.data))
+        given[update.name] = _reference(value)
 
 
 def _is_original(token: int, obj: object) -> bool:

@@ -67,6 +67,9 @@ class WorkerDraws:
     def __init__(self) -> None:
         self._when_seeded = self._latest = generators.SavedStates().marks()
 
+    def tell_again(self) -> None:
+        self._latest = self._when_seeded
+
     def news(self) -> bytes | None:
         """For ``load``: the states of those that have ever drawn. None if none has since the last call."""
         now = generators.SavedStates().marks()

@@ -14,6 +14,7 @@ from torchdata_ext._plan.indices import items_from, open_head
 from torchdata_ext._plan.multiplexers import EpochRandom
 from torchdata_ext._plan.parts import Branch
 from torchdata_ext._plan.pipes import PerItem
+from torchdata_ext._plan.set_epoch_updates import Receiver
 from torchdata_ext._plan.tail import Stage
 from torchdata_ext._rng.seeding import Seeding
 from torchdata_ext._stages import branch_seeds, guards, hooks, worker_setup
@@ -54,9 +55,11 @@ class BranchRunner:
         self.root = branch.root
         if branch.copies is not None and branch.policy.seeding is not Seeding.TORCH:
             sharding.by_worker(self.root, branch.copies, worker, branch.rank)
-        by_init_fn = worker_setup.set_up(branch.setup, worker, branch.policy) if branch.setup else []
+        with (receiver := Receiver(branch.followed)).watching_set_up():
+            by_init_fn = worker_setup.set_up(branch.setup, worker, branch.policy) if branch.setup else []
+            if branch.init_fn is not None:
+                self.root = _pipe_from(branch.init_fn(self.root, self._info()), "worker_init_fn")
         if branch.init_fn is not None:
-            self.root = _pipe_from(branch.init_fn(self.root, self._info()), "worker_init_fn")
             self.root = rewrite.simplify(self.root) if self._is_ours and not branch.keeps_pipes else self.root
         self.root = self.seeds.rewrite(self.root)
         if not branch.is_borrowed:
@@ -65,7 +68,7 @@ class BranchRunner:
             self.root = guards.guard(self.root, self.failures)
         self._running = self.root
         self.scan = hooks.scan_for(branch, [self.root])
-        self._hooks = Hooks(self.scan, branch)
+        self._hooks = Hooks(self.scan, branch, receiver)
         seeded = {
             id(value)
             for pipe in itertools.chain(*graph.random_pipes(self.root))

@@ -30,8 +30,8 @@ def _shares_memory(obj: object) -> bool:
 class Hooks:
     """The hooks of the objects that one scan has found. The runner of those objects owns it."""
 
-    def __init__(self, scan: UserObjectScan, part: Tail | Branch) -> None:
-        self._scan, self._asked, self._receiver = scan, part.policy.hooks, Receiver(part.followed)
+    def __init__(self, scan: UserObjectScan, part: Tail | Branch, receiver: Receiver) -> None:
+        self._scan, self._asked, self._receiver = scan, part.policy.hooks, receiver
         self._is_stream = isinstance(part, Branch)
         scan.let_go_of_data()
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from torchdata_ext._compat import torch_compat
+from torchdata_ext._plan.set_epoch_updates import Receiver
 from torchdata_ext._plan.tail import Stage, StageError, Tail, apply_stages, collates, stage_error
 from torchdata_ext._rng import generators
 from torchdata_ext._stages import hooks, tables, worker_setup
@@ -26,11 +27,12 @@ class TailRunner:
     def __init__(self, tail: Tail, worker: int | None = None) -> None:
         """``worker`` is None in the calling process."""
         self.tail, self.meter, self._worker = tail, Meter(), worker
-        if tail.setup is not None and worker is not None:
-            worker_setup.set_up(tail.setup, worker, tail.policy)
+        with (receiver := Receiver(tail.followed)).watching_set_up():
+            if tail.setup is not None and worker is not None:
+                worker_setup.set_up(tail.setup, worker, tail.policy)
         self.randomness = SampleRandomness(tail, in_caller=worker is None)
         self._scan_objects()
-        self._hooks = Hooks(self.scan, tail)
+        self._hooks = Hooks(self.scan, tail, receiver)
         self._many, stages = None, tail.item_stages
         if stages and stages[0].many:
             self._many = self._timed([Stage(stages[0].name, stages[0].many)])

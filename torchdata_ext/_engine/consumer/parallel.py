@@ -24,11 +24,12 @@ from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch, with_text_of_traceback
 from torchdata_ext._engine.ledger import LeftOut
 from torchdata_ext._engine.processes.handle import WorkerHandle
-from torchdata_ext._engine.processes.pool import STOP_GRACE_S
 from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._engine.stats import Stats
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._transport.delivery import Delivery
+
+_BREAK_WAIT_S = 1.0
 
 
 class ParallelRunner(Runner):
@@ -155,7 +156,7 @@ class ParallelRunner(Runner):
         if not hasattr(self, "_shared"):
             return None
         shared, thread, pinning = self._shared, self._scheduler.thread, next(iter(self._pinning), None)
-        shared.stopped = True
+        shared.is_aborted, shared.stopped = shared.is_aborted or not wait, True
         if pinning is not None:
             pinning.stop()
         if shared.is_followed:  # the scheduler has moved on
@@ -164,8 +165,9 @@ class ParallelRunner(Runner):
         # The cycle collector can end an epoch from any thread, and none may wait for itself.
         if not wait or threading.current_thread() in (thread, pinning and pinning.thread):
             return None
-        # Torch's workers may take long over the batches that they were given. The next epoch waits for that.
-        limit_s = STOP_GRACE_S if self._plan.loads_on_by else None
+        # Lanes that stay may take long over the batches that they have begun. The next epoch waits for that.
+        stay = self._settings.keeps_workers and not (self._plan.interchangeable or shared.is_last)
+        limit_s = _BREAK_WAIT_S if stay and not (shared.is_loaded or shared.is_aborted) else None
         if thread.is_alive() and not shared.released.wait(limit_s):
             return None
         if pinning is not None and self._pins is not None:

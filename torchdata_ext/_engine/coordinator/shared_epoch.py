@@ -108,6 +108,7 @@ class SharedEpoch:
     is_guess: bool = False  # it was started early, and the caller has not asked for it yet
     is_followed: bool = False  # such a guess comes next, while the consumer still takes batches from this one
     has_raised: bool = False  # it has got the error that ends the epoch
+    is_aborted: bool = False  # by an error or an interrupt, so that no sample is worth waiting for
     is_last: bool = False  # the loader is closed right after it
     waiting_since: float | None = None
     stopped: bool = False

@@ -89,7 +89,7 @@ class EpochTeardown:
         while True:
             now = time.monotonic()
             if now >= check_at:
-                self._kill_the_slow(now - started)
+                self._kill_the_slow(now - started, shared.is_aborted or shared.is_last)
                 check_at = now + STOP_GRACE_S
             if not any(worker.begun for worker in pool.all):
                 break
@@ -105,10 +105,10 @@ class EpochTeardown:
         pool.dismiss([w for w in pool.living if (log := self._log_of(w)) and log.replaying is w])
         pool.forget_the_gone()
 
-    def _kill_the_slow(self, waited_s: float) -> None:
+    def _kill_the_slow(self, waited_s: float, is_urgent: bool) -> None:
         limit_s = STOP_GRACE_S if self.closing.is_set else self.settings.timeout or _RELEASE_S
-        # Torch waits for a persistent worker however long it takes.
-        spared = self.plan.loads_on_by and self.settings.keeps_workers
+        # Torch and stock wait for a worker that stays, and a new one might lack what its lane keeps.
+        spared = self.settings.keeps_workers and not (self.plan.interchangeable or is_urgent)
         for worker in self.pool.all:
             if worker.begun and worker.status.phase == status.WORKING and not spared:
                 self.pool.stop(worker)

@@ -5,14 +5,15 @@ turn is that of the lane which has given the fewest, and among those that of the
 """
 
 import dataclasses
+import functools
 import heapq
 import pickle
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
-from torchdata_ext._engine.errors import ExceptionWrapper, FailedBatch
+from torchdata_ext._engine.errors import ExceptionWrapper, FailedBatch, WorkerError
 from torchdata_ext._engine.ledger import Place, Receipt
 from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE
 from torchdata_ext._engine.scheduling.dispatcher import Dispatcher
@@ -22,6 +23,7 @@ from torchdata_ext._engine.scheduling.scheduler import PendingBatch, Scheduler, 
 from torchdata_ext._engine.scheduling.worker_log import WorkerLog
 from torchdata_ext._plan.tail import describe_position
 from torchdata_ext._stages.failures import joined
+from torchdata_ext._stages.stream_state import Warn
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import RowBuffer
 
@@ -34,6 +36,11 @@ class LaneBatch(PendingBatch):
     shard: int = 0
     number: int = 0  # in that lane
     entry: bytes | None = None
+
+
+def _warn_of_error(warn_once: Warn, outcome: object) -> None:
+    if isinstance(outcome, WorkerError):
+        warn_once("drain", f"The batches that were loaded after a break have failed. {outcome}")
 
 
 class LaneScheduler(Scheduler[LaneBatch]):
@@ -60,9 +67,8 @@ class LaneScheduler(Scheduler[LaneBatch]):
         self._turns = sorted((at.results, shard) for shard, at in places.items() if not at.ended)
         self._tasks: list[deque[LaneBatch]] = [deque() for _ in range(plan.workers)]
         self._lost_for_good: dict[int, Exception] = {}
-        self._last_numbers: dict[int, int] | None = (
-            None  # while draining, the last batch to ask each stream for
-        )
+        self._handed: int | None = None  # once the consumer has left, how many of the streams' batches it had
+        self._most_ahead = plan.most_ahead if plan.loads_on_by else None
 
     def join(self, worker: Worker) -> m.Start | None:
         log = self._logs[worker.slot]
@@ -74,15 +80,20 @@ class LaneScheduler(Scheduler[LaneBatch]):
     # ---- whose turn it is
 
     def _exhausted(self) -> bool:
-        return self._fed_out or not self._turns
+        if self._feed is not None or self._handed is None:
+            return self._fed_out or not self._turns
+        asked = {shard: self._logs[slot].place(shard).results for shard, slot in self._slots.items()}
+        asked.update((shard, number) for number, shard in self._turns)
+        return not self._turns or sum(asked.values()) >= self._handed + (self._most_ahead or 0)
 
     def _open_one(self) -> LaneBatch | None:
         return self._open_from_stream() if self._feed is None else self._open_from(self._feed)
 
-    def _open_from_stream(self) -> LaneBatch:
-        number, shard = heapq.heappop(self._turns)
-        if self._last_numbers is None or number < self._last_numbers[shard]:
-            heapq.heappush(self._turns, (number + 1, shard))
+    def _open_from_stream(self) -> LaneBatch | None:
+        if self._most_ahead and self.batches >= self._most_ahead:
+            return None
+        number, shard = self._turns[0]
+        heapq.heapreplace(self._turns, (number + 1, shard))
         self._index += 1
         return LaneBatch(self._index - 1, slot=self._slots[shard], shard=shard, number=number)
 
@@ -92,7 +103,7 @@ class LaneScheduler(Scheduler[LaneBatch]):
         self._fed_out = isinstance(group, m.Exhausted) or (group is None and self.draining)
         if group is None or (isinstance(group, m.Exhausted) and group.receipt is None):
             return None
-        slot = self._turn % len(self._tasks)
+        slot = self._turn % len(self._tasks) if self.context.plan.in_order else self._least_busy()
         batch = LaneBatch(self._index, slot=slot, shard=slot, number=self._fed[slot])
         self._index, self._turn = self._index + 1, self._turn + 1
         if isinstance(group, Exception) and self.context.plan.survives_errors:
@@ -108,18 +119,20 @@ class LaneScheduler(Scheduler[LaneBatch]):
             self._charge(batch, len(batch.entry) + batch.receipt.nbytes)
         return batch
 
+    def _least_busy(self) -> int:
+        count, owed = len(self._tasks), Counter(batch.slot for batch in self._open if batch.outcome is None)
+        return min((turn % count for turn in range(self._turn, self._turn + count)), key=owed.__getitem__)
+
     # ---- after the consumer has left
 
     @property
     def draining(self) -> bool:
-        return self._last_numbers is not None
+        return self._handed is not None
 
     def drain(self, handed: Mapping[int, Place]) -> None:
         """Load all that torch's workers would have been asked for by now, and drop it."""
-        ahead, self._publish = self.context.plan.loads_on_by, lambda _: None
-        last = self._last_numbers = {n: handed.get(n, Place()).results + ahead - 1 for n in self._slots}
-        if self._feed is None:
-            self._turns = sorted(turn for turn in self._turns if turn[0] <= last[turn[1]])
+        self._handed = sum(at.results for at in handed.values())
+        self._publish = functools.partial(_warn_of_error, self.context.warn_once)
 
     def advance(self, now: float) -> None:
         super().advance(now)
@@ -192,6 +205,8 @@ class LaneScheduler(Scheduler[LaneBatch]):
             if result.receipt is not None:
                 self._note(worker, batch, result.receipt)
                 self._leave_out(batch)
+                if self._most_ahead and not batch.number:  # torch passes on one task of an empty stream
+                    self._most_ahead -= self.context.plan.loads_on_by - 1
             self._drop(batch.shard)
         elif isinstance(result, m.Declined):
             if result.nbytes:
