@@ -77,7 +77,9 @@ def memory():
 
 
 def ours(pipe, workers):
-    return DataLoader2(pipe.batch(BATCH).collate(), reading_service=MemoryAwareReadingService(workers))
+    return DataLoader2(
+        pipe.batch(BATCH).collate(), reading_service=MemoryAwareReadingService(workers, mode="pooled")
+    )
 
 
 def record_loader(name, records):

@@ -64,7 +64,7 @@ def make_loader(name, dataset):
     from torchdata_ext import DataLoader2, MemoryAwareReadingService, from_dataset
 
     pipe = from_dataset(dataset).shuffle().sharding_filter().batch(BATCH).collate()
-    return DataLoader2(pipe, reading_service=MemoryAwareReadingService(num_workers=WORKERS))
+    return DataLoader2(pipe, reading_service=MemoryAwareReadingService(WORKERS, mode="pooled"))
 
 
 def memory_mib():

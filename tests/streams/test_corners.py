@@ -176,3 +176,11 @@ def test_a_closed_group_does_not_fall_back_on_the_models(tmp_path, monkeypatch):
             group.least(3)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_seeding_again_after_a_resume_with_shards_repeats_the_epoch():
+    first, second = (loader_of(Restarting(read=lambda _: random.random()), 2, num_shards=2) for _ in range(2))
+    before, state = stopped(first, 3)
+    expected = before + resumed(second, state)
+    second.generator.manual_seed(0)
+    assert plain(second) == expected

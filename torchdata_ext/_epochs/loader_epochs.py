@@ -265,7 +265,9 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         """Use the sampler and the generator in torch's order. Return the sampler's reader, if any."""
         workers, samples, reader = settings.num_workers, not _is_stream(loader), None
         with self._sampler_draws(loader):
-            if self._seed is None or not workers:
+            # A state with shards holds the seed even if its own epoch has drawn that.
+            has_drawn = settings.num_shards and self._resumes_mid_epoch and not self._count.for_seeds
+            if self._seed is None or not workers or has_drawn:
                 if samples and workers:  # torch drops this one
                     torch_samplers.iterate(torch_compat.index_sampler(loader))
                 elif samples:
