@@ -21,6 +21,8 @@ from torchdata_ext._transport.channel import Files, close_all
 from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
+_LEAST_ROW_BYTES = 8 << 10  # smaller samples are quicker to stack all at once
+
 
 class RowBatch:
     """One batch on its way into a shared buffer. The worker that loads it owns it."""
@@ -88,7 +90,7 @@ def large_layout(sample: Any, count: int) -> tuple[bytes | None, int]:
     """The layout and the size of a batch of such samples, if its rows are worth a shared buffer."""
     layout = rows.describe(sample)
     size = rows.layout(layout).size(count) if layout else 0
-    return (layout, size) if size >= COPY_BELOW_BYTES else (None, 0)
+    return (layout, size) if size >= max(COPY_BELOW_BYTES, count * _LEAST_ROW_BYTES) else (None, 0)
 
 
 def in_rows(
