@@ -3,7 +3,6 @@
 import os
 import pickle
 import re
-import select
 import signal
 import socket
 import subprocess
@@ -12,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from multiprocessing import connection
 from pathlib import Path
 
 import psutil
@@ -75,7 +75,7 @@ class Run:
         return False
 
     def await_imports(self) -> None:
-        select.select([self._turns], [], [], self._timeout_s)
+        connection.wait([self._turns], self._timeout_s)
 
     def measure(self) -> Figures:
         with closing(self):

@@ -334,18 +334,20 @@ def test_epochs_that_are_left_at_every_step(load, plan):
     assert loader.reading_service.stats().restarts == 0
 
 
-def test_a_break_does_not_wait_for_ever_for_a_stuck_worker(load, tmp_path):
+@pytest.mark.parametrize("mode", ["pooled", "replicas"])
+def test_a_break_does_not_wait_for_ever_for_a_stuck_worker(load, tmp_path, monkeypatch, mode):
+    """A worker outside a pool gets longer, since it may keep something."""
+    monkeypatch.setattr("torchdata_ext._engine.coordinator.teardown._RELEASE_S", 1.0)
     stuck = At(4, hold_the_gil_for_ever, tmp_path / "stuck")
-    loader = load(graph_for("replicas", stuck))
+    loader = load(graph_for(mode, stuck), mode=mode)
     with notices() as said:
         iterator = iter(loader)
         pid = stuck.pid()
         loader.reading_service.finalize_iteration()
-        assert is_gone(pid)
         with pytest.raises(RuntimeError, match="ended early"):
             next(iterator)
         assert_whole(list(loader))
-    assert not said
+    assert is_gone(pid) and len(said) == (mode == "replicas")
 
 
 @BOTH_LOADERS

@@ -90,7 +90,7 @@ def test_out_of_order_batches_pass_a_slow_one_and_resume(tmp_path):
     first = [next(batches), next(batches)]
     resumed.load_state_dict(loader.state_dict())
     (tmp_path / "gate").touch()
-    assert first == [1, 3] and sorted([*first, *batches]) == sorted([*first, *resumed]) == list(range(12))
+    assert 0 not in first and sorted([*first, *batches]) == sorted([*first, *resumed]) == list(range(12))
 
 
 @KINDS

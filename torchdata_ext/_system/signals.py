@@ -1,12 +1,12 @@
 """Turns signals into events to wait for, and tells whether the terminal sent each one."""
 
 import os
-import select
 import signal
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import connection
 from typing import NamedTuple
 
 _KEYBOARD = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
@@ -45,7 +45,7 @@ class SignalQueue:
     def wait(self, timeout_s: float, descriptor: int | None = None) -> list[ReceivedSignal]:
         """Wait for signals, until the time is up or ``descriptor`` is readable."""
         if descriptor is not None or sys.platform != "linux":
-            select.select([self._pipe] if descriptor is None else [self._pipe, descriptor], [], [], timeout_s)
+            connection.wait([self._pipe] if descriptor is None else [self._pipe, descriptor], timeout_s)
             return self._drain()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
         try:
