@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import weakref
 
 import psutil
 
@@ -81,6 +82,7 @@ class Gauge:
     def __init__(self) -> None:
         try:
             self._statm: int | None = os.open(f"{resources.PROC}/self/statm", os.O_RDONLY)
+            weakref.finalize(self, os.close, self._statm).atexit = False  # type: ignore[misc]
         except OSError:
             self._statm = None
         self._counted = self._resident_when_counted = 0
