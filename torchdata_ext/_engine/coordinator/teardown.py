@@ -34,7 +34,7 @@ _RENEWED = (
     "so such workers are replaced between epochs. If that is a cache, use .cached_map(fn, max_bytes=...), "
     "which keeps one copy for all workers, or pass between_epochs='keep'."
 )
-_RELEASE_S = 120.0  # for ``release()`` hooks, when there is no ``timeout``
+_RELEASE_S = 120.0  # for ``release()`` hooks and for a lane's last batch, when there is no ``timeout``
 
 
 @dataclasses.dataclass

@@ -173,7 +173,7 @@ class SchedulerThread:
             if shared.is_last:
                 self.pool.prepare_to_close()
             self._recover(lambda: self._teardown.end_workers(shared, self._serial), release_failed)
-            self._close_logs(shared, held[0] if held else None)
+            self._close_logs(shared, has_run=bool(held))
         finally:
             for worker in self.pool.all:
                 worker.unanswered = 0
@@ -189,10 +189,10 @@ class SchedulerThread:
                 shared.starting.put(None)
                 shared.released.set()
 
-    def _close_logs(self, shared: SharedEpoch, scheduler: Scheduler | None) -> None:
+    def _close_logs(self, shared: SharedEpoch, has_run: bool) -> None:
         """After an error that the consumer has had, new workers start from what is saved, unchecked."""
         logs = self._teardown.logs
-        if logs is None or scheduler is None or not self._settings.keeps_workers:
+        if logs is None or not (has_run and self._settings.keeps_workers):
             self._teardown.logs = None
             return
         logs.next_epoch(shared.start.epoch)
