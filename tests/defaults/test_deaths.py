@@ -52,7 +52,8 @@ def epochs(loader, count=3, before=lambda epoch: None):
 def test_a_death_in_any_epoch_changes_no_batch(tmp_path, front, mode, kind, epoch, victims):
     load = Dies(tmp_path, victims)
     expected = epochs(make(front, KINDS[kind](noisy), mode=mode))
-    loader = make(front, KINDS[kind](load), mode=mode)
+    # A successor that is let go after one batch must not get as far as the second victim.
+    loader = make(front, KINDS[kind](load), mode=mode, prefetch_batches=4)
     with notices() as said:
         assert epochs(loader, before=lambda number: number == epoch and load.armed.touch()) == expected
     assert len(said) == loader.stats().restarts == 2 and all("starts afresh" in text for text in said)
