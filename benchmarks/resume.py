@@ -9,7 +9,7 @@ import statistics
 import time
 
 from torchdata_ext import DataLoader2, MemoryAwareReadingService, from_dataset
-from torchdata_ext._epochs import checkpoint
+from torchdata_ext._state import checkpoint
 
 _BATCH = 100
 _ROUNDS = 5

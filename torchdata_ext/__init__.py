@@ -6,11 +6,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from torchdata_ext import _moved
-from torchdata_ext._compat import torchdata_compat
+from torchdata_ext._compat import patches, torchdata_compat
 from torchdata_ext._engine.errors import WorkerError
 from torchdata_ext._rng.generators import rng
 from torchdata_ext.dataloader import DataLoader
-from torchdata_ext.datapipes import bounded_prefetch, bounded_shuffle, cached_map, probe  # noqa: F401  (they register)
+from torchdata_ext.datapipes import bounded_prefetch, bounded_shuffle, cached_map, probe
 from torchdata_ext.datapipes.from_dataset import from_dataset
 from torchdata_ext.datapipes.handle_cache import HandleCache
 from torchdata_ext.datapipes.memmap_array import MemmapArray
@@ -41,7 +41,13 @@ if torchdata_compat.has_dataloader2():
 # These need torchdata, so each is imported on first use.
 _LAZY_MODULES = {"DataLoader2": "dataloader2", "MemoryAwareReadingService": "reading_service"}
 
-torchdata_compat.prepare_torch()
+patches.TORCHDATA_IMPORTS.apply()
+patches.OUR_FUNCTIONAL_FORMS.apply(
+    bounded_prefetch=bounded_prefetch.BoundedPrefetch,
+    bounded_shuffle=bounded_shuffle.BoundedShuffle,
+    cached_map=cached_map.CachedMap,
+    probe=probe.Probe,
+)
 _moved.register()
 
 

@@ -4,19 +4,33 @@ import importlib
 import sys
 import types
 
-# Each name in format version 1, and its name now.
-_MOVES = {
-    "_engine.notices.Notices": "_engine.deferred_warnings.DeferredWarnings",
-    "_lightning.Resumption": "_integrations.lightning.Resumption",
-    "_plan.datasets.Indexed": "_stages.lookups.Indexed",
-    "_plan.meter.Count": "_stages.meter.Count",
-    "_plan.meter.ProbeStats": "_stages.meter.ProbeStats",
-}
+# A module's name in a release, the module that has its classes now, and those classes.
+_MOVES = [
+    ("_engine.stats", "_report.stats", "EpochStats Stats"),
+    ("_epochs.loader_epochs", "_loader.loader_epochs", "LoaderEpochs"),
+    ("_lightning", "_integrations.lightning", "Resumption"),
+    ("_plan.datasets", "_pipes.datasets", "Held Streamed"),
+    ("_plan.datasets", "_pipes.lookups", "Indexed"),
+    ("_plan.indices", "_pipes.indices", "Indices Permutation"),
+    ("_plan.meter", "_samples.meter", "Count ProbeStats"),
+    ("_plan.pipes", "_pipes.pipes", "Elements Junction Lookup Port"),
+    ("_stages.failures", "_state.failures", "SampleFailure"),
+    ("_stages.lookups", "_pipes.lookups", "Indexed"),
+    ("_stages.meter", "_samples.meter", "Count ProbeStats"),
+]
+
+
+def _module(name: str) -> types.ModuleType:
+    """A stand-in for a module that is gone."""
+    name = f"torchdata_ext.{name}"
+    return sys.modules.setdefault(name, types.ModuleType(name))
 
 
 def register() -> None:
     """Make each old name resolve. Unpickling imports the package first, and so finds it."""
-    for move in _MOVES.items():
-        (old, old_name), (new, new_name) = (f"torchdata_ext.{name}".rsplit(".", 1) for name in move)
-        moved = getattr(importlib.import_module(new), new_name)
-        setattr(sys.modules.setdefault(old, types.ModuleType(old)), old_name, moved)
+    _module("_stages")
+    for old, new, names in _MOVES:
+        present = vars(importlib.import_module(f"torchdata_ext.{new}"))
+        vars(_module(old)).update({name: present[name] for name in names.split()})
+    warnings = importlib.import_module("torchdata_ext._report.deferred_warnings")
+    vars(_module("_engine.notices"))["Notices"] = warnings.DeferredWarnings

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchdata_ext._demo import DemoError, Settings, run_demo
-from torchdata_ext._epochs.loader_settings import OPTIONS
+from torchdata_ext._loader.loader_settings import OPTIONS
 from torchdata_ext._run.launch import launch
 from torchdata_ext.monitor._command import watch_command, watch_pid
 from torchdata_ext.monitor._outputs import MonitorError, Outputs

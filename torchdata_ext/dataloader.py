@@ -8,16 +8,17 @@ import torch.utils.data
 
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._engine.consumer.engine import Engine
-from torchdata_ext._engine.explanation import Explanation
 from torchdata_ext._engine.settings import Settings, as_number
-from torchdata_ext._engine.stats import Stats
-from torchdata_ext._epochs import loader_settings
-from torchdata_ext._epochs.epochs import Progress
-from torchdata_ext._epochs.loader_epochs import LoaderEpochs
-from torchdata_ext._epochs.loader_iterator import LoaderIterator
-from torchdata_ext._epochs.loader_settings import OPTIONS
+from torchdata_ext._epochs.epochs import TrainerProgress
 from torchdata_ext._integrations import accelerate, lightning, loader_log, loader_traits
-from torchdata_ext._plan import graph, torch_loader
+from torchdata_ext._loader import loader_settings, torch_loader
+from torchdata_ext._loader.loader_epochs import LoaderEpochs
+from torchdata_ext._loader.loader_iterator import LoaderIterator
+from torchdata_ext._loader.loader_settings import OPTIONS
+from torchdata_ext._pipes import graph
+from torchdata_ext._plan.plan import Plan
+from torchdata_ext._report.explanation import Explanation
+from torchdata_ext._report.stats import Stats
 from torchdata_ext.monitor._diagnosis import diagnose
 from torchdata_ext.monitor._findings import Diagnosis
 
@@ -127,7 +128,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         loader_log.note_loader(self, self.__epochs, settings := self.__settings())
         return settings
 
-    def __engine(self) -> Engine:
+    def __engine(self) -> Engine[Plan]:
         return self.__epochs.engine or self.__epochs.new_engine(self, self.__settings())
 
     def check_worker_number_rationality(self) -> None:
@@ -188,7 +189,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
     def _our_epochs(self) -> LoaderEpochs:
         return self.__epochs
 
-    def _state_at(self, progress: Progress) -> dict[str, Any]:
+    def _state_at(self, progress: TrainerProgress) -> dict[str, Any]:
         return self.__epochs.save(self, self.__settings(), progress)
 
     # ---- copies

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext._compat import dataloader2_compat, torchdata_compat
-from torchdata_ext._compat.dataloader2_compat import Seeding
-from torchdata_ext._engine.stats import Stats
-from torchdata_ext._epochs import checkpoint, ranks
+from torchdata_ext._compat.dataloader2_compat import LoaderSeed
+from torchdata_ext._epochs import ranks
+from torchdata_ext._graph import planner
 from torchdata_ext._integrations import lightning
-from torchdata_ext._plan import graph, planner
+from torchdata_ext._pipes import graph
+from torchdata_ext._report.stats import Stats
+from torchdata_ext._state import checkpoint
 from torchdata_ext.monitor._findings import Diagnosis
 from torchdata_ext.reading_service import MemoryAwareReadingService
 
@@ -109,7 +111,7 @@ class DataLoader2(dataloader2_compat.DataLoader2Base):
             states = checkpoint.decode_all("DataLoader2", state_dict)
             state = states[ranks.own_of(len(states))]
             every = [one["service"].encode("latin-1") for one in states if one["service"]]
-            seeding = Seeding(*(state[name] for name in Seeding._fields))
+            seeding = LoaderSeed(*(state[name] for name in LoaderSeed._fields))
             saved = state["service"] and state["service"].encode("latin-1")
         if self.datapipe is None:
             raise ValueError(

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch.utils.data
 
-from torchdata_ext._engine.stats import Stats
-from torchdata_ext._epochs import loader_settings
 from torchdata_ext._integrations import torch_patch
 from torchdata_ext._integrations.loader_log import LoaderLog
+from torchdata_ext._loader import loader_settings
+from torchdata_ext._report.stats import Stats
 from torchdata_ext.monitor import _report
 
 

@@ -13,14 +13,14 @@ import torch
 
 from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._engine import settings
-from torchdata_ext._engine.explanation import Explanation
-from torchdata_ext._engine.stats import Stats
-from torchdata_ext._epochs import checkpoint
-from torchdata_ext._epochs.checkpoint import GraphCheckpoint, GraphPosition, State
-from torchdata_ext._epochs.graph_epochs import GraphEpochs
-from torchdata_ext._epochs.seed_chain import SeedChain
+from torchdata_ext._graph.graph_epochs import GraphEpochs
+from torchdata_ext._graph.planner import STOCK_PREFETCH
+from torchdata_ext._graph.seed_chain import SeedChain
 from torchdata_ext._integrations import lightning, loader_log, loader_traits
-from torchdata_ext._plan.planner import STOCK_PREFETCH
+from torchdata_ext._report.explanation import Explanation
+from torchdata_ext._report.stats import Stats
+from torchdata_ext._state import checkpoint
+from torchdata_ext._state.checkpoint import Fields, GraphCheckpoint, GraphPosition
 from torchdata_ext.monitor._diagnosis import diagnose
 from torchdata_ext.monitor._findings import Diagnosis
 
@@ -186,7 +186,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
     def checkpoint(self) -> bytes:
         """Return the place after the last batch that was handed over, as JSON."""
         if self._epochs is None:
-            state: State = {"graph": None, "seeds": self._seed_chain().saved()}
+            state: Fields = {"graph": None, "seeds": self._seed_chain().saved()}
         else:
             state = self._epochs.save(lightning.progress())
         return json.dumps(checkpoint.encode(_KIND, state)).encode()

@@ -20,7 +20,7 @@ from torchdata.datapipes.iter import SampleMultiplexer
 
 from defaults.fronts import FRONTS, Indexed, KeepsItsPlace, LazySplit, Leaks, Mixes, Stream, make, pid, rows
 from torchdata_ext import DataLoader, from_dataset, rng
-from torchdata_ext._plan import object_scan
+from torchdata_ext._objects import object_scan
 from torchdata_ext._rng.generators import came_from_entropy
 
 EVERY_FRONT = pytest.mark.parametrize("front", FRONTS)

@@ -22,7 +22,7 @@ from torchdata_ext import DataLoader
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.consumer.uploader import Uploader
-from torchdata_ext._plan.object_scan import NotUserData
+from torchdata_ext._objects.object_scan import NotUserData
 from torchdata_ext._rng import generators
 
 Pair = collections.namedtuple("Pair", "first second")

@@ -20,22 +20,18 @@ from torch.utils.data import default_collate
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import FailedBatch
-from torchdata_ext._engine.head_groups import boxed_groups
-from torchdata_ext._engine.ledger import LeftOut, Place, Record
 from torchdata_ext._engine.scheduling.budget import Budget, SizeEstimate
-from torchdata_ext._engine.scheduling.bundles import BundlingScheduler
-from torchdata_ext._engine.scheduling.feeds import LocalFeed, RemoteFeed
 from torchdata_ext._engine.scheduling.interfaces import SchedulerContext
-from torchdata_ext._engine.scheduling.lanes import LaneScheduler
 from torchdata_ext._engine.scheduling.prefetch_depth import PrefetchDepth
-from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
+from torchdata_ext._engine.scheduling.remote_order import RemoteOrder
 from torchdata_ext._engine.scheduling.worker_log import WorkerLogs
-from torchdata_ext._engine.worker.loop import handler_for
-from torchdata_ext._plan import planner
-from torchdata_ext._plan.parts import CheapHead, HeadProcess
-from torchdata_ext._plan.plan import PooledPlan
+from torchdata_ext._engine.settings import Settings
+from torchdata_ext._graph import planner
+from torchdata_ext._plan.choice import Request
 from torchdata_ext._rng.generators import PrivateRandomState
-from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._rng.policy import SEEDS_ALL
+from torchdata_ext._state.epoch import Epoch
+from torchdata_ext._state.ledger import Ledger, LeftOut
 from torchdata_ext._system import shm
 from torchdata_ext._transport.buffers import BufferPool
 from torchdata_ext._transport.channel import close_all
@@ -63,7 +59,8 @@ class FakeWorker:
     def __init__(self, slot, workers, job):
         self.slot, self.unanswered, self.buffers, self.page = slot, 0, WorkerBuffers(), status.StatusPage()
         self.inbox, self.outbox, self._attached = deque(), deque(), set()
-        self.handler = handler_for(pickle.loads(pickle.dumps(job)), self, m.Setup(slot, workers, self.name))
+        job = pickle.loads(pickle.dumps(job))
+        self.handler = job.handler(self, job.part, m.Setup(slot, workers, self.name))
 
     @property
     def available(self):
@@ -124,30 +121,29 @@ class FakeWorker:
 class Simulation:
     def __init__(self, case, rng):
         self.case, self.rng, self.now = case, rng, 1.0
-        self.plan = plan = planner.make_plan(case.pipe(), planner.Request(case.workers, case.mode))
-        self.jobs = [plan.job] * case.workers + [plan.head] * isinstance(plan.head, HeadProcess)
+        settings = Settings(case.workers, mode=case.mode)
+        self.plan = plan = planner.make_plan(case.pipe(), Request(settings, SEEDS_ALL, case.workers))
+        self.jobs = [plan.worker_job()] * case.workers + list(filter(None, [plan.head_job()]))
         self.workers = [FakeWorker(slot, case.workers, job) for slot, job in enumerate(self.jobs)]
         self.pool = BufferPool(
             lambda: None, lambda number: [worker.forget(number) for worker in self.workers]
         )
-        pooled = isinstance(plan, PooledPlan)
+        pooled = plan.interchangeable
         self.depth = PrefetchDepth(case.depth, case.workers, 1 if pooled else case.workers)
         self.slots, self.output = self.workers[: case.workers], SizeEstimate()
-        self.sizer = TaskSizer(plan.tail, case.workers) if pooled else None
+        self.sizer = plan.measurements(None, settings)
 
     def _scheduler(self, budget, publish):
         lasting = self.plan, self.slots, self.pool, self.depth, self.output
-        context = SchedulerContext(*lasting, lambda topic, text: None, 1, budget, publish)
-        logs = WorkerLogs(self.plan, Record(), Place())
-        feed = logs.head and RemoteFeed(context, logs.head, "")
-        if isinstance(self.plan.head, CheapHead):
-            feed = LocalFeed(boxed_groups(iter(self.plan.head.branch.root), self.case.batch_size, False, ""))
-        if self.sizer is None:
-            return LaneScheduler(context, logs.workers, feed)
-        return BundlingScheduler(context, self.sizer, feed)
+        context = SchedulerContext(*lasting, lambda topic, text: None, 1, budget, publish, lambda: None)
+        logs = WorkerLogs(self.plan, Ledger())
+        self.order = RemoteOrder(context, logs.head) if logs.head else self.plan.local_order()
+        if self.order is not None:
+            self.order.begin(Epoch(0, (1,), (2,)), Ledger())
+        return self.plan.scheduler(context, self.order, logs.workers, self.sizer)
 
     def _source(self, worker):
-        return self.scheduler if worker.slot < self.case.workers else self.scheduler.head_feed
+        return self.scheduler if worker.slot < self.case.workers else self.order
 
     def _enlist(self, worker):
         if (replay := self._source(worker).join(worker)) is not None:

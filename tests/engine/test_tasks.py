@@ -15,8 +15,7 @@ from support import DieOnce, Log, assert_same, draws, indices, numbers, same, wa
 
 import torchdata_ext
 from torchdata_ext import WorkerError
-from torchdata_ext._engine.scheduling import task_sizer
-from torchdata_ext._engine.worker import pooled_handler
+from torchdata_ext._plan.pool import pooled_handler, task_sizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*It is replaced")
 

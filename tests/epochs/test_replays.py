@@ -17,7 +17,7 @@ from torch.utils import data
 
 from epochs.test_resume import stored
 from torchdata_ext import DataLoader, WorkerError, from_dataset
-from torchdata_ext._plan.digest import digest
+from torchdata_ext._objects.digest import digest
 
 FRONTS = ["DataLoader", "no workers", "head", "head, no workers", "replicas", "in the caller"]
 

@@ -14,7 +14,7 @@ from torch.utils import data
 
 from loaders.test_dataloader import Samples, Stream, seeded
 from torchdata_ext import DataLoader
-from torchdata_ext._epochs import torch_samplers
+from torchdata_ext._loader import torch_samplers
 
 MODES = pytest.mark.parametrize("mode", ["auto", "torch"])
 WORKERS = pytest.mark.parametrize("workers", [0, 2])

@@ -20,10 +20,10 @@ from torchdata_ext import (
     from_dataset,
     install,
 )
-from torchdata_ext._engine.stats import EpochCounters, Usage
 from torchdata_ext._integrations.loader_traits import LoaderTraits
-from torchdata_ext._stages.failures import SampleFailure
-from torchdata_ext._stages.meter import Reading
+from torchdata_ext._report.stats import Counters, Usage
+from torchdata_ext._samples.meter import Reading
+from torchdata_ext._state.failures import SampleFailure
 from torchdata_ext._system import resources
 from torchdata_ext.monitor._diagnosis import diagnose
 
@@ -135,7 +135,7 @@ def test_more_workers_than_shards_come_with_more_shards(make_loader, front):
 def advice_for(waited_s=6.0, **traits):
     """The advice after an epoch of 9 s, for all of which its one worker was blocked."""
     used = Usage(Reading({}, (), {}, (0, 0)), busy_s=9.0)
-    counters = EpochCounters(0, 1, batches=9, wait_seconds=waited_s, last_batch_seconds=9.0, parts={0: used})
+    counters = Counters(0, 1, batches=9, wait_seconds=waited_s, last_batch_seconds=9.0, parts={0: used})
     return diagnose([counters], LoaderTraits(mode="replicas", **traits))[0].change
 
 
@@ -355,7 +355,7 @@ def test_a_first_batch_that_is_as_slow_as_the_others_is_no_slow_start():
         used = Usage(Reading({}, (), {}, (0, 0)), busy_s=2.4)
         first = {"first_wait_seconds": first_s, "first_batch_seconds": first_s}
         last = {"wait_seconds": first_s + 0.6, "last_batch_seconds": first_s + 0.6}
-        counters = EpochCounters(0, 2, batches=4, parts={0: used}, **first, **last)
+        counters = Counters(0, 2, batches=4, parts={0: used}, **first, **last)
         return {finding.cause for finding in diagnose([counters], LoaderTraits(keeps_workers=False))}
 
     assert causes(0.6) == {"bottleneck"} and causes(1.6) == {"bottleneck", "slow-start"}
@@ -457,11 +457,11 @@ def test_failed_samples_are_named_until_a_whole_epoch_has_none():
     failures = tuple(
         SampleFailure(str(n), "map(decode)", f"OSError: cut\nshort {'x ' * 500}") for n in range(9)
     )
-    failed = EpochCounters(0, complete=True, batches=5, failed_samples=12, failures=failures)
+    failed = Counters(0, complete=True, batches=5, failed_samples=12, failures=failures)
     finding = diagnosed(failed)["failed-samples"]
     assert "12 samples" in finding.evidence and "2 in map(decode) (OSError: cut short" in finding.evidence
     assert "lists the first 9 under failures" in finding.change
     assert len(finding.evidence) < 1000 and "on_error='raise'" in finding.change
-    assert "failed-samples" in diagnosed(failed, EpochCounters(1, batches=2))
-    assert "failed-samples" not in diagnosed(failed, EpochCounters(1, complete=True, batches=5))
-    assert "1 sample raised" in diagnosed(EpochCounters(0, failed_samples=1))["failed-samples"].evidence
+    assert "failed-samples" in diagnosed(failed, Counters(1, batches=2))
+    assert "failed-samples" not in diagnosed(failed, Counters(1, complete=True, batches=5))
+    assert "1 sample raised" in diagnosed(Counters(0, failed_samples=1))["failed-samples"].evidence

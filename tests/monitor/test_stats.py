@@ -14,7 +14,7 @@ import pytest
 from support import MIB, Filled, keep_all, numbers
 
 from torchdata_ext import DataLoader, DataLoader2, MemoryAwareReadingService
-from torchdata_ext._stages.failures import SampleFailure
+from torchdata_ext._state.failures import SampleFailure
 
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 NAME = '=<script>$x$ & "y"</script>\x1b'

@@ -8,7 +8,7 @@ from torch.utils import data
 
 from torchdata_ext import DataLoader, from_dataset
 from torchdata_ext._compat import torch_compat
-from torchdata_ext._stages.tail_runner import TailRunner
+from torchdata_ext._samples.tail_runner import TailRunner
 
 
 class Doubled(data.TensorDataset):

@@ -13,8 +13,8 @@ from streams.sources import Restarting, Rows, loader_of, own_share, plain, resum
 from streams.test_state import Counting, Heavy
 from torchdata_ext import from_dataset
 from torchdata_ext._epochs import ranks
-from torchdata_ext._epochs.epochs import Progress
-from torchdata_ext._plan.parts import Rank
+from torchdata_ext._epochs.epochs import TrainerProgress
+from torchdata_ext._state.epoch import Rank
 
 MODULES_OWN = random.Random(0)
 
@@ -152,7 +152,7 @@ def test_a_replay_does_not_hide_that_a_dataset_has_refused_its_state(monkeypatch
     batches = iter(first)
     for _ in range(20):
         next(batches)
-    state = first._state_at(Progress(unused_batches=1))
+    state = first._state_at(TrainerProgress(unused_batches=1))
     monkeypatch.setattr(Heavy, "load_state_dict", refuse)
     with pytest.raises(KeyError, match="other files"):
         resumed(loader_of(Heavy(600, lambda row: row), workers), state)

@@ -85,7 +85,7 @@ def test_any_graph_resumes_from_its_state_with_the_batches_that_a_replay_gives(
 ):
     rng, workers = random.Random(seed), 2 * (seed % 4 == 0)
     with monkeypatch.context() as patch:  # this run has no cursors
-        patch.setattr("torchdata_ext._plan.cursors.obstacle", lambda root: "it is the oracle")
+        patch.setattr("torchdata_ext._pipes.savable.obstacle", lambda root: "it is the oracle")
         with notices():
             expected = plain(make_loader(some_graph(seed), num_workers=workers))
     steps = rng.randint(min(2, len(expected)), len(expected))

@@ -27,7 +27,7 @@ from streams.sources import (
     stopped,
 )
 from torchdata_ext import from_dataset
-from torchdata_ext._epochs.epochs import Progress
+from torchdata_ext._epochs.epochs import TrainerProgress
 
 
 @pytest.fixture(params=["loader", "service"])
@@ -171,7 +171,7 @@ def test_without_workers_a_state_is_exact_after_a_break_and_a_trainer_can_take_a
     loader = loader_of(Heavy(60, lambda row: row))
     for step, _ in enumerate(loader):
         if step == 9:
-            one_back = loader._state_at(Progress(unused_batches=1))
+            one_back = loader._state_at(TrainerProgress(unused_batches=1))
             break
     log = Log(tmp_path / "log")
     assert rows_of(resumed(loader_of(Heavy(60, log)), loader.state_dict())) == list(range(30, 60))

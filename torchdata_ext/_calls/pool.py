@@ -26,7 +26,7 @@ from typing import Any
 from torchdata_ext._calls.event_loop import LoopLease
 from torchdata_ext._calls.threads import Threads
 
-Job = Callable[[], Coroutine[Any, Any, Any]]
+AsyncJob = Callable[[], Coroutine[Any, Any, Any]]
 
 NAP_S = 0.25  # the longest sleep, since a signal that another thread has caught does not wake the owner
 _EXIT_S = 1.0
@@ -84,15 +84,39 @@ def running_pool() -> CallPool | None:
     return _pool.get()
 
 
-class CallPool:
+class Caller:
+    """How a job calls the user's code. This one does so at once, so that the job never suspends."""
+
+    stopped = False
+    tally: contextlib.AbstractContextManager[object] = (
+        contextlib.nullcontext()
+    )  # around sums that jobs add to
+
+    async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The result of a function that may block."""
+        return function(*arguments)
+
+    async def resolve(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """The result of the user's coroutine. Without a pool nothing awaits it, as under torch."""
+        return coroutine
+
+
+def run_at_once(job: Coroutine[Any, Any, Any]) -> Any:
+    """The result of a job that never suspends."""
+    try:
+        job.send(None)
+    except StopIteration as finished:
+        return finished.value
+
+
+class CallPool(Caller):
     """The threads or tasks of one epoch, in one process."""
 
     def __init__(self, limit: int, on_loop: bool) -> None:
         self.on_loop, self.stopped, self.cpu_s = on_loop, False, 0.0
-        self.tally = threading.Lock()  # for sums that the jobs add to
+        self.tally = threading.Lock()
         self._free_places, self._pid = limit, os.getpid()  # on the loop
-        # On a loop, a job may block one thread while it waits for a call on another.
-        self._threads = Threads(2 * limit if on_loop else limit)
+        self._threads = Threads(limit)
         self._lease: LoopLease | None = LoopLease.take()
         self._loop, self._has_entered = self._lease.loop, False
         self._waiting: deque[Call] = deque()  # for their turn on the loop
@@ -103,7 +127,7 @@ class CallPool:
 
     # ---- the owner's side
 
-    def start(self, jobs: Iterable[Job]) -> deque[Call]:
+    def start(self, jobs: Iterable[AsyncJob]) -> deque[Call]:
         self._check()
         calls = deque(map(Call, jobs))
         if self.on_loop:
@@ -165,7 +189,7 @@ class CallPool:
     # ---- for jobs
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """The result of a function that may block. It runs on a thread."""
+        """It runs on a thread."""
         if not self.on_loop:
             return function(*arguments)
         call, done = Call(functools.partial(function, *arguments)), asyncio.Event()
@@ -174,17 +198,8 @@ class CallPool:
         return call.take()
 
     async def resolve(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        """The result of the user's coroutine. It runs on the loop."""
+        """It runs on the loop."""
         return await coroutine if self.on_loop else self.wait_for(coroutine)
-
-    def block_on(self, job: Coroutine[Any, Any, Any]) -> Any:
-        """Run a part of a job, from a function that the job has given to ``call``."""
-        if self.on_loop:
-            return self.wait_for(job)
-        try:
-            job.send(None)
-        except StopIteration as finished:
-            return finished.value
 
     def wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """As ``resolve``, for a function that runs on a thread."""
@@ -209,7 +224,7 @@ class CallPool:
 
     def _run_on_thread(self, call: Call) -> None:
         started = time.thread_time()
-        self.block_on(self._run(call))
+        run_at_once(self._run(call))
         with self.tally:
             self.cpu_s += time.thread_time() - started
 

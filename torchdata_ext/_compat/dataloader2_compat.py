@@ -13,7 +13,7 @@ torchdata_compat.require_dataloader2("DataLoader2")
 from torchdata.dataloader2 import dataloader2 as _stock  # noqa: E402
 
 
-class Seeding(NamedTuple):
+class LoaderSeed(NamedTuple):
     """A loader's seed and generator, under the names that its checkpoint gives them."""
 
     seed: int | None
@@ -58,21 +58,21 @@ class DataLoader2Base(_stock.DataLoader2):
     def _unused_service_state(self) -> bytes | None:
         return None if self._adapted else self.reading_service_state
 
-    def _seeding(self) -> Seeding:
+    def _seeding(self) -> LoaderSeed:
         seed = None if self._seed is None else int(self._seed)
-        return Seeding(seed, self._reset_seed, torchdata_compat.generator_state(self._seed_generator))
+        return LoaderSeed(seed, self._reset_seed, torchdata_compat.generator_state(self._seed_generator))
 
-    def _set_seeding(self, seeding: Seeding) -> None:
+    def _set_seeding(self, seeding: LoaderSeed) -> None:
         self._seed: int | None = seeding.seed
         self._reset_seed: bool = seeding.seed_is_new
         torchdata_compat.set_generator_state(self._seed_generator, seeding.generator)
 
-    def _read_stock_state(self, state: dict[str, Any]) -> tuple[bytes | None, Seeding]:
+    def _read_stock_state(self, state: dict[str, Any]) -> tuple[bytes | None, LoaderSeed]:
         """The service's state and the seeds in a state of torchdata's own loader."""
         own = None, True, pickle.dumps(self._seed_generator)  # torchdata 0.6.1 saves no seed
         seed, seed_is_new, pickled, *_ = state.get("randomness_state", own)
         generator = torchdata_compat.generator_state(pickle.loads(pickled))
-        return state[_stock.READING_SERVICE_STATE_KEY_NAME], Seeding(seed, seed_is_new, generator)
+        return state[_stock.READING_SERVICE_STATE_KEY_NAME], LoaderSeed(seed, seed_is_new, generator)
 
 
 def is_stock_state(state: object) -> bool:

@@ -7,6 +7,8 @@ import sys
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from torchdata_ext._compat import patches
+
 START_REDUCERS = vars(ForkingPickler)["_extra_reducers"]  # valid only while a process starts
 _UNKNOWN_CODE = 255  # multiprocessing's own, for a fork server's child
 
@@ -23,9 +25,11 @@ def start(process: Any) -> None:
 
 def start_fork_server(modules: list[str]) -> None:
     """Start the server of ``"forkserver"`` unless it runs, with these imported after the program's choice."""
-    chosen = vars(multiprocessing.forkserver)["_forkserver"]._preload_modules
-    multiprocessing.forkserver.set_forkserver_preload(list(dict.fromkeys([*chosen, *modules])))
-    multiprocessing.forkserver.ensure_running()
+    patches.FORK_SERVER_IMPORTS.apply(modules)
+    try:
+        multiprocessing.forkserver.ensure_running()
+    finally:
+        patches.FORK_SERVER_IMPORTS.undo()
 
 
 def collect(process: Any) -> int | None:

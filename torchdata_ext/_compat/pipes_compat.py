@@ -92,6 +92,10 @@ class ErrorsAsResults(Iterator[Any]):
         return getattr(self._results, name)
 
 
+def is_pipe(value: object) -> bool:
+    return IterDataPipe in type(value).__mro__ or MapDataPipe in type(value).__mro__
+
+
 def kind(pipe: object) -> str | None:
     """Which well-known pipe this is. A subclass may behave differently, so it is unknown."""
     cls = type(pipe)
@@ -229,9 +233,3 @@ def is_sample_multiplexer(pipe: object) -> bool:
 def pickle_stays_in_this_call() -> bool:
     """Whether torch or torchdata is pickling a graph only to find its edges or to copy it."""
     return any((module, function) in _GRAPH_PICKLERS for module, function, _ in frames.callers())
-
-
-def register_functional(name: str, cls: type) -> None:
-    """Make ``pipe.name(...)`` build ``cls``. Torch refuses a name twice, as after a reload."""
-    IterDataPipe.functions.pop(name, None)
-    IterDataPipe.register_datapipe_as_function(name, cls)

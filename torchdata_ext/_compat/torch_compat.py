@@ -33,7 +33,7 @@ def is_default_collate(fn: object) -> bool:
     handlers = _collate.default_collate_fn_map
     return (
         fn is _collate.default_collate
-        and handlers.get(torch.Tensor) in (_collate.collate_tensor_fn, _stack_tensors)
+        and handlers.get(torch.Tensor) in (_collate.collate_tensor_fn, stack_tensors)
         and handlers.get(np.ndarray) is _collate.collate_numpy_array_fn
         and not any(issubclass(cls, key) for cls in (OrderedDict, list, tuple) for key in handlers)
     )
@@ -58,7 +58,7 @@ def _needs_copy(array: np.ndarray) -> bool:
     return not array.flags.writeable or any(stride < 0 for stride in array.strides)
 
 
-def _stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
+def stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
     if batch[0].is_nested or batch[0].layout is not torch.strided:
         return _collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
     stacked = torch.stack(batch)
@@ -67,7 +67,7 @@ def _stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
 
 def collate(samples: Any) -> Any:
     """``default_collate``, except that it takes flipped arrays, as shared rows do, and uses no /dev/shm."""
-    handlers = {**_collate.default_collate_fn_map, np.ndarray: _stack_arrays, torch.Tensor: _stack_tensors}
+    handlers = {**_collate.default_collate_fn_map, np.ndarray: _stack_arrays, torch.Tensor: stack_tensors}
     if handlers.get(_SCALARS) is _collate.collate_numpy_scalar_fn:
         handlers[_SCALARS] = _join_scalars
     return _collate.collate(samples, collate_fn_map=handlers)
@@ -75,12 +75,6 @@ def collate(samples: Any) -> Any:
 
 def without_dev_shm(fn: Any) -> Any:
     return collate if is_default_collate(fn) else fn
-
-
-def collate_privately() -> None:
-    """Keep ``default_collate`` from stacking into /dev/shm, as it does wherever a worker's info is set."""
-    if _collate.default_collate_fn_map.get(torch.Tensor) is _collate.collate_tensor_fn:
-        _collate.default_collate_fn_map[torch.Tensor] = _stack_tensors
 
 
 # ---- storages

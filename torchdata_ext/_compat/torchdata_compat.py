@@ -3,81 +3,22 @@
 Importing torchdata takes seconds where Hugging Face's ``datasets`` is installed, so this module does not.
 """
 
-import contextlib
 import copy
 import importlib.util
 import os
-import re
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch.utils.data import IterDataPipe, MapDataPipe
-from torch.utils.data.datapipes import iter as torch_pipes
-from torch.utils.data.datapipes.utils import common as torch_pipe_utils
-
-from torchdata_ext._compat import frames
+from torchdata_ext._compat import frames, patches
 
 SeedGenerator = Any  # torchdata's class, which is not imported here
 SeedGeneratorState = list[list[Any]]
 
 _PHILOX = ("_seed", "_ctr", "_generated_seeds", "_spawn_seed")  # the fields of a SeedGenerator's engines
 
-# The methods that importing torchdata adds to every pipe.
-FUNCTIONAL_FORMS = frozenset(
-    re.findall(
-        r"\w+",
-        """add_index async_map_batches bucketbatch check_hash cycle dataframe decompress drop end_caching
-        enumerate extract flatmap flatten fullsync header in_batch_shuffle in_memory_cache lines_to_paragraphs
-        list_files_by_ais list_files_by_fsspec list_files_by_iopath list_files_by_s3 load_files_by_ais
-        load_files_by_s3 load_from_bz2 load_from_rar load_from_tar load_from_tfrecord load_from_xz
-        load_from_zip load_parquet_as_df map_batches max_token_bucketize memory_cell mux_longest on_disk_cache
-        open_files_by_fsspec open_files_by_iopath parse_csv parse_csv_as_dict parse_json_files pin_memory
-        prefetch random_split read_from_gdrive read_from_http read_from_remote readlines repeat
-        round_robin_demux rows2columnar save_by_fsspec save_by_iopath save_to_disk set_length shard_expand
-        sharding_round_robin_dispatch shuffled_flatmap slice threadpool_map to_iter_datapipe to_map_datapipe
-        unzip webdataset zip_longest zip_with_iter zip_with_map""",
-    )
-)
 
 # ---- importing
-
-
-class _RoutedDecoder(IterDataPipe):
-    """Stands in for the pipe that torch removed and that torchdata still imports."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(
-            f"torch {torch.__version__} has no RoutedDecoder. Decode with .map(your_function) instead."
-        )
-
-
-class _LazyForms(dict[str, Any]):
-    """A pipe class's table of functional forms, which imports torchdata when one of its forms is asked for.
-
-    Torchdata asks too, before it registers a form. So a program's own import of it is also kept quiet.
-    """
-
-    def __contains__(self, name: object) -> bool:
-        if name in FUNCTIONAL_FORMS and not super().__contains__(name):
-            with contextlib.suppress(ImportError):
-                _import("torchdata.datapipes")
-        return super().__contains__(name)
-
-
-def prepare_torch() -> None:
-    """Add to torch what torchdata 0.6.1 to 0.9.0 needs to import on it, and what imports it on demand."""
-    vars(torch_pipes).setdefault("RoutedDecoder", _RoutedDecoder)
-    vars(torch_pipe_utils).setdefault("DILL_AVAILABLE", importlib.util.find_spec("dill") is not None)
-    IterDataPipe.functions = _LazyForms(IterDataPipe.functions)
-    MapDataPipe.functions = _LazyForms(MapDataPipe.functions)
-
-
-def _import(module: str) -> Any:
-    warnings.filterwarnings("ignore", message=r"(?s).*'dataloader2' modules are deprecated")
-    return importlib.import_module(module)
 
 
 def has_dataloader2() -> bool:
@@ -88,7 +29,7 @@ def has_dataloader2() -> bool:
 
 def require_dataloader2(name: str) -> None:
     try:
-        _import("torchdata.dataloader2")
+        patches.import_torchdata("dataloader2")
     except ImportError as error:
         version = getattr(sys.modules.get("torchdata"), "__version__", None)
         found = f"torchdata {version} is installed" if version else "torchdata does not import"

@@ -2,11 +2,13 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
 from torch.utils.data._utils import worker as _worker
+
+from torchdata_ext._compat import patches
 
 _UNSET = object()
 _thread = threading.local()
@@ -39,7 +41,7 @@ class InForce:
     """``with`` this, ``get_worker_info()`` gives ``info`` in this thread. One shard owns it."""
 
     def __init__(self, info: Any, whole_process: bool) -> None:
-        _route_worker_info(_answer)
+        patches.WORKER_INFO.apply(_answer)
         self._info, self._whole_process = info, whole_process
 
     def __enter__(self) -> None:
@@ -53,7 +55,7 @@ class InForce:
 
 def iterate(dataset: Any, info: Any) -> Iterator[Any]:
     """The dataset's items, made with ``info`` in force for it alone."""
-    _route_worker_info(_answer)
+    patches.WORKER_INFO.apply(_answer)
     items, key = None, object()
     streams = _streams  # at exit, this generator may be closed after Python has emptied the module
     streams[key] = info, threading.enumerate()
@@ -79,16 +81,3 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-
-
-def _routed_worker_info(*, answer: Callable[[Any], Any]) -> Any:
-    return answer(globals()["_worker_info"])  # as the body of torch's function, it has torch's globals
-
-
-def _route_worker_info(answer: Callable[[Any], Any]) -> None:
-    """Have ``get_worker_info()`` return ``answer(what it would have returned)``.
-
-    The function is changed in place, since datasets import it by name.
-    """
-    _worker.get_worker_info.__kwdefaults__ = {"answer": answer}
-    _worker.get_worker_info.__code__ = _routed_worker_info.__code__

@@ -1,1 +1,1 @@
-"""Runs a plan. Each subpackage is one place where code runs; the modules here are shared by several."""
+"""Processes, the budget and buffers. It runs any ``PlanInterface``, and cannot import a kind of plan."""

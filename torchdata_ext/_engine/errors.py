@@ -5,43 +5,13 @@ from __future__ import annotations
 import contextlib
 import pickle
 import traceback
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torchdata_ext._compat.pipes_compat import Raised
-from torchdata_ext._engine.ledger import NO_RECEIPT, Receipt
-from torchdata_ext._plan.tail import StageError
-from torchdata_ext._stages.failures import Failures
+from torchdata_ext._samples.stages import StageError
+from torchdata_ext._state.failures import Failures
+from torchdata_ext._state.ledger import NO_RECEIPT, Receipt
 from torchdata_ext._transport import codec
-
-_WAYS_OUT = (
-    "To go on exactly, give it a state_dict() and load_state_dict() that hold all that it keeps, or make it "
-    "depend only on a seed and on the epoch. To go on although items may be lost or repeated, pass "
-    "exact_resume=False."
-)
-_HOOKS_WERE_CALLED = (
-    " The run that saved the state called set_epoch() on your objects without being asked. If it relied on "
-    "that, pass hooks=True."
-)
-
-
-def replay_differs(what: str, from_old_release: bool = False) -> str:
-    return f"{what} gave other items when it was replayed. {_WAYS_OUT}{_HOOKS_WERE_CALLED * from_old_release}"
-
-
-class CannotResume(ValueError):
-    """Going on from a checkpoint would lose or repeat items."""
-
-
-def refuse_inexact(problem: str, exact_resume: bool, warn_once: Callable[[str, str], None]) -> None:
-    """``problem`` names its cause and its ways out."""
-    if exact_resume:
-        raise CannotResume(problem)
-    cause = problem.partition(". ")[0]
-    warn_once(
-        "replay",
-        f"{cause}. Because of exact_resume=False loading goes on, and items may be lost or repeated.",
-    )
 
 
 class WorkerError(RuntimeError):
@@ -141,17 +111,3 @@ def _pickled(value: object) -> bytes | None:
 
 def unsendable(value: object, stage: str, error: Exception, fix: str) -> str:
     return f"The {type(value).__name__} from {stage} cannot be sent to another process ({error}). {fix}"
-
-
-def raised_here(error: BaseException, as_torch: bool = False) -> BaseException:
-    """The user's own exception, with a note of its stage, for code that has run in the calling process."""
-    if not isinstance(error, StageError) or error.__cause__ is None:
-        return error
-    cause = error.__cause__
-    if isinstance(cause, StopIteration) and not as_torch:  # it would end the epoch in silence
-        wrapped = RuntimeError(f"StopIteration was raised {error}")
-        wrapped.__cause__ = cause
-        return wrapped
-    if hasattr(cause, "add_note"):
-        cause.add_note(f"Raised {error}")
-    return cause

@@ -11,7 +11,7 @@
                                         <--  NeedItems          a replica wants dispatched items
     DispatchedItems                     -->
                                         <--  Diverged           a replay differs, so the worker is of no use
-                                        <--  Warn               at any time
+                                        <--  Caution            at any time
     End                                 -->                     tasks before it may go unanswered
                                         <--  Ended
 
@@ -29,10 +29,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torchdata_ext._engine.errors import ExceptionWrapper
-from torchdata_ext._engine.ledger import NO_RECEIPT, Place, Receipt
-from torchdata_ext._engine.stats import Usage
-from torchdata_ext._stages.epoch import Epoch
-from torchdata_ext._stages.failures import Failures
+from torchdata_ext._report.stats import Usage
+from torchdata_ext._state.epoch import Epoch
+from torchdata_ext._state.failures import Failures
+from torchdata_ext._state.ledger import NO_RECEIPT, Place, Receipt
 from torchdata_ext._system.resources import Memory
 from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
 from torchdata_ext._transport.payloads import BufferRange, Payload
@@ -61,7 +61,7 @@ class Forget(NamedTuple):
     buffer: int
 
 
-Start = dict[int, Place]  # where a process begins, by lane
+Places = dict[int, Place]  # where a process begins, by lane
 
 
 class Begin(NamedTuple):
@@ -69,7 +69,7 @@ class Begin(NamedTuple):
 
     serial: int
     epoch: Epoch
-    start: Start
+    start: Places
 
 
 class End(NamedTuple):
@@ -196,7 +196,7 @@ class Skipped(NamedTuple):
     receipt: Receipt
 
 
-class Group(NamedTuple):
+class Entry(NamedTuple):
     """The boxed items of one batch, from a head of any kind."""
 
     items: list[Any]
@@ -205,7 +205,7 @@ class Group(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """In the place of a ``Group``: the batch of this number needs no worker."""
+    """In the place of a ``Entry``: the batch of this number needs no worker."""
 
     takes_turn: bool = True  # the lane whose batch it would be is passed over
 
@@ -223,7 +223,7 @@ class Declined(NamedTuple):
 
 
 PooledResult = Loaded | LoadedSeveral | Finished | Indivisible
-StreamResult = Emitted | EmittedRows | Skipped | Group | Exhausted
+StreamResult = Emitted | EmittedRows | Skipped | Entry | Exhausted
 Result = PooledResult | StreamResult | Declined | ExceptionWrapper
 
 # ---- from a worker
@@ -271,7 +271,7 @@ class NeedItems(NamedTuple):
     """Asks for a replica's next dispatched items."""
 
 
-class Warn(NamedTuple):
+class Caution(NamedTuple):
     """A warning for the caller, who gets one for each topic."""
 
     topic: str

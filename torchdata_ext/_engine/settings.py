@@ -8,15 +8,12 @@ from typing import Any
 
 import torch
 
-from torchdata_ext._plan.parts import Policy
-from torchdata_ext._rng.seeding import Seeding
+from torchdata_ext._rng.policy import OF_GRAPHS, OF_LOADERS, SEEDS_ALL, Policy
 from torchdata_ext._system import resources
 from torchdata_ext._system.sizes import parse_size
 
 MODES = [None, "auto", "pooled", "replicas", "torch"]
 _START_METHODS = [None, *multiprocessing.get_all_start_methods()]
-_SEEDING_OF_LOADERS = {None: Seeding.TORCH, "torch": Seeding.TORCH}
-_SEEDING_OF_GRAPHS = {None: Seeding.GLOBALS, "torch": Seeding.STOCK}
 _MOST_SHARDS = 65_536
 _MOST_AUTO_WORKERS = 32  # unless there are more CPUs
 _AUTO_BUDGET_SHARE = 0.25
@@ -170,27 +167,22 @@ class Settings:
             self.mode, self.mode_because = mode, f"The state that was loaded selects mode={mode!r}."
 
     @property
+    def is_declared(self) -> bool:
+        """Whether the user has said that a sample depends only on its index and its random draws."""
+        return self.mode in ("auto", "pooled")
+
+    @property
     def passed_mode(self) -> str | None:
         return None if self.mode_because else self.mode
 
     def policy(self, for_graphs: bool) -> Policy:
         """``for_graphs`` is for the service, which replaces torchdata's own and not torch's DataLoader."""
-        by_mode = _SEEDING_OF_GRAPHS if for_graphs else _SEEDING_OF_LOADERS
-        return Policy(
-            by_mode.get(self.mode, Seeding.ALL), self.mode != "torch", self.hooks, self.exact_resume
-        )
+        of_mode = (OF_GRAPHS if for_graphs else OF_LOADERS).get(self.mode, SEEDS_ALL)
+        return of_mode._replace(hooks=self.hooks, exact_resume=self.exact_resume)
 
     @property
     def keeps_workers(self) -> bool:
         return bool(self.num_workers) and self.between_epochs != "restart"
-
-    def for_plans(self, for_graphs: bool) -> dict[str, Any]:
-        """The arguments that a planner's ``Request`` takes."""
-        names = "mode", "mode_because", "on_error", "max_errors", "num_shards", "auto_workers", "concurrency"
-        return {name: getattr(self, name) for name in names} | {
-            "budget_bytes": self.budget_bytes(free_memory()),
-            "policy": self.policy(for_graphs),
-        }
 
     def fixed_prefetch(self, workers: int | None = None) -> int | None:
         """``workers`` is the present count, where that changes."""

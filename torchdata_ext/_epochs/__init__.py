@@ -1,1 +1,1 @@
-"""Which epoch comes next, for each front: its seeds, its share among the ranks, and its checkpoints."""
+"""What the epochs of every front share: their numbers, their ranks, and saving and loading them."""

@@ -5,22 +5,27 @@
 
 from __future__ import annotations
 
+import abc
+import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from torchdata_ext._compat import datasets_compat
 from torchdata_ext._engine.consumer.engine import Engine
-from torchdata_ext._engine.deferred_warnings import DeferredWarnings
-from torchdata_ext._engine.errors import refuse_inexact
-from torchdata_ext._engine.ledger import Ledger, Record
-from torchdata_ext._engine.scheduling.feeds import SamplerFeed
-from torchdata_ext._engine.stats import EpochCounters
-from torchdata_ext._epochs import checkpoint, places, ranks
-from torchdata_ext._epochs.checkpoint import Checkpoint, Position, State
-from torchdata_ext._plan import user_streams
-from torchdata_ext._plan.parts import HeadProcess, Policy, Rank
-from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._engine.settings import Settings
+from torchdata_ext._epochs import rank_states, ranks
+from torchdata_ext._epochs.passes import Pass
+from torchdata_ext._pipes import user_streams
+from torchdata_ext._plan.plan import Plan
+from torchdata_ext._report.deferred_warnings import DeferredWarnings
+from torchdata_ext._report.stats import Counters
+from torchdata_ext._rng.policy import Policy
+from torchdata_ext._state import checkpoint, places
+from torchdata_ext._state.checkpoint import Checkpoint, Fields, Position
+from torchdata_ext._state.cursor import Warn, refuse_inexact
+from torchdata_ext._state.epoch import Epoch, Rank
+from torchdata_ext._state.ledger import Delivered, Ledger
 
 _P = TypeVar("_P", bound=Position)
 _C = TypeVar("_C", bound=Checkpoint)
@@ -35,7 +40,7 @@ _MAY_REPEAT = (
 )
 
 
-class Progress(NamedTuple):
+class TrainerProgress(NamedTuple):
     """What a trainer that saves a checkpoint knows, and the loader does not."""
 
     epoch_is_over: bool = False
@@ -44,7 +49,7 @@ class Progress(NamedTuple):
 
 
 @dataclasses.dataclass
-class EpochCount:
+class Numbering:
     """The numbers of a loader's latest epoch. ``Epochs`` owns it, and a checkpoint stores its fields."""
 
     epoch: int = -1
@@ -56,7 +61,7 @@ class EpochCount:
         """Seed the latest epoch as a new loader would seed a first epoch of this number."""
         self.seeded_at, self.peeks_when_seeded = self.epoch - number, self.peeks
 
-    def following(self) -> EpochCount:
+    def following(self) -> Numbering:
         return dataclasses.replace(self, epoch=self.epoch + 1)
 
     @property
@@ -76,94 +81,41 @@ class EpochCount:
         return Epoch(number, tuple(shared), tuple(local), stream_number=self.for_streams)
 
 
-class Pass(Iterator[Any], Generic[_P]):
-    """One epoch under way, which counts the batches that it hands over. The loader's iterator owns it."""
-
-    is_replayed = True  # a resumed run makes the earlier batches again, and checks them against a digest
-    has_lost_workers = False  # an error has ended those that would have stayed
-
-    def __init__(self, engine: Engine, position: _P, ledger: Ledger | None = None) -> None:
-        self.engine, self.position, self.ended = engine, position, False
-        self.ledger = ledger or Ledger()
-        self.batches: Iterator[Any] = iter(())
-
-    def begin(self, epoch: Epoch, sampler: SamplerFeed | None = None) -> None:
-        self.start = self.engine.begin(epoch, self.ledger, sampler)
-        self.batches = self.engine.batches()
-
-    @property
-    def only_peeked(self) -> bool:
-        return not self.ended and self.position.batches <= 1
-
-    def __next__(self) -> Any:
-        """The next batch, or a ``FailedBatch`` in its place."""
-        if self.ended:
-            raise StopIteration
-        try:
-            batch = next(self.batches)
-        except StopIteration:
-            self.ended = True
-            raise
-        self.ledger.used = self.position.batches = self.position.batches + 1
-        return batch
-
-    def saved_position(self, unused_batches: int) -> _P:
-        batches = max(0, self.position.batches - (unused_batches if self.engine.plan.in_order else 0))
-        if not unused_batches:
-            self.engine.take_states()
-        return self._position_at(batches, self.ledger.after(batches))
-
-    def _position_at(self, batches: int, record: Record | None) -> _P:
-        """Without a record, a resumed run replays the epoch unchecked."""
-        plan, known = self.engine.plan, record or Record()
-        shards = plan.shards if record and plan.num_shards and not record.lacks_places else None
-        failures = [known.failures.total, known.failures.first] if known.failures.total else None
-        own: State = {
-            "digest": known.digest if self.is_replayed else None,
-            "left_out": known.left_out,
-            "failures": failures,
-            "overlapped": plan.stream_concurrency is not None,
-        }
-        if plan.replica is not None:  # a stream's snapshot has its later draws, or a replay makes them
-            known = known._replace(draws=self.ledger.start.draws)
-        return dataclasses.replace(self.position, batches=batches, **own, **places.stored(known, shards))
-
-
-class Epochs(Generic[_P, _C]):
+class Epochs(abc.ABC, Generic[_P, _C]):
     """One loader's succession of epochs. A ``DataLoader`` or a reading service owns it."""
 
     def __init__(self) -> None:
-        self.history: list[EpochCounters] = []
+        self.history: list[Counters] = []
         self.pending: _C | None = None  # a checkpoint that the next epoch starts from
         self.inherited_mode: str | None = None  # from a checkpoint, for the rest of the run
         self._current: Pass[_P] | None = None  # the latest epoch
-        self._count, self._deferred = EpochCount(), DeferredWarnings()
+        self._count, self._deferred = Numbering(), DeferredWarnings()
 
     def _count_epoch(self) -> None:
         """Number the epoch that starts now."""
         if self.pending is not None:
-            self._count = EpochCount(self.pending.epoch, **(self.pending.count or {}))
+            self._count = Numbering(self.pending.epoch, **(self.pending.count or {}))
             return
         self._count.peeks += self._current is not None and self._current.only_peeked
         self._count.epoch += 1
 
-    def _keeps_objects(self, engine: Engine) -> bool:
+    def _keeps_objects(self, engine: Engine[Plan]) -> bool:
         """Whether the next epoch has the same copies of the user's objects, as this one leaves them."""
         return engine.settings.keeps_workers or not engine.plan.workers
 
-    def _carried(self) -> Record:
+    def _carried(self) -> Delivered:
         last = self._current
         if last is None or not self._keeps_objects(last.engine):
-            return Record()
+            return Delivered()
         plan = last.engine.plan
-        stream = plan.replica or (plan.head_branch if isinstance(plan.head, HeadProcess) else None)
+        stream = plan.stream
         shards = () if stream is None else plan.shards if plan.replica else [0]
         may_go_on = stream is not None and user_streams.summary(stream.root).may_go_on
         ahead = 0 if last.has_lost_workers else plan.loads_on_by or min(1, plan.workers)
         return last.ledger.carried(shards, may_go_on, ahead, one_stream=plan.replica is None)
 
     @staticmethod
-    def _keep_stream_epochs(position: _P, engine: Engine) -> None:
+    def _keep_stream_epochs(position: _P, engine: Engine[Plan]) -> None:
         """Restore them before the workers begin. One that has given no batch has no state to go by."""
         streams = [
             stream for one in engine.plan.branches for stream in user_streams.of_hugging_face(one.root)
@@ -172,7 +124,7 @@ class Epochs(Generic[_P, _C]):
             datasets_compat.go_to_epoch(stream, epoch)
         position.stream_epochs = [stream.epoch for stream in streams] or None
 
-    def _ledger_for(self, position: _P, engine: Engine) -> Ledger:
+    def _ledger_for(self, position: _P, engine: Engine[Plan]) -> Ledger:
         """For the epoch that starts now. Workers that have stayed tell it themselves where they stand."""
         saved, plan = self.pending, engine.plan
         if saved is None:
@@ -180,13 +132,13 @@ class Epochs(Generic[_P, _C]):
             takes_over = (
                 last is not None and last.has_lost_workers and last.engine.settings == engine.settings
             )
-            return Ledger(self._carried() if takes_over or not plan.workers else Record())
+            return Ledger(self._carried() if takes_over or not plan.workers else Delivered())
         if saved.position is None:
             start = self._carried_by(saved, engine)
         elif saved.position.batches and saved.position.overlapped != bool(plan.stream_concurrency):
             raise ValueError(_OTHER_OVERLAP.format("with" if saved.position.overlapped else "without"))
         else:
-            start = places.record_at(position)
+            start = places.at_position(position)
         has_other_workers = max(1, saved.workers) != max(1, plan.workers)
         by_worker = plan.head is None and plan.num_shards is None
         if has_other_workers and (start.datasets or (start.places and by_worker)):
@@ -206,23 +158,20 @@ class Epochs(Generic[_P, _C]):
     @staticmethod
     def _has_same_draws(saved: _C, workers: int, policy: Policy) -> bool:
         """Whether the saved run's workers, with their generators, have their counterparts in this one."""
-        return (saved.workers, saved.seeding) == (workers, policy.seeding.value)
+        return (saved.workers, saved.seeding) == (workers, policy.seeding)
 
-    def _carried_by(self, saved: _C, engine: Engine) -> Record:
-        start, plan, rank = (
-            places.record_of(**saved.carried) if saved.carried else Record(),
-            engine.plan,
-            ranks.current() or Rank(),
-        )
+    def _carried_by(self, saved: _C, engine: Engine[Plan]) -> Delivered:
+        start = places.from_stored(**saved.carried) if saved.carried else Delivered()
+        plan, rank = engine.plan, ranks.current() or Rank()
         is_dealt = (
             plan.num_shards and plan.rank.total == rank.total and set(plan.shards) <= start.places.keys()
         )
         if saved.rank == list(rank) or is_dealt or not (start.places or start.datasets):
             return start
         self._drop_states(start, "another rank. Load each rank's own state, or their list", engine)
-        return Record(draws=start.draws)
+        return Delivered(draws=start.draws)
 
-    def _drop_states(self, start: Record, origin: str, engine: Engine) -> None:
+    def _drop_states(self, start: Delivered, origin: str, engine: Engine[Plan]) -> None:
         if any(at.before for at in start.places.values()):
             refuse_inexact(
                 _MAY_REPEAT.format(f"is from {origin}"),
@@ -232,36 +181,78 @@ class Epochs(Generic[_P, _C]):
         else:
             self._deferred.warn(_NOT_CARRIED.format(origin))
 
-    def _unfinished(self, progress: Progress) -> Pass[_P] | None:
+    def _unfinished(self, progress: TrainerProgress) -> Pass[_P] | None:
         current = self._current
         return None if current is None or current.ended or progress.epoch_is_over else current
 
-    def _save(self, progress: Progress, policy: Policy, make: Callable[..., _C]) -> State:
+    def _save(self, progress: TrainerProgress, policy: Policy, make: Callable[..., _C]) -> Fields:
         """The place after the last batch that was used. ``make`` adds this front's own fields to it."""
         if self.pending is not None:
             return dataclasses.asdict(self.pending)
         current, count = self._unfinished(progress), dataclasses.asdict(self._count)
         epoch = count.pop("epoch") + (current is None)
-        position = current and current.saved_position(progress.unused_batches)
+        position = current and current.save(progress.unused_batches)
+        carried: Fields = {}
         if current is None and self._current is not None:
             self._current.engine.take_states()
-        retake = self._current and self._current.ledger.retake
-        carried = {} if current else places.stored(retake(self._carried()) if retake else self._carried())
+            carried = places.stored(self._current.ledger.retake(self._carried()))
         common = {
-            "seeding": policy.seeding.value,
+            "seeding": policy.seeding,
             "rank": list(ranks.current() or Rank()),
             "carried": carried if any(carried.values()) else None,
         }
         return dataclasses.asdict(make(epoch=epoch, count=count, position=position, **common))
 
-    @staticmethod
-    def _require_same_shards(saved: _C, num_shards: int | None) -> None:
-        if saved.shards != num_shards:
-            problem = checkpoint.other_value("num_shards", saved.shards, num_shards)
-            raise ValueError(f"{problem} Resume with the saved value, or start without the loader's state.")
+    # ---- loading a checkpoint
 
-    def _load(self, saved: _C, conflict: str | None) -> None:
-        """Have the next epoch start from ``saved``. ``conflict`` says why its batches would be others."""
+    def _load(self, every: Sequence[_C], signature: list[str], settings: Settings) -> _C:
+        """Have the next epoch start from one checkpoint, or from those of all ranks. Return what it takes."""
+        for saved in every:
+            saved.require_made_of(signature)
+            checkpoint.require_shards(saved, settings.num_shards)
+            checkpoint.require_mode(saved, settings.passed_mode)
+        saved = rank_states.one_of(every)
+        if saved.position and saved.shards and self._knows_share(settings):
+            self._for_this_rank(cast(_P, saved.position), settings, lambda *_: None)  # so that it raises now
+        saved, conflict = self._adapted(saved, settings)
         if conflict and saved.position:
             raise ValueError(f"{conflict} Resume with the saved value.")
         self.pending, self.inherited_mode = saved, saved.mode
+        return saved
+
+    def _resumed_position(self, settings: Settings) -> _P | None:
+        """That of the epoch which starts now, if the checkpoint is from its middle."""
+        if self.pending is None or self.pending.position is None:
+            return None
+        return self._for_this_rank(cast(_P, self.pending.position), settings, self._deferred.warn_once)
+
+    def _for_this_rank(self, saved: _P, settings: Settings, warn: Warn) -> _P:
+        rank, shards = self._share(settings)
+        if saved.ranks != rank.total and shards is None:
+            saved = self._with_other_world_size(
+                saved, checkpoint.other_value("world size", saved.ranks, rank.total)
+            )
+        own = copy.deepcopy(rank_states.for_rank(saved, rank, shards, settings.exact_resume, warn))
+        if saved.rank != rank.number:
+            self._forget_other_rank(own, saved.rank, settings, warn)
+        return own
+
+    # ---- what a front defines
+
+    @abc.abstractmethod
+    def _share(self, settings: Settings) -> tuple[Rank, range | None]:
+        """This process's rank, and the shards that it is dealt, if any are."""
+
+    def _knows_share(self, settings: Settings) -> bool:
+        """False while a process group that will decide it has yet to come up."""
+        return ranks.current() is not None or not settings.distributed
+
+    @abc.abstractmethod
+    def _adapted(self, saved: _C, settings: Settings) -> tuple[_C, str | None]:
+        """The checkpoint as this loader takes it, and why its batches would be others, if they would."""
+
+    def _with_other_world_size(self, saved: _P, problem: str) -> _P:
+        raise ValueError(f"{problem} Resume with the saved one, or from the end of an epoch.")
+
+    def _forget_other_rank(self, position: _P, rank: int, settings: Settings, warn: Warn) -> None:
+        """Drop the front's own fields that hold only for the rank which has saved them."""

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchdata_ext._engine.stats import EpochCounters
-from torchdata_ext._plan.parts import Rank
+from torchdata_ext._report.stats import Counters
+from torchdata_ext._state.epoch import Rank
 
 _FAILED, _ENDED, _HAS_BATCH = range(3)
 _LEAST_COUNTED = 16  # dropped batches that are loaded only to count them; a tenth of the epoch if more
@@ -36,13 +36,6 @@ def require_group() -> None:
         )
 
 
-def require_same_place(places: Sequence[Sequence[int]]) -> None:
-    """Each rank's starts with its epoch, and ends with its batch."""
-    if any(other != places[0] for other in places):
-        where = "; ".join(f"rank {r}: epoch {p[0]}, batch {p[-1]}" for r, p in enumerate(places))
-        raise RuntimeError(f"The ranks stand at different places ({where}). Load one state on all of them.")
-
-
 class Ranks:
     """A gloo group that a loader's epochs own, apart from the accelerator and the model's collectives."""
 
@@ -56,11 +49,27 @@ class Ranks:
     def gather(self, value: object) -> list[Any]:
         """Every rank's plain data."""
         text = json.dumps(value).encode()
-        own = torch.tensor(list(text.ljust(-self.least(-len(text)))), dtype=torch.uint8, device="cpu")
+        longest = -self.least(-len(text))  # a collective: the parts of the next one must be equally long
+        own = torch.tensor(list(text.ljust(longest)), dtype=torch.uint8, device="cpu")
         self._parts = [own, *(torch.empty_like(own) for _ in range(dist.get_world_size()))]
         with _explained():
             dist.all_gather(self._parts[1:], own, group=self._group)
         return [json.loads(bytes(part.tolist())) for part in self._parts[1:]]
+
+    def agree(
+        self, seeds: Any, place: Sequence[int], length: int | None = None
+    ) -> tuple[Any, list[int | None]]:
+        """Return the first rank's seeds for an epoch, and each rank's number of batches where it is known.
+
+        ``place`` starts with the epoch and ends with the batch, and must be the same on all.
+        """
+        every_seeds, places, lengths = zip(*self.gather((seeds, place, length)), strict=True)
+        if any(other != places[0] for other in places):
+            where = "; ".join(f"rank {r}: epoch {p[0]}, batch {p[-1]}" for r, p in enumerate(places))
+            raise RuntimeError(
+                f"The ranks stand at different places ({where}). Load one state on all of them."
+            )
+        return every_seeds[0], list(lengths)
 
     def least(self, value: int) -> int:
         if self._group is None:  # to torch that means the default group, which the model uses
@@ -89,7 +98,7 @@ def _explained() -> Iterator[None]:
 class CountedSteps(Iterator[Any]):
     """One epoch's batches, which stop at a step that all ranks know beforehand."""
 
-    def __init__(self, batches: Iterator[Any], own: int, steps: int, counters: EpochCounters) -> None:
+    def __init__(self, batches: Iterator[Any], own: int, steps: int, counters: Counters) -> None:
         self._batches, self._own, self._left, self._counters = batches, own, steps, counters
         self._extra = own - steps
 
@@ -113,7 +122,7 @@ class CountedSteps(Iterator[Any]):
 class PolledSteps(Iterator[Any]):
     """One epoch's batches, for which all ranks are asked at each step whether they have one."""
 
-    def __init__(self, batches: Iterator[Any], ranks: Ranks, counters: EpochCounters, warns: bool) -> None:
+    def __init__(self, batches: Iterator[Any], ranks: Ranks, counters: Counters, warns: bool) -> None:
         self._batches, self._ranks, self._counters = batches, ranks, counters
         self._ended, self._warns = False, warns
 

@@ -4,15 +4,14 @@ Once Accelerate is imported, using one of our loaders wraps its classes. For oth
 """
 
 import abc
-import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchdata_ext._compat import accelerate_compat, patches
-from torchdata_ext._epochs.checkpoint import State
-from torchdata_ext._epochs.epochs import Progress
-from torchdata_ext._epochs.loader_epochs import LoaderEpochs
+from torchdata_ext._epochs.epochs import TrainerProgress
+from torchdata_ext._loader.loader_epochs import LoaderEpochs
+from torchdata_ext._state.checkpoint import Fields
 
 _USED = "_torchdata_ext_used"  # on a prepared loader: the batches of this epoch that the caller has got
 
@@ -28,23 +27,19 @@ class Preparable:
     def _our_epochs(self) -> LoaderEpochs: ...
 
     @abc.abstractmethod
-    def _state_at(self, progress: Progress) -> State: ...
+    def _state_at(self, progress: TrainerProgress) -> Fields: ...
 
 
 def keep_our_loaders() -> None:
     if (module := accelerate_compat.loaded_module()) is not None:
-        _wrap_classes(module)
-
-
-@functools.cache
-def _wrap_classes(module: Any) -> None:
-    adapter = getattr(module, accelerate_compat.ADAPTER)
-    patches.wrap(adapter, "__init__", _init)
-    patches.wrap(adapter, "state_dict", _if_ours(_state_dict))
-    # It would take the state at every step. Ours can say afterwards where it was.
-    patches.wrap(adapter, "_update_state_dict", _if_ours(lambda *_: None))
-    for name in accelerate_compat.ITERATING:
-        patches.wrap(getattr(module, name), "__iter__", _if_ours(_iter))
+        patches.ACCELERATE_LOADERS.apply(
+            module,
+            init=_init,
+            state_dict=_if_ours(_state_dict),
+            # It would take the state at every step. Ours can say afterwards where it was.
+            update_state_dict=_if_ours(lambda *_: None),
+            iterate=_if_ours(_iter),
+        )
 
 
 def _if_ours(method: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -67,7 +62,7 @@ def _init(
         original(adapter, dataset, False, **arguments)
     loader = source._with_our_options(dataset, **arguments)
     if source._our_epochs().pending is not None and not skips:
-        loader.load_state_dict(source._state_at(Progress()))
+        loader.load_state_dict(source._state_at(TrainerProgress()))
     return accelerate_compat.set_inner(adapter, loader, use_stateful_dataloader)
 
 
@@ -84,10 +79,10 @@ def _iter(original: Any, adapter: Any, loader: Preparable) -> Iterator[Any]:
     vars(adapter).pop(_USED, None)
 
 
-def _state_dict(original: Any, adapter: Any, loader: Preparable) -> State:
+def _state_dict(original: Any, adapter: Any, loader: Preparable) -> Fields:
     if _USED not in vars(adapter):
         return loader._state_at(
-            Progress(epoch_is_over=True, trainer_epoch=getattr(adapter, "iteration", None))
+            TrainerProgress(epoch_is_over=True, trainer_epoch=getattr(adapter, "iteration", None))
         )
     (used, epoch), is_over = vars(adapter)[_USED], adapter.end_of_dataloader
-    return loader._state_at(Progress(is_over, loader._our_epochs().taken - used, epoch + is_over))
+    return loader._state_at(TrainerProgress(is_over, loader._our_epochs().taken - used, epoch + is_over))

@@ -5,21 +5,21 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from torchdata_ext._compat import lightning_compat
-from torchdata_ext._epochs.checkpoint import State
-from torchdata_ext._epochs.epochs import Progress
+from torchdata_ext._epochs.epochs import TrainerProgress
+from torchdata_ext._state.checkpoint import Fields
 
 
-class _Resumable(Protocol):
+class _Loader(Protocol):
     """Either of this package's loaders."""
 
     def __iter__(self) -> Iterator[Any]: ...
 
-    def state_dict(self) -> State: ...
+    def state_dict(self) -> Fields: ...
 
-    def load_state_dict(self, state_dict: State) -> None: ...
+    def load_state_dict(self, state_dict: Fields) -> None: ...
 
 
-def progress() -> Progress:
+def progress() -> TrainerProgress:
     """What Lightning knows, if it is saving a checkpoint.
 
     It counts batches instead of asking for one more, so the loader does not see an epoch end; and when it
@@ -27,17 +27,17 @@ def progress() -> Progress:
     batch ahead.
     """
     loop = lightning_compat.calling_loop("on_save_checkpoint")
-    return Progress() if loop is None else Progress(loop.is_last_batch, loop.prefetched)
+    return TrainerProgress() if loop is None else TrainerProgress(loop.is_last_batch, loop.prefetched)
 
 
 class Resumption:
     """Puts a loader where a resumed fit expects it. The loader owns it, and calls it in ``__iter__``."""
 
     def __init__(self) -> None:
-        self._start: tuple[int, State] | None = None  # the trainer's step, and the loader's state there
+        self._start: tuple[int, Fields] | None = None  # the trainer's step, and the loader's state there
         self._busy = False
 
-    def before_epoch(self, loader: _Resumable) -> None:
+    def before_epoch(self, loader: _Loader) -> None:
         loop = lightning_compat.calling_loop("setup_data", "advance")
         if self._busy or loop is None or not any(other is loader for other in loop.loaders):
             return
@@ -54,7 +54,7 @@ class Resumption:
             self._start = loop.step, loader.state_dict()
 
 
-def _load_withheld(loop: lightning_compat.FitLoop, loader: _Resumable) -> None:
+def _load_withheld(loop: lightning_compat.FitLoop, loader: _Loader) -> None:
     """Lightning saves the loaders' states at the end of an epoch, but hands them back only in mid-epoch."""
     stateful = [one for one in loop.loaders if hasattr(one, "state_dict") and hasattr(one, "load_state_dict")]
     if len(loop.states_to_load) == len(stateful) and not loop.reloads_loaders:

@@ -12,16 +12,16 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from torchdata_ext._engine.settings import AutoWorkers, Settings
-from torchdata_ext._engine.stats import EpochCounters, Stats
 from torchdata_ext._epochs import ranks
-from torchdata_ext._epochs.graph_epochs import GraphEpochs
-from torchdata_ext._epochs.loader_epochs import LoaderEpochs
+from torchdata_ext._graph.graph_epochs import GraphEpochs
 from torchdata_ext._integrations import loader_traits, origin
 from torchdata_ext._integrations.loader_traits import LoaderTraits
 from torchdata_ext._integrations.origin import Origin
 from torchdata_ext._integrations.totals import Totals
-from torchdata_ext._plan import torch_loader
-from torchdata_ext._plan.object_scan import NotUserData
+from torchdata_ext._loader import torch_loader
+from torchdata_ext._loader.loader_epochs import LoaderEpochs
+from torchdata_ext._objects.object_scan import NotUserData
+from torchdata_ext._report.stats import Counters, Stats
 
 _ATTRIBUTE = "_torchdata_ext"
 _KEPT = 1000  # epochs of a loader, and loaders that are gone. A program may start one of either at each step
@@ -60,14 +60,14 @@ class LoaderRecord:
     origin: Origin
     description: str
     owner: Callable[[], LoaderEpochs | GraphEpochs | None]  # weakly
-    history: list[EpochCounters]
+    history: list[Counters]
     first: int  # the epochs before this one ran before the log began
     totals: Totals = dataclasses.field(default_factory=lambda: Totals(loaders=1))  # of forgotten epochs
     traits: LoaderTraits = dataclasses.field(default_factory=LoaderTraits)
     left_to_torch: str | None = None  # the reason
 
     @property
-    def epochs(self) -> list[EpochCounters]:
+    def epochs(self) -> list[Counters]:
         return self.history[self.first :]
 
     def add_to(self, totals: Totals) -> None:
@@ -137,7 +137,7 @@ def note_loader(
             record.traits = loader_traits.of_loader(loader, settings, is_ours)
 
 
-def forget_old_epochs(history: list[EpochCounters]) -> None:
+def forget_old_epochs(history: list[Counters]) -> None:
     """For torch's loaders, whose history only the logs read."""
     if len(history) >= 2 * _KEPT:
         for record in filter(None, (log.records.get(id(history)) for log in open_logs)):

@@ -7,10 +7,9 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._epochs import ranks
-from torchdata_ext._epochs.loader_settings import seeds_as_torch
-from torchdata_ext._plan import graph, torch_loader
-from torchdata_ext._plan.concurrent import runs
-from torchdata_ext._plan.parts import CheapHead
+from torchdata_ext._loader import torch_loader
+from torchdata_ext._loader.loader_settings import seeds_as_torch
+from torchdata_ext._pipes import graph, runs
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._state.snapshots import has_state
 
@@ -95,5 +94,5 @@ def _overlappable(plan: Plan) -> tuple[str, ...]:
 
 def _cacheable(plan: Plan) -> frozenset[str]:
     """After any other head, or after another map, a map may get new items in each epoch."""
-    stages = plan.tail.item_stages if plan.tail and isinstance(plan.head, CheapHead) else []
+    stages = plan.tail.item_stages if plan.tail and plan.head and plan.head.is_cheap else []
     return frozenset([stage.name for stage in stages if stage.name.startswith("map(")][:1])

@@ -5,31 +5,28 @@ and which loaders run on an iterator of torch's all the same.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from torchdata_ext._compat import patches, torch_compat
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._epochs import loader_settings
-from torchdata_ext._epochs.loader_epochs import LoaderEpochs
-from torchdata_ext._epochs.loader_iterator import LoaderIterator
 from torchdata_ext._integrations import loader_log
 from torchdata_ext._integrations.loader_log import Attachment, LoaderLog, open_logs
-from torchdata_ext._plan import torch_loader
+from torchdata_ext._loader import loader_settings, torch_loader
+from torchdata_ext._loader.loader_epochs import LoaderEpochs
+from torchdata_ext._loader.loader_iterator import LoaderIterator
 
 _TORCHS_PREFETCH_FACTOR = 2  # what its constructor puts in place of None
 
-_undo: list[Callable[[], None]] = []
-
 
 def add(log: LoaderLog) -> None:
-    if not open_logs:
-        _undo.append(patches.wrap(DataLoader, "__init__", _init))
-        _undo.append(patches.wrap(DataLoader, "_get_iterator", _get_iterator))
-        _undo.append(patches.wrap(torch_compat.BASE_ITERATOR, "__init__", _torchs_iterator_starts))
-        _undo.append(patches.wrap(torch_compat.BASE_ITERATOR, "_reset", _torchs_iterator_goes_on))
+    patches.TORCH_LOADER.apply(
+        init=_init,
+        get_iterator=_get_iterator,
+        iterator_init=_torchs_iterator_starts,
+        iterator_reset=_torchs_iterator_goes_on,
+    )
     open_logs.append(log)
 
 
@@ -37,8 +34,8 @@ def remove(log: LoaderLog) -> None:
     if log in open_logs:
         open_logs.remove(log)
         log.close()
-    while _undo and not open_logs:
-        _undo.pop()()
+    if not open_logs:
+        patches.TORCH_LOADER.undo()
 
 
 def _init(original: Any, loader: DataLoader, /, *args: Any, **kwargs: Any) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
-from torchdata_ext._engine.stats import EpochCounters
+from torchdata_ext._report.stats import Counters
 
 
 @dataclasses.dataclass
@@ -18,7 +18,7 @@ class Totals:
     peak_memory: int | None = None  # None without workers
     first_peak_memory: int | None = None  # of the first epoch that was more than a peek
 
-    def add_epochs(self, epochs: Iterable[EpochCounters]) -> None:
+    def add_epochs(self, epochs: Iterable[Counters]) -> None:
         for one in epochs:
             if one.batches:
                 peak = one.freeze().peak_memory + one.used().copied if one.workers else None

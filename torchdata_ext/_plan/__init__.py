@@ -1,1 +1,1 @@
-"""Turns a graph or a DataLoader's arguments into a plan. A plan is data, and making one starts nothing."""
+"""The two kinds of plan, lanes and a pool, and what they share. The engine knows neither."""

@@ -24,12 +24,22 @@ def _rng_state() -> Any:
     return generators.get_state(source) if isinstance(source, np.random.Generator) else source
 
 
-def marks() -> tuple[object, ...]:
-    return *generators.SavedStates().marks(), _rng_state()
+class DrawWatch:
+    """Tells which generators have drawn since it was made. All that asks this question does so here."""
 
+    def __init__(self, owned: Sequence[AnyGenerator] = ()) -> None:
+        self._owned = owned
+        self._before = self._marks()
 
-def moved_since(before: tuple[object, ...]) -> list[int]:
-    return [number for number, now in enumerate(marks()) if now != before[number]]
+    def _marks(self) -> list[object]:
+        owned = (generators.plain(generators.get_state(generator)) for generator in self._owned)
+        return [*generators.SavedStates().marks(), _rng_state(), *owned]
+
+    def moved(self) -> list[int]:
+        return [number for number, now in enumerate(self._marks()) if now != self._before[number]]
+
+    def moved_globals(self) -> list[int]:
+        return [number for number in self.moved() if number < _RNG]
 
 
 def states(numbers: Iterable[int], owned: Sequence[AnyGenerator] = ()) -> States:

@@ -231,12 +231,6 @@ class SavedStates:
         return (*self._globals[0], self._globals[1].numpy().tobytes()) if self._globals else ()
 
 
-def all_marks(owned: Sequence[AnyGenerator]) -> list[object]:
-    """A value that changes with every draw from the global generators, ``rng()`` or ``owned``."""
-    made = [_running[0]] if isinstance(_running[0], np.random.Generator) else []
-    return [*SavedStates().marks(), *(plain(get_state(generator)) for generator in (*owned, *made))]
-
-
 class PrivateRandomState:
     """Random numbers for its owner's code alone: ``with`` swaps them in, and afterwards back out."""
 

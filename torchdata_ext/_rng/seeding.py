@@ -1,7 +1,5 @@
 """How one seed is turned into many. ``generators`` puts them to use."""
 
-import enum
-
 import numpy as np
 import torch
 
@@ -11,19 +9,6 @@ _ROUNDS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uin
 
 # Streams that one epoch's seed is split into.
 SAMPLES, BATCHES, SHARED, LOCAL, PIPES = range(5)
-
-
-class Seeding(enum.Enum):
-    """Who seeds what. Checkpoints store the value."""
-
-    TORCH = "torch"  # each worker once, as torch's DataLoader does
-    STOCK = "stock"  # each worker in each epoch, as torchdata's own service does
-    GLOBALS = "globals"  # the global generators, for each sample or for each epoch of a stream
-    ALL = "all"  # those that the user's code owns too
-
-    @property
-    def is_ours(self) -> bool:
-        return self in (Seeding.GLOBALS, Seeding.ALL)
 
 
 def mix(seed: int, value: int) -> int:

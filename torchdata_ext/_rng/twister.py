@@ -22,24 +22,24 @@ _ONE, _HALF = np.uint64(1), np.uint64(32)
 _FACTORS = np.pad(np.frombuffer(np.random.RandomState(0).bytes(8 * _WORDS), "<u8") | _ONE, 1)
 
 
-class Snapshot(NamedTuple):
+class TwisterStates(NamedTuple):
     """Both generators' states, for ``restore`` in this process. Equal states give equal fields."""
 
     python: Any
     numpy: Any
 
 
-def snapshot() -> Snapshot:
+def snapshot() -> TwisterStates:
     """Copy the states as bytes where their layout is known, which is many times quicker than asking."""
     python = PYTHON.getstate() if PYTHON_STATE is None else (bytes(PYTHON_STATE), PYTHON.gauss_next)
     bits = random_compat.bit_generator(NUMPY)
     memory = random_compat.numpy_state(bits)
     if memory is None or HAS_GAUSS is None or HAS_GAUSS[0]:  # a spare normal lies outside those bytes
-        return Snapshot(python, pickle.dumps(np.random.get_state(legacy=False)))
-    return Snapshot(python, (bits, bytes(memory)))
+        return TwisterStates(python, pickle.dumps(np.random.get_state(legacy=False)))
+    return TwisterStates(python, (bits, bytes(memory)))
 
 
-def restore(saved: Snapshot) -> None:
+def restore(saved: TwisterStates) -> None:
     if PYTHON_STATE is None:
         PYTHON.setstate(saved.python)
     else:

@@ -1,1 +1,1 @@
-"""The state protocol: takes the state of the user's objects, and brings them back to it."""
+"""Where an epoch stands, and how a new run or worker gets there: snapshots, cursors and checkpoints."""

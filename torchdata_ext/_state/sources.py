@@ -23,7 +23,7 @@ _ENDED = "ended"  # in the place of a saved state
 _WATCHED = 16  # items, which tell the draws of a pass's start from those of each item
 
 
-class Cursor(NamedTuple):
+class SavableItems(NamedTuple):
     """A pass's items, and a function that says where it stands between two of them, in built-in types."""
 
     items: Iterator[Any]
@@ -74,6 +74,11 @@ DOUBTFUL = "a source draws for each item, which hides whether it also draws its 
 LOSES_BUFFER = "a state leaves out a shuffle buffer"
 
 
+def _result_of(function: Callable[[], Any]) -> Iterator[Any]:
+    """An iterator that calls the function once. Unlike a generator, it lets a StopIteration through."""
+    return itertools.starmap(function, [()])
+
+
 class Source:
     """An iterable that stands for ``owner`` in one pass, which begins at a saved place if there is one."""
 
@@ -86,16 +91,16 @@ class Source:
         self._drawn_later: set[int] = set()
         self._hubs = datasets_compat.streams_in(owner)
         self._is_loaded = self._is_spent = False
-        self._began_with: tuple[tuple[object, ...], draws.States] | None = None  # marks and states
+        self._began_with: tuple[draws.DrawWatch | None, draws.States] | None = None
         if keeper.opens_at_once and saved is None and self._number not in keeper.spent:
             self._began_with = self._draws_now()
             self.open()
 
-    def _draws_now(self) -> tuple[tuple[object, ...], draws.States]:
-        return (draws.marks(), draws.states(draws.COMMON)) if self._watches_draws else ((), {})
+    def _draws_now(self) -> tuple[draws.DrawWatch | None, draws.States]:
+        return (draws.DrawWatch(), draws.states(draws.COMMON)) if self._watches_draws else (None, {})
 
-    def cursor(self) -> Cursor:
-        return Cursor(iter(self), self.save)
+    def savable_items(self) -> SavableItems:
+        return SavableItems(iter(self), self.save)
 
     def __iter__(self) -> Iterator[Any]:
         # Not a generator, which an item's exception would end although the owner's iterator can go on.
@@ -105,9 +110,9 @@ class Source:
         if self._ended:
             return
         try:
-            yield map(Source._first, [self])
+            yield _result_of(self._first)
             while self._at_start and self._count < _WATCHED and not self._ended:
-                yield map(Source._watched, [self])
+                yield _result_of(self._watched)
             if not self._ended and self._items is not None:
                 yield map(next, itertools.repeat(self._items))
         finally:
@@ -152,7 +157,7 @@ class Source:
     def _first(self) -> Any:
         if self._saved is not None:
             return self._first_after(*self._saved[2:])
-        before, at_start = self._began_with or self._draws_now()
+        watch, at_start = self._began_with or self._draws_now()
         try:
             own = filter(generators.is_own, getattr(self._owner, "__dict__", {}).values())
             untouched = generators.SavedStates(list(own)) if self._number in self._keeper.spent else None
@@ -166,7 +171,7 @@ class Source:
                 self._ended, self._items = False, iter(self._owner)
             return self._next()
         finally:
-            moved = draws.moved_since(before) if before else []
+            moved = watch.moved() if watch else []
             self._at_start = {number: at_start[number] for number in moved}
 
     def _first_after(self, at_start: draws.States, drawn_later: Sequence[int], count: int) -> Any:
@@ -182,11 +187,11 @@ class Source:
             draws.restore(now)
 
     def _watched(self) -> Any:
-        before = draws.marks()
+        watch = draws.DrawWatch()
         try:
             return self._next()
         finally:
-            self._drawn_later.update(draws.moved_since(before))
+            self._drawn_later.update(watch.moved())
 
     def _is_doubtful(self, generator: int) -> bool:
         return generator in self._drawn_later or self._count < 2

@@ -5,22 +5,21 @@ import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torchdata_ext._plan.graph import Pipe
-from torchdata_ext._plan.object_scan import NotUserData
-from torchdata_ext._plan.resumable import open_source
+from torchdata_ext._objects.object_scan import NotUserData
+from torchdata_ext._pipes.graph import Pipe
+from torchdata_ext._pipes.resumable import open_source
 from torchdata_ext._rng import draws
-from torchdata_ext._rng.generators import state_digest
-from torchdata_ext._stages import failures
+from torchdata_ext._state import failures
 from torchdata_ext._state.snapshots import NotYet, Pacer, Unsavable
-from torchdata_ext._state.sources import Cursor, Keeper
+from torchdata_ext._state.sources import Keeper, SavableItems
 
 
-class Entry(NamedTuple):
+class Prefetched(NamedTuple):
     """One place in the queue of a ``bounded_prefetch``."""
 
     item: Any
     state: bytes | Unsavable | None  # of the source, just after this item
-    failures: failures.Held
+    failures: failures.HeldFailures
     is_item: bool = True  # the last entry has none
 
     @property
@@ -42,38 +41,35 @@ class Ahead(NotUserData):
         self.may_read_ahead: bool = saved[3] if saved and saved[2:] else True
         self._state: bytes | Unsavable | None = None
         self._finished = dict(keeper.finished)
-        self._source: Cursor | None = None
+        self._source: SavableItems | None = None
         self._has_begun = False
         self.in_lockstep = True  # the thread works only while the consumer waits, so the source can be asked
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[Prefetched]:
         try:
             yield from self._entries()
         finally:
             self._source = None  # so that it is closed by the thread that has opened it
 
-    def _entries(self) -> Iterator[Entry]:
+    def _entries(self) -> Iterator[Prefetched]:
         self._has_begun = True
         held, pacer = failures.hold_in_this_thread(), Pacer(cheap_is_free=False)
         draws.restore(self._draws if self.may_read_ahead else {}, self._keeper.generators)
-        before = list(map(state_digest, self._keeper.generators))
+        watch = draws.DrawWatch(self._keeper.generators)
         self._source = source = open_source(self._pipe, self._saved, self._own_keeper)
         for _ in itertools.islice(source.items, self._since):
             held.clear()
         can_save = is_first = True
         for item in source.items:
             if is_first:
-                self._note_draws(before)
+                self._drawn.update(number for number in watch.moved() if number not in draws.COMMON)
             state = self._paced(pacer) if can_save and (is_first or not self.in_lockstep) else None
             can_save, is_first = can_save and type(state) is not Unsavable, False
-            yield Entry(item, state, failures.taken(held))
+            yield Prefetched(item, state, failures.taken(held))
             del item
-        yield Entry(None, self._paced(Pacer()) if can_save else None, failures.taken(held), is_item=False)
-
-    def _note_draws(self, before: list[Any]) -> None:
-        for number, (generator, old) in enumerate(zip(self._keeper.generators, before, strict=True)):
-            if state_digest(generator) != old:
-                self._drawn.add(len(draws.COMMON) + number)
+        yield Prefetched(
+            None, self._paced(Pacer()) if can_save else None, failures.taken(held), is_item=False
+        )
 
     def _generator_states(self) -> draws.States:
         return draws.states((), self._keeper.generators)
@@ -90,7 +86,7 @@ class Ahead(NotUserData):
         except Unsavable as error:
             return Unsavable(str(error))
 
-    def arrive(self, entry: Entry) -> bool:
+    def arrive(self, entry: Prefetched) -> bool:
         """Count an entry that the consumer has taken, and say whether it has an item."""
         self._since = 0 if entry.state is not None else self._since + entry.is_item
         self._state = entry.state or self._state

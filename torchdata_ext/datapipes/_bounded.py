@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 from torch.utils.data import IterDataPipe, get_worker_info
 
-from torchdata_ext._plan.pipes import SameLength
-from torchdata_ext._plan.resumable import Resumable
+from torchdata_ext._pipes.pipes import SameLength
+from torchdata_ext._pipes.resumable import Resumable
 from torchdata_ext._system.sizes import format_size, parse_size
 
 
@@ -36,7 +36,6 @@ class Bounded(Resumable, SameLength):
         return 0 if holder is None else holder.held
 
     def _share(self, copies: int | None) -> None:
-        """A loader gives the number of workers that each run a copy of this pipe."""
         self._copies = copies
 
     def _limit(self) -> int:

@@ -28,7 +28,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext._plan.object_scan import NotUserData
+from torchdata_ext._objects.object_scan import NotUserData
 from torchdata_ext._system import segments, shm
 from torchdata_ext._transport.codec import Packed
 from torchdata_ext.datapipes._cache_key import DIGEST_BYTES

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torchdata_ext._calls.pool import CallPool, running_pool
-from torchdata_ext._plan import graph
-from torchdata_ext._plan.object_scan import NotUserData, UserObjectScan
-from torchdata_ext._rng import generators, seeding
+from torchdata_ext._objects.object_scan import NotUserData, UserObjectScan
+from torchdata_ext._pipes import graph
+from torchdata_ext._rng import draws, generators, seeding
 from torchdata_ext._system import read_ahead
 
 
@@ -57,9 +57,9 @@ class Isolation(NotUserData):
             self._seed(seeding.mix(seed, self._salt), owned)
             if not background or self._draws_in_threads:
                 return fn(item)
-            before = generators.all_marks(owned)
+            watch = draws.DrawWatch(owned)
             result = fn(item)
-            self._draws_in_threads = generators.all_marks(owned) != before
+            self._draws_in_threads = bool(watch.moved())
             return result
         finally:
             saved.restore()

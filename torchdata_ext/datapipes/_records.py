@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from torchdata_ext._compat import pipes_compat
-from torchdata_ext._plan.object_scan import NotUserData
+from torchdata_ext._objects.object_scan import NotUserData
 from torchdata_ext._system import segments, shm
 from torchdata_ext._transport import codec
 

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torchdata_ext._compat import pipes_compat
-from torchdata_ext._plan import graph
-from torchdata_ext._plan.object_scan import NotUserData, UserObjectScan
-from torchdata_ext._plan.pipes import Junction
-from torchdata_ext._plan.resumable import open_source
-from torchdata_ext._rng import generators
-from torchdata_ext._state.sources import Cursor, Keeper
+from torchdata_ext._objects.object_scan import NotUserData, UserObjectScan
+from torchdata_ext._pipes import graph
+from torchdata_ext._pipes.pipes import Junction
+from torchdata_ext._pipes.resumable import open_source
+from torchdata_ext._rng import draws
+from torchdata_ext._state.sources import Keeper, SavableItems
 from torchdata_ext._system import read_ahead
 from torchdata_ext._transport.measure import size_of
 from torchdata_ext.datapipes._ahead import Ahead
@@ -43,7 +42,6 @@ class BoundedPrefetch(Bounded):
     _swapped: tuple[Any, ...] = ()
 
     def _takes_turns_with(self, shared: list[Any]) -> None:
-        """Called with the generators whose states are swapped between the shards of this process."""
         self._swapped = tuple(shared)
 
     def reset(self) -> None:
@@ -52,23 +50,23 @@ class BoundedPrefetch(Bounded):
             if not reader.running:  # a thread that still runs is kept, so that the next iteration joins it
                 self._holder = None
 
-    def _open(self, saved: Any, keeper: Keeper) -> Cursor:
+    def _open(self, saved: Any, keeper: Keeper) -> SavableItems:
         # Start no thread if the source reads the service's channels, which read ahead anyway, or is one
         # branch of a fork(). Only one thread may use either.
         upstream = graph.pipes(self.source)
         if graph.shares_a_source(self.source) or any(isinstance(pipe, Junction) for pipe in upstream):
             return open_source(self.source, saved, keeper)
         ahead = Ahead(self.source, saved, keeper)
-        return Cursor(self._read(ahead), ahead.save)
+        return SavableItems(self._read(ahead), ahead.save)
 
     def _read(self, ahead: Ahead) -> Iterator[Any]:
         watched = self._watched_generators()
-        before = None if watched is None else generators.all_marks(watched)
+        watch = None if watched is None else draws.DrawWatch(watched)
         self._holder = reader = _Reader(ahead, lambda entry: size_of(entry.item) + entry.nbytes + _SLOT_BYTES)
         wait_s = None
         try:
             entry = reader.take()
-            ahead.may_read_ahead &= watched is None or generators.all_marks(watched) == before
+            ahead.may_read_ahead &= watch is None or not watch.moved()
             if ahead.may_read_ahead:
                 ahead.in_lockstep = False
                 reader.allow(self._limit())
@@ -97,6 +95,3 @@ class BoundedPrefetch(Bounded):
         theirs = {id(value) for pipe in seeded for value in vars(pipe).values()}
         found = UserObjectScan([self.source]).generators
         return [generator for generator in found if id(generator) not in theirs]
-
-
-pipes_compat.register_functional("bounded_prefetch", BoundedPrefetch)

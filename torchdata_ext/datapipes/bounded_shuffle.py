@@ -11,12 +11,11 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from torchdata_ext._compat import pipes_compat
-from torchdata_ext._plan.object_scan import NotUserData
-from torchdata_ext._plan.resumable import open_source
+from torchdata_ext._objects.object_scan import NotUserData
+from torchdata_ext._pipes.resumable import open_source
 from torchdata_ext._rng import generators, seeding
 from torchdata_ext._state.snapshots import Unsavable, freeze
-from torchdata_ext._state.sources import Cursor, Keeper
+from torchdata_ext._state.sources import Keeper, SavableItems
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport.measure import size_of
 from torchdata_ext.datapipes._bounded import Bounded
@@ -24,7 +23,7 @@ from torchdata_ext.datapipes._bounded import Bounded
 _SLOT_BYTES = 16
 
 
-class _Buffer(NotUserData):
+class _ShuffleBuffer(NotUserData):
     """The items that one iteration of a ``BoundedShuffle`` holds, with their sizes."""
 
     def __init__(self, seed: int) -> None:
@@ -73,7 +72,7 @@ class BoundedShuffle(Bounded):
     """
 
     _name = "bounded_shuffle"
-    _cheap = True
+    _is_cheap = True
 
     def __init__(self, source: IterDataPipe, max_bytes: float | str) -> None:
         super().__init__(source, max_bytes)
@@ -95,12 +94,12 @@ class BoundedShuffle(Bounded):
         if buffer is not None:
             buffer.drop()
 
-    def _open(self, saved: Any, keeper: Keeper) -> Cursor:
+    def _open(self, saved: Any, keeper: Keeper) -> SavableItems:
         if not self._enabled:
             return open_source(self.source, saved, keeper)
         inner, frozen = saved or (None, None)
         seed, self._seed = seeding.for_pass(self._seed)
-        self._holder = buffer = _Buffer(seed)
+        self._holder = buffer = _ShuffleBuffer(seed)
         if frozen is not None:
             buffer.thaw(frozen)
         source = open_source(self.source, inner, keeper)
@@ -109,9 +108,9 @@ class BoundedShuffle(Bounded):
             keeper.check_size(buffer.held, self._name)
             return source.save(), buffer.frozen()
 
-        return Cursor(self._until_reset(source.items, buffer), save)
+        return SavableItems(self._until_reset(source.items, buffer), save)
 
-    def _until_reset(self, items: Iterator[Any], buffer: _Buffer) -> Iterator[Any]:
+    def _until_reset(self, items: Iterator[Any], buffer: _ShuffleBuffer) -> Iterator[Any]:
         try:
             for item in self._shuffled(items, buffer, self._limit()):
                 yield item
@@ -121,7 +120,7 @@ class BoundedShuffle(Bounded):
         finally:
             buffer.drop()
 
-    def _shuffled(self, items: Iterator[Any], buffer: _Buffer, limit: int) -> Iterator[Any]:
+    def _shuffled(self, items: Iterator[Any], buffer: _ShuffleBuffer, limit: int) -> Iterator[Any]:
         while buffer.held > limit:  # it was saved while it made room
             yield buffer.draw()
         for item in items:
@@ -147,6 +146,3 @@ class BoundedShuffle(Bounded):
                 f"max_bytes is {format_size(limit)}. Raise max_bytes, or shuffle before loading.",
                 stacklevel=1,
             )
-
-
-pipes_compat.register_functional("bounded_shuffle", BoundedShuffle)

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import IterDataPipe
 
-from torchdata_ext._compat import pipes_compat
-from torchdata_ext._plan import graph
-from torchdata_ext._plan.pipes import PerItem
-from torchdata_ext._plan.resumable import Resumable
+from torchdata_ext._pipes import graph
+from torchdata_ext._pipes.pipes import PerItem
+from torchdata_ext._pipes.resumable import Resumable
 from torchdata_ext._system.sizes import format_size, parse_size
 from torchdata_ext._transport import codec
 from torchdata_ext.datapipes import _cache_key
@@ -46,8 +45,6 @@ class CachedMap(Resumable, PerItem):
         max_bytes: The size of the cache: a number, ``"2GiB"`` or ``"25%"``. Only what is filled takes memory.
         key: ``key(item)`` identifies an item's result. By default the item itself does.
     """
-
-    _open = PerItem._open
 
     def __init__(
         self,
@@ -128,6 +125,3 @@ class _Cached:
             ) from error
         self.store.put(digest, packed)
         return copy
-
-
-pipes_compat.register_functional("cached_map", CachedMap)

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, IterDataPipe
 
-from torchdata_ext._plan.datasets import Streamed, loads_many
-from torchdata_ext._plan.indices import Indices, Permutation
-from torchdata_ext._plan.pipes import Lookup
-from torchdata_ext._plan.resumable import Resumable
-from torchdata_ext._stages.lookups import Indexed
+from torchdata_ext._pipes.datasets import Streamed, loads_many
+from torchdata_ext._pipes.indices import Indices, Permutation
+from torchdata_ext._pipes.lookups import Indexed
+from torchdata_ext._pipes.pipes import Lookup
+from torchdata_ext._pipes.resumable import Resumable
 
 _CONTROLS = ("set_shuffle", "set_seed", "apply_sharding")
 
@@ -43,7 +43,6 @@ class DatasetPipe(Resumable, Lookup):
     """The pipe that ``from_dataset`` makes of a map-style dataset; it shuffles and shards the indices."""
 
     dataset: Indexed
-    _open = Lookup._open
 
     def __getattr__(self, name: str) -> Any:
         """Forward ``set_shuffle``, ``set_seed`` and ``apply_sharding`` to the pipe of indices.

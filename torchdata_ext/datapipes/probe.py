@@ -7,9 +7,8 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from torchdata_ext._compat import pipes_compat
-from torchdata_ext._plan.pipes import PerItem
-from torchdata_ext._stages.meter import Count, ProbeStats
+from torchdata_ext._pipes.pipes import PerItem
+from torchdata_ext._samples.meter import Count, ProbeStats
 
 
 class Probe(PerItem):
@@ -19,7 +18,9 @@ class Probe(PerItem):
     For a graph that is iterated directly, call ``stats()`` on this pipe.
     """
 
-    _cheap = _passes_on = _makes_no_samples = True
+    _is_cheap = _passes_on = True
+    _makes_samples = False
+    _count: Count
 
     def __init__(self, source: IterDataPipe, name: str) -> None:
         if not isinstance(name, str) or not name:
@@ -44,6 +45,3 @@ class Probe(PerItem):
 
     def _describe(self) -> str:
         return f"probe({self._count.name!r})"
-
-
-pipes_compat.register_functional("probe", Probe)

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, TypeVar, overload
 
+from torchdata_ext._pipes.traits import PipeTraits
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport.codec import View
 from torchdata_ext.datapipes import _records
@@ -15,7 +16,7 @@ _T_co = TypeVar("_T_co", covariant=True)
 _OWN_ATTRIBUTES = ("_records", "_names", "_indices")
 
 
-class SharedList(Sequence[_T_co], View):
+class SharedList(Sequence[_T_co], View, PipeTraits):
     """A read-only sequence of picklable records, of which one copy serves every worker.
 
     Reading a plain list changes reference counts, so each forked worker ends up with a copy of it. Here a
@@ -26,7 +27,7 @@ class SharedList(Sequence[_T_co], View):
         iterable: The records. They are read once, one at a time, so a generator never has them all in memory.
     """
 
-    _cheap = True
+    _is_cheap = True
 
     def __init__(self, iterable: Iterable[_T_co] = ()) -> None:
         self._records: _records.Records

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from torchdata_ext._engine.stats import EpochCounters
 from torchdata_ext._integrations.loader_traits import LoaderTraits
+from torchdata_ext._report.stats import Counters
 from torchdata_ext.monitor._causes import failures, memory, slowdowns, stalls, starts, storage
 from torchdata_ext.monitor._causes.figures import EpochFigures
 from torchdata_ext.monitor._findings import Diagnosis, Finding
@@ -11,7 +11,7 @@ from torchdata_ext.monitor._findings import Diagnosis, Finding
 __all__ = ["Diagnosis", "Finding", "diagnose"]  # stored pickles look for both classes here
 
 
-def diagnose(history: Sequence[EpochCounters], traits: LoaderTraits, loaders: int | None = None) -> Diagnosis:
+def diagnose(history: Sequence[Counters], traits: LoaderTraits, loaders: int | None = None) -> Diagnosis:
     """``loaders`` is given for a report: how many loaders of one line have made this history."""
     epochs = [
         EpochFigures(counters, traits.workers_read_streams)

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from torchdata_ext._engine.notebook import printable
+from torchdata_ext._report.notebook import printable
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext.monitor._records import Mark, Snapshot, column_sum, footprint
 

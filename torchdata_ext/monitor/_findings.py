@@ -3,7 +3,7 @@
 import dataclasses
 import textwrap
 
-from torchdata_ext._engine import notebook
+from torchdata_ext._report import notebook
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from torchdata_ext._engine.notebook import printable
+from torchdata_ext._report.notebook import printable
 from torchdata_ext.monitor._history import History
 from torchdata_ext.monitor._records import PROCESS_SIZES, TREE_SIZES
 

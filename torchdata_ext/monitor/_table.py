@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from torchdata_ext._engine import notebook
+from torchdata_ext._report import notebook
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext.monitor._records import PROCESS_SIZES, ProcessMemory, Snapshot, column_sum
 

@@ -2,40 +2,34 @@
 
 import dataclasses
 import itertools
-import math
 import os
 import sys
 import textwrap
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torchdata_ext._calls.event_loop import LoopLease
 from torchdata_ext._compat.torch_compat import Accelerator
-from torchdata_ext._engine.consumer.concurrent_inline import ConcurrentInlineRunner
 from torchdata_ext._engine.consumer.guess import Guess
-from torchdata_ext._engine.consumer.inline import InlineRunner
 from torchdata_ext._engine.consumer.parallel import ParallelRunner
 from torchdata_ext._engine.consumer.runner import NOT_STARTED, STOPPED, Runner
 from torchdata_ext._engine.consumer.uploader import Uploader
 from torchdata_ext._engine.coordinator.resizer import memory_room
-from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
 from torchdata_ext._engine.coordinator.thread import Experience
-from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import CannotPool, FailedBatch
-from torchdata_ext._engine.ledger import Ledger, LeftOut
+from torchdata_ext._engine.order import QueuedOrder
+from torchdata_ext._engine.plan_interface import EpochStart, Part, PlanInterface
 from torchdata_ext._engine.processes.handle import WorkerHandle
-from torchdata_ext._engine.scheduling.feeds import SamplerFeed
-from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
 from torchdata_ext._engine.scheduling.worker_count import ShardWorkerCount, WorkerCount
 from torchdata_ext._engine.settings import Settings, free_memory
-from torchdata_ext._engine.stats import EpochCounters, Stats
-from torchdata_ext._plan.object_scan import NotUserData, UserObjectScan
-from torchdata_ext._plan.parts import Branch
-from torchdata_ext._plan.plan import Plan, PooledPlan
-from torchdata_ext._plan.set_epoch_updates import Sender
-from torchdata_ext._rng.seeding import Seeding
-from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._objects.object_scan import NotUserData, UserObjectScan
+from torchdata_ext._objects.set_epoch_updates import UpdateSender
+from torchdata_ext._report.deferred_warnings import DeferredWarnings
+from torchdata_ext._report.stats import Counters, Stats
+from torchdata_ext._state.cursor import OnReplay
+from torchdata_ext._state.epoch import Epoch
+from torchdata_ext._state.ledger import Ledger, LeftOut
 from torchdata_ext._system import resources
 from torchdata_ext._system.sizes import format_size
 
@@ -43,27 +37,32 @@ _BRIEF_EPOCH_S = 2.0
 _NOT_PINNED = "pin_memory=True, but no accelerator was found, so nothing is pinned."
 
 
-class Engine(NotUserData):
+_Plan = TypeVar("_Plan", bound=PlanInterface)
+
+
+class Engine(NotUserData, Generic[_Plan]):
     """Runs one plan for its owner, a ``LoaderIterator`` or ``GraphEpochs``, from the first epoch on."""
 
     def __init__(
         self,
-        plan: Plan,
+        plan: _Plan,
         settings: Settings,
         deferred: DeferredWarnings,
-        history: list[EpochCounters],
-        caller: Branch | None = None,
-        without_pooling: Callable[[], Plan | None] = lambda: None,
+        history: list[Counters],
+        caller: Part | None = None,
+        without_pooling: Callable[[], _Plan | None] = lambda: None,
     ) -> None:
         """``caller`` runs after the plan. ``without_pooling`` gives a plan to fall back on, if any."""
         self._deferred, self._history = deferred, history
         self._caller, self._without_pooling = caller, without_pooling
         self.current: EpochStart | None = None  # the latest epoch
-        self.sizer: TaskSizer | None = None  # the latest workers', which the next ones start from
+        self._measurements: Any = None  # the latest workers', which the next ones start from
         self.choice: WorkerCount | None = None  # likewise, under ``num_workers="auto"``
         self.is_last_stage = True  # no pipe of the caller's works on its batches, so it may move them
         self.uploads = False  # its batches are on the device already
-        self.sender: Sender | None = None  # if workers or copies outlast what the caller does to its objects
+        self.sender: UpdateSender | None = (
+            None  # if workers or copies outlast what the caller does to its objects
+        )
         self._runner: Runner | None = None
         self._guess: Guess | None = None
         self._guessed_after: EpochStart | None = None
@@ -72,13 +71,17 @@ class Engine(NotUserData):
         self.plan = plan
         self.configure(plan, settings)
 
-    def configure(self, plan: Plan, settings: Settings) -> None:
+    def configure(self, plan: _Plan, settings: Settings) -> None:
         """Take another plan or other settings."""
         if plan is not self.plan:
             self._close_runner()
         self.plan, self.settings = plan, settings
         self._is_watching = False
         self._hold_loop()
+
+    def learn_from(self, earlier: "Engine[Any]") -> None:
+        """Start from what the workers of the same loader's last engine have shown."""
+        self._measurements, self.choice = earlier._measurements, earlier.choice
 
     def _hold_loop(self) -> None:
         """A loader's next engine is made before its last is dropped, so all its epochs share one loop."""
@@ -109,7 +112,13 @@ class Engine(NotUserData):
         self._interrupted = False
         self.end()
 
-    def begin(self, epoch: Epoch, ledger: Ledger, sampler: SamplerFeed | None = None) -> EpochStart:
+    def begin(
+        self,
+        epoch: Epoch,
+        ledger: Ledger,
+        sampler: QueuedOrder | None = None,
+        on_replay: OnReplay = lambda _: None,
+    ) -> EpochStart:
         """Start an epoch, without the batches that ``ledger`` says were delivered by an earlier run."""
         self.finish_last()
         guess, self._guess = self._guess, None
@@ -118,7 +127,7 @@ class Engine(NotUserData):
             start = guess.start._replace(ledger=ledger)
             start.counters.started, start.counters.prefetched = time.perf_counter(), True
         else:
-            start = EpochStart(epoch, EpochCounters(epoch.number, self.plan.workers), ledger, sampler)
+            start = EpochStart(epoch, Counters(epoch.number, self.plan.workers), ledger, sampler, on_replay)
         self._history.append(start.counters)
         self.current = start
         try:
@@ -143,7 +152,7 @@ class Engine(NotUserData):
         self._guessed_after = current
         return True
 
-    def begin_early(self, epoch: Epoch, sampler: SamplerFeed | None = None) -> None:
+    def begin_early(self, epoch: Epoch, sampler: QueuedOrder | None = None) -> None:
         """Start what is probably the next epoch. The caller is taken to leave its objects alone."""
         assert self.current is not None and self._runner is not None
         updates = tuple(update._replace(is_new=False) for update in self.current.epoch.updates)
@@ -161,7 +170,7 @@ class Engine(NotUserData):
     def _start(self, start: EpochStart) -> None:
         if self._runner is None:
             self.watch_objects()
-            for warning in (*self.plan.warnings, *self._idle_workers()):
+            for warning in self.plan.warnings:
                 self._deferred.warn_once(warning, warning)
             uploader = Uploader.to(self.settings.device) if self.plan.workers and self.is_last_stage else None
             self.uploads = uploader is not None
@@ -169,28 +178,18 @@ class Engine(NotUserData):
                 Accelerator.current(self.settings.device) if self.settings.pin_memory or uploader else None
             )
             # Under torch's seeding, torch's own iterator gives this warning.
-            if self.settings.pin_memory and device is None and self.plan.policy.seeding is not Seeding.TORCH:
+            if self.settings.pin_memory and device is None and not self.plan.policy.as_torch:
                 self._deferred.warn_once("pin", _NOT_PINNED)
-            given = self.plan, self.settings, self._deferred, device
             if self.plan.workers:
-                self._runner = ParallelRunner(*given, self._experience(), uploader)
-            elif self.plan.concurrency:
-                self._runner = ConcurrentInlineRunner(self.plan, *given[1:])
+                past = self._experience()
+                self._runner = ParallelRunner(
+                    self.plan, self.settings, self._deferred, device, past, uploader
+                )
             else:
-                self._runner = InlineRunner(*given)
+                self._runner = self.plan.inline_runner(self.settings, self._deferred, device)
             self._hold_loop()
         self._runner.begin(start)
         self._deferred.flush()
-
-    def _idle_workers(self) -> list[str]:
-        depth, workers = self.settings.fixed_prefetch() or math.inf, self.plan.workers
-        if self.settings.mode is not None or self.plan.tail is None or depth >= workers:
-            return []
-        return [
-            f"prefetch_batches={depth} leaves {workers - depth} of {workers} workers idle, because each "
-            "batch is loaded by one worker. If a sample depends only on its index and its random draws, "
-            "mode='pooled' lets all of them share a batch."
-        ]
 
     def replay(self, around: Callable[[Callable[[], Any], int], Any]) -> None:
         """Have a resumed epoch make its earlier batches again now, and not when its first is wanted."""
@@ -198,13 +197,10 @@ class Engine(NotUserData):
         self._runner.replay(around)
 
     def _experience(self) -> Experience:
-        earlier, self.sizer = self.sizer, None
-        if isinstance(self.plan, PooledPlan):
-            self.sizer = TaskSizer(self.plan.job, self.plan.workers, self.settings.timeout is not None)
-            self.sizer.learn_from(earlier or self.sizer)
+        self._measurements = self.plan.measurements(self._measurements, self.settings)
         brief = any(last.complete and last.seconds < _BRIEF_EPOCH_S for last in self._history[-2:-1])
         self.choice = self._next_choice()
-        return Experience(self.sizer, brief, self.choice)
+        return Experience(self._measurements, brief, self.choice)
 
     def _next_choice(self) -> WorkerCount | None:
         """What the last workers have shown, within the memory that is free now."""
@@ -242,8 +238,7 @@ class Engine(NotUserData):
                 return batch
             except CannotPool:
                 untouched = not start.ledger.skipped and not any(other.batches for other in self._history)
-                may_change = self.settings.mode in (None, "auto") and self.plan.tail is not None
-                if not (may_change and untouched and (plan := self._without_pooling())):
+                if not (untouched and (plan := self._without_pooling())):
                     raise
             self.configure(plan, self.settings)
             self._start(start)
@@ -324,7 +319,7 @@ class Engine(NotUserData):
 
     def describe_limits(self) -> str:
         """The lines of ``explain()`` that follow the plan."""
-        if not (self.plan.workers or self.plan.concurrency):
+        if not (self.plan.workers or self.plan.overlaps_samples):
             return ""
         settings, choice = self.settings, self.plan.is_resized and (self.choice or self._next_choice())
         depth = settings.fixed_prefetch(choice.running if choice else self.plan.workers)

@@ -11,22 +11,15 @@ from torchdata_ext._engine.consumer.pinned_blocks import PinnedBlocks
 from torchdata_ext._engine.consumer.pinning import PinMemoryThread, Pinning
 from torchdata_ext._engine.consumer.runner import STOPPED, Runner
 from torchdata_ext._engine.consumer.uploader import Uploader
-from torchdata_ext._engine.coordinator.shared_epoch import (
-    EpochStart,
-    Errand,
-    PinnedBatch,
-    SharedEpoch,
-    Signal,
-    abandon,
-)
+from torchdata_ext._engine.coordinator.shared_epoch import Errand, PinnedBatch, SharedEpoch, Signal, abandon
 from torchdata_ext._engine.coordinator.thread import Experience, SchedulerThread
-from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import FailedBatch, with_text_of_traceback
-from torchdata_ext._engine.ledger import LeftOut
+from torchdata_ext._engine.plan_interface import EpochStart, PlanInterface
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.settings import Settings, free_memory
-from torchdata_ext._engine.stats import Stats
-from torchdata_ext._plan.plan import Plan
+from torchdata_ext._report.deferred_warnings import DeferredWarnings
+from torchdata_ext._report.stats import Stats
+from torchdata_ext._state.ledger import LeftOut
 from torchdata_ext._transport.delivery import Delivery
 
 _BREAK_WAIT_S = 1.0
@@ -40,7 +33,7 @@ class ParallelRunner(Runner):
 
     def __init__(
         self,
-        plan: Plan,
+        plan: PlanInterface,
         settings: Settings,
         deferred: DeferredWarnings,
         device: Accelerator | None,

@@ -1,22 +1,20 @@
 """The interface between an engine and its two ways of running a plan."""
 
 import abc
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from torchdata_ext._compat.torch_compat import Accelerator
-from torchdata_ext._engine.coordinator.shared_epoch import EpochStart
-from torchdata_ext._engine.deferred_warnings import DeferredWarnings
 from torchdata_ext._engine.errors import too_many_failures
-from torchdata_ext._engine.ledger import Receipt
+from torchdata_ext._engine.plan_interface import EpochStart, PlanInterface
 from torchdata_ext._engine.processes.handle import WorkerHandle
-from torchdata_ext._engine.replay import check_replay
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._engine.stats import Stats
-from torchdata_ext._plan.plan import Plan
-from torchdata_ext._stages.failures import Failures
+from torchdata_ext._report.deferred_warnings import DeferredWarnings
+from torchdata_ext._report.stats import Stats
+from torchdata_ext._state.batch_cursor import BatchCursor
+from torchdata_ext._state.failures import Failures
+from torchdata_ext._state.ledger import Receipt
 
 NOT_STARTED = "No epoch has been started. Iterate the loader, or call initialize_iteration()."
 STOPPED = (
@@ -29,10 +27,10 @@ class Runner(abc.ABC):
     """Runs a plan's epochs, with workers or without. An ``Engine`` owns it until ``close``."""
 
     def __init__(
-        self, plan: Plan, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
+        self, plan: PlanInterface, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
     ) -> None:
         self._plan, self._settings, self._deferred, self._device = plan, settings, deferred, device
-        self._is_fed = plan.tail is not None
+        self._is_fed = plan.is_fed
 
     def begin(self, start: EpochStart) -> None:
         self._start, self._has_warned, self._has_run_out = start, False, False
@@ -57,12 +55,14 @@ class Runner(abc.ABC):
         if not self._must_replay:
             return
         self._must_replay, ledger = False, self._start.ledger
-        ledger.start_replay()
-        with contextlib.suppress(StopIteration):
-            while ledger.now.batches < ledger.start.batches:
-                around(functools.partial(self._next, opened=False), ledger.now.batches)
+
+        def next_batch() -> None:
+            around(functools.partial(self._next, opened=False), ledger.now.batches)
+
+        cursor = BatchCursor(next_batch, ledger, self._settings.exact_resume, self._deferred.warn_once)
+        cursor.seek(self._start.epoch)
         self._has_run_out = ledger.now.batches < ledger.start.batches
-        check_replay(ledger, self._start.epoch, self._settings.exact_resume, self._deferred)
+        self._deferred.flush()
 
     def _count(self, receipt: Receipt, is_handed: bool = True) -> None:
         """Enter the receipt of what is about to be handed over, unless too many samples have failed."""

@@ -8,7 +8,6 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.coordinator.shared_epoch import SharedEpoch
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.processes.pool import STOP_GRACE_S, WorkerPool
-from torchdata_ext._engine.scheduling.pooled import PooledScheduler
 from torchdata_ext._engine.scheduling.scheduler import Scheduler
 from torchdata_ext._engine.scheduling.worker_count import MemoryRoom, ShardWorkerCount, WorkerCount
 from torchdata_ext._engine.settings import Settings
@@ -97,19 +96,17 @@ class ShardObserver(Observer):
 
 
 class Resizer(Observer):
-    """Adds and removes a pooled plan's workers during one epoch.
+    """Adds and removes interchangeable workers during one epoch.
 
     The workers are always those of the first slots. One that leaves answers its tasks, ends its epoch and
     exits while the others go on, and its slot is not filled again before it is gone.
     """
 
-    _scheduler: PooledScheduler
-
     def __init__(
         self,
         choice: WorkerCount,
         pool: WorkerPool,
-        scheduler: PooledScheduler,
+        scheduler: Scheduler,
         shared: SharedEpoch,
         settings: Settings,
     ) -> None:

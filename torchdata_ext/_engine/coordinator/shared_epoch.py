@@ -13,11 +13,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from torchdata_ext._compat.pipes_compat import Raised
-from torchdata_ext._engine.ledger import Ledger, Receipt, Record
-from torchdata_ext._engine.scheduling.feeds import SamplerFeed
+from torchdata_ext._engine.plan_interface import EpochStart
 from torchdata_ext._engine.scheduling.interfaces import Outcome
-from torchdata_ext._engine.stats import EpochCounters
-from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._state.ledger import Delivered, Receipt
 
 
 class Latch:
@@ -86,15 +84,6 @@ class PinnedBatch(NamedTuple):
 ReadyQueue: TypeAlias = "queue.SimpleQueue[Outcome | PinnedBatch | Signal | Errand]"
 
 
-class EpochStart(NamedTuple):
-    """What an epoch is run with. The consumer makes it, and it stands for that epoch from then on."""
-
-    epoch: Epoch
-    counters: EpochCounters
-    ledger: Ledger  # it also says what an earlier run has delivered
-    sampler: SamplerFeed | None
-
-
 @dataclasses.dataclass
 class SharedEpoch:
     """The consumer's request for an epoch, and the scheduler's answers. The ``ParallelRunner`` owns it."""
@@ -116,7 +105,7 @@ class SharedEpoch:
     # From the scheduler. ``starting`` gets None once the workers are there, and any errands before that.
     ready: ReadyQueue = dataclasses.field(default_factory=queue.SimpleQueue)
     starting: queue.SimpleQueue[Errand | None] = dataclasses.field(default_factory=queue.SimpleQueue)
-    carried: Record | None = None  # what lanes that have stayed begin this epoch with
+    carried: Delivered | None = None  # what lanes that have stayed begin this epoch with
     is_loaded: bool = False  # its last batch has been published
     released: Latch = dataclasses.field(default_factory=Latch)
     release_error: Exception | None = None

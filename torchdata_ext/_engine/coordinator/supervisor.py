@@ -6,15 +6,17 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.coordinator.resizer import Observer
 from torchdata_ext._engine.coordinator.shared_epoch import SharedEpoch
-from torchdata_ext._engine.deferred_warnings import DeferredWarnings
-from torchdata_ext._engine.errors import CannotResume, WorkerError, replay_differs
+from torchdata_ext._engine.errors import WorkerError
 from torchdata_ext._engine.processes import exit_report
 from torchdata_ext._engine.processes.fork_server import Role
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.processes.pool import RunFork, WorkerPool
 from torchdata_ext._engine.scheduling.interfaces import TaskSource
+from torchdata_ext._engine.scheduling.remote_order import RemoteOrder
 from torchdata_ext._engine.scheduling.scheduler import Scheduler
 from torchdata_ext._engine.settings import Settings
+from torchdata_ext._report.deferred_warnings import DeferredWarnings
+from torchdata_ext._state.cursor import CannotResume, replay_differs
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport.channel import close_all
 
@@ -56,6 +58,7 @@ class Supervisor:
         self,
         pool: WorkerPool,
         scheduler: Scheduler,
+        head_order: RemoteOrder | None,
         shared: SharedEpoch,
         settings: Settings,
         deferred: DeferredWarnings,
@@ -63,18 +66,18 @@ class Supervisor:
     ) -> None:
         self._pool, self._scheduler, self._shared, self._observer = pool, scheduler, shared, observer
         self._plan, self._settings, self._deferred = scheduler.context.plan, settings, deferred
-        self._counters = shared.start.counters
+        self._head_order, self._counters = head_order, shared.start.counters
         self._deaths = self._replayed = 0
         self._deadly: set[tuple[Role, int, int]] = set()  # where processes have died
         self._mid_epoch = False  # ``iter()`` has returned, so the caller may have changed the dataset
         # Torch's workers do not wait for each other, and the start of one may depend on the others' batches.
-        self._under_way = not self._plan.policy.seeding.is_ours
+        self._under_way = not self._plan.policy.seeds_globals
         self._timeout_from = 0.0  # the timeout counts from no earlier than this
         self._progress: tuple[object, float] = None, 0.0  # a mark of it, and when to look again
         self._moved_at = 0.0
 
     def _source(self, worker: WorkerHandle) -> TaskSource:
-        return (self._scheduler.head_feed if worker.role is Role.HEAD else None) or self._scheduler
+        return (self._head_order if worker.role is Role.HEAD else None) or self._scheduler
 
     def bring_workers_in(self, run_fork: RunFork) -> None:
         """Start and begin workers. At an epoch's start they wait for each other, so a broken one shows."""
@@ -118,7 +121,7 @@ class Supervisor:
                 worker.started(message.memory)
                 self._timeout_from = time.monotonic()
                 self._pool.slowest_s = max(self._pool.slowest_s, self._timeout_from - worker.started_at)
-            elif isinstance(message, m.Warn):
+            elif isinstance(message, m.Caution):
                 self._deferred.warn_once(*message)
             elif isinstance(message, m.StartFailed):
                 self._scheduler.fail(None, message.error.rebuild())
@@ -175,7 +178,7 @@ class Supervisor:
         self._source(worker).on_lost(worker)
         if not worker.ready and code is not None and code > 0:
             verdict = "It cannot start."
-        elif position != status.NOWHERE and place in self._deadly and not self._plan.concurrency:
+        elif position != status.NOWHERE and place in self._deadly and not self._plan.overlaps_samples:
             verdict = "The same item has now killed two workers."
         elif self._deaths > most:
             verdict = f"That is death {self._deaths} of this epoch, and max_restarts={most}."
@@ -202,8 +205,8 @@ class Supervisor:
         return max(since, self._timeout_from) + timeout + _START_UP_S * starting
 
     def time_out(self) -> None:
-        living, feed = self._pool.living, self._scheduler.head_feed
-        replayed = (feed.passed_over if feed else 0) + sum(worker.status.replayed for worker in living)
+        living, order = self._pool.living, self._head_order
+        replayed = (order.passed_over if order else 0) + sum(worker.status.replayed for worker in living)
         if replayed != self._replayed:  # a replay may take long, as long as it moves
             self._replayed, self._timeout_from = replayed, time.monotonic()
             return

@@ -12,7 +12,7 @@ from torchdata_ext._engine.coordinator.supervisor import (
     note_ended,
     retire_for_limit,
 )
-from torchdata_ext._engine.deferred_warnings import DeferredWarnings
+from torchdata_ext._engine.plan_interface import PlanInterface
 from torchdata_ext._engine.processes import exit_report
 from torchdata_ext._engine.processes.fork_server import Role
 from torchdata_ext._engine.processes.handle import WorkerHandle
@@ -20,7 +20,7 @@ from torchdata_ext._engine.processes.pool import STOP_GRACE_S, WorkerPool
 from torchdata_ext._engine.processes.waker import Waker
 from torchdata_ext._engine.scheduling.worker_log import WorkerLog, WorkerLogs
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._plan.plan import Plan
+from torchdata_ext._report.deferred_warnings import DeferredWarnings
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport.channel import close_all
 
@@ -38,12 +38,12 @@ _RELEASE_S = 120.0  # for ``release()`` hooks and for a lane's last batch, when 
 
 
 @dataclasses.dataclass
-class EpochTeardown:
+class Teardown:
     """Ends each epoch in the workers, and hears them until the next. The scheduler's thread owns it."""
 
     pool: WorkerPool
     waker: Waker
-    plan: Plan
+    plan: PlanInterface
     settings: Settings
     deferred: DeferredWarnings
     closing: Latch
@@ -52,7 +52,7 @@ class EpochTeardown:
     def _log_of(self, worker: WorkerHandle) -> WorkerLog | None:
         if self.logs is None or worker.role is Role.HEAD:
             return self.logs.head if self.logs else None
-        return None if self.plan.interchangeable else self.logs.workers[worker.slot]
+        return self.logs.workers[worker.slot] if self.logs.workers else None
 
     def hear(self, worker: WorkerHandle, dead: bool) -> m.Ended | None:
         """Take a worker's news. Results that come now belong to an epoch that is over."""
@@ -62,7 +62,7 @@ class EpochTeardown:
             close_all(files)
             if isinstance(message, m.Ready):
                 worker.started(message.memory)
-            elif isinstance(message, m.Warn):
+            elif isinstance(message, m.Caution):
                 self.deferred.warn_once(*message)
             elif isinstance(message, m.Ended):
                 ended, worker.begun = message, False

@@ -15,35 +15,25 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchdata_ext._engine.coordinator.resizer import Observer, Resizer, ShardObserver, resize_shards
 from torchdata_ext._engine.coordinator.shared_epoch import Errand, Latch, SharedEpoch, abandon
 from torchdata_ext._engine.coordinator.supervisor import Supervisor
-from torchdata_ext._engine.coordinator.teardown import EpochTeardown
-from torchdata_ext._engine.deferred_warnings import DeferredWarnings
-from torchdata_ext._engine.head_groups import boxed_groups
+from torchdata_ext._engine.coordinator.teardown import Teardown
+from torchdata_ext._engine.plan_interface import PlanInterface
 from torchdata_ext._engine.processes.pool import STOP_GRACE_S, WorkerPool
 from torchdata_ext._engine.processes.waker import Waker
 from torchdata_ext._engine.scheduling.budget import Budget, PinnedUse, SizeEstimate
-from torchdata_ext._engine.scheduling.bundles import BundlingScheduler
-from torchdata_ext._engine.scheduling.dispatcher import Dispatcher
-from torchdata_ext._engine.scheduling.feeds import Feed, LocalFeed, RemoteFeed
 from torchdata_ext._engine.scheduling.interfaces import SchedulerContext
-from torchdata_ext._engine.scheduling.lanes import LaneScheduler
-from torchdata_ext._engine.scheduling.pooled import PooledScheduler
 from torchdata_ext._engine.scheduling.prefetch_depth import PrefetchDepth
+from torchdata_ext._engine.scheduling.remote_order import RemoteOrder
 from torchdata_ext._engine.scheduling.scheduler import Scheduler
-from torchdata_ext._engine.scheduling.task_sizer import TaskSizer
 from torchdata_ext._engine.scheduling.worker_count import ShardWorkerCount, WorkerCount
 from torchdata_ext._engine.scheduling.worker_log import WorkerLogs
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._engine.stats import EpochCounters, Usage
-from torchdata_ext._plan import graph
-from torchdata_ext._plan.indices import items_from
-from torchdata_ext._plan.parts import CheapHead
-from torchdata_ext._plan.plan import Plan
-from torchdata_ext._stages.branch_runner import BranchRunner
+from torchdata_ext._report.deferred_warnings import DeferredWarnings
+from torchdata_ext._report.stats import Counters, Usage
 from torchdata_ext._system import heap
 from torchdata_ext._transport.buffers import BufferPool
 
@@ -56,7 +46,7 @@ _MOST_NAPS = 4  # in a row without news, so that workers which are stuck are not
 class Experience(NamedTuple):
     """What a loader's earlier workers have shown. Its engine makes it for the next ones."""
 
-    sizer: TaskSizer | None  # for a pooled plan
+    measurements: Any  # the plan's own
     brief: bool  # the last epoch was so short that one more fork would show in its time
     choice: WorkerCount | None  # under ``num_workers="auto"``
 
@@ -75,14 +65,14 @@ class SchedulerThread:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: PlanInterface,
         settings: Settings,
         deferred: DeferredWarnings,
         pinned: PinnedUse | None,
         past: Experience,
     ) -> None:
         self._plan, self._settings, self._deferred, self._pinned = plan, settings, deferred, pinned
-        self._head = BranchRunner(plan.head.branch) if isinstance(plan.head, CheapHead) else None
+        self._local_order = plan.local_order()
         self._choice, first = past.choice, past.choice.count if past.choice else None
         # It may fork, so no thread exists yet.
         self.pool = WorkerPool(
@@ -102,9 +92,9 @@ class SchedulerThread:
         self.requests: deque[SharedEpoch] = deque()
         self.closing = Latch()
         self._serial, self._output = 0, SizeEstimate()
-        self._sizer = past.sizer
+        self._measurements = past.measurements
         self._earlier: _Earlier | None = None
-        self._teardown = EpochTeardown(self.pool, self.waker, plan, settings, deferred, self.closing)
+        self._teardown = Teardown(self.pool, self.waker, plan, settings, deferred, self.closing)
         self._budget_bytes, self._drains = 0, bool(plan.loads_on_by) and settings.keeps_workers
         self.thread = threading.Thread(target=self._main, name="torchdata_ext scheduler", daemon=True)
         self.thread.start()
@@ -199,12 +189,12 @@ class SchedulerThread:
         for log in logs.all if shared.has_raised else ():
             log.hand_over()
 
-    def _logs_for(self, plan: Plan, shared: SharedEpoch) -> WorkerLogs:
+    def _logs_for(self, plan: PlanInterface, shared: SharedEpoch) -> WorkerLogs:
         logs, ledger = self._teardown.logs, shared.start.ledger
         if logs is None:
-            logs = self._teardown.logs = WorkerLogs(plan, ledger.start, ledger.head_place)
+            logs = self._teardown.logs = WorkerLogs(plan, ledger)
         else:
-            shared.carried = logs.as_record()
+            shared.carried = logs.at_start()
         return logs
 
     def _forget_earlier(self) -> None:
@@ -221,46 +211,49 @@ class SchedulerThread:
         if is_over:
             self._forget_earlier()
 
-    def _make_scheduler(self, shared: SharedEpoch) -> Scheduler:
-        plan, (epoch, _, ledger, sampler) = self._plan, shared.start
+    def _make_scheduler(self, shared: SharedEpoch) -> tuple[Scheduler, RemoteOrder | None]:
+        """Also return the order that gives the head's process its tasks, if there is one."""
+        plan, start = self._plan, shared.start
         if isinstance(self._choice, ShardWorkerCount):
             resize_shards(self._choice, self.pool, self._settings)
             plan = dataclasses.replace(plan, workers=self.pool.wanted)
             fixed = self._settings.fixed_prefetch(plan.workers)
             self.prefetch.set_workers(fixed, plan.workers, plan.batches_for_all_workers)
-        lasting = plan, self.pool.workers, self.buffers, self.prefetch, self._output, self._deferred.warn_once
-        budget = Budget(shared.budget_bytes, self._pinned)
-        context = SchedulerContext(*lasting, self._serial, budget, shared.publish)
-        logs, tail = self._logs_for(plan, shared), plan.tail
-        if tail is None:
-            dispatcher = Dispatcher(context, logs.head, self.pool.dismiss_head) if logs.head else None
-            return LaneScheduler(context, logs.workers, dispatcher)
-        feed: Feed | None = sampler
-        if self._head is not None:
-            self._head.prepare(epoch)
-            items = items_from(self._head.root, ledger.skipped * tail.batch_size, epoch.offset)
-            name = graph.name(graph.pipes(self._head.root)[-1])
-            feed = LocalFeed(boxed_groups(items, tail.batch_size, tail.drop_last, name, cheap=True))
-        if logs.head is not None:
-            feed = RemoteFeed(context, logs.head, "making the items of batch {}")
-        assert feed is not None
-        if self._sizer is None:
-            return LaneScheduler(context, logs.workers, feed, ledger.skipped)
-        return BundlingScheduler(context, self._sizer, feed, ledger.skipped)
+        context = SchedulerContext(
+            plan=plan,
+            workers=self.pool.workers,
+            buffers=self.buffers,
+            prefetch=self.prefetch,
+            output=self._output,
+            warn_once=self._deferred.warn_once,
+            serial=self._serial,
+            budget=Budget(shared.budget_bytes, self._pinned),
+            publish=shared.publish,
+            restart_head=self.pool.dismiss_head,
+        )
+        logs = self._logs_for(plan, shared)
+        remote = RemoteOrder(context, logs.head) if logs.head else None
+        order = remote or self._local_order or start.sampler
+        if order is not None:
+            order.begin(start.epoch, start.ledger)
+        return plan.scheduler(context, order, logs.workers, self._measurements), remote
 
     def _observer(self, scheduler: Scheduler, shared: SharedEpoch) -> Observer | None:
         if self._choice is None:
             return None
-        if isinstance(scheduler, PooledScheduler):
+        if self._plan.interchangeable:
             return Resizer(self._choice, self.pool, scheduler, shared, self._settings)
         return ShardObserver(self._choice, self.pool, scheduler, shared)
 
     def _serve(self, shared: SharedEpoch, held: list[Scheduler]) -> None:
         """The event loop of one epoch."""
-        scheduler, counters, naps = self._make_scheduler(shared), shared.start.counters, 0
+        scheduler, head_order = self._make_scheduler(shared)
+        counters, naps = shared.start.counters, 0
         held.append(scheduler)
         observer = self._observer(scheduler, shared)
-        supervisor = Supervisor(self.pool, scheduler, shared, self._settings, self._deferred, observer)
+        supervisor = Supervisor(
+            self.pool, scheduler, head_order, shared, self._settings, self._deferred, observer
+        )
         self.prefetch.begin_epoch()
         has_started = False
         if self._earlier is not None:
@@ -329,11 +322,11 @@ class SchedulerThread:
 
     def _must_drain(self, shared: SharedEpoch, scheduler: Scheduler) -> bool:
         """Torch's persistent workers load all that they were given, also after the consumer has left."""
-        if not (self._drains and isinstance(scheduler, LaneScheduler)):
+        if not self._drains:
             return False
         if not scheduler.draining:
             shared.stopped = True
-            scheduler.drain(shared.start.ledger.now.places)
+            scheduler.drain(sum(place.results for place in shared.start.ledger.now.places.values()))
             abandon(shared.ready)
         if self.requests and shared.waiting_since is None:  # the consumer waits for the next epoch
             shared.waiting_since = time.monotonic()
@@ -350,11 +343,11 @@ class SchedulerThread:
         for worker in self.pool.living:
             worker.channel.flush()
 
-    def _release(self, counters: EpochCounters) -> None:
+    def _release(self, counters: Counters) -> None:
         try:
-            if self._head is not None:
-                counters.parts[0] = Usage(self._head.meter.read())
-                self._head.end(release=True)
+            if self._local_order is not None:
+                counters.parts[0] = Usage(self._local_order.reading())
+                self._local_order.end(release=True)
         finally:
             counters.fold()
             if self._settings.between_epochs != "keep":

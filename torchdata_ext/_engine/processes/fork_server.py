@@ -18,9 +18,9 @@ from typing import cast
 
 from torchdata_ext._compat import multiprocessing_compat
 from torchdata_ext._engine import process_names
+from torchdata_ext._engine.plan_interface import Job
 from torchdata_ext._engine.worker import loop
 from torchdata_ext._engine.worker.worker_signals import Handlers
-from torchdata_ext._plan.plan import Job
 from torchdata_ext._system import inherited_pages, open_files
 from torchdata_ext._transport.channel import Channel, HasFileno, close_all
 

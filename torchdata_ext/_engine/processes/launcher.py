@@ -12,12 +12,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torchdata_ext._compat import multiprocessing_compat
-from torchdata_ext._engine import job_pickling
+from torchdata_ext._engine.plan_interface import Job
 from torchdata_ext._engine.processes.fork_server import ForkServer, ForkServerLost, Role
-from torchdata_ext._engine.worker import loop, worker_signals
-from torchdata_ext._plan.object_scan import UserObjectScan
-from torchdata_ext._plan.plan import Job
-from torchdata_ext._stages import user_state
+from torchdata_ext._engine.worker import job_pickling, loop, worker_signals
+from torchdata_ext._objects import user_state
+from torchdata_ext._objects.object_scan import UserObjectScan
 from torchdata_ext._system import forks, inherited_pages, open_files, threads
 from torchdata_ext._transport import codec
 
@@ -48,7 +47,7 @@ class ForkLauncher:
         self._look_at_objects() if direct else self.renew()
 
     def _scan(self) -> UserObjectScan:
-        return UserObjectScan((root for job in self._jobs.values() for root in job.roots()), nearby=True)
+        return UserObjectScan((root for job in self._jobs.values() for root in job.part.roots()), nearby=True)
 
     def _look_at_objects(self) -> None:
         scan = self._scan()

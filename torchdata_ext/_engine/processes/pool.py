@@ -7,13 +7,11 @@ import time
 from collections.abc import Callable
 
 from torchdata_ext._engine.errors import WorkerError
+from torchdata_ext._engine.plan_interface import Job, PlanInterface
 from torchdata_ext._engine.processes.fork_server import ForkServerLost, Role
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.processes.launcher import ForkLauncher, SpawnLauncher, make_launcher
 from torchdata_ext._engine.processes.waker import Waker
-from torchdata_ext._plan.parts import HeadProcess
-from torchdata_ext._plan.plan import Job, Plan
-from torchdata_ext._rng.seeding import Seeding
 from torchdata_ext._system import forks, resources, shm
 
 STOP_GRACE_S = 5.0  # for a worker to finish its sample and run its finalizers, as under torch
@@ -31,7 +29,7 @@ class WorkerPool:
     """A plan's workers, and its head process if it has one. The scheduler's thread owns it."""
 
     def __init__(
-        self, plan: Plan, method: str | None, for_one_epoch: bool, brief: bool, first: int | None
+        self, plan: PlanInterface, method: str | None, for_one_epoch: bool, brief: bool, first: int | None
     ) -> None:
         """``brief`` says that the last epoch was too short to be worth a fork server in reserve.
 
@@ -43,10 +41,11 @@ class WorkerPool:
         self.head: WorkerHandle | None = None
         self.may_have_lost_a_lock = False  # a worker has died or been killed
         self.slowest_s = 0.0  # that a batch, or a worker's start, has taken
-        self._plan, self._as_torch = plan, plan.policy.seeding is Seeding.TORCH
-        jobs: dict[Role, Job] = {Role.WORKER: plan.job}
-        if isinstance(plan.head, HeadProcess):
-            jobs[Role.HEAD] = plan.head
+        self._plan, self._as_torch = plan, plan.policy.as_torch
+        jobs: dict[Role, Job] = {Role.WORKER: plan.worker_job()}
+        if (head_job := plan.head_job()) is not None:
+            jobs[Role.HEAD] = head_job
+        self._has_head = head_job is not None
         # Workers that come from a server share more pages, which matters more if they are many or stay long.
         direct = for_one_epoch and (self._as_torch or self.wanted <= _MOST_DIRECT)
         with contextlib.ExitStack() as on_error:
@@ -135,7 +134,7 @@ class WorkerPool:
                 return Role.WORKER, worker.slot
         if len(self.workers) < self.wanted:
             return Role.WORKER, len(self.workers)
-        lacks_head = isinstance(self._plan.head, HeadProcess) and not (self.head and self.head.alive)
+        lacks_head = self._has_head and not (self.head and self.head.alive)
         return (Role.HEAD, 0) if lacks_head else None
 
     def _can_do_without_more(self) -> bool:

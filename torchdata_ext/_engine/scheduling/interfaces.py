@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import FailedBatch
-from torchdata_ext._engine.ledger import LeftOut
+from torchdata_ext._engine.plan_interface import PlanInterface
 from torchdata_ext._engine.scheduling.budget import Budget, SizeEstimate
 from torchdata_ext._engine.scheduling.prefetch_depth import PrefetchDepth
 from torchdata_ext._engine.scheduling.worker_log import WorkerLog
-from torchdata_ext._plan.plan import Plan
+from torchdata_ext._state.ledger import LeftOut
 from torchdata_ext._transport.buffers import Buffer, BufferPool
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import Delivery
@@ -37,10 +37,10 @@ class Worker(Protocol):
 
 
 class TaskSource(abc.ABC):
-    """What sends a process its tasks, and is told what becomes of them: a scheduler, or a head's feed."""
+    """What sends a process its tasks, and is told what becomes of them: a scheduler, or a head's order."""
 
     @abc.abstractmethod
-    def join(self, worker: Worker) -> m.Start | None:
+    def join(self, worker: Worker) -> m.Places | None:
         """A process joins the epoch. Return where it must begin, or None if it is not needed."""
 
     @abc.abstractmethod
@@ -70,7 +70,7 @@ class TaskSource(abc.ABC):
 class SchedulerContext(NamedTuple):
     """What one epoch's scheduler works with. The scheduler's thread makes it, and keeps its parts."""
 
-    plan: Plan
+    plan: PlanInterface
     workers: Sequence[Worker]  # by slot
     buffers: BufferPool
     prefetch: PrefetchDepth
@@ -79,3 +79,4 @@ class SchedulerContext(NamedTuple):
     serial: int  # of the epoch, from 1
     budget: Budget
     publish: Callable[[Outcome], None]
+    restart_head: Callable[[], None]

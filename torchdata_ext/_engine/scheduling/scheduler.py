@@ -13,14 +13,17 @@ from __future__ import annotations
 import abc
 import bisect
 import dataclasses
+import functools
 from collections import deque
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine.ledger import NO_RECEIPT, LeftOut, Receipt
+from torchdata_ext._engine.errors import FailedBatch, WorkerError
+from torchdata_ext._engine.order import Order
 from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE
-from torchdata_ext._engine.scheduling.feeds import RemoteFeed
 from torchdata_ext._engine.scheduling.interfaces import Handed, Outcome, SchedulerContext, TaskSource, Worker
+from torchdata_ext._state.cursor import Warn
+from torchdata_ext._state.ledger import NO_RECEIPT, LeftOut, Receipt
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport import payloads, rows
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES, Buffer, Claim
@@ -47,9 +50,11 @@ _Batch = TypeVar("_Batch", bound=PendingBatch)
 class Scheduler(TaskSource, Generic[_Batch]):
     """The base of each plan's scheduler. The scheduler's thread owns one for each epoch."""
 
-    def __init__(self, context: SchedulerContext, head_feed: RemoteFeed | None) -> None:
-        """``head_feed`` gives the head's process its tasks, if the plan has one."""
-        self.context, self.budget, self.head_feed = context, context.budget, head_feed
+    def __init__(self, context: SchedulerContext, order: Order | None) -> None:
+        self.context, self.budget, self._order = context, context.budget, order
+        self._order_has_ended = False
+        self.draining = False  # the consumer has left, and what is loaded is dropped
+        self.loaded = 0.0  # batches, counting parts of one; kept only if workers can come and go
         self.done = False  # the end of the epoch, or an error, has been published
         self.failed = False  # it was an error
         self.wake_at = 0.0  # when ``advance`` wants to be called without an event, if ever
@@ -72,6 +77,16 @@ class Scheduler(TaskSource, Generic[_Batch]):
     @abc.abstractmethod
     def _exhausted(self) -> bool:
         """Whether no further batch will be opened."""
+
+    @abc.abstractmethod
+    def _new_batch(self, order: Order) -> _Batch:
+        """For the order's latest entry."""
+
+    @abc.abstractmethod
+    def _give_items(self, batch: _Batch, items: list[Any]) -> None: ...
+
+    def set_workers(self, workers: int) -> None:
+        """Their count has changed."""
 
     def on_need(self, worker: Worker) -> None:
         """A replica waits for dispatched items."""
@@ -103,6 +118,12 @@ class Scheduler(TaskSource, Generic[_Batch]):
 
     def advance(self, now: float) -> None:
         """Publish the batches that are finished, and submit the tasks that the limits allow."""
+        self._advance(now)
+        while self.draining and self._published:
+            self.budget.charged -= self._published.popleft()
+            self._advance(now)
+
+    def _advance(self, now: float) -> None:
         self._now, self.wake_at = now, 0.0
         self.context.buffers.collect(now)
         self._deliver()
@@ -115,6 +136,10 @@ class Scheduler(TaskSource, Generic[_Batch]):
     def on_taken(self, now: float, waited_s: float) -> None:
         self.budget.charged -= self._published.popleft()
         self.context.prefetch.note_taken(now, waited_s, len(self._published))
+
+    def drain(self, handed: int) -> None:
+        """Load and drop all that torch's workers would have been asked for after so many batches."""
+        self.draining, self._publish = True, functools.partial(_warn_of_error, self.context.warn_once)
 
     def take_over(self, earlier: Scheduler) -> int:
         """Count the last epoch's published batches as the first of this one's. Return their number."""
@@ -131,7 +156,34 @@ class Scheduler(TaskSource, Generic[_Batch]):
             batch.outcome = error
             self._failed_at = batch.index if self._failed_at is None else min(self._failed_at, batch.index)
 
+    def _fail_batch(self, batch: _Batch, error: Exception) -> None:
+        """Put an error in a batch's place. It ends the epoch unless the plan survives errors."""
+        if self.context.plan.survives_errors:
+            batch.outcome = FailedBatch(error, batch.index, batch.receipt)
+        else:
+            self.fail(batch, error)
+
     # ---- order
+
+    def _open_from(self, order: Order) -> _Batch | None:
+        entry = order.take()
+        self._order_has_ended = isinstance(entry, m.Exhausted) or (entry is None and self.draining)
+        if entry is None or (isinstance(entry, m.Exhausted) and entry.receipt is None):
+            return None
+        batch = self._new_batch(order)
+        if isinstance(entry, Exception):
+            self._fail_batch(batch, entry)
+            return batch
+        batch.receipt = entry.receipt or NO_RECEIPT
+        if isinstance(entry, m.Exhausted):
+            self._leave_out(batch)
+        else:
+            self._give_items(batch, entry.items)
+        return batch
+
+    def _request_entries(self) -> None:
+        if self._order is not None and self._failed_at is None:
+            self._order.request(self.context.prefetch.size - self.batches, starving=not self.batches)
 
     def _deliver(self) -> bool:
         moved = False
@@ -266,6 +318,11 @@ class Scheduler(TaskSource, Generic[_Batch]):
                 f"memory_budget of {format_size(self.budget.limit)}, so batches load one at a time. "
                 "Raise memory_budget or lower the batch size.",
             )
+
+
+def _warn_of_error(warn_once: Warn, outcome: object) -> None:
+    if isinstance(outcome, WorkerError):
+        warn_once("drain", f"The batches that were loaded after a break have failed. {outcome}")
 
 
 def buffer_sizes(result_bytes: int, row_bytes: int = 0) -> list[int]:

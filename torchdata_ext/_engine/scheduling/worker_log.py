@@ -7,12 +7,10 @@ the last epoch's; failing that, one that a first successor makes and a second mu
 
 from collections import deque
 
-from torchdata_ext._engine.ledger import Place, Receipt, Record, Unfinished
-from torchdata_ext._plan import user_streams
-from torchdata_ext._plan.parts import HeadProcess
-from torchdata_ext._plan.plan import Plan
-from torchdata_ext._plan.user_streams import UserStreams
-from torchdata_ext._stages.epoch import Epoch
+from torchdata_ext._engine.plan_interface import PlanInterface
+from torchdata_ext._pipes.user_streams import UserStreams
+from torchdata_ext._state.epoch import Epoch
+from torchdata_ext._state.ledger import Delivered, Ledger, Place, Receipt, Unfinished
 from torchdata_ext._state.snapshots import Snapshot
 
 _MOST_ENTRY_BYTES = 8 << 20  # of all workers' entries, beyond which each keeps only its latest
@@ -80,7 +78,9 @@ class _LaneLog:
 class WorkerLog:
     """The lanes of one slot, through all the processes that fill it."""
 
-    def __init__(self, starts: dict[int, Place], streams: UserStreams, plan: Plan, is_fed: bool) -> None:
+    def __init__(
+        self, starts: dict[int, Place], streams: UserStreams, plan: PlanInterface, is_fed: bool
+    ) -> None:
         self._lanes = {shard: _LaneLog(start) for shard, start in starts.items()}
         self._streams, self._is_fed, self._is_checked = streams, is_fed, plan.policy.exact_resume
         self._most_bytes = _MOST_ENTRY_BYTES // plan.workers
@@ -165,18 +165,20 @@ class WorkerLog:
 class WorkerLogs:
     """Those of a plan's workers and of its head's process, for as long as they stay."""
 
-    def __init__(self, plan: Plan, start: Record, head_start: Place) -> None:
-        self._is_fed, self.workers = plan.tail is not None, []
-        streams = user_streams.summary(plan.replica.root) if plan.replica else UserStreams()
+    def __init__(self, plan: PlanInterface, ledger: Ledger) -> None:
+        self._is_fed, self.workers = plan.is_fed, []
+        streams = plan.worker_job().streams
         for slot in () if plan.interchangeable else range(plan.workers):
-            starts = {shard: self._start_of(shard, start) for shard in plan.shards[slot :: plan.workers]}
+            shards = plan.shards[slot :: plan.workers]
+            starts = {shard: self._start_of(shard, ledger.start) for shard in shards}
             self.workers.append(WorkerLog(starts, streams, plan, self._is_fed))
         self.head: WorkerLog | None = None
-        if isinstance(plan.head, HeadProcess):
-            place = head_start if self._is_fed else Place()
-            self.head = WorkerLog({0: place}, user_streams.summary(plan.head.branch.root), plan, False)
+        if (head := plan.head_job()) is not None:
+            self.head = WorkerLog(
+                {0: ledger.head_place if self._is_fed else Place()}, head.streams, plan, False
+            )
 
-    def _start_of(self, shard: int, start: Record) -> Place:
+    def _start_of(self, shard: int, start: Delivered) -> Place:
         if not self._is_fed:
             return start.places.get(shard, Place(digest=0))._replace(draws=start.draws.get(shard))
         data = start.datasets.get(shard)
@@ -190,13 +192,13 @@ class WorkerLogs:
         for log in self.all:
             log.next_epoch(last)
 
-    def as_record(self) -> Record:
+    def at_start(self) -> Delivered:
         """Where the lanes stand at an epoch's start."""
         lanes = {shard: lane.now for log in self.workers for shard, lane in log._lanes.items()}
         draws = {shard: at.draws for shard, at in lanes.items() if at.draws}
         if not self._is_fed:
-            return Record(places=lanes, draws=draws)
+            return Delivered(places=lanes, draws=draws)
         datasets = {
             shard: at.snapshot.data for shard, at in lanes.items() if at.snapshot and at.snapshot.data
         }
-        return Record(places={0: self.head.place(0)} if self.head else {}, datasets=datasets, draws=draws)
+        return Delivered(places={0: self.head.place(0)} if self.head else {}, datasets=datasets, draws=draws)

@@ -4,18 +4,18 @@ import abc
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
-from torchdata_ext._calls.pool import CallPool
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import Unsendable, unsendable
-from torchdata_ext._stages.epoch import Epoch
-from torchdata_ext._stages.meter import Metered
+from torchdata_ext._samples.meter import Metered
+from torchdata_ext._samples.ordered_map import OrderedMap
+from torchdata_ext._state.epoch import Epoch
 from torchdata_ext._transport import codec
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
 Answer = tuple[m.Result, Files]
-_Task = TypeVar("_Task")
+_OwnTask = TypeVar("_OwnTask")
 
 
 class Cancelled(BaseException):
@@ -38,16 +38,17 @@ class Host(Protocol):
     def coming(self, wake: int, seconds: float) -> Iterable[object]: ...
 
 
-class TaskHandler(abc.ABC, Generic[_Task]):
+class TaskHandler(abc.ABC, Generic[_OwnTask]):
     """Does the tasks of one kind of plan. A worker's loop owns one for its whole life."""
 
     meter: Metered
+    works_ahead = False  # it loads in ``look_ahead``, and a task only hands the result over
 
     @abc.abstractmethod
-    def begin(self, epoch: Epoch, start: m.Start) -> None: ...
+    def begin(self, epoch: Epoch, start: m.Places) -> None: ...
 
     @abc.abstractmethod
-    def run(self, task: _Task) -> Answer: ...
+    def run(self, task: _OwnTask) -> Answer: ...
 
     @abc.abstractmethod
     def end(self, release: bool) -> None: ...
@@ -59,11 +60,13 @@ class TaskHandler(abc.ABC, Generic[_Task]):
         """Let an unfinished stream's ``finally`` clauses run."""
 
 
-def await_calls(pool: CallPool, page: status.StatusPage) -> None:
-    """Stop an epoch's threads and tasks. Meanwhile the worker counts as loading, so it may be killed."""
-    pool.stop()
-    phase, page.phase = page.phase, status.WORKING
-    pool.join(None)
+def await_samples(ordered_map: OrderedMap, page: status.StatusPage) -> None:
+    """Stop an epoch's threads and tasks. While any runs, the worker counts as loading and may be killed."""
+    ordered_map.stop()
+    phase = page.phase
+    if ordered_map.is_busy:
+        page.phase = status.WORKING
+    ordered_map.join(None)
     page.phase = phase
 
 

@@ -8,25 +8,20 @@ import socket
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from torchdata_ext._compat import multiprocessing_compat
-from torchdata_ext._engine import job_pickling, process_names, status
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine.errors import CannotResume, ExceptionWrapper
-from torchdata_ext._engine.worker import worker_signals
-from torchdata_ext._engine.worker.concurrent_handler import ConcurrentHandler
+from torchdata_ext._engine import process_names, status
+from torchdata_ext._engine.errors import ExceptionWrapper
+from torchdata_ext._engine.plan_interface import Job
+from torchdata_ext._engine.worker import job_pickling, worker_signals
 from torchdata_ext._engine.worker.connection import WorkerConnection
-from torchdata_ext._engine.worker.handler import Cancelled, Host, TaskHandler
-from torchdata_ext._engine.worker.lane_handler import FedLaneHandler, StreamHandler
+from torchdata_ext._engine.worker.handler import Cancelled, TaskHandler
 from torchdata_ext._engine.worker.load_gauge import LoadGauge
-from torchdata_ext._engine.worker.pooled_handler import PooledHandler
 from torchdata_ext._engine.worker.worker_stats import WorkerStats
-from torchdata_ext._plan import user_streams
-from torchdata_ext._plan.parts import Branch, HeadProcess
-from torchdata_ext._plan.plan import Job
-from torchdata_ext._plan.tail import Tail
 from torchdata_ext._rng import generators
+from torchdata_ext._state.cursor import CannotResume
 from torchdata_ext._system import forks, heap, inherited_pages, lifeline, open_files, threads
 from torchdata_ext._transport import worker_lock
 from torchdata_ext._transport.channel import Channel, close_all
@@ -68,7 +63,7 @@ def main(sock: socket.socket, job: Job | bytes | None) -> None:
         status.record_stacks(status_file)
         worker_lock.join(lock_file)
         if forked:
-            number = setup.workers if isinstance(job, HeadProcess) else setup.slot
+            number = setup.workers if cast(Job, job).is_head else setup.slot
             multiprocessing_compat.after_own_fork(f"torchdata_ext worker {number}", number + 1)
         try:
             if not isinstance(job, Job):
@@ -111,16 +106,14 @@ class WorkerLoop:
         page.phase = status.WORKING  # the user's code runs from here on
         if page.cancelled == status.ALL_EPOCHS:
             raise Cancelled
-        self.handler = handler_for(job, self, setup)
-        self._stats = WorkerStats(isinstance(job, HeadProcess), forked)
+        if job.part.policy.seeds_globals:
+            generators.seed_devices_too()
+        self.handler: TaskHandler = job.handler(self, job.part, setup)
+        self._stats = WorkerStats(job.is_head, forked)
         self._load = LoadGauge(reads_memory=not setup.slot) if setup.reports_costs else None
-        # A stream loads ahead of its tasks, which only hand the result over.
-        unmeasured, is_stream = (
-            contextlib.nullcontext(),
-            isinstance(self.handler, StreamHandler) and self.handler.looks_ahead,
-        )
-        self._around_task = self._load if self._load and not is_stream else unmeasured
-        self._around_look_ahead = self._load if self._load and is_stream else unmeasured
+        unmeasured, works_ahead = contextlib.nullcontext(), self.handler.works_ahead
+        self._around_task = self._load if self._load and not works_ahead else unmeasured
+        self._around_look_ahead = self._load if self._load and works_ahead else unmeasured
         inherited_pages.freeze()
 
     def check(self, position: int, cancellable: bool = True) -> None:
@@ -130,7 +123,7 @@ class WorkerLoop:
             raise Cancelled
 
     def warn(self, topic: str, text: str) -> None:
-        self._connection.send(m.Warn(topic, text))
+        self._connection.send(m.Caution(topic, text))
 
     def dispatched(self) -> Iterator[Any]:
         return self._connection.dispatched()
@@ -216,22 +209,7 @@ class WorkerLoop:
         self._connection.send(m.Ended(after, failure, report))
 
 
-def handler_for(job: Job, host: Host, setup: m.Setup) -> TaskHandler:
-    if _part_of(job).policy.seeding.is_ours:
-        generators.seed_devices_too()
-    if not isinstance(job, Tail):
-        return StreamHandler(host, job, setup)
-    if not job.is_pooled:
-        return FedLaneHandler(host, job, setup)
-    return (ConcurrentHandler if job.concurrency else PooledHandler)(host, job, setup)
-
-
-def _part_of(job: Job) -> Tail | Branch:
-    return job.branch if isinstance(job, HeadProcess) else job
-
-
 def take_own_files(job: Job, at_fork: open_files.Offsets) -> None:
     """In a forked worker. A stream's workers may share a file's position on purpose."""
-    part = _part_of(job)
-    if part.policy.mends and (isinstance(part, Tail) or not user_streams.summary(part.root).exist):
+    if job.part.policy.mends and not job.streams.exist:
         open_files.reopen(at_fork)

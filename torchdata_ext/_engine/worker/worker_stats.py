@@ -1,7 +1,7 @@
 """What a worker reports of its own time and memory."""
 
-from torchdata_ext._engine.stats import Usage
-from torchdata_ext._stages.meter import Metered
+from torchdata_ext._report.stats import Usage
+from torchdata_ext._samples.meter import Metered
 from torchdata_ext._system import heap, usage
 
 _REPORT_EVERY_S = 0.5

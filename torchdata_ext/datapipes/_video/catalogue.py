@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from torchdata_ext._plan.object_scan import NotUserData
+from torchdata_ext._objects.object_scan import NotUserData
 from torchdata_ext.datapipes._video.index import VideoIndex
 from torchdata_ext.datapipes._video.orientation import AS_STORED, Orientation
 from torchdata_ext.datapipes._video.reader import VideoReader

@@ -24,7 +24,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from torchdata_ext._plan.object_scan import NotUserData
+from torchdata_ext._objects.object_scan import NotUserData
 from torchdata_ext.datapipes._video.reader import VideoReader
 
 _changed = threading.Condition()

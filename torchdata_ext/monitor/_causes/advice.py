@@ -3,7 +3,7 @@
 import math
 
 from torchdata_ext._integrations.loader_traits import LoaderTraits
-from torchdata_ext._plan.tail import collates
+from torchdata_ext._samples.stages import collates
 from torchdata_ext._system import resources
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext.monitor._causes.figures import EpochFigures

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
-from torchdata_ext._engine import notebook
+from torchdata_ext._report import notebook
 from torchdata_ext.monitor._causes.figures import EpochFigures
 from torchdata_ext.monitor._findings import Finding
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torchdata_ext._engine.stats import EpochCounters
+from torchdata_ext._report.stats import Counters
 
 _STALL_SHARE, _STALL_S = 0.1, 0.1
 _NOTABLE_READ_BYTES = 8 << 20
@@ -13,7 +13,7 @@ _STREAM = "reading the stream"
 class EpochFigures:
     """One epoch's figures, for one call of ``diagnose``. "Steady" leaves out the first batch."""
 
-    def __init__(self, counters: EpochCounters, reads_a_stream: bool) -> None:
+    def __init__(self, counters: Counters, reads_a_stream: bool) -> None:
         self.counters, self.used, self.meanwhile = counters, counters.used(), counters.meanwhile
         self.stages, self.batches = self.used.reading.stages, max(1, counters.batches)
         if reads_a_stream:  # ``__iter__`` is not timed, and a quick map must not get the blame for it

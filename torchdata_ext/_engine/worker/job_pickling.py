@@ -1,0 +1,102 @@
+"""How a job reaches a process that cannot inherit it by a fork. The loader saves it, and a worker loads it.
+
+A job is pickled without the bulk of its data: memory maps go by path, and shared memory by descriptor.
+"""
+
+import io
+import operator
+import pickle
+from collections import ChainMap
+from typing import IO, Any, ClassVar, NamedTuple
+
+import cloudpickle
+
+from torchdata_ext._compat import multiprocessing_compat
+from torchdata_ext._engine.plan_interface import Job
+from torchdata_ext._system import segments, shm
+from torchdata_ext._transport import codec, proxies
+from torchdata_ext._transport.memory_maps import MemoryMaps
+from torchdata_ext._transport.shared_objects import SharedObjects
+
+
+class _JobPickler(cloudpickle.CloudPickler):
+    """Pickles one job, and after it the classes that it has met."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, protocol=5)
+        self.classes: list[type] = []
+        self.shared_objects = SharedObjects()
+        self._reducers = MemoryMaps().reduce, self.shared_objects.reduce, proxies.reduce
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type):
+            self.classes.append(obj)
+        for reduce in self._reducers:
+            if (reduced := reduce(obj)) is not NotImplemented:
+                return reduced
+        return super().reducer_override(obj)
+
+    def dump_job(self, job: Job) -> None:
+        self.dump(job)
+        shared = [(id(cls), cls) for cls in self.classes]
+        self.dump(shared)
+        codec.share_classes(shared)
+
+
+class _SpawningPickler(_JobPickler):
+    """The same while a process starts, when multiprocessing's own objects may be pickled too."""
+
+    dispatch_table: ClassVar[Any] = ChainMap(
+        multiprocessing_compat.START_REDUCERS, _JobPickler.dispatch_table
+    )
+
+
+class PickledJob(NamedTuple):
+    """A job in a shared file, for all workers. The launcher owns it."""
+
+    file: io.FileIO
+    segments: list[segments.Segment | SharedObjects]  # a process must receive these before it loads the file
+
+
+def save(job: Job) -> PickledJob | None:
+    """Pickle ``job`` once for all workers. Return None if that is allowed only while a process starts."""
+    file = shm.create(0)
+    try:
+        with open(file.fileno(), "wb", closefd=False) as stream, segments.listing() as listed:
+            pickler = _JobPickler(stream)
+            pickler.dump_job(job)
+    except Exception as error:
+        file.close()
+        if "through inheritance" in str(error):
+            return None
+        fix = "Open files and connections on first use instead of in __init__"
+        if codec.is_too_deep(error):
+            fix = "Its data is nested too deeply. Flatten it"
+        raise TypeError(
+            f"The graph cannot be pickled for its workers ({error}). {fix}, "
+            "or pass multiprocessing_context='fork'."
+        ) from error
+    return PickledJob(file, [*listed.values(), pickler.shared_objects])
+
+
+class PickledAtStart:
+    """A job that is pickled anew while each process starts, which is when multiprocessing allows it."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __reduce__(self) -> Any:
+        stream = io.BytesIO()
+        pickler = _SpawningPickler(stream)
+        pickler.dump_job(self._job)
+        return operator.getitem, ((stream.getvalue(), pickler.shared_objects), 0)  # both arrive; one is used
+
+
+def load(source: io.FileIO | bytes) -> Job:
+    if not isinstance(source, bytes):
+        with source:
+            source = shm.Mapping(source).view(0, shm.size_of(source)).tobytes()
+    unpickler = pickle.Unpickler(io.BytesIO(source))
+    job = unpickler.load()
+    codec.share_classes(unpickler.load())
+    return job

@@ -1,0 +1,210 @@
+"""The random generators that a sampler draws from, saved and put back so that it can be replayed.
+
+Its own generators are simply set. The global ones are the caller's, so a resumed sampler gets private
+copies of them: for the unfinished epoch and, unless the caller has restored the real ones, from then on.
+
+A sampler that draws from a global generator in mid-epoch finds it wherever training has left it. Those
+states are saved too, each with the number of the entry that it was used for. A stream that torch's seeding
+reads in the calling process is replayed in the same way.
+"""
+
+import contextlib
+import functools
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from torchdata_ext._loader import torch_samplers
+from torchdata_ext._objects.object_scan import UserObjectScan
+from torchdata_ext._rng import generators
+from torchdata_ext._rng.generators import GLOBALS, AnyGenerator, State, get_state, set_state, state_bytes
+from torchdata_ext._state.checkpoint import Position, SavedDraws
+from torchdata_ext._state.ledger import Ledger
+
+_NAMES = "python", "numpy", "torch"
+_MOST_UNUSED = 4  # batches that a trainer has taken beyond the place that it saves
+_MOST_LATE_STATES = 512  # of about 3 KB each. A replay that needs more differs, and is refused
+
+
+class SamplerDraws:
+    """A sampler's generators, which the loader's epochs own. Every use of the sampler is ``with`` this."""
+
+    def __init__(self, owners: Sequence[object] = (), dataset: object = None) -> None:
+        """``owners`` are the loader's generator and its samplers."""
+        self._owners, self._dataset = owners, dataset
+        self._own: dict[str, AnyGenerator] = {}
+        self._generators: dict[str, AnyGenerator] = dict(zip(_NAMES, GLOBALS, strict=True))
+        self._of_dataset: set[str] = set()  # samples may draw from these too, and must find them untouched
+        if all(map(torch_samplers.draws_only_at_first, filter(_is_given, owners[1:]))):
+            found = (*owners[:1], *map(torch_samplers.generator_of, owners[1:]))
+            self._add({f"generator {n}": one for n, one in enumerate(found) if generators.is_own(one)})
+        else:
+            self._search()
+        self._used = set(_NAMES)
+        self._at_start: dict[str, State] = {}
+        self._copies: dict[str, State] = {}
+        self._copies_last_for: int | None = None  # while torch's initial seed is this; None for one epoch
+        self._late: dict[str, dict[str, Callable[[], str]]] = {}  # encoded states, by the entry's number
+        self._left_at: list[object] = []  # where a replay would find each global generator
+        self._real_from: int | None = None  # the entry from which a resumed epoch needs no copies
+        self.has_drawn = False  # the latest ``read`` has moved a global generator
+
+    def _add(self, named: dict[str, Any]) -> None:
+        known = set(map(id, self._own.values()))
+        for name, generator in named.items():
+            self._generators[name] = generator
+            if id(generator) not in known:
+                known.add(id(generator))
+                self._own[name] = generator
+
+    def _search(self) -> None:
+        """Find all that a sampler can reach. Checkpoints know each by its number in this order."""
+        named = {f"{n} {type(g).__name__}": g for n, g in enumerate(UserObjectScan(self._owners).generators)}
+        apart = set(map(id, UserObjectScan(self._owners, without=[self._dataset]).generators))
+        self._of_dataset = {name for name, generator in named.items() if id(generator) not in apart}
+        self._add(named)
+
+    def _swap(self, *_: object) -> None:
+        for name, state in self._copies.items():
+            self._copies[name] = get_state(self._generators[name])
+            set_state(self._generators[name], state)
+
+    __enter__ = __exit__ = _swap
+
+    def _states(self) -> dict[str, State]:
+        with self:
+            return {name: get_state(generator) for name, generator in self._generators.items()}
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Afterwards all the sampler's generators are as they were."""
+        with self:
+            saved = generators.SavedStates(list(self._own.values()))
+            try:
+                yield
+            finally:
+                saved.restore()
+
+    def before_epoch(self, resumed: bool) -> None:
+        if not resumed:
+            self._late, self._real_from = {}, None
+            if self._copies_last_for != torch.initial_seed():
+                self._leave_globals()
+        self._at_start, self._left_at = self._states(), []
+
+    def forget_copies(self) -> None:
+        """The caller has seeded the real generators, and means the sampler to follow them."""
+        self._copies = {}
+
+    def go_on_with_real_generators(self) -> None:
+        self._leave_globals()
+        self._left_at = [None] * len(_NAMES)
+
+    def _leave_globals(self) -> None:
+        self._copies = {name: state for name, state in self._copies.items() if name in self._of_dataset}
+
+    def after_start(self, only_the_sampler_draws: bool = True) -> None:
+        """Call this before the caller's code runs again."""
+        with self:
+            self._left_at = self._left_at or list(generators.SavedStates().marks())
+            moved = {name for name in _NAMES if self._has_moved(name)}
+        self._used = {*moved, *(name for late in self._late.values() for name in late)}
+        self._used.update(() if only_the_sampler_draws else _NAMES)
+
+    def _has_moved(self, name: str) -> bool:
+        return state_bytes(get_state(self._generators[name])) != state_bytes(self._at_start[name])
+
+    def read(self, read: Callable[[], Any], number: int, may_draw: bool) -> Any:
+        """Return ``read()``, which takes the sampler's entry of this number."""
+        self.has_drawn = False
+        if number == self._real_from:
+            self.go_on_with_real_generators()
+        if not (may_draw or self._copies):
+            return read()
+        with self:
+            if self._copies:
+                self.set_as_at(number)
+            before = generators.SavedStates()
+            try:
+                return read()
+            finally:
+                self._note_draws(before, number)
+
+    def around_stream(self, batches: Iterator[Any], position: Position, ledger: Ledger) -> Iterator[Any]:
+        """The batches of a stream that draws from the caller's generators, each read as an entry is."""
+
+        def next_batch() -> Any:
+            if (place := ledger.now.places.get(0)) and place.snapshot:
+                self._forget_before(place.snapshot.at - _MOST_UNUSED)
+            return self.read(batches.__next__, position.batches, may_draw=True)
+
+        return itertools.starmap(next_batch, itertools.repeat(()))
+
+    def set_as_at(self, number: int) -> None:
+        """Put the global generators where training had left them before this entry."""
+        for name, encoded in self._late.get(str(number), {}).items():
+            set_state(self._generators[name], generators.decode_state(self._generators[name], encoded()))
+
+    def _forget_before(self, number: int) -> None:
+        """No replay will begin earlier."""
+        while self._late and int(oldest := next(iter(self._late))) < number:
+            del self._late[oldest]
+
+    def _note_draws(self, before: generators.SavedStates, number: int) -> None:
+        after = generators.SavedStates()
+        for index, (name, old, new) in enumerate(zip(_NAMES, before.marks(), after.marks(), strict=True)):
+            if old == new or not self._left_at:
+                continue
+            self._used.add(name)
+            self.has_drawn = True
+            moved_by_others, self._left_at[index] = old != self._left_at[index], new
+            if moved_by_others and len(self._late) < _MOST_LATE_STATES:
+                before.restore()
+                encode = functools.partial(generators.encode_state, get_state(self._generators[name]))
+                self._late.setdefault(str(number), {})[name] = functools.cache(encode)
+                after.restore()
+
+    def save(self, mid_epoch: bool, entries_read: int = 0) -> SavedDraws:
+        states = self._at_start if mid_epoch else self._states()
+        used = self._used | {name for name in self._own if not self._at_start or self._has_moved(name)}
+        apart = self._copies and self._copies_last_for is not None
+        saved = {
+            "states": {name: generators.encode_state(states[name]) for name in used},
+            "mark": None if apart else self._mark(used),
+        }
+        if mid_epoch and self._late:
+            late = {
+                entry: {name: encoded() for name, encoded in states.items()}
+                for entry, states in self._late.items()
+            }
+            return {**saved, "late": late, "read": entries_read}
+        return saved
+
+    def _mark(self, names: Iterable[str]) -> int:
+        used = sorted(set(_NAMES).intersection(names))
+        return zlib.crc32(b"".join(state_bytes(get_state(self._generators[name])) for name in used))
+
+    def load(self, saved: SavedDraws, mid_epoch: bool) -> None:
+        restored, self._copies = saved["mark"] == self._mark(saved["states"]), {}
+        self._copies_last_for = None if restored else torch.initial_seed()
+        self._real_from = saved.get("read") if restored else None
+        self._late = {
+            entry: {name: functools.partial(str, text) for name, text in states.items()}
+            for entry, states in saved.get("late", {}).items()
+        }
+        if saved["states"].keys() - self._generators.keys():
+            self._search()
+        for name in self._generators.keys() & saved["states"].keys():
+            generator = self._generators[name]
+            state = generators.decode_state(generator, saved["states"][name])
+            if name not in (*_NAMES, *self._of_dataset):
+                set_state(generator, state)
+            elif mid_epoch or not restored or name in self._of_dataset:
+                self._copies[name] = state
+
+
+def _is_given(value: object) -> bool:
+    return value is not None

@@ -1,0 +1,1 @@
+"""Looks at the user's objects without running them: what they own, digests, and what has changed."""

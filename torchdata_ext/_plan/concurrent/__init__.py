@@ -1,1 +1,0 @@
-"""Which stages run for several samples at once."""

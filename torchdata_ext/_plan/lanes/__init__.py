@@ -1,0 +1,1 @@
+"""Lanes: each worker makes whole batches in turn, from an order or from a stream of its own."""

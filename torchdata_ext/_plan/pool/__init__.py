@@ -1,0 +1,1 @@
+"""A pool: any worker loads any sample, and several share a batch."""

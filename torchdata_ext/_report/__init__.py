@@ -1,0 +1,1 @@
+"""What a loader tells its user: statistics, explanations and warnings."""

@@ -1,0 +1,212 @@
+"""What ``stats()`` returns, and the counters behind it."""
+
+import dataclasses
+import time
+from collections import Counter
+from typing import NamedTuple
+
+from torchdata_ext._report import notebook, stats_tables
+from torchdata_ext._samples.meter import ProbeStats, Reading, add_probe
+from torchdata_ext._state.failures import SampleFailure
+from torchdata_ext._system import usage
+from torchdata_ext._system.usage import ProcessCounters
+
+
+@dataclasses.dataclass(frozen=True)
+class EpochStats:
+    """One epoch's row in ``stats()``, which is the user's to keep."""
+
+    epoch: int  # from 0, as given to ``set_epoch``
+    complete: bool  # False while it runs, and if it was left early
+    batches: int  # handed over
+    bytes: int  # of those batches, as sent by the workers
+    seconds: float
+    wait_seconds: float  # that the consumer spent waiting for batches
+    longest_wait_seconds: float  # for one batch, the first aside
+    worker_busy: float  # the share of the epoch that the average worker spent loading
+    stage_seconds: dict[str, float]  # summed over processes
+    probes: dict[str, ProbeStats]
+    peak_bytes_in_flight: int
+    peak_batches_in_flight: int
+    peak_memory: int  # bytes: those in flight, and each worker's growth since its start
+    released_memory: int  # bytes of buffers and of the workers' heaps, given back at the end
+    minor_faults: int  # in the workers
+    major_faults: int
+    messages: int  # replies from workers
+    restarts: int  # workers replaced, for a death or for growth
+    dropped_batches: int  # of this rank, so that all ranks end together
+    prefetched: bool = False  # its first batches were loaded early, under ``between_epochs="prefetch"``
+    failed_samples: int = 0  # that ``on_error`` has skipped or replaced
+    failures: tuple[SampleFailure, ...] = ()  # the first of those
+
+    def metrics(self) -> dict[str, float]:
+        """Return the row as a flat dictionary of numbers, for TensorBoard or a CSV logger."""
+        flat = self._numbers()
+        for name, seconds in self.stage_seconds.items():
+            flat[f"stage_seconds/{notebook.printable(name)}"] = seconds
+        for name, probe in self.probes.items():
+            flat |= {f"probes/{notebook.printable(name)}/{key}": n for key, n in probe._asdict().items()}
+        return flat
+
+    def _numbers(self) -> dict[str, float]:
+        values = {name: getattr(self, name) for name in _FIELDS}
+        return {
+            name: value + 0 for name, value in values.items() if isinstance(value, (int, float))
+        }  # no bool
+
+    def _repr_html_(self) -> str:
+        return stats_tables.of_epoch(self, self._numbers())
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """What ``stats()`` returns: the loader at one moment, and a row for each epoch."""
+
+    mode: str | None = None  # "pooled", "replicas" or "torch"; None before there is a plan
+    worker_pids: tuple[int, ...] = ()
+    memory_budget: int = 0  # bytes, for the latest epoch
+    prefetch_batches: int = 0  # the limit now in force
+    bytes_in_flight: int = 0  # loading, waiting, or free for reuse
+    batches_in_flight: int = 0
+    epochs: tuple[EpochStats, ...] = ()
+
+    @property
+    def restarts(self) -> int:
+        return sum(epoch.restarts for epoch in self.epochs)
+
+    @property
+    def wait_seconds(self) -> float:
+        return sum(epoch.wait_seconds for epoch in self.epochs)
+
+    def _repr_html_(self) -> str:
+        return stats_tables.of_loader(self)
+
+
+class Usage(NamedTuple):
+    """One process's part in an epoch so far, or the sum of several. ``Counters`` holds them."""
+
+    reading: Reading
+    busy_s: float = 0.0
+    head_busy_s: float = 0.0
+    counters: ProcessCounters = ProcessCounters()
+    peak_growth: int = 0
+    released: int = 0
+    copied: int = 0
+    ready_at: float = 0.0  # by ``perf_counter``: when a worker, or the last of several, began its first epoch
+
+
+def total(parts: list[Usage]) -> Usage:
+    stages: dict[str, float] = {}
+    probes: dict[str, ProbeStats] = {}
+    counters, unsharded = ProcessCounters(), Counter[str]()
+    for part in sorted(parts, key=lambda part: not part.head_busy_s):
+        counters = counters.plus(part.counters)
+        unsharded.update(part.reading.unsharded)
+        for name, seconds in part.reading.stages.items():
+            stages[name] = stages.get(name, 0.0) + seconds
+        for name, probe in part.reading.probes.items():
+            add_probe(probes, name, probe)
+    held = sum(p.reading.shuffled[0] for p in parts), sum(p.reading.shuffled[1] for p in parts)
+    return Usage(
+        Reading(stages, tuple(unsharded), probes, held),
+        sum(part.busy_s for part in parts),
+        sum(part.head_busy_s for part in parts),
+        counters,
+        sum(part.peak_growth for part in parts),
+        sum(part.released for part in parts),
+        sum(part.copied for part in parts),
+        max((part.ready_at for part in parts), default=0.0),
+    )
+
+
+@dataclasses.dataclass
+class Counters:
+    """One epoch's counters, in a loader's history. Each has one writer: the consumer or the scheduler."""
+
+    epoch: int
+    workers: int = 0
+    complete: bool = False
+    batches: int = 0
+    bytes: int = 0
+    latest: int = -1  # the number of the batch that was handed over last
+    wait_seconds: float = 0.0
+    start_seconds: float = 0.0  # that ``iter()`` waited for the workers to start
+    first_wait_seconds: float = 0.0
+    first_batch_seconds: float = 0.0  # from the epoch's start, so with the workers' start-up
+    last_batch_seconds: float = 0.0
+    longest_wait_seconds: float = 0.0
+    budget_bytes: int = 0
+    peak_bytes_in_flight: int = 0
+    peak_batches_in_flight: int = 0
+    released_buffers: int = 0  # bytes
+    refused_batches: int = 0  # that had to wait for the budget
+    grown: int = 0  # the most bytes by which a worker that was replaced for it had grown
+    messages: int = 0
+    restarts: int = 0
+    dropped_batches: int = 0
+    prefetched: bool = False
+    failed_samples: int = 0
+    failures: tuple[SampleFailure, ...] = ()
+    parts: dict[int, Usage] = dataclasses.field(default_factory=dict)  # by pid
+    local_parts: dict[str, Usage] = dataclasses.field(default_factory=dict)  # the consumer's
+    started: float = dataclasses.field(default_factory=time.perf_counter)
+    ended: float | None = None
+    at_start: usage.Outlook = dataclasses.field(default_factory=usage.outlook)
+    at_end: usage.Outlook | None = None
+
+    @property
+    def seconds(self) -> float:
+        return (self.ended or time.perf_counter()) - self.started
+
+    @property
+    def steady_seconds(self) -> float:
+        """From the first batch to the last. A trainer that counts batches leaves an epoch open after that."""
+        return (self.seconds if self.complete else self.last_batch_seconds) - self.first_batch_seconds
+
+    @property
+    def only_peeked(self) -> bool:
+        """Whether the caller took at most the first batch, as in ``next(iter(loader))``."""
+        return not self.complete and self.batches <= 1
+
+    @property
+    def meanwhile(self) -> usage.Outlook:
+        """What the calling process and the machine have done during the epoch, for whatever purpose."""
+        return (self.at_end or usage.outlook()).since(self.at_start)
+
+    def note_wait(self, seconds: float) -> None:
+        self.wait_seconds += seconds
+        self.last_batch_seconds = time.perf_counter() - self.started
+        if not self.batches:
+            self.first_wait_seconds += seconds
+            self.first_batch_seconds = self.last_batch_seconds
+        elif seconds > self.longest_wait_seconds:
+            self.longest_wait_seconds = seconds
+
+    def note_end(self) -> None:
+        if self.ended is None:
+            self.ended = time.perf_counter()
+            self.at_end = usage.outlook()
+
+    def used(self) -> Usage:
+        return total([*self.parts.copy().values(), *self.local_parts.copy().values()])
+
+    def fold(self) -> None:
+        """Once the workers have reported for the last time, keep only their sum."""
+        self.parts = {0: total(list(self.parts.values()))}
+
+    def freeze(self) -> EpochStats:
+        used, seconds = self.used(), self.seconds
+        derived = {
+            "seconds": seconds,
+            "worker_busy": min(1.0, used.busy_s / (max(1, self.workers) * seconds)),
+            "stage_seconds": used.reading.stages,
+            "probes": used.reading.probes,
+            "peak_memory": self.peak_bytes_in_flight + used.peak_growth,
+            "released_memory": self.released_buffers + used.released,
+            "minor_faults": used.counters.minor_faults,
+            "major_faults": used.counters.major_faults,
+        }
+        return EpochStats(**{name: derived.get(name, vars(self).get(name)) for name in _FIELDS})  # type: ignore[arg-type]
+
+
+_FIELDS = [field.name for field in dataclasses.fields(EpochStats)]

@@ -1,1 +1,0 @@
-"""Runs the user's code in whichever process has the job: look-ups, maps, collation and hooks."""

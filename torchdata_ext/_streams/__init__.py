@@ -1,0 +1,1 @@
+"""Runs a part of a graph that can only be read from its start, in whichever process has it."""
