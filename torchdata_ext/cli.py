@@ -7,7 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchdata_ext._demo import DemoError, Settings, run_demo
+from torchdata_ext._demo import run_demo
+from torchdata_ext._demo.records import DemoError
+from torchdata_ext._engine.settings import Settings
 from torchdata_ext._loader.loader_settings import OPTIONS
 from torchdata_ext._run.launch import launch
 from torchdata_ext.monitor._command import watch_command, watch_pid

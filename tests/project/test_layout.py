@@ -15,16 +15,22 @@ LAYERS = [
     "datapipes",
     "monitor",
     "_integrations",
+    "_loader",
+    "_graph",
     "_epochs",
+    "_plan",
     "_engine.consumer",
     "_engine.coordinator",
     "_engine.scheduling",
     "_engine.processes",
     "_engine.worker",
     "_engine",
-    "_stages",
-    "_plan",
+    "_streams",
+    "_report",
+    "_samples",
+    "_pipes",
     "_state",
+    "_objects",
     "_rng",
     "_transport",
     "_calls",
@@ -69,7 +75,8 @@ def test_no_modules_import_each_other():
 
 def test_the_schedulers_read_no_clock_and_touch_no_socket():
     schedulers = [module for module in SOURCES if module.startswith("_engine.scheduling.")]
-    assert schedulers
+    schedulers += [f"_plan.lanes.{name}" for name in ("scheduler", "dispatcher")]
+    schedulers += [f"_plan.pool.{name}" for name in ("scheduler", "bundles", "stragglers", "task_sizer")]
     for module in schedulers:
         assert not ALL_IMPORTS[module] & {"time", "socket", "select", "os", "threading"}, module
         assert not [other for other in IMPORTS[module] if other.startswith("_engine.processes")], module
@@ -90,7 +97,15 @@ def test_a_job_is_done_in_its_own_place(pattern, places):
 
 
 def test_the_consumer_and_the_scheduler_share_no_lock():
-    prefixes = "_epochs.", "_engine.consumer.", "_engine.coordinator.", "_engine.processes.", "_transport."
+    prefixes = (
+        "_epochs.",
+        "_graph.",
+        "_loader.",
+        "_engine.consumer.",
+        "_engine.coordinator.",
+        "_engine.processes.",
+        "_transport.",
+    )
     locks = re.compile(r"(?<!cuda\.)\b(R?Lock|Condition|Event|Semaphore|Queue)\(")
     assert locks.search(SOURCES["_engine.worker.connection"])
     assert not [

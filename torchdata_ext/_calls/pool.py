@@ -36,7 +36,7 @@ _pool: contextvars.ContextVar[CallPool | None] = contextvars.ContextVar("torchda
 
 
 class Call:
-    """One job and, once it is done, what it has returned or raised. Whoever has started it owns it."""
+    """One job and, once it is done, what it has returned or raised."""
 
     __slots__ = "_outcome", "context", "done", "job", "wake"
 
@@ -88,9 +88,8 @@ class Caller:
     """How a job calls the user's code. This one does so at once, so that the job never suspends."""
 
     stopped = False
-    tally: contextlib.AbstractContextManager[object] = (
-        contextlib.nullcontext()
-    )  # around sums that jobs add to
+    # To be held around sums that jobs add to.
+    tally: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The result of a function that may block."""

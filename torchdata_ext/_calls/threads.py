@@ -11,7 +11,7 @@ from queue import SimpleQueue
 
 
 class Threads:
-    """Up to ``most`` threads, started as they are needed. A ``CallPool`` owns it."""
+    """Up to ``most`` threads, started as they are needed."""
 
     def __init__(self, most: int) -> None:
         self._places = iter(range(most))

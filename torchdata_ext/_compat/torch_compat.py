@@ -175,7 +175,7 @@ def with_pipe_sharding(dataset: Any, init_fn: Any, world_size: int, rank: int) -
 
 
 class _WithoutWorkers(_loader._BaseDataLoaderIter):
-    """Torch's base iterator, under a name that says that a ``TorchIterator`` owns it."""
+    """Torch's base iterator, under a name that says that it is ours."""
 
 
 def is_ours(iterator: object) -> bool:
@@ -202,8 +202,6 @@ def replaced_internals(get_iterator: Any) -> list[str]:
 
 @dataclasses.dataclass
 class _Iterates:
-    """Stands for a loader's sampler, and gives what its function makes of that."""
-
     iterate: Callable[[], Iterator[Any]]
 
     def __iter__(self) -> Iterator[Any]:
@@ -229,9 +227,8 @@ class TorchIterator:
     def __init__(self, loader: Any, iterate: Callable[[], Iterator[Any]]) -> None:
         self._inner: Any = _WithoutWorkers(_WithSampler(loader, _Iterates(iterate)))  # type: ignore[arg-type]
         self.fields: dict[str, Any] = vars(self._inner)
-        self.fields.update(
-            _collate_fn=None, _index_sampler=None, _sampler_iter=None
-        )  # they may hold the loader
+        # These may hold the loader.
+        self.fields.update(_collate_fn=None, _index_sampler=None, _sampler_iter=None)
         self.base_seed = int(self._inner._base_seed)
         if not loader.num_workers and isinstance(loader.dataset, (IterDataPipe, MapDataPipe)):
             graph_settings.apply_sharding(loader.dataset, self._inner._world_size, self._inner._rank)

@@ -38,7 +38,7 @@ def set_for_this_context(info: Any) -> None:
 
 
 class InForce:
-    """``with`` this, ``get_worker_info()`` gives ``info`` in this thread. One shard owns it."""
+    """``with`` this, ``get_worker_info()`` gives ``info`` in this thread."""
 
     def __init__(self, info: Any, whole_process: bool) -> None:
         patches.WORKER_INFO.apply(_answer)

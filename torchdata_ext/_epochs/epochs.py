@@ -82,7 +82,7 @@ class Numbering:
 
 
 class Epochs(abc.ABC, Generic[_P, _C]):
-    """One loader's succession of epochs. A ``DataLoader`` or a reading service owns it."""
+    """One loader's succession of epochs."""
 
     def __init__(self) -> None:
         self.history: list[Counters] = []

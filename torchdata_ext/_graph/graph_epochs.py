@@ -41,7 +41,7 @@ _WERE_REPLICAS = "the run that is resumed used replicas"
 
 
 class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
-    """Plans one graph, and runs all its epochs on one engine. The reading service owns it."""
+    """Plans one graph, and runs all its epochs on one engine."""
 
     def __init__(
         self, root: Pipe, settings: Settings, seeds: SeedChain, inherited_mode: str | None = None

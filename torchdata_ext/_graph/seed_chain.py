@@ -24,7 +24,7 @@ def draw_from(state: SeedGeneratorState, shared: int, local: int) -> _Seeds:
 
 
 class SeedChain:
-    """The state from which a graph's next epoch draws its seeds. The reading service owns it."""
+    """The state from which a graph's next epoch draws its seeds."""
 
     def __init__(self, state: SeedGeneratorState | None = None) -> None:
         self.state = state  # the generator's, after the latest epoch's draws

@@ -10,8 +10,6 @@ from torchdata_ext._state.checkpoint import Fields
 
 
 class _Loader(Protocol):
-    """Either of this package's loaders."""
-
     def __iter__(self) -> Iterator[Any]: ...
 
     def state_dict(self) -> Fields: ...

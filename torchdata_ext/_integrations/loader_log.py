@@ -86,7 +86,7 @@ class LoaderRecord:
 
 
 class LoaderLog:
-    """The options of one ``install()``, and the loaders that have run since. An ``Installation`` owns it."""
+    """The options of one ``install()``, and the loaders that have run since."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options

@@ -13,7 +13,7 @@ _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 
 
 class Origin(NamedTuple):
-    """Where a loader comes from. Its record in a ``LoaderLog`` holds it."""
+    """Where a loader comes from."""
 
     file: str
     line: int

@@ -17,7 +17,7 @@ from torchdata_ext._state.snapshots import Snapshot
 
 
 class SamplerCursor(Cursor):
-    """Gives the sampler's entries, on the consumer's thread. A ``SamplerOrder`` owns it.
+    """Gives the sampler's entries, on the consumer's thread.
 
     It is read ahead of the batches. So its digest is checked when it has come as far as the saved one had.
     """

@@ -90,8 +90,6 @@ OF_RESULTS: dict[str, Callable[[Any], int]] = {
 
 
 class _Digester:
-    """One walk over a value, for one call of ``digest``."""
-
     def __init__(self, objects: bool, most: int) -> None:
         self._objects, self._most, self._containers = objects, most, 0
 

@@ -57,8 +57,6 @@ class Derived:
 
 
 class _Kind(enum.Enum):
-    """What a scan does with the instances of a class."""
-
     OPAQUE = enum.auto()  # data, or a loader
     GENERATOR = enum.auto()
     MODULE = enum.auto()

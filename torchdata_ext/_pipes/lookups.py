@@ -103,7 +103,7 @@ def _in_order(rows: list[int], loaded: list[Any]) -> list[Any]:
 
 
 class Indexed(Held, Derived):
-    """A map-style dataset and the quickest way to index it. A ``from_dataset`` pipe owns it."""
+    """A map-style dataset and the quickest way to index it."""
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)

@@ -73,7 +73,7 @@ def obstacle(root: Pipe) -> str | None:
 
 
 def open_pipe(pipe: Pipe, saved: Any, keeper: Keeper) -> SavableItems:
-    """A pass over a graph that has no ``obstacle``. ``saved`` is what an earlier pass's cursor has given."""
+    """A pass over a graph that has no ``obstacle``. ``saved`` is what an earlier pass has saved."""
     if is_ours(pipe):
         if saved is None and vars(pipe).get("_loaded"):  # the user has called its load_state_dict()
             saved = pipe._take_loaded(keeper)
@@ -195,7 +195,7 @@ def check_buffer(buffer: Any, name: str, keeper: Keeper) -> None:
 
 
 def _stateless(pipe: Pipe, saved: Any, keeper: Keeper) -> SavableItems:
-    """It holds nothing when it gives an item, so its own code can run, on a cursor's items."""
+    """It holds nothing when it gives an item, so its own code can run, on items whose place can be saved."""
     ((name, source_pipe),) = ((name, value) for name, value in vars(pipe).items() if is_pipe(value))
     source, twin = open_pipe(source_pipe, saved, keeper), object.__new__(type(pipe))
     vars(twin).update(vars(pipe), **{name: source.items})

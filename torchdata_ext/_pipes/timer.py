@@ -8,7 +8,7 @@ from torchdata_ext._pipes import graph
 
 
 class Timer:
-    """A stage's function, with the seconds spent in it. A ``Meter`` owns it."""
+    """A stage's function, with the seconds spent in it."""
 
     __slots__ = "func", "seconds"
 

@@ -29,7 +29,7 @@ _HERE = "the calling process"
 
 @dataclasses.dataclass(kw_only=True)
 class Plan(PlanInterface):
-    """The stages of a loader, divided among its processes. An ``Engine`` owns one."""
+    """The stages of a loader, divided among its processes."""
 
     reason: str
     job: Tail | Branch  # what each worker runs

@@ -12,7 +12,7 @@ _BRIEF_S = 0.5  # that an epoch's end waits for running calls, if no hook needs 
 
 
 class Deadline:
-    """When ``timeout`` runs out for the batch that the consumer has asked for. Its runner owns it."""
+    """When ``timeout`` runs out for the batch that the consumer has asked for."""
 
     def __init__(self, timeout: float | None) -> None:
         self._timeout, self._at = timeout, float("inf")

@@ -50,9 +50,8 @@ class EpochStats:
 
     def _numbers(self) -> dict[str, float]:
         values = {name: getattr(self, name) for name in _FIELDS}
-        return {
-            name: value + 0 for name, value in values.items() if isinstance(value, (int, float))
-        }  # no bool
+        numbers = {name: value for name, value in values.items() if isinstance(value, (int, float))}
+        return {name: int(value) if type(value) is bool else value for name, value in numbers.items()}
 
     def _repr_html_(self) -> str:
         return stats_tables.of_epoch(self, self._numbers())

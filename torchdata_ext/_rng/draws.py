@@ -72,7 +72,7 @@ def _restore_rng(state: Any) -> None:
 
 
 class WorkerDraws:
-    """Follows the global generators of a worker that is seeded only once. Its lane owns it."""
+    """Follows the global generators of a worker that is seeded only once."""
 
     def __init__(self) -> None:
         self._when_seeded = self._latest = generators.SavedStates().marks()

@@ -63,7 +63,7 @@ def _kind(generator: Any) -> type:
 
 
 class OwnedGenerators:
-    """Generators of the user's that are always seeded together. A ``SampleRandomness`` owns it."""
+    """Generators of the user's that are always seeded together."""
 
     def __init__(self, salted: Sequence[Salted]) -> None:
         # Salts are counted anew within the group, so that the parts of a dataset share their factors.

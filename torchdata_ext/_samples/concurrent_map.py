@@ -111,8 +111,6 @@ def count_failures(results: Results, log: FailureLog) -> None:
 
 
 class _InFlight(Iterator[Any]):
-    """The samples of one ``map``, each as soon as it is there."""
-
     def __init__(
         self, function: SampleFunction, calls: deque[tuple[Call, Any]], log: FailureLog, waiter: Waiter
     ) -> None:

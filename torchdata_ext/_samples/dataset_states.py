@@ -10,7 +10,7 @@ from torchdata_ext._state.snapshots import Pacer, Unsavable
 
 
 class DatasetStates:
-    """The states of a tail's map-style datasets, in one process. Its ``TailRunner`` owns it."""
+    """The states of a tail's map-style datasets, in one process."""
 
     def __init__(self, datasets: Sequence[Any]) -> None:
         self._datasets, self._pacer, self._can_save = datasets, Pacer(cheap_is_free=False), bool(datasets)

@@ -26,7 +26,7 @@ def _shares_memory(obj: object) -> bool:
 
 
 class Hooks:
-    """The hooks of the objects that one scan has found. The runner of those objects owns it."""
+    """The hooks of the objects that one scan has found."""
 
     def __init__(
         self, scan: UserObjectScan, policy: Policy, receiver: UpdateReceiver, is_stream: bool

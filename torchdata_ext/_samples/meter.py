@@ -31,7 +31,7 @@ class Metered(Protocol):
 
 
 class Count:
-    """A probe's function, which counts the items that it passes on. The probe or its ``Meter`` owns it."""
+    """A probe's function, which counts the items that it passes on."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -44,7 +44,7 @@ class Count:
 
 
 class Meter:
-    """The timers and probes of the stages in one process. The runner of those stages owns it."""
+    """The timers and probes of the stages in one process."""
 
     def __init__(self) -> None:
         self._timers: dict[str, Timer] = {}

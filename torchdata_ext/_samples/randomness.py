@@ -75,7 +75,7 @@ class ConcurrentSeeds(SampleSeeds):
 
 
 class SampleRandomness(SampleSeeds):
-    """Seeds the global generators, ``rng()`` and the user's own generators. A ``TailRunner`` owns it.
+    """Seeds the global generators, ``rng()`` and the user's own generators.
 
     The draws of a generator that the user's code owns follow from the sample's seed and from its place among
     the others, never from its first state, which may have come from the system's entropy. Those in equal

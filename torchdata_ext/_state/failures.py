@@ -68,7 +68,7 @@ class LimitReached(BaseException):
 
 
 class FailureLog(NotUserData):
-    """The failures since the last batch. The runner of the stages owns it."""
+    """The failures since the last batch."""
 
     def __init__(self, most: int | None = None) -> None:
         self._most = most

@@ -50,8 +50,6 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    """Writes one state."""
-
     def reducer_override(self, obj: Any) -> Any:
         return _reduce_tensor(obj) if type(obj) is torch.Tensor else NotImplemented
 
@@ -93,7 +91,7 @@ def load(obj: Any, frozen: bytes | None) -> None:
 
 
 class Pacer:
-    """Takes a costly state so rarely that this is a small share of the time. Whoever takes it owns one."""
+    """Takes a costly state so rarely that this is a small share of the time."""
 
     def __init__(self, cheap_is_free: bool = True) -> None:
         self._cheap_s = _CHEAP_S if cheap_is_free else 0.0

@@ -36,7 +36,7 @@ def may_have_state(iterable: object) -> bool:
 
 
 class Keeper:
-    """What all the cursors of one stream share, from pass to pass. Whoever opens them owns it."""
+    """What all the pipes of one stream share, from pass to pass."""
 
     def __init__(self, most_bytes: int) -> None:
         self.most_bytes = most_bytes  # of a pipe's buffer, beyond which it is not saved
@@ -44,7 +44,7 @@ class Keeper:
         self.finished: dict[int, bytes] = {}  # the states in which their last passes have left them
         self.spent: set[int] = set()  # they have been given such a state, and have not been read since
         self.findings: set[str] = set()
-        self.generators: Sequence[Any] = ()  # the user's, which are saved beside the cursors
+        self.generators: Sequence[Any] = ()  # the user's, which are saved beside the pipes
         self.opens_at_once = False  # as torch does without workers: ``iter()`` may draw from the generators
 
     def number_of(self, obj: object) -> int:
@@ -58,7 +58,7 @@ class Keeper:
             self.spent.add(number)
 
     def ahead(self) -> Keeper:
-        """For cursors that run ahead of their reader, whose sources end before it sees that."""
+        """For pipes that run ahead of their reader, whose sources end before it sees that."""
         twin = copy.copy(self)
         twin.finished = dict(self.finished)
         return twin

@@ -38,9 +38,8 @@ class _Template(pickle.Pickler):
     def __init__(self, stream: io.BytesIO, arrays: io.FileIO) -> None:
         super().__init__(stream, 4)
         self.shared: list[Any] = []
-        self.large: dict[
-            int, tuple[int, np.ndarray, bool]
-        ] = {}  # by the original's id: its offset in the file
+        # By the id of each large array: its offset in the file, the array, and whether it was a tensor.
+        self.large: dict[int, tuple[int, np.ndarray, bool]] = {}
         self.closures: dict[int, types.FunctionType] = {}  # each copy gets its own variables for these
         self._arrays, self._end = arrays, 0
 
@@ -96,8 +95,6 @@ def _large_array(obj: Any) -> np.ndarray | None:
 
 
 class _Copy(pickle.Unpickler):
-    """Makes one copy."""
-
     def __init__(self, data: bytes, template: _Template, arrays: io.FileIO) -> None:
         super().__init__(io.BytesIO(data))
         self._shared = template.shared

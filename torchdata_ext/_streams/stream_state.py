@@ -46,7 +46,7 @@ class StreamStart(NamedTuple):
 class _SnapshotData(NamedTuple):
     """What a snapshot holds, as a plain tuple. Checkpoints store it."""
 
-    place: Any  # of the cursors; None at an epoch's end
+    place: Any  # of the pipes; None at an epoch's end
     finished: dict[int, bytes]
     spent: list[int]
     datasets: list[bytes | None]
@@ -61,7 +61,7 @@ def is_lossy(snapshot: Snapshot | None) -> bool:
 
 
 class StreamState:
-    """The snapshots of one branch. Its ``BranchRunner`` owns it."""
+    """The snapshots of one branch."""
 
     def __init__(self, warn: Warn, branch: Branch, in_caller: bool) -> None:
         # In the calling process a state can be taken when it is wanted, so it is rarely taken before. But

@@ -191,7 +191,7 @@ def _worker_info(branch: Branch, shard: int, in_caller: bool) -> worker_info.InF
 
 
 class Streams:
-    """The streams of one process, which give their results in the scheduler's order. Its runner owns it."""
+    """The streams of one process, which give their results in the scheduler's order."""
 
     def __init__(
         self, branch: Branch, shards: Sequence[int], warn: Warn, in_caller: bool, check: Callable[[Any], None]

@@ -18,13 +18,11 @@ from torchdata_ext._engine.scheduling.budget import PinnedUse
 
 @dataclasses.dataclass(eq=False)
 class Block:
-    """The pinned memory under one tensor. ``PinnedBlocks`` makes it."""
-
     size: int
 
 
 class PinnedBlocks:
-    """The blocks of batches that wait, and those that are kept for reuse. A ``ParallelRunner`` owns it.
+    """The blocks of batches that wait, and those that are kept for reuse.
 
     Only the pinning thread changes it during an epoch. Other threads append to its two deques.
     """

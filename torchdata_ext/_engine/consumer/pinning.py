@@ -28,7 +28,7 @@ from torchdata_ext._transport.delivery import Delivery
 
 
 class Pinning(NamedTuple):
-    """What all of a loader's pinning threads work with. The ``ParallelRunner`` owns it."""
+    """What all of a loader's pinning threads work with."""
 
     accelerator: Accelerator
     pin: Callable[[Any], Any]
@@ -37,7 +37,7 @@ class Pinning(NamedTuple):
 
 
 class PinMemoryThread:
-    """Passes on all that the scheduler publishes in one epoch, in order. The ``ParallelRunner`` owns it."""
+    """Passes on all that the scheduler publishes in one epoch, in order."""
 
     def __init__(self, pinning: Pinning, shared: SharedEpoch, returns: ReturnQueue) -> None:
         self.ready: ReadyQueue = queue.SimpleQueue()

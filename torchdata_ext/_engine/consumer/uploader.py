@@ -11,7 +11,7 @@ from torchdata_ext._engine.consumer import devices
 
 
 class Uploader:
-    """A CUDA stream for copies, apart from the training step's. A ``ParallelRunner`` owns it."""
+    """A CUDA stream for copies, apart from the training step's."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = _copy_stream(torch.cuda.current_device() if device.index is None else device.index)

@@ -86,7 +86,7 @@ ReadyQueue: TypeAlias = "queue.SimpleQueue[Outcome | PinnedBatch | Signal | Erra
 
 @dataclasses.dataclass
 class SharedEpoch:
-    """The consumer's request for an epoch, and the scheduler's answers. The ``ParallelRunner`` owns it."""
+    """The consumer's request for an epoch, and the scheduler's answers."""
 
     start: EpochStart
     budget_bytes: int

@@ -61,7 +61,7 @@ class _Earlier:
 
 
 class SchedulerThread:
-    """The event loop of one plan's workers, from their start to their end. A ``ParallelRunner`` owns it."""
+    """The event loop of one plan's workers, from their start to their end."""
 
     def __init__(
         self,

@@ -40,7 +40,7 @@ class ForkServerLost(Exception):
 
 
 class ForkServer:
-    """The loader's handle on that process. The launcher owns it."""
+    """The loader's handle on that process."""
 
     def __init__(self, jobs: dict[Role, Job], handlers: Handlers) -> None:
         ours, theirs = socket.socketpair()

@@ -6,7 +6,7 @@ _MOST_READINGS = 256
 
 
 class MemoryGrowth:
-    """One worker's anonymous memory, as it reports it with each reply. Its handle owns it."""
+    """One worker's anonymous memory, as it reports it with each reply."""
 
     def __init__(self) -> None:
         self.at_start = self.latest = 0

@@ -20,7 +20,7 @@ _ORPHAN_EXIT_S = 10.0
 
 
 class WorkerHandle:
-    """Starts one process, and holds its channel, status page and lifeline. The ``WorkerPool`` owns it."""
+    """Starts one process, and holds its channel, status page and lifeline."""
 
     def __init__(
         self, launcher: Launcher, lock: io.FileIO, role: Role, slot: int, workers: int, reports_costs: bool

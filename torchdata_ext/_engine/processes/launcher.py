@@ -1,5 +1,6 @@
 """Start and collect worker processes, by each of multiprocessing's start methods."""
 
+import abc
 import contextlib
 import io
 import multiprocessing
@@ -32,8 +33,24 @@ class Child(NamedTuple):
     reap: Callable[[], int | None]  # kills it unless it is dead; returns its exit code if that is known
 
 
-class ForkLauncher:
-    """Forks workers from a fork server. The ``WorkerPool`` owns it.
+class Launcher(abc.ABC):
+    """Starts the processes of one plan."""
+
+    needs_server = False  # no process can be started before the consumer's thread has forked a server
+    pickles_at_each_start = False  # so a later worker would get the user's objects as they are by then
+
+    @abc.abstractmethod
+    def start(self, role: Role, sock: socket.socket) -> Child: ...
+
+    def prepare_to_close(self) -> None:  # noqa: B027
+        """Say that the workers are about to exit."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class ForkLauncher(Launcher):
+    """Forks workers from a fork server.
 
     The first ``direct`` workers are forked from this process, as torch's are, which is quicker. A server for
     their replacements is then started right after them, or only when it is needed.
@@ -72,7 +89,7 @@ class ForkLauncher:
             self._server.kill()
 
     @property
-    def needs_server(self) -> bool:
+    def needs_server(self) -> bool:  # type: ignore[override]
         return not self._direct and (self._server is None or self._server.lost)
 
     def outdated(self) -> bool:
@@ -102,8 +119,8 @@ class ForkLauncher:
             self._server.close()
 
 
-class SpawnLauncher:
-    """Starts workers under ``"spawn"`` and ``"forkserver"``, from a pickle. The ``WorkerPool`` owns it."""
+class SpawnLauncher(Launcher):
+    """Starts workers under ``"spawn"`` and ``"forkserver"``, from a pickle."""
 
     def __init__(self, jobs: dict[Role, Job], method: str) -> None:
         self._jobs, self._method = jobs, method
@@ -118,11 +135,7 @@ class SpawnLauncher:
                 if saved:
                     forks.private(saved.file)
             on_error.pop_all()
-
-    @property
-    def pickles_at_each_start(self) -> bool:
-        """Whether a later worker would get the user's objects as they are by then."""
-        return self._saved[Role.WORKER] is None
+        self.pickles_at_each_start = self._saved[Role.WORKER] is None
 
     def start(self, role: Role, sock: socket.socket) -> Child:
         saved = self._saved[role]
@@ -138,9 +151,6 @@ class SpawnLauncher:
         while self._saved:
             if saved := self._saved.popitem()[1]:
                 saved.file.close()
-
-
-Launcher = ForkLauncher | SpawnLauncher
 
 
 def _start(

@@ -10,7 +10,7 @@ from torchdata_ext._engine.errors import WorkerError
 from torchdata_ext._engine.plan_interface import Job, PlanInterface
 from torchdata_ext._engine.processes.fork_server import ForkServerLost, Role
 from torchdata_ext._engine.processes.handle import WorkerHandle
-from torchdata_ext._engine.processes.launcher import ForkLauncher, SpawnLauncher, make_launcher
+from torchdata_ext._engine.processes.launcher import ForkLauncher, make_launcher
 from torchdata_ext._engine.processes.waker import Waker
 from torchdata_ext._system import forks, resources, shm
 
@@ -73,7 +73,7 @@ class WorkerPool:
     @property
     def can_begin_alone(self) -> bool:
         """Whether the workers could begin an epoch without the consumer's thread."""
-        return not (isinstance(self._launcher, ForkLauncher) and self._launcher.needs_server)
+        return not self._launcher.needs_server
 
     def fill(self, mid_epoch: bool, run_fork: RunFork) -> None:
         """Start each process that is missing or dead. They start up side by side."""
@@ -106,11 +106,11 @@ class WorkerPool:
     @property
     def can_add_later(self) -> bool:
         """Whether a worker that starts later gets the same data as the first ones."""
-        return not (isinstance(self._launcher, SpawnLauncher) and self._launcher.pickles_at_each_start)
+        return not self._launcher.pickles_at_each_start
 
     def add(self) -> str | None:
         """Start one more worker, or say why that cannot be done. The epoch can go on without it."""
-        if isinstance(self._launcher, ForkLauncher) and self._launcher.needs_server:
+        if self._launcher.needs_server:
             return _NO_SERVER
         if (self.wanted + 1) * _DESCRIPTORS_EACH > resources.descriptor_limit():
             return "more would need a higher `ulimit -n`"
@@ -204,8 +204,7 @@ class WorkerPool:
         return code
 
     def prepare_to_close(self) -> None:
-        if isinstance(self._launcher, ForkLauncher):
-            self._launcher.prepare_to_close()
+        self._launcher.prepare_to_close()
 
     def close(self) -> None:
         try:

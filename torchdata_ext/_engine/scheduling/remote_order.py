@@ -15,8 +15,6 @@ from torchdata_ext._transport.channel import Files
 
 
 class _Asked(NamedTuple):
-    """An entry that a ``RemoteOrder`` has asked for, and the bytes that it has charged for it."""
-
     number: int
     reserved: int
 

@@ -58,7 +58,7 @@ class MemoryRoom(NamedTuple):
 
 @dataclasses.dataclass
 class _Window:
-    """Sums of what was measured since the last review. A ``WorkerCount`` owns it."""
+    """Sums of what was measured since the last review."""
 
     seconds: float = 0.0
     waited_s: float = 0.0

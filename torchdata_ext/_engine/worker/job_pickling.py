@@ -52,7 +52,7 @@ class _SpawningPickler(_JobPickler):
 
 
 class PickledJob(NamedTuple):
-    """A job in a shared file, for all workers. The launcher owns it."""
+    """A job in a shared file, for all workers."""
 
     file: io.FileIO
     segments: list[segments.Segment | SharedObjects]  # a process must receive these before it loads the file

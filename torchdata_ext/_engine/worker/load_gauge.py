@@ -12,7 +12,7 @@ _MEMORY_TIME_SHARE = 0.05  # beside threads that compute in Python, each file ta
 
 
 class LoadGauge:
-    """Splits the time of some tasks into computing and waiting. A worker's loop owns it.
+    """Splits the time of some tasks into computing and waiting.
 
     Time in line for a CPU is neither, or a busy machine would make computing look like waiting. The kernel
     counts that time on Linux. Elsewhere, a task that never gave up its CPU is still known not to have waited.

@@ -9,7 +9,7 @@ _FRESH_S = 0.002
 
 
 class WorkerStats:
-    """A worker's account of the running epoch. Its loop owns it."""
+    """A worker's account of the running epoch."""
 
     def __init__(self, is_head: bool, forked: bool) -> None:
         self.busy_s = self.ready_at = 0.0

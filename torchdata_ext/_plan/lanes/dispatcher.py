@@ -11,7 +11,7 @@ _AHEAD = 8  # items for each worker
 
 
 class Dispatcher:
-    """Hands the head's items to the replicas that ask for them. A ``LaneScheduler`` owns it."""
+    """Hands the head's items to the replicas that ask for them."""
 
     def __init__(self, context: SchedulerContext, order: RemoteOrder) -> None:
         self._context, self._budget = context, context.budget

@@ -39,7 +39,7 @@ class PutOff:
 
 
 class FedLane(Lane):
-    """Runs a tail in one worker. Its handler owns it."""
+    """Runs a tail in one worker."""
 
     noun = "The dataset"
 

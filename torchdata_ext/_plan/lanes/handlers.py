@@ -28,8 +28,6 @@ from torchdata_ext._transport.row_batch import RowBatch
 
 
 class _Unsent(NamedTuple):
-    """A result that is made and not yet sent."""
-
     shard: int
     number: int
     result: Any

@@ -9,7 +9,7 @@ _PATIENCE_TASKS = 4
 
 
 class StragglerDetector:
-    """Remembers since when each worker has been on its first task. A ``PooledScheduler`` owns it."""
+    """Remembers since when each worker has been on its first task."""
 
     def __init__(self) -> None:
         self.look_again_at = 0.0  # if no event comes sooner; 0 for never
