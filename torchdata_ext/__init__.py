@@ -3,8 +3,17 @@
 from __future__ import annotations
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
+if sys.platform == "win32":
+    raise ImportError("torchdata_ext supports Linux and macOS. On Windows, use it inside WSL 2.")
+
+# Under OMP_PROC_BIND, importing torch binds this thread to one CPU. ``torchdata-ext run`` undoes that.
+_CPUS_BEFORE_TORCH = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+
+# ruff: noqa: E402
 from torchdata_ext import _moved
 from torchdata_ext._compat import patches, torchdata_compat
 from torchdata_ext._engine.errors import WorkerError

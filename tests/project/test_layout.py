@@ -36,6 +36,7 @@ LAYERS = [
     "_calls",
     "_system",
     "_compat",
+    "_borrowing",
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 SOURCES = {".".join(p.relative_to(ROOT).with_suffix("").parts): p.read_text() for p in ROOT.rglob("*.py")}

@@ -42,10 +42,10 @@ class EventLoop:
         with self._lock:
             self._loop = self._loop or asyncio.new_event_loop()
             self._users.add(user)
-            if not self._runs:
+            if not (self._runs and self._thread and self._thread.ident):  # an interrupt may precede its start
                 self._thread = threading.Thread(target=self._run, args=(self._loop,), name=_NAME, daemon=True)
-                self._thread.start()
                 self._runs = True
+                self._thread.start()
 
     def leave(self, user: object) -> None:
         self._users.discard(user)
@@ -64,7 +64,7 @@ class EventLoop:
 
     def join(self, seconds: float | None) -> None:
         """Wait for the thread, unless the loop still has users."""
-        if self._thread is not None and not (self._users or self.is_this_thread):
+        if self._thread is not None and self._thread.ident and not (self._users or self.is_this_thread):
             self._thread.join(seconds)
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:

@@ -25,6 +25,7 @@ from typing import Any
 
 from torchdata_ext._calls.event_loop import LoopLease
 from torchdata_ext._calls.threads import Threads
+from torchdata_ext._compat.thread_modes import ThreadModes
 
 AsyncJob = Callable[[], Coroutine[Any, Any, Any]]
 
@@ -38,11 +39,12 @@ _pool: contextvars.ContextVar[CallPool | None] = contextvars.ContextVar("torchda
 class Call:
     """One job and, once it is done, what it has returned or raised."""
 
-    __slots__ = "_outcome", "context", "done", "job", "wake"
+    __slots__ = "_outcome", "context", "done", "job", "modes", "wake"
 
     def __init__(self, job: Callable[[], Any]) -> None:
         self.job: Callable[[], Any] | None = job
         self.context, self.done = contextvars.copy_context(), False
+        self.modes = ThreadModes.of_this_thread()
         self.wake: Callable[[], object] | None = None  # for whoever waits for it
         self._outcome: list[tuple[Any, BaseException | None]] = []
 
@@ -160,13 +162,16 @@ class CallPool(Caller):
 
     def stop(self) -> None:
         """Begin no more jobs, and cancel the coroutines. A call on a thread cannot be cancelled."""
-        was_stopped, self.stopped = self.stopped, True
-        if was_stopped or self._pid != os.getpid():
+        self.stopped = True
+        if self._lease is None or self._pid != os.getpid():  # the lease goes last, after all else is done
             return
         self._waiting.clear()
         self._threads.stop()
         if self._has_entered:
-            self._loop.soon(self._cancel_tasks)
+            with contextlib.suppress(
+                RuntimeError
+            ):  # another thread has stopped it too, and the loop is closed
+                self._loop.soon(self._cancel_tasks)
             self._loop.leave(self)
         self._lease = None
 
@@ -231,7 +236,8 @@ class CallPool(Caller):
         self._running.add(call)
         try:
             if not self.stopped and call.job is not None:
-                call.finish(call.job())
+                with call.modes.applied():
+                    call.finish(call.job())
         except BaseException as error:
             call.finish(None, error)
         self._running.discard(call)
@@ -245,7 +251,7 @@ class CallPool(Caller):
         try:
             if job is not None and not self.stopped:
                 _pool.set(self)
-                call.finish(await job())
+                call.finish(await call.modes.around(job()))
         except BaseException as error:
             if not self.stopped:
                 call.finish(None, error)

@@ -1,8 +1,11 @@
 """What multiprocessing leaves to whoever starts a process that it must not manage."""
 
+import contextlib
 import multiprocessing.forkserver
 import multiprocessing.process
 import multiprocessing.util
+import os
+import signal
 import sys
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -32,8 +35,13 @@ def start_fork_server(modules: list[str]) -> None:
         patches.FORK_SERVER_IMPORTS.undo()
 
 
-def collect(process: Any) -> int | None:
-    """Wait for a process, close its descriptors, and return its exit code if that is known."""
+def kill_and_collect(process: Any) -> int | None:
+    """End a process if it runs, close its descriptors, and return its exit code if that is known."""
+    if process._popen is None:  # it never started, or has been collected
+        return None
+    if process.is_alive():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGKILL)
     process.join()
     code = process.exitcode
     if code is None:  # the program ignores SIGCHLD, so the kernel has collected it

@@ -1,5 +1,6 @@
 """Answers of ``get_worker_info()`` for one dataset, in whichever threads. Torch has one for a process."""
 
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any
 
 from torch.utils.data._utils import worker as _worker
 
+from torchdata_ext._borrowing import Borrowing, PutBack
 from torchdata_ext._compat import patches
 
 _UNSET = object()
@@ -37,37 +39,32 @@ def set_for_this_context(info: Any) -> None:
     _of_sample.set(info)
 
 
-class InForce:
+class InForce(Borrowing):
     """``with`` this, ``get_worker_info()`` gives ``info`` in this thread."""
 
     def __init__(self, info: Any, whole_process: bool) -> None:
         patches.WORKER_INFO.apply(_answer)
         self._info, self._whole_process = info, whole_process
 
-    def __enter__(self) -> None:
-        self._outer, _thread.info = getattr(_thread, "info", _UNSET), self._info
+    def _how_to_put_back(self) -> PutBack:
+        return functools.partial(set_for_this_thread, getattr(_thread, "info", _UNSET))
+
+    def _take(self) -> None:
+        _thread.info = self._info
         if self._whole_process:  # for the threads that the shard starts
             _worker._worker_info = self._info
-
-    def __exit__(self, *_: object) -> None:
-        _thread.info = self._outer
 
 
 def iterate(dataset: Any, info: Any) -> Iterator[Any]:
     """The dataset's items, made with ``info`` in force for it alone."""
-    patches.WORKER_INFO.apply(_answer)
-    items, key = None, object()
+    in_force, items, key = InForce(info, whole_process=False), None, object()
     streams = _streams  # at exit, this generator may be closed after Python has emptied the module
     streams[key] = info, threading.enumerate()
     try:
         while True:
-            outer = getattr(_thread, "info", _UNSET)
-            try:
-                _thread.info = info
+            with in_force:
                 items = iter(dataset) if items is None else items
                 item = next(items, key)
-            finally:
-                _thread.info = outer
             if item is key:
                 return
             yield item

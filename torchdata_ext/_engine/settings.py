@@ -14,7 +14,9 @@ from torchdata_ext._system.sizes import parse_size
 
 MODES = [None, "auto", "pooled", "replicas", "torch"]
 _START_METHODS = [None, *multiprocessing.get_all_start_methods()]
-_MOST_SHARDS = 65_536
+# Each of these takes memory or time before the first batch. docs/api.md lists them.
+MOST = {"num_workers": 4096, "concurrency": 65_536, "num_shards": 65_536, "prefetch_batches": 1 << 20}
+MOST |= dict.fromkeys(("prefetch_factor", "worker_prefetch_cnt", "main_prefetch_cnt"), 65_536)
 _MOST_AUTO_WORKERS = 32  # unless there are more CPUs
 _AUTO_BUDGET_SHARE = 0.25
 _AUTO_GROWTH_SHARE = 0.5
@@ -24,6 +26,8 @@ _LEAST_AUTO_GROWTH_BYTES = 512 << 20
 def count(value: object, name: str, least: int, otherwise: str = "") -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name}={value!r} is not valid. Give a whole number of {least} or more{otherwise}.")
+    if name in MOST and int(value) > MOST[name]:
+        raise ValueError(f"{name}={value!r} is too many. Give at most {MOST[name]}.")
     return int(value)
 
 
@@ -100,7 +104,8 @@ class Settings:
                 raise TypeError(f"{name}={getattr(self, name)!r} is not callable. Give a function, or None.")
         self.budget_bytes(0)
         self.growth_limit_bytes(0, caches=False, workers=1)
-        self.fixed_prefetch()
+        if not _is_auto(self.prefetch_batches):
+            count(self.prefetch_batches, "prefetch_batches", 1, ", or 'auto'")
         choice(self.between_epochs, "between_epochs", ["release", "restart", "keep", "prefetch"])
         choice(self.mode, "mode", MODES)
         choice(self.hooks, "hooks", [None, False, True])
@@ -121,8 +126,6 @@ class Settings:
             self.concurrency = count(self.concurrency, "concurrency", 1, ", or None to load without threads")
         if self.num_shards is not None:
             self.num_shards = count(self.num_shards, "num_shards", 1, ", or None for one in each worker")
-            if self.num_shards > _MOST_SHARDS:
-                raise ValueError(f"num_shards={self.num_shards} is too many. Give at most {_MOST_SHARDS}.")
             if self.mode in ("pooled", "torch"):
                 raise ValueError(
                     f"num_shards conflicts with mode={self.mode!r}, which runs no shards. Give one of them."
@@ -189,10 +192,7 @@ class Settings:
         if _is_auto(self.prefetch_batches):
             return None
         absent = self.num_workers - workers if workers and self.auto_workers else 0
-        return max(
-            1,
-            count(self.prefetch_batches, "prefetch_batches", 1, ", or 'auto'") - absent * self.prefetch_each,
-        )
+        return max(1, int(self.prefetch_batches) - absent * self.prefetch_each)
 
     def budget_bytes(self, free: float) -> int:
         """The budget for an epoch that starts with this much of ``free_memory``."""

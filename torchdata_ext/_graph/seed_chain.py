@@ -5,6 +5,7 @@ from torch's global generator, which training moves too and no checkpoint of our
 those seeds is taken, and the first after each ``torch.manual_seed``; otherwise the generator carries on.
 """
 
+from torchdata_ext._borrowing import Kept
 from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._compat.torchdata_compat import SeedGenerator, SeedGeneratorState
 from torchdata_ext._rng import reseed_watch, seeding
@@ -33,9 +34,8 @@ class SeedChain:
 
     def saved(self) -> SeedGeneratorState:
         if self.state is None:
-            before = SavedStates()
-            self.state = torchdata_compat.unseeded_generator_state()
-            before.restore()
+            with Kept(SavedStates().restore):
+                self.state = torchdata_compat.unseeded_generator_state()
             self._watch.reseeded()
             self._made_at = reseed_watch.checksum()
         return self.state

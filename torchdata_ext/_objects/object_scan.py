@@ -91,6 +91,7 @@ class UserObjectScan:
         """With ``nearby``, code is read only in the modules that define the objects, which is far quicker."""
         self._modules: set[str | None] | None = set() if nearby else None
         self.generators: list[AnyGenerator] = []
+        self.all_generators: list[AnyGenerator] = []  # also those of a device, which no fork may touch
         self.indirect_generators: list[AnyGenerator] = []  # those behind a module or a library's class
         self.uses_opencv = False  # OpenCV has a global generator, but no object for it
         self.hooked: list[Any] = []  # they load or transform, and have a ``set_epoch`` or a ``release``
@@ -124,7 +125,8 @@ class UserObjectScan:
         if kind is _Kind.OPAQUE:
             return False
         if kind is _Kind.GENERATOR:
-            if is_own(obj):
+            self.all_generators += [obj] if is_own(obj) else []
+            if is_own(obj) and not (isinstance(obj, torch.Generator) and obj.device.type != "cpu"):
                 self.generators.append(obj)
                 self.indirect_generators += [] if self._direct else [obj]
             return True

@@ -179,9 +179,10 @@ class InlineRunner(Runner):
             self._end(release=all(have_ended) and not keep)  # a hook could take what a running sample needs
         except Exception as error:
             return error
+        may_release = self._leave_pinned_memory()
         if not keep:
             heap.trim_after(self._cpu_s)
-            if self._device is not None:
+            if self._device is not None and may_release:
                 self._device.release()
         return None
 

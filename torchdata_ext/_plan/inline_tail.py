@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
+from torchdata_ext._borrowing import Kept
 from torchdata_ext._compat.pipes_compat import Raised
 from torchdata_ext._compat.torch_compat import Accelerator
 from torchdata_ext._engine import messages as m
@@ -188,19 +189,23 @@ class InlineTailRunner(InlineRunner):
             return batch.content.batch(), entry.receipt
         runs_users_code = samples is None or tail.collates_itself
         with self._own_draws if runs_users_code else contextlib.nullcontext():
-            try:
-                runner.begin_batch(batch.number)
-                if is_selection:
-                    return runner.transform(batch.content.batch(), batch.number), entry.receipt
-                samples = list(batch.content) if samples is None else samples
-                receipt = self._order.receipt_of(entry)
-                if tail.on_error != "raise":
-                    samples = [sample for sample in samples if sample is not FAILED]
-                if receipt.ended or (batch.length and not samples):
-                    return FAILED, receipt
-                return runner.join(samples, batch.number), receipt
-            finally:
-                runner.randomness.restore()
+            if runner.randomness.has_owned:
+                with Kept(runner.randomness.restore):
+                    return self._load_and_join(batch, entry, samples)
+            return self._load_and_join(batch, entry, samples)
+
+    def _load_and_join(self, batch: _Started, entry: m.Entry, samples: Any) -> tuple[Any, Receipt]:
+        runner = self._runner
+        runner.begin_batch(batch.number)
+        if type(batch.content) is Selection:
+            return runner.transform(batch.content.batch(), batch.number), entry.receipt
+        samples = list(batch.content) if samples is None else samples
+        receipt = self._order.receipt_of(entry)
+        if self._tail.on_error != "raise":
+            samples = [sample for sample in samples if sample is not FAILED]
+        if receipt.ended or (batch.length and not samples):
+            return FAILED, receipt
+        return runner.join(samples, batch.number), receipt
 
     # ---- states, counts and the end
 

@@ -12,6 +12,9 @@ class Explanation(str):
 
     __slots__ = ()
 
+    def __new__(cls, text: str) -> "Explanation":
+        return super().__new__(cls, "\n".join(map(notebook.printable, text.split("\n"))))
+
     def __reduce__(self) -> tuple[type[str], tuple[str]]:
         return str, (str(self),)  # so that a pickle opens without this package
 

@@ -20,7 +20,7 @@ COMMON = range(_RNG + 1)
 
 
 def _rng_state() -> Any:
-    generators.seed_rng(source := generators.seed_rng(None))
+    source = generators.rng_source()
     return generators.get_state(source) if isinstance(source, np.random.Generator) else source
 
 

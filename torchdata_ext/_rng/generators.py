@@ -1,6 +1,7 @@
 """The one place that seeds, saves and restores Python's, NumPy's and torch's random generators."""
 
 import base64
+import functools
 import hashlib
 import json
 import random
@@ -12,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from torchdata_ext._borrowing import Borrowing, Kept, PutBack
 from torchdata_ext._compat import random_compat, torch_compat
 from torchdata_ext._rng import twister
 from torchdata_ext._rng.seeding import distinct_in_32_bits, mix, mix_all
@@ -72,6 +74,10 @@ def reseed(generator: AnyGenerator, seed: int) -> None:
         twister.seed_legacy(generator, seed)
 
 
+def rng_source() -> RngSource:
+    return _of_context.get()[0]
+
+
 def seed_rng(source: RngSource) -> RngSource:
     """Set what ``rng()`` draws from, and return what it drew from before."""
     running = _of_context.get()
@@ -99,7 +105,7 @@ def seed_devices_too() -> None:
     def follow(generators: Sequence[torch.Generator]) -> None:
         for generator in generators:
             generator.manual_seed(torch.initial_seed())
-        _torchs.extend(generators)
+        _torchs.extend(generator for generator in generators if generator not in _torchs)
 
     torch_compat.when_a_device_starts(follow)
 
@@ -231,29 +237,36 @@ class SavedStates:
         return (*self._globals[0], self._globals[1].numpy().tobytes()) if self._globals else ()
 
 
-class PrivateRandomState:
+class PrivateRandomState(Borrowing):
     """Random numbers for its owner's code alone: ``with`` swaps them in, and afterwards back out."""
 
     def __init__(self, seed: int, owned: Sequence[AnyGenerator] = ()) -> None:
         self._owned = owned
-        self._other = SavedStates(owned)
-        seed_globals(seed)
-        self._swap()
+        with Kept(SavedStates(owned).restore):
+            seed_globals(seed)
+            self._own = SavedStates(owned)
 
-    def _swap(self, *_: object) -> None:
-        other, self._other = self._other, SavedStates(self._owned)
-        other.restore()
+    def _how_to_put_back(self) -> PutBack:
+        return SavedStates(self._owned).restore
 
-    __enter__ = __exit__ = _swap
+    def _take(self) -> None:
+        self._own.restore()
+
+    def _before_putting_back(self) -> None:
+        self._own = SavedStates(self._owned)
 
 
-class PrivateRng:
+class PrivateRng(Borrowing):
     """The same for ``rng()`` alone, so that its owner's code draws from the caller's global generators."""
 
     def __init__(self) -> None:
-        self._other: RngSource = None
+        self._own: RngSource = None
 
-    def _swap(self, *_: object) -> None:
-        self._other = seed_rng(self._other)
+    def _how_to_put_back(self) -> PutBack:
+        return functools.partial(seed_rng, rng_source())
 
-    __enter__ = __exit__ = _swap
+    def _take(self) -> None:
+        seed_rng(self._own)
+
+    def _before_putting_back(self) -> None:
+        self._own = rng_source()

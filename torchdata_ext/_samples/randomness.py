@@ -197,7 +197,8 @@ class SampleRandomness(SampleSeeds):
     def restore(self) -> None:
         """In the calling process, put back the user's generators that were seeded since the last call."""
         while self._undo:  # the last first, since groups may share generators
-            self._undo.popitem()[1]()
+            next(reversed(self._undo.values()))()
+            self._undo.popitem()
 
     def release(self) -> None:
         self._twisters.cache_clear()

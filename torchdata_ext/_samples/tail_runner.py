@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
+from torchdata_ext._borrowing import Kept
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._objects.set_epoch_updates import UpdateReceiver
 from torchdata_ext._rng import generators
@@ -92,11 +93,9 @@ class TailRunner:
             self.watch_draws()
 
     def _prepare_objects(self, again: bool) -> None:
-        self.randomness.begin(self._epoch, bool(self.scan.with_epochs and self.tail.policy.hooks))
-        try:
+        with Kept(self.randomness.restore):
+            self.randomness.begin(self._epoch, bool(self.scan.with_epochs and self.tail.policy.hooks))
             has_changed = self.hooks.begin(self._epoch, again)
-        finally:
-            self.randomness.restore()
         if has_changed:
             self._scan_objects()  # there may be new generators, or other parts of a dataset
 

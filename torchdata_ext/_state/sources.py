@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from torchdata_ext._borrowing import Kept
 from torchdata_ext._compat import datasets_compat
 from torchdata_ext._rng import draws, generators
 from torchdata_ext._state import snapshots
@@ -178,13 +180,10 @@ class Source:
         """Give the start its random numbers again, since a shuffle there must come out as it did."""
         self._at_start, self._drawn_later, self._count = at_start, set(drawn_later), count
         again = {number: state for number, state in at_start.items() if not self._is_doubtful(number)}
-        now = draws.states(again)
-        draws.restore(again)
-        try:
+        with Kept(functools.partial(draws.restore, draws.states(again))):
+            draws.restore(again)
             self.open()
             return self._next()
-        finally:
-            draws.restore(now)
 
     def _watched(self) -> Any:
         watch = draws.DrawWatch()

@@ -5,6 +5,7 @@ import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from torchdata_ext._borrowing import Kept
 from torchdata_ext._compat import torch_compat, worker_info
 from torchdata_ext._objects.object_scan import UserObjectScan
 from torchdata_ext._pipes import graph
@@ -96,10 +97,8 @@ class Stream(Lane):
         with self:
             super().seek(epoch, place, has_last_state)
         if uses_callers and self._draws_at_start and (self._behind or (place.snapshot and place.snapshot.at)):
-            try:  # a replay must not move the caller's generators
+            with Kept(self._draws_at_start.restore):  # a replay must not move the caller's generators
                 self.catch_up(on_replay)
-            finally:
-                self._draws_at_start.restore()
 
     def _open(self, epoch: Epoch, place: Place, in_place: bool) -> None:
         of_samples = seeding.mix(self.runner.seeds.global_seed(epoch), seeding.SAMPLES)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
+from torchdata_ext._borrowing import guarded
 from torchdata_ext._calls.event_loop import LoopLease
 from torchdata_ext._compat.torch_compat import Accelerator
 from torchdata_ext._engine.consumer.guess import Guess
@@ -112,6 +113,7 @@ class Engine(NotUserData, Generic[_Plan]):
         self._interrupted = False
         self.end()
 
+    @guarded
     def begin(
         self,
         epoch: Epoch,
@@ -182,15 +184,22 @@ class Engine(NotUserData, Generic[_Plan]):
                 self._deferred.warn_once("pin", _NOT_PINNED)
             if self.plan.workers:
                 past = self._experience()
-                self._runner = ParallelRunner(
+                runner: Runner = ParallelRunner(
                     self.plan, self.settings, self._deferred, device, past, uploader
                 )
             else:
-                self._runner = self.plan.inline_runner(self.settings, self._deferred, device)
+                runner = self.plan.inline_runner(self.settings, self._deferred, device)
+            try:
+                runner.start()
+                self._runner = runner
+            except BaseException:
+                runner.close()
+                raise
             self._hold_loop()
         self._runner.begin(start)
         self._deferred.flush()
 
+    @guarded
     def replay(self, around: Callable[[Callable[[], Any], int], Any]) -> None:
         """Have a resumed epoch make its earlier batches again now, and not when its first is wanted."""
         assert self._runner is not None
@@ -222,6 +231,7 @@ class Engine(NotUserData, Generic[_Plan]):
             raise RuntimeError(NOT_STARTED)
         return map(self._next, itertools.repeat(self.current))
 
+    @guarded
     def _next(self, start: EpochStart) -> Any:
         counters, runner = start.counters, self._runner
         if counters.complete:
@@ -258,6 +268,7 @@ class Engine(NotUserData, Generic[_Plan]):
         if self._runner is not None and self.plan.workers:
             self._runner.end(wait=False)
 
+    @guarded
     def end(self) -> None:
         """End the epoch, if there is one, and release what it held."""
         if self.current is None or self.detached:
@@ -274,6 +285,7 @@ class Engine(NotUserData, Generic[_Plan]):
         finally:
             del error  # or its traceback would hold it, and with it the loader
 
+    @guarded
     def close(self) -> None:
         """Stop every process and thread. A later epoch starts new ones."""
         if self.detached:
@@ -295,8 +307,9 @@ class Engine(NotUserData, Generic[_Plan]):
     def _close_runner(self) -> None:
         runner, self._runner, self._guess = self._runner, None, None
         if runner is not None:
-            runner.close()
+            runner.close()  # if this is interrupted, dropping the runner stops the workers
 
+    @guarded
     def take_states(self) -> None:
         """For a checkpoint. A pipe of the caller's may be reading from another thread."""
         if self._runner is not None and self.is_last_stage and not self.detached:

@@ -49,7 +49,10 @@ class ParallelRunner(Runner):
         self._scheduler = SchedulerThread(plan, settings, deferred, pinned, past)
         self._pinning: deque[PinMemoryThread] = deque(maxlen=1)  # the latest epoch's
         # Unlike atexit's, this runs before multiprocessing ends its children, and also in a child.
-        self._close = Finalize(self, _close, (self._scheduler, self._pinning), exitpriority=10)
+        self._finalizer = Finalize(self, _close, (self._scheduler, self._pinning), exitpriority=10)
+
+    def start(self) -> None:
+        self._scheduler.start()
 
     def _request(self, start: EpochStart, is_guess: bool) -> SharedEpoch:
         settings, scheduler, free = self._settings, self._scheduler, free_memory()
@@ -150,6 +153,7 @@ class ParallelRunner(Runner):
             return None
         shared, thread, pinning = self._shared, self._scheduler.thread, next(iter(self._pinning), None)
         shared.is_aborted, shared.stopped = shared.is_aborted or not wait, True
+        may_release = self._leave_pinned_memory()
         if pinning is not None:
             pinning.stop()
         if shared.is_followed:  # the scheduler has moved on
@@ -160,12 +164,13 @@ class ParallelRunner(Runner):
             return None
         # Lanes that stay may take long over the batches that they have begun. The next epoch waits for that.
         stay = self._settings.keeps_workers and not (self._plan.interchangeable or shared.is_last)
-        limit_s = _BREAK_WAIT_S if stay and not (shared.is_loaded or shared.is_aborted) else None
-        if thread.is_alive() and not shared.released.wait(limit_s):
-            return None
+        may_be_loading = stay and not (shared.is_loaded or shared.is_aborted)
+        while thread.is_alive() and not shared.released.wait(_BREAK_WAIT_S):
+            if may_be_loading or any(worker.is_stopped for worker in self._scheduler.pool.living):
+                return None
         if pinning is not None and self._pins is not None:
             pinning.thread.join()
-            if self._settings.between_epochs != "keep":
+            if may_release and self._settings.between_epochs != "keep":
                 self._pins.blocks.release()
         error, shared.release_error = shared.release_error, None
         return error
@@ -175,7 +180,8 @@ class ParallelRunner(Runner):
             self._shared.is_last = True
 
     def _stop(self) -> None:
-        self._close()
+        _close(self._scheduler, self._pinning)
+        self._finalizer.cancel()
 
     def workers(self) -> list[WorkerHandle]:
         return self._scheduler.pool.workers.copy()
@@ -191,7 +197,10 @@ def _close(scheduler: SchedulerThread, pinning: deque[PinMemoryThread]) -> None:
     for one in pinning:
         one.stop()
     scheduler.waker.wake()
-    if threading.current_thread() is not scheduler.thread:
+    if scheduler.thread.ident is None:  # its start did not come so far
+        scheduler.pool.close()
+        scheduler.waker.close()
+    elif threading.current_thread() is not scheduler.thread:
         for thread in (scheduler.thread, *(one.thread for one in pinning)):
             if thread is not threading.current_thread():
                 thread.join()

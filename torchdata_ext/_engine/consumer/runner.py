@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,8 @@ STOPPED = (
     "Call iter(loader) for a new one."
 )
 
+_pinning: "weakref.WeakSet[Runner]" = weakref.WeakSet()  # those that are in an epoch
+
 
 class Runner(abc.ABC):
     """Runs a plan's epochs, with workers or without. An ``Engine`` owns it until ``close``."""
@@ -32,7 +35,12 @@ class Runner(abc.ABC):
         self._plan, self._settings, self._deferred, self._device = plan, settings, deferred, device
         self._is_fed = plan.is_fed
 
+    def start(self) -> None:  # noqa: B027
+        """Start the processes and threads. ``close`` works however far this has come."""
+
     def begin(self, start: EpochStart) -> None:
+        if self._device is not None:
+            _pinning.add(self)
         self._start, self._has_warned, self._has_run_out = start, False, False
         # Only a head can start after a number of batches. Streams need their places for that.
         self._must_replay = start.ledger.start.lacks_places and not self._is_fed
@@ -110,8 +118,13 @@ class Runner(abc.ABC):
 
     def close(self) -> None:
         self._stop()
-        if self._device is not None:
+        if self._device is not None and self._leave_pinned_memory():
             self._device.release()
+
+    def _leave_pinned_memory(self) -> bool:
+        """Say whether the allocator's unused blocks may go. All loaders of the process share them."""
+        _pinning.discard(self)
+        return not _pinning
 
     def _stop(self) -> None:
         self.end(wait=True)

@@ -48,4 +48,7 @@ def _copy_stream(index: int) -> torch.cuda.Stream:
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:
     is_plain = tensor.device.type == "cpu" and tensor.layout is torch.strided and not tensor.is_nested
-    return tensor.pin_memory() if is_plain else tensor
+    if not is_plain:
+        return tensor
+    # Pinning keeps the strides, and cannot write to those of ``expand()``, whose elements overlap.
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()

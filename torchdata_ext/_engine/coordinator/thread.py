@@ -74,12 +74,8 @@ class SchedulerThread:
         self._plan, self._settings, self._deferred, self._pinned = plan, settings, deferred, pinned
         self._local_order = plan.local_order()
         self._choice, first = past.choice, past.choice.count if past.choice else None
-        # It may fork, so no thread exists yet.
-        self.pool = WorkerPool(
-            plan, settings.multiprocessing_context, not settings.keeps_workers, past.brief, first
-        )
-        if self._choice is not None and plan.interchangeable and not self.pool.can_add_later:
-            self.pool.wanted = self._choice.freeze(_PICKLED_AT_START)
+        self.pool = WorkerPool(plan, settings.multiprocessing_context, not settings.keeps_workers, first)
+        self._was_brief = past.brief
         self.waker = Waker()
         self.buffers = BufferPool(self.waker.wake, self.pool.forget)
         fixed, bridges = settings.fixed_prefetch(plan.workers), settings.between_epochs == "prefetch"
@@ -97,6 +93,11 @@ class SchedulerThread:
         self._teardown = Teardown(self.pool, self.waker, plan, settings, deferred, self.closing)
         self._budget_bytes, self._drains = 0, bool(plan.loads_on_by) and settings.keeps_workers
         self.thread = threading.Thread(target=self._main, name="torchdata_ext scheduler", daemon=True)
+
+    def start(self) -> None:
+        self.pool.start(self._was_brief)  # it may fork, so no thread exists yet
+        if self._choice is not None and self._plan.interchangeable and not self.pool.can_add_later:
+            self.pool.wanted = self._choice.freeze(_PICKLED_AT_START)
         self.thread.start()
 
     def _main(self) -> None:

@@ -43,21 +43,23 @@ class ForkServer:
     """The loader's handle on that process."""
 
     def __init__(self, jobs: dict[Role, Job], handlers: Handlers) -> None:
-        ours, theirs = socket.socketpair()
+        ours, self._far_end = socket.socketpair()
         self._channel = Channel(ours, blocking=True)
         ours.settimeout(_NUDGE_S)
         self._process = multiprocessing.get_context("fork").Process(
             target=_serve,
-            args=(theirs, jobs, handlers, open_files.offsets()),
+            args=(self._far_end, jobs, handlers, open_files.offsets()),
             name="torchdata_ext fork server",
             daemon=True,
         )
+
+    def start(self) -> None:
         inherited_pages.forget_lookups()
         try:
-            with theirs:
+            with self._far_end:
                 multiprocessing_compat.start(self._process)
         except BaseException:
-            self._channel.close()
+            self.close()
             raise
         self._pid = cast(int, self._process.pid)
 
@@ -93,10 +95,9 @@ class ForkServer:
             self._process.kill()
 
     def close(self) -> None:
-        if not self.lost:
-            self.kill()
-            self._channel.close()
-            multiprocessing_compat.collect(self._process)
+        self._far_end.close()
+        self._channel.close()
+        multiprocessing_compat.kill_and_collect(self._process)
 
 
 def _serve(

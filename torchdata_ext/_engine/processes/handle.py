@@ -7,6 +7,8 @@ import select
 import socket
 import time
 
+import psutil
+
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.processes.fork_server import Role
@@ -68,6 +70,13 @@ class WorkerHandle:
     def busy(self) -> bool:
         """Whether it is in the user's code."""
         return self.status.phase in (status.WORKING, status.RELEASING)
+
+    @property
+    def is_stopped(self) -> bool:
+        """By SIGSTOP or a debugger, so that nothing comes of waiting for it."""
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return False
 
     @property
     def sentinel(self) -> int | None:

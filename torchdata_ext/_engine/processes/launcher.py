@@ -2,11 +2,10 @@
 
 import abc
 import contextlib
+import functools
 import io
 import multiprocessing
 import multiprocessing.resource_tracker
-import os
-import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -39,14 +38,37 @@ class Launcher(abc.ABC):
     needs_server = False  # no process can be started before the consumer's thread has forked a server
     pickles_at_each_start = False  # so a later worker would get the user's objects as they are by then
 
+    def __init__(self) -> None:
+        self._processes: set[Any] = set()  # from before they start until they are collected
+
+    @abc.abstractmethod
+    def open(self) -> None:
+        """Get ready to start them. ``close`` works however far this has come."""
+
     @abc.abstractmethod
     def start(self, role: Role, sock: socket.socket) -> Child: ...
 
     def prepare_to_close(self) -> None:  # noqa: B027
         """Say that the workers are about to exit."""
 
-    @abc.abstractmethod
-    def close(self) -> None: ...
+    def _start(
+        self, method: str, target: Callable[..., None], arguments: tuple[object, ...], files: list[io.FileIO]
+    ) -> Child:
+        context: Any = multiprocessing.get_context(method)
+        process = context.Process(target=target, args=arguments, name="torchdata_ext worker", daemon=True)
+        self._processes.add(process)
+        multiprocessing_compat.start(process)
+        return Child(process.pid, files, functools.partial(_reap, self._processes, process))
+
+    def close(self) -> None:
+        """Also end any process that an interrupt has kept from getting a handle."""
+        for process in list(self._processes):
+            _reap(self._processes, process)
+
+
+def _reap(processes: set[Any], process: Any) -> int | None:
+    processes.discard(process)
+    return multiprocessing_compat.kill_and_collect(process)
 
 
 class ForkLauncher(Launcher):
@@ -57,11 +79,16 @@ class ForkLauncher(Launcher):
     """
 
     def __init__(self, jobs: dict[Role, Job], direct: int) -> None:
+        super().__init__()
         self._jobs, self._direct = jobs, direct
         self._server: ForkServer | None = None
         self._server_is_used = False
         self.may_start_server = True  # in mid-epoch, and although the workers that are left would do
-        self._look_at_objects() if direct else self.renew()
+
+    def open(self) -> None:
+        self._look_at_objects()
+        if not self._direct:
+            self.start_server()
 
     def _scan(self) -> UserObjectScan:
         return UserObjectScan((root for job in self._jobs.values() for root in job.part.roots()), nearby=True)
@@ -80,8 +107,9 @@ class ForkLauncher(Launcher):
 
     def start_server(self) -> None:
         self.may_start_server = False
-        with worker_signals.blocked():
-            self._server = ForkServer(self._jobs, self._handlers)
+        self._server = ForkServer(self._jobs, self._handlers)
+        with worker_signals.Blocked():
+            self._server.start()
 
     def prepare_to_close(self) -> None:
         """Let a server that has no workers exit while they do."""
@@ -100,8 +128,8 @@ class ForkLauncher(Launcher):
         if (server := self._server) is None:
             self._direct -= 1
             inherited_pages.forget_lookups()
-            with worker_signals.blocked():
-                return _start(
+            with worker_signals.Blocked():
+                return self._start(
                     "fork", _forked, (sock, self._jobs[role], self._handlers, open_files.offsets()), []
                 )
         pid, self._server_is_used = server.fork(role, sock), True
@@ -115,6 +143,7 @@ class ForkLauncher(Launcher):
         return Child(pid, [], reap)
 
     def close(self) -> None:
+        super().close()
         if self._server is not None:
             self._server.close()
 
@@ -123,18 +152,18 @@ class SpawnLauncher(Launcher):
     """Starts workers under ``"spawn"`` and ``"forkserver"``, from a pickle."""
 
     def __init__(self, jobs: dict[Role, Job], method: str) -> None:
+        super().__init__()
         self._jobs, self._method = jobs, method
-        multiprocessing.resource_tracker.ensure_running()  # starting it later would lift the block on SIGINT
-        if method == "forkserver":  # started from the scheduler's thread, it would inherit that block
-            multiprocessing_compat.start_fork_server([name for name in _PRELOADED if name in sys.modules])
         self._saved: dict[Role, job_pickling.PickledJob | None] = {}
-        with contextlib.ExitStack() as on_error:
-            on_error.callback(self.close)
-            for role, job in jobs.items():
-                saved = self._saved[role] = job_pickling.save(job)
-                if saved:
-                    forks.private(saved.file)
-            on_error.pop_all()
+
+    def open(self) -> None:
+        multiprocessing.resource_tracker.ensure_running()  # starting it later would lift the block on SIGINT
+        if self._method == "forkserver":  # started from the scheduler's thread, it would inherit that block
+            multiprocessing_compat.start_fork_server([name for name in _PRELOADED if name in sys.modules])
+        for role, job in self._jobs.items():
+            saved = self._saved[role] = job_pickling.save(job)
+            if saved:
+                forks.private(saved.file)
         self.pickles_at_each_start = self._saved[Role.WORKER] is None
 
     def start(self, role: Role, sock: socket.socket) -> Child:
@@ -142,31 +171,16 @@ class SpawnLauncher(Launcher):
         job, shared = (None, saved.segments) if saved else (job_pickling.PickledAtStart(self._jobs[role]), [])
         survived = worker_signals.meant_for_the_caller()
         # Not under multiprocessing's fork server, which would pass the block on to the user's own processes.
-        with worker_signals.blocked() if self._method == "spawn" else contextlib.nullcontext():
-            return _start(
+        with worker_signals.Blocked() if self._method == "spawn" else contextlib.nullcontext():
+            return self._start(
                 self._method, _spawned, (survived, sock, job, shared), [saved.file] if saved else []
             )
 
     def close(self) -> None:
+        super().close()
         while self._saved:
             if saved := self._saved.popitem()[1]:
                 saved.file.close()
-
-
-def _start(
-    method: str, target: Callable[..., None], arguments: tuple[object, ...], files: list[io.FileIO]
-) -> Child:
-    context: Any = multiprocessing.get_context(method)
-    process = context.Process(target=target, args=arguments, name="torchdata_ext worker", daemon=True)
-    multiprocessing_compat.start(process)
-
-    def reap() -> int | None:
-        if process.is_alive():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid, signal.SIGKILL)
-        return multiprocessing_compat.collect(process)
-
-    return Child(process.pid, files, reap)
 
 
 def _forked(

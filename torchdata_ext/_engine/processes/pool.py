@@ -29,12 +29,9 @@ class WorkerPool:
     """A plan's workers, and its head process if it has one. The scheduler's thread owns it."""
 
     def __init__(
-        self, plan: PlanInterface, method: str | None, for_one_epoch: bool, brief: bool, first: int | None
+        self, plan: PlanInterface, method: str | None, for_one_epoch: bool, first: int | None
     ) -> None:
-        """``brief`` says that the last epoch was too short to be worth a fork server in reserve.
-
-        ``first`` is the count to start with, if it may change later.
-        """
+        """``first`` is the count to start with, if it may change later. Nothing starts before ``start``."""
         self.wanted = first or plan.workers  # the slots to keep filled
         self._is_resized = first is not None
         self.workers: list[WorkerHandle] = []  # by slot; a replacement takes its predecessor's
@@ -47,20 +44,19 @@ class WorkerPool:
             jobs[Role.HEAD] = head_job
         self._has_head = head_job is not None
         # Workers that come from a server share more pages, which matters more if they are many or stay long.
-        direct = for_one_epoch and (self._as_torch or self.wanted <= _MOST_DIRECT)
-        with contextlib.ExitStack() as on_error:
-            self._lock_file = on_error.enter_context(forks.private(shm.create(0)))  # for ``worker_lock``
-            self._launcher = make_launcher(jobs, method, (self.wanted + len(jobs) - 1) * direct)
-            on_error.pop_all()
-        if direct and isinstance(self._launcher, ForkLauncher):
-            try:
-                self.fill(False, lambda fork: False)
-                has_spares = plan.interchangeable and plan.workers > 1 and len(jobs) == 1 and not first
-                if not (self._as_torch or (brief and has_spares)):  # 5 MiB would put the peak above torch's
-                    self._launcher.start_server()
-            except BaseException:
-                self.close()
-                raise
+        self._is_direct = for_one_epoch and (self._as_torch or self.wanted <= _MOST_DIRECT)
+        self._launcher = make_launcher(jobs, method, (self.wanted + len(jobs) - 1) * self._is_direct)
+        self._lock_file = forks.private(shm.create(0))  # for ``worker_lock``
+
+    def start(self, was_brief: bool) -> None:
+        """``was_brief`` says that the last epoch was too short to be worth a fork server in reserve."""
+        self._launcher.open()
+        if self._is_direct and isinstance(self._launcher, ForkLauncher):
+            self.fill(False, lambda fork: False)
+            has_spares = self._plan.interchangeable and self._plan.workers > 1
+            can_go_on = has_spares and not (self._has_head or self._is_resized)
+            if not (self._as_torch or (was_brief and can_go_on)):  # 5 MiB would put the peak above torch's
+                self._launcher.start_server()
 
     @property
     def all(self) -> list[WorkerHandle]:

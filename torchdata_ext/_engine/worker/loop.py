@@ -109,6 +109,8 @@ class WorkerLoop:
         if job.part.policy.seeds_globals:
             generators.seed_devices_too()
         self.handler: TaskHandler = job.handler(self, job.part, setup)
+        if job.part.policy.seeds_globals:  # a ``torch.manual_seed`` in worker_init_fn has cancelled that
+            generators.seed_devices_too()
         self._stats = WorkerStats(job.is_head, forked)
         self._load = LoadGauge(reads_memory=not setup.slot) if setup.reports_costs else None
         unmeasured, works_ahead = contextlib.nullcontext(), self.handler.works_ahead

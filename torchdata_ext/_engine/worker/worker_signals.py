@@ -4,11 +4,13 @@ A terminal or a cluster's scheduler signals the whole process group, and means t
 process dies of it, the workers go with it anyway.
 """
 
-import contextlib
 import ctypes
+import functools
 import signal
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
+
+from torchdata_ext._borrowing import Borrowing, PutBack
 
 Handlers = dict[int, Any]  # by signal
 
@@ -25,14 +27,15 @@ def meant_for_the_caller() -> set[int]:
     return (_handled() - _FAULTS - _TIMERS) | _WARNINGS | {signal.SIGINT}
 
 
-@contextlib.contextmanager
-def blocked() -> Iterator[None]:
-    """A child inherits the block, so none of them can hit it before it has set its own handlers."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, meant_for_the_caller())
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+class Blocked(Borrowing):
+    """A child inherits the block, so none of those signals can hit it before it has set its own handlers."""
+
+    def _how_to_put_back(self) -> PutBack:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        return functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+
+    def _take(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, meant_for_the_caller())
 
 
 def outlive(numbers: Collection[int]) -> None:

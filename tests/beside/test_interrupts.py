@@ -1,0 +1,145 @@
+"""Ctrl-C at any line of the package on the calling thread. `INTERRUPTS=500` tries more lines."""
+
+import contextlib
+import os
+import random
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils import data
+
+import torchdata_ext
+from torchdata_ext import DataLoader, DataLoader2, MemoryAwareReadingService, from_dataset
+
+TRIES = int(os.environ.get("INTERRUPTS", 0))
+PACKAGE = str(Path(torchdata_ext.__file__).parent)
+ROWS = 8
+
+
+class Indexed(data.Dataset):
+    def __init__(self, draws):
+        self.draws, self.own = draws, np.random.default_rng(0)
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, index):
+        if self.draws:
+            random.random(), np.random.rand(), torch.rand(()), self.own.random()
+        return index
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, draws):
+        self.rows = Indexed(draws)
+
+    def __iter__(self):
+        info = data.get_worker_info()
+        share = range(info.id, ROWS, info.num_workers) if info else range(ROWS)
+        return map(self.rows.__getitem__, share)
+
+
+async def awaited(row):
+    return row
+
+
+def loader_of(dataset, workers, **options):
+    return DataLoader(dataset, 2, num_workers=workers, generator=torch.Generator(), **options)
+
+
+def service_of(pipe, workers, **options):
+    loader = DataLoader2(
+        pipe.batch(2).collate(), reading_service=MemoryAwareReadingService(workers, **options)
+    )
+    loader.seed(0)
+    return loader
+
+
+# Without workers, the default mode draws from the caller's generators as torch does. So there nothing draws.
+LOADERS = {
+    "lanes": lambda n: loader_of(Indexed(n), n, shuffle=True),
+    "persistent lanes": lambda n: loader_of(Indexed(n), n, persistent_workers=bool(n)),
+    "pool": lambda n: loader_of(Indexed(True), n, shuffle=True, mode="pooled"),
+    "stream": lambda n: loader_of(Stream(n), n),
+    "shards": lambda n: loader_of(Stream(True), n, num_shards=4),
+    "threads": lambda n: loader_of(Indexed(False), n, concurrency=2),
+    "coroutines": lambda n: service_of(from_dataset(range(ROWS)).sharding_filter().map(awaited), n),
+    "service": lambda n: service_of(from_dataset(Indexed(True)).shuffle().sharding_filter(), n, mode="auto"),
+    "service's head": lambda n: service_of(from_dataset(Stream(True)).sharding_filter().map(abs), n),
+    "service's replicas": lambda n: service_of(from_dataset(Stream(True)), n),
+}
+
+
+@contextlib.contextmanager
+def tracing(on_line):
+    pid = os.getpid()
+
+    def trace(frame, event, _):
+        if os.getpid() != pid or not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        if event == "line":
+            on_line(f"{frame.f_code.co_filename[len(PACKAGE) :]}:{frame.f_lineno}")
+        return trace
+
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
+
+
+def rows_of(loader):
+    return sorted(row for batch in loader for row in batch.tolist())
+
+
+def callers_state(loader):
+    """Each epoch of a DataLoader2 takes a draw from torch's generator, so there only its seed counts."""
+    is_ours = isinstance(loader, DataLoader)
+    own = loader.dataset.own.bit_generator.state if is_ours and hasattr(loader.dataset, "own") else None
+    of_torch = torch.get_rng_state().tolist() if is_ours else torch.initial_seed()
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    return random.getstate(), repr(np.random.get_state()), of_torch, own, data.get_worker_info(), blocked
+
+
+def running():
+    threads = {thread for thread in threading.enumerate() if "torchdata_ext" in thread.name}
+    return {child.pid for child in psutil.Process().children()} | threads
+
+
+def interrupt(make, line):
+    """At the line's first visit."""
+
+    def on_line(here):
+        if here == line:
+            raise KeyboardInterrupt
+
+    loader, at_first = make(), running()
+    before = callers_state(loader)
+    with contextlib.suppress(KeyboardInterrupt), tracing(on_line):
+        rows_of(loader), rows_of(loader)
+    assert callers_state(loader) == before, line
+    assert rows_of(loader) == list(range(ROWS)), line
+    del loader
+    for thread in running() - at_first:
+        if isinstance(thread, threading.Thread) and "scheduler" not in thread.name:
+            thread.join(10)  # a sample's thread ends by itself, and nothing waits for it
+    assert running() <= at_first, line
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::ResourceWarning")
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("name", LOADERS)
+def test_an_interrupt_at_any_line_leaves_the_caller_and_the_loader_sound(name, workers):
+    lines, loader = set(), LOADERS[name](workers)
+    with tracing(lines.add):
+        rows_of(loader), rows_of(loader)
+    del loader
+    tries = min(len(lines), TRIES or (3 if workers else 30))
+    for line in random.Random(name).sample(sorted(lines), tries):
+        interrupt(lambda: LOADERS[name](workers), line)
