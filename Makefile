@@ -31,7 +31,7 @@ test-matrix:
 	PYTHON=$(PYTHON) ENVS="$(ENVS)" bash .ci/matrix $(PARALLEL) -m "not slow" $(ARGS)
 
 soak: $(READY)
-	$(BIN)/python -m benchmarks.soak $(ARGS)
+	$(BIN)/python -m benchmarks soak $(ARGS)
 	ORACLE_PROGRAMS=$(PROGRAMS) $(BIN)/python -m pytest --numprocesses 2 --quiet tests/loaders/test_oracle.py \
 		tests/loaders/test_graph_oracle.py
 
@@ -42,9 +42,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/other/peers -r requirements-bench.txt
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.real)
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.video.twelve_frames)
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks real)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks twelve_frames)
+	$(BIN)/python -m benchmarks $(if $(filter-out -%,$(firstword $(ARGS))),,synthetic) $(ARGS)
 
 $(READY): requirements-dev.txt setup.cfg
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,8 @@
-"""Benchmarks against other loaders. Run `python -m benchmarks --help` from the root of the checkout."""
+"""The benchmarks. Run `python -m benchmarks --help` from the root of the checkout.
+
+Each module in `suites/` is a benchmark. It declares, in the terms of `benchmark.py` and `options.py`, its
+cases and the function that measures one. `parser.py` reads the command line, and `runner/` does the rest.
+"""
 
 import warnings
 
@@ -6,8 +10,3 @@ import warnings
 warnings.filterwarnings("ignore", r"(?s).*modules are deprecated", module="torchdata")
 # The jpeg workload draws from `random` on threads too, so that every loader runs the same code.
 warnings.filterwarnings("ignore", "Loading has drawn from")
-
-
-def allow_more_workers_than_cores() -> None:
-    """Silence torch's warning: the workloads have them on purpose."""
-    warnings.filterwarnings("ignore", "This DataLoader will create")

@@ -1,31 +1,27 @@
-"""The measured process: one loader on one workload, read as a training loop reads it.
+"""One loader on one synthetic workload, read as a training loop reads it."""
 
-It records only times. They come from `time.monotonic`, which all processes share, so that the parent can
-match them with the memory that it samples from outside.
-"""
-
-import gc
-import importlib
 import mmap
-import os
-import pickle
-import socket
-import sys
 import time
-import traceback
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import allow_more_workers_than_cores
-from benchmarks.loaders import Loader, builder
-from benchmarks.records import Epoch, Timeline
+from benchmarks.benchmark import Case, Figures, Rise
+from benchmarks.loaders import LOADERS, OURS, Loader, builder, obstacle
 from benchmarks.workloads import Workload
 
 _SETTLE_S = 0.2
 _IDLE_S = 1.0
+
+
+class Epoch(NamedTuple):
+    start: float
+    end: float
+    waits_s: list[float]  # one for each batch; the first includes `iter(loader)`
+    closing_s: float  # from the end of the last step until the loop is left
 
 
 def touch(batch: dict[str, Any]) -> int:
@@ -50,45 +46,60 @@ def read_epoch(loader: Loader, workload: Workload, step: Callable[[float], None]
             step(workload.step_s)
         ready = time.monotonic()
     end = time.monotonic()
-    if (seen != 1).any():
-        raise RuntimeError(f"an epoch lost {(seen == 0).sum()} and repeated {(seen > 1).sum()} items")
+    check_once(seen)
     return Epoch(start, end, waits_s, closing_s=end - ready)
 
 
-def consume(build: Callable[[Workload], Loader], workload: Workload) -> Timeline:
-    time.sleep(_SETTLE_S)
-    built_at = time.monotonic()
-    loader = build(workload)
+def check_once(seen: np.ndarray) -> None:
+    """`seen` counts how often each item came."""
+    if (seen != 1).any():
+        raise RuntimeError(f"an epoch lost {(seen == 0).sum()} and repeated {(seen > 1).sum()} items")
+
+
+@contextmanager
+def closing(loader: Loader) -> Iterator[Loader]:
     try:
-        epochs = [read_epoch(loader, workload) for _ in range(workload.epochs)]
-        time.sleep(_IDLE_S)
-        return Timeline(built_at, epochs, idle_at=time.monotonic())
+        yield loader
     finally:
         if hasattr(loader, "shutdown"):
             loader.shutdown()
 
 
-def _main(request: Path, reply: Path, turns: socket.socket) -> None:
-    """Import, say so, and wait to be told to run. The reply is a timeline, or the reason for none."""
-    allow_more_workers_than_cores()
-    name, workload = pickle.loads(request.read_bytes())
-    result: Timeline | str
-    try:
-        with turns:
-            build = builder(name)
-            importlib.import_module("torch")  # a training process has it, whatever loads its data
-            # Or chance decides which loader's run has a full collection, which copies the forked pages.
-            gc.collect()
-            turns.sendall(b"!")
-            if not turns.recv(1):
-                return
-        result = consume(build, workload)
-    except Exception as error:
-        traceback.print_exc()
-        result = f"{type(error).__name__}: {error}".splitlines()[0]
-    reply.write_bytes(pickle.dumps(result))
+def figures_of(epochs: list[Epoch], items: int, built_at: float, idle_at: float) -> Figures:
+    """Times leave out the first epoch. Memory is the rise above the level before the loader was built."""
+    timed = epochs[1:]
+    elapsed_s = timed[-1].end - timed[0].start
+    waits_s = [wait for epoch in timed for wait in epoch.waits_s]
+    return {
+        "speed": items * len(timed) / elapsed_s,
+        "wait_share": (sum(waits_s) + sum(epoch.closing_s for epoch in timed)) / elapsed_s,
+        "wait_p95_ms": float(np.percentile(waits_s, 95)) * 1000,
+        "peak_mib": Rise(built_at, [(built_at, timed[-1].end)]),
+        "idle_mib": Rise(built_at, [(idle_at, idle_at)]),
+        "epoch_peaks_mib": [Rise(built_at, [(epoch.start, epoch.end)]) for epoch in epochs],
+    }
 
 
-if __name__ == "__main__":
-    _main(Path(sys.argv[1]), Path(sys.argv[2]), socket.socket(fileno=int(sys.argv[3])))
-    os._exit(0)  # unloading torch takes a second
+def consume(name: str, workload: Workload) -> Figures:
+    time.sleep(_SETTLE_S)
+    built_at = time.monotonic()
+    with closing(builder(name)(workload)) as loader:
+        epochs = [read_epoch(loader, workload) for _ in range(workload.epochs)]
+        time.sleep(_IDLE_S)
+        return figures_of(epochs, workload.items, built_at, idle_at=time.monotonic())
+
+
+def loader_case(
+    name: str, workload: Workload, label: str = "", measure: Callable[[str, Workload], Figures] = consume
+) -> Case:
+    """The case in which the loader of this name reads the workload."""
+    entry = LOADERS[name]
+    return Case(
+        label or name,
+        partial(measure, name, workload),
+        ours=name in OURS,
+        imports=(entry.module_name, "torch"),  # a training process has torch, whatever loads its data
+        folder=entry.folder,
+        obstacle=obstacle(name, workload),
+        about="" if label else f"{entry.title} {entry.version()}",
+    )

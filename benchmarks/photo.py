@@ -6,6 +6,7 @@ from pathlib import Path
 
 from PIL import Image, ImageOps
 
+from benchmarks.benchmark import CannotRun
 from benchmarks.loaders import PEERS_FOLDER
 
 _SIZE = (500, 375)
@@ -16,6 +17,17 @@ def sample_photo() -> Path | None:
     """Find scikit-learn's `china.jpg` (by danielbuechele, CC BY 2.0) without importing the package."""
     paths = (Path(folder, "sklearn/datasets/images/china.jpg") for folder in (PEERS_FOLDER, *sys.path))
     return next(filter(Path.exists, paths), None)
+
+
+def photograph(chosen: Path | None) -> bytes:
+    """The picture of --photo, or else the sample photograph."""
+    source = chosen or sample_photo()
+    if source is None:
+        raise CannotRun("jpeg needs a photograph: run `make bench`, which installs one, or pass --photo")
+    try:
+        return as_jpeg(source)
+    except OSError as error:
+        raise CannotRun(f"cannot read the photograph ({error}): pass another with --photo") from None
 
 
 def as_jpeg(source: Path) -> bytes:

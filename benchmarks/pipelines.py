@@ -1,4 +1,4 @@
-"""Pipelines as programs write them, on real libraries. `benchmarks.real` runs them with default arguments.
+"""Pipelines as programs write them, on real libraries. `suites/real.py` runs them with default arguments.
 
 Each library is imported by the pipeline that uses it, since a larger process is slower to fork.
 """

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import itemgetter
 
+from benchmarks.benchmark import Figures, Verdict, bounded, ratio
 from benchmarks.loaders import PEERS
-from benchmarks.records import Figures
 from benchmarks.workloads import SPEED_WORKLOADS, WORKLOADS
 
 BEST_PEER = "the best peer"
@@ -25,18 +25,11 @@ class Target:
     loader: str = "ours"
 
 
-@dataclass(frozen=True)
-class Verdict:
-    outcome: str  # "pass", "miss" or "not measured"
-    target: str
-    value: float | None
-
-
 def _growth(figures: Figures) -> float:
-    return ratio(max(figures.epoch_peaks_mib[-2:]), figures.epoch_peaks_mib[0])
+    return ratio(max(figures["epoch_peaks_mib"][-2:]), figures["epoch_peaks_mib"][0])
 
 
-_speed, _peak = attrgetter("samples_per_s"), attrgetter("peak_mib")
+_speed, _peak = itemgetter("speed"), itemgetter("peak_mib")
 _SPEED_UPS = {"images": (6, 1.5), "jpeg": (1.3, 1.05), "tokens": (5, 1), "skewed": (1.35, 1)}
 
 TARGETS = [
@@ -48,12 +41,12 @@ TARGETS = [
     *(Target(name, "peak", _peak, "torch", at_most=1) for name in SPEED_WORKLOADS),
     Target("segmentation", "peak of the last two epochs / the first's", _growth, at_most=1.05),
     Target("segmentation", "peak", _peak, "torch", at_most=1 / 3),
-    Target("segmentation", "idle memory", attrgetter("idle_mib"), "torch", at_most=1 / 4),
+    Target("segmentation", "idle memory", itemgetter("idle_mib"), "torch", at_most=1 / 4),
     Target("segmentation", "throughput", _speed, "torch", at_least=1),
     Target("segmentation", "throughput", _speed, "stock", at_least=1),
     Target("clips", "peak", _peak, "torch", at_most=0.16),
-    Target("clips", "share of time the step waits", attrgetter("wait_share"), at_most=0.06),
-    Target("lidar", "95th-percentile wait", attrgetter("wait_p95_ms"), "torch", at_most=1 / 5),
+    Target("clips", "share of time the step waits", itemgetter("wait_share"), at_most=0.06),
+    Target("lidar", "95th-percentile wait", itemgetter("wait_p95_ms"), "torch", at_most=1 / 5),
     *(Target(name, "throughput", _speed, "torch", at_least=1) for name in ("lidar", "text", "shards")),
     *(Target(name, "throughput", _speed, "ours", at_least=0.9, loader="dataloader") for name in WORKLOADS),
     *(Target(name, "peak", _peak, "ours", at_most=1.1, loader="dataloader") for name in WORKLOADS),
@@ -63,25 +56,16 @@ TARGETS = [
 ]
 
 
-def ratio(value: float, reference: float) -> float:
-    """NaN, which meets no bound, when other programs have pushed the reference to zero or below."""
-    return value / reference if reference > 0 else float("nan")
-
-
 def judge(target: Target, medians: dict[str, Figures]) -> Verdict:
     peer = named = target.peer
     if peer == BEST_PEER and (ran := [name for name in PEERS if name in medians]):
         peer = max(ran, key=lambda name: target.figure(medians[name]))
         missing = [name for name in PEERS if name not in ran]
         named = f"{BEST_PEER} ({peer}{'; without ' + ', '.join(missing) if missing else ''})"
-    bound = f"at least {target.at_least:.3g}" if target.at_most is None else f"at most {target.at_most:.3g}"
-    text = f"`{target.workload}`: {target.label}, {target.loader}{f' / {named}' if named else ''}, {bound}"
-    if target.loader not in medians or (peer and peer not in medians):
-        return Verdict("not measured", text, None)
-    value = target.figure(medians[target.loader])
-    if peer:
-        value = ratio(value, target.figure(medians[peer]))
-    met = (target.at_most is None or value <= target.at_most) and (
-        target.at_least is None or value >= target.at_least
-    )
-    return Verdict("pass" if met else "miss", text, value)
+    what = f"`{target.workload}`: {target.label}, {target.loader}{f' / {named}' if named else ''}"
+    value = None
+    if target.loader in medians and (peer is None or peer in medians):
+        value = target.figure(medians[target.loader])
+        if peer:
+            value = ratio(value, target.figure(medians[peer]))
+    return bounded(what, value, target.at_least, target.at_most)

@@ -133,10 +133,6 @@ class Workload:
             _write_shard(path, range(number, self.items, self.shards))
         return replace(self, paths=paths)
 
-    def settings(self) -> dict[str, Any]:
-        names = ("items", "batch_size", "workers", "step_s", "epochs", "service_arguments", "peer_settings")
-        return {name: getattr(self, name) for name in names}
-
 
 class AsyncWorkload(Workload):
     """One whose `load` is an `async def`."""

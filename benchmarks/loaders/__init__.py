@@ -30,6 +30,10 @@ class Entry(NamedTuple):
     # To try besides its first: "deep" or "shallow" queues, stacking with "numpy", "threads" or "processes".
     settings: tuple[str, ...] = ()
 
+    @property
+    def module_name(self) -> str:
+        return f"{__name__}.{self.module}"
+
     def version(self) -> str | None:
         """None if it is not installed."""
         path = [str(self.folder)] if self.folder else sys.path
@@ -65,7 +69,7 @@ PEERS = tuple(name for name in LOADERS if name not in OURS)
 
 
 def builder(name: str) -> Callable[[Workload], Loader]:
-    return importlib.import_module(f"{__name__}.{LOADERS[name].module}").build
+    return importlib.import_module(LOADERS[name].module_name).build
 
 
 def obstacle(name: str, workload: Workload) -> str | None:

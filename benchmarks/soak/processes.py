@@ -6,12 +6,13 @@ import gc
 import random
 import threading
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-MIB = 1 << 20
+from benchmarks.benchmark import MIB
+from benchmarks.footprint import own_bytes
+
 MEMORY_SLACK_BYTES = 32 * MIB
 
 _seen: set[psutil.Process] = set()  # a worker whose fork server is killed is no descendant any more
@@ -34,16 +35,6 @@ def family() -> list[psutil.Process]:
     return sorted(_seen, key=lambda process: process.pid)
 
 
-def memory_of(process: psutil.Process) -> int:
-    """Its share of anonymous and shared memory. Its share of libraries depends on what else runs."""
-    try:
-        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
-    except OSError:
-        lines = []
-    kib = sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
-    return 1024 * kib or process.memory_full_info().uss
-
-
 class Levels(NamedTuple):
     memory: int  # of this process and the loader's
     descriptors: int
@@ -55,7 +46,7 @@ class Levels(NamedTuple):
         gc.collect()
         processes = [psutil.Process(), *family()]
         return Levels(
-            sum(map(memory_of, processes)),
+            sum(map(own_bytes, processes)),
             sum(process.num_fds() for process in processes),
             threading.active_count(),
             len(processes) - 1,

@@ -1,13 +1,13 @@
-"""The benchmark measures what it says it does. No test here asserts a speed."""
+"""The benchmarks measure what they say they do. No test here asserts a speed."""
 
 import json
-import subprocess
+import re
+import shlex
 import sys
-from contextlib import nullcontext
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,23 +18,34 @@ from torchdata_ext import DataLoader, from_dataset
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))  # benchmarks/ is not installed
 
-from benchmarks import comparison, peer_settings, real, remote_store, scaling  # noqa: E402
+from benchmarks import remote_store  # noqa: E402
 from benchmarks.__main__ import main  # noqa: E402
-from benchmarks.consumer import read_epoch  # noqa: E402
+from benchmarks.benchmark import MIB, Case  # noqa: E402
+from benchmarks.consumer import Epoch, figures_of, read_epoch  # noqa: E402
+from benchmarks.fronts import OUR_FRONTS  # noqa: E402
 from benchmarks.loaders import LOADERS, PEERS, obstacle  # noqa: E402
-from benchmarks.measure import RunFailed, ready  # noqa: E402
+from benchmarks.parser import SUITES, parse  # noqa: E402
 from benchmarks.photo import as_jpeg  # noqa: E402
 from benchmarks.pipelines import PIPELINES  # noqa: E402
-from benchmarks.records import Epoch, Figures, Timeline, figures_of, median_of  # noqa: E402
+from benchmarks.runner import memory, rounds  # noqa: E402
+from benchmarks.runner.process import Run, RunFailed, compiled_copy  # noqa: E402
+from benchmarks.runner.results import median_of  # noqa: E402
+from benchmarks.suites import peer_settings, real  # noqa: E402
 from benchmarks.targets import BEST_PEER, TARGETS, judge  # noqa: E402
+from benchmarks.turns import take_turns  # noqa: E402
 from benchmarks.workloads import WORKLOADS  # noqa: E402
 
-MIB = 2**20
-PEER = Figures(
-    samples_per_s=100, wait_share=0.3, wait_p95_ms=200, peak_mib=300, idle_mib=200, epoch_peaks_mib=[250, 300]
-)
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/meminfo")
+
+def figures(speed, wait_share, wait_p95_ms, peak_mib, idle_mib, epoch_peaks_mib):
+    return dict(locals())
+
+
+PEER = figures(100, 0.3, 200, 300, 200, [250, 300])
+
+
+# The workloads and their figures
 
 
 @pytest.mark.parametrize(
@@ -68,24 +79,6 @@ def test_a_loader_that_loses_or_repeats_an_item_fails(indices, message):
         read_epoch([{"index": np.array(indices)}], replace(WORKLOADS["tokens"], items=4))
 
 
-def test_times_leave_out_the_first_epoch_and_memory_is_a_rise():
-    epochs = [Epoch(1, 5, [3.0], 0), Epoch(5, 7, [0.25], 0.25), Epoch(7, 9, [0.25], 0.25)]
-    levels = [(0, 900), (0.9, 100), (2, 180), (6, 130), (8, 150), (9.9, 110), (11, 999)]
-    readings = [(time, mib * MIB) for time, mib in levels]
-    assert figures_of(Timeline(1, epochs, idle_at=10), readings, items=20) == Figures(
-        samples_per_s=10,
-        wait_share=0.25,
-        wait_p95_ms=250,
-        peak_mib=80,
-        idle_mib=10,
-        epoch_peaks_mib=[80, 30, 50],
-    )
-
-
-def test_one_wild_round_does_not_move_the_median():
-    assert median_of([PEER, replace(PEER, peak_mib=9000, epoch_peaks_mib=[1, 9000]), PEER]) == PEER
-
-
 def test_text_is_padded_to_the_longest_of_its_batch():
     workload = WORKLOADS["text"]
     samples = [workload[index] for index in (0, 5, 9)]
@@ -102,20 +95,46 @@ def test_the_shards_hold_every_item_once(tmp_path):
     assert all((sample["image"] == sample["index"]).all() for sample in samples)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda t: f"{t.workload} {t.label} {t.loader} {t.peer}")
-def test_a_target_can_pass_miss_or_go_unmeasured(target):
-    others = {name: PEER for name in LOADERS if name != target.loader}
-    better = Figures(700, 0.01, 10, 30, 10, [30, 29, 28])
-    worse = replace(PEER, samples_per_s=89, peak_mib=331)
-    assert judge(target, {**others, target.loader: better}).outcome == "pass"
-    assert judge(target, {**others, target.loader: worse}).outcome == "miss"
-    assert judge(target, others).outcome == "not measured"
+@pytest.mark.parametrize("load", [remote_store.get, remote_store.get_async])
+def test_the_remote_store_serves_every_item_over_http(load):
+    with remote_store.server() as port:
+        keys = from_dataset(range(128)).sharding_filter()
+        batches = list(DataLoader(keys.map(partial(load, port)), 32, num_workers=1, concurrency=64))
+    rows = np.concatenate([batch["data"] for batch in batches])
+    assert rows.shape == (128, 4000) and (rows == np.arange(128)[:, None]).all()
+
+
+def test_times_leave_out_the_first_epoch_and_memory_is_a_rise():
+    epochs = [Epoch(1, 5, [3.0], 0), Epoch(5, 7, [0.25], 0.25), Epoch(7, 9, [0.25], 0.25)]
+    levels = [(0, 900), (0.9, 100), (2, 180), (6, 130), (8, 150), (9.9, 110), (11, 999)]
+    readings = [(moment, mib * MIB) for moment, mib in levels]
+    found = memory.fill_in(figures_of(epochs, items=20, built_at=1, idle_at=10), readings)
+    assert found == figures(10, 0.25, 250, 80, 10, [80, 30, 50])
+
+
+def test_one_wild_round_does_not_move_the_median():
+    assert median_of([PEER, PEER | {"peak_mib": 9000, "epoch_peaks_mib": [1, 9000]}, PEER]) == PEER
+
+
+def test_turns_go_back_and_forth_and_the_first_only_warms_up():
+    clock = partial(next, iter(range(6)))
+    assert take_turns({"a": clock, "b": clock}, turns=2) == {"a": [3, 4], "b": [2, 5]}
+
+
+def test_every_target_can_pass_miss_or_go_unmeasured():
+    better, worse = figures(700, 0.01, 10, 30, 10, [30, 29, 28]), PEER | {"speed": 89, "peak_mib": 331}
+    for target in TARGETS:
+        others = {name: PEER for name in LOADERS if name != target.loader}
+        each = [others | {target.loader: better}, others | {target.loader: worse}, others]
+        assert [judge(target, medians).outcome for medians in each] == ["pass", "miss", "not measured"], (
+            target
+        )
 
 
 def test_the_best_peer_is_the_fastest_that_ran_and_the_missing_are_named():
     target = next(target for target in TARGETS if target.peer == BEST_PEER)
     speeds = {"torch": 100, "spdl": 200, "grain": 150, "ours": 700, "dataloader": 900}
-    verdict = judge(target, {name: replace(PEER, samples_per_s=speed) for name, speed in speeds.items()})
+    verdict = judge(target, {name: PEER | {"speed": speed} for name, speed in speeds.items()})
     assert verdict.value == 3.5
     assert "(spdl; without tuned, stock, nodes, batchgenerators)" in verdict.target
 
@@ -138,29 +157,95 @@ def test_every_saved_setting_is_one_that_its_peer_has():
     assert chosen and all(setting in LOADERS[peer].settings for peer, setting in chosen)
 
 
+LIBRARIES = {"imagefolder": "torchvision", "albumentations": "albumentations", "arrow_text": "datasets"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] if name in LIBRARIES else []) for name in PIPELINES]
+)
+def test_each_real_pipeline_runs_through_every_front(tmp_path, name):
+    pytest.importorskip(LIBRARIES.get(name, "torch"))
+    pipeline = PIPELINES[name]
+    found = real.race(pipeline, pipeline.make(12, tmp_path), ["torch", *OUR_FRONTS], turns=1)
+    assert all(found[f"{front}.ratio"] > 0 for front in OUR_FRONTS)
+
+
+# The parser
+
+
+def test_every_command_in_the_docs_is_understood(tmp_path):
+    pytest.importorskip("av")
+    pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    assert "-m benchmarks." not in pages
+    commands = [shlex.split(text) for text in re.findall(r"python -m benchmarks ([^`#\n]+)", pages)]
+    paths = {"FOLDER": str(tmp_path), "../before": str(ROOT)}
+    named = {
+        parse([paths.get(word, word) for word in words])[1].benchmark
+        for words in commands
+        if "--help" not in words
+    }
+    assert named == set(SUITES)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--rounds 0", "--rounds must be above 0"),
+        ("--scale nan", "--scale: must be above 0"),
+        ("--service fast", "is not NAME=VALUE"),
+        ("--against tests", "holds no package"),
+        ("--json missing/out.json", "does not exist"),
+        ("--chart chart.gif", "must end in"),
+        ("--turns 3", "unrecognized"),
+    ],
+)
+def test_a_bad_option_is_named(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        parse(["synthetic", *arguments.split()])
+    assert message in capsys.readouterr().err
+
+
+def test_an_unreadable_photograph_names_the_flag(tmp_path):
+    with pytest.raises(SystemExit, match="--photo"):
+        main(["synthetic", "--workloads", "jpeg", "--photo", str(tmp_path / "missing.jpg")])
+
+
+# The order of the rounds, and the report
+
+
+def package(folder, source=""):
+    (folder / "torchdata_ext").mkdir(parents=True)
+    (folder / "torchdata_ext/__init__.py").write_text(source)
+    return folder
+
+
 @pytest.fixture
 def bench(monkeypatch, tmp_path):
-    """The command with a saved result, and runs that only note their order. Returns the status and that."""
+    """`synthetic` with a saved result, and runs that only note their order. Returns the status and that."""
     order = []
 
-    def measure(name):
-        order.append(name)
-        if name == "stock" and order.count(name) == 2:
-            raise RunFailed("exit status 1")
-        return PEER
+    class Noted:
+        def __init__(self, case, holder):
+            self.label = case.label
+            self.changes = json.loads((holder / "torchdata_ext/__init__.py").read_text())
 
-    def at_once(names, workload, timeout_s):
-        return nullcontext({name: SimpleNamespace(measure=partial(measure, name)) for name in names})
+        def measure(self, timeout_s, watches_memory):
+            order.append(self.label + ("-old" if self.changes else ""))
+            if self.label == "stock" and order.count("stock") == 2:
+                raise RunFailed("exit status 1")
+            return PEER | self.changes.get(self.label, {})
+
+        await_imports = close = staticmethod(lambda: None)
 
     def run(arguments):
         order.clear()
-        return main([*arguments.split(), "--json", str(tmp_path / "saved.json")]), " ".join(order)
+        return main(["synthetic", *arguments.split(), "--json", f"{tmp_path}/saved.json"]), " ".join(order)
 
-    monkeypatch.setattr(comparison, "ready", at_once)
+    monkeypatch.setattr(rounds, "Run", Noted)
+    monkeypatch.setattr(rounds, "ROOT", package(tmp_path / "new", "{}"))
     return run
 
 
-@linux_only
 def test_loaders_alternate_and_one_that_fails_has_no_figures(bench, capsys):
     status, order = bench("--workloads tokens --loaders torch stock ours")
     assert (status, order) == (1, "torch stock ours stock ours torch ours torch")
@@ -169,7 +254,6 @@ def test_loaders_alternate_and_one_that_fails_has_no_figures(bench, capsys):
     assert "| stock |" not in output
 
 
-@linux_only
 def test_a_saved_result_is_topped_up(bench, tmp_path, capsys):
     both = "--loaders torch ours"
     assert bench(f"--workloads tokens --rounds 1 {both}") == (0, "torch ours")
@@ -185,15 +269,13 @@ def test_a_saved_result_is_topped_up(bench, tmp_path, capsys):
         assert chart.format == "PNG"
 
 
-@linux_only
-@pytest.mark.parametrize("change", ["--scale 0.5", "--service mode=replicas"])
+@pytest.mark.parametrize("change", ["--scale 0.5", "--service mode=replicas", "--workers 0"])
 def test_figures_of_other_settings_are_not_mixed_in(bench, change):
     bench("--workloads tokens --rounds 1 --loaders ours")
     with pytest.raises(SystemExit, match=r"was measured with .* another file"):
         bench(f"--workloads tokens --loaders ours {change}")
 
 
-@linux_only
 def test_a_file_that_holds_no_results_is_left_alone(bench, tmp_path):
     (tmp_path / "saved.json").write_text("[1]")
     with pytest.raises(SystemExit, match="holds no results"):
@@ -201,7 +283,6 @@ def test_a_file_that_holds_no_results_is_left_alone(bench, tmp_path):
     assert (tmp_path / "saved.json").read_text() == "[1]"
 
 
-@linux_only
 def test_peers_run_on_the_speed_workloads_and_one_that_is_missing_is_shown(
     bench, monkeypatch, tmp_path, capsys
 ):
@@ -210,106 +291,78 @@ def test_peers_run_on_the_speed_workloads_and_one_that_is_missing_is_shown(
     assert bench("--workloads skewed --rounds 1") == (0, "torch tuned stock ours dataloader torchmode")
     assert bench("--workloads lidar --rounds 1") == (0, "torch stock ours dataloader torchmode")
     assert capsys.readouterr().out.split("## `skewed`")[-1].count("cannot run**: it is not installed") == 4
+    assert bench("--workloads clips --rounds 1 --ours") == (0, "ours dataloader torchmode installed")
 
 
-@linux_only
-def test_a_run_that_overstays_is_ended():
-    with (
-        ready(["torch"], WORKLOADS["clips"], timeout_s=0.05) as runs,
-        pytest.raises(RunFailed, match="--timeout"),
-    ):
-        runs["torch"].measure()
-
-
-@linux_only
-def test_an_unreadable_photograph_names_the_flag(tmp_path):
-    with pytest.raises(SystemExit, match="--photo"):
-        main(["--workloads", "jpeg", "--photo", str(tmp_path / "missing.jpg")])
-
-
-@linux_only
-@pytest.mark.timeout(300)
-@pytest.mark.slow
-def test_the_command_reports_every_loader_that_is_installed(tmp_path):
-    # Three batches for two workers, so that an epoch ends in the middle of their round.
-    arguments = "--workloads tokens --scale 0.0015 --rounds 1 --service prefetch_batches=3"
-    command = [sys.executable, "-m", "benchmarks", *arguments.split(), "--json", tmp_path / "out.json"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    tokens = json.loads((tmp_path / "out.json").read_text())["comparisons"]["tokens"]
-    assert (tokens["settings"]["items"], tokens["settings"]["service_arguments"]) == (
-        96,
-        {"prefetch_batches": 3},
+def test_two_versions_take_turns_and_losses_are_listed(bench, tmp_path, capsys):
+    before = {"ours": {"speed": 125, "peak_mib": 290}, "dataloader": {"speed": 104, "peak_mib": 200}}
+    old = package(tmp_path / "old", json.dumps(before))
+    _, order = bench(f"--workloads tokens --loaders torch ours dataloader --rounds 2 --against {old}")
+    assert (
+        order == "torch ours ours-old dataloader dataloader-old ours-old ours dataloader-old dataloader torch"
     )
-    assert set(tokens["medians"]) == set(LOADERS) - {
-        name for name in PEERS if obstacle(name, WORKLOADS["tokens"])
-    }
-    for loader, figures in tokens["medians"].items():
-        assert f"| {loader} |" in result.stdout
-        assert len(figures["epoch_peaks_mib"]) == 2
+    table, losses = capsys.readouterr().out.split("### Losses of more than 5%\n\n")
+    assert "| `tokens`, ours | 125 | 100 | 0.80 (0.80 to 0.80) | 290 | 300 | 1.03 (1.03 to 1.03) |" in table
+    assert losses == "- `tokens`, ours: 0.80 of the speed\n- `tokens`, dataloader: 1.50 of the peak memory\n"
 
 
-@linux_only
-def test_scaling_has_a_row_for_every_case(capsys):
-    scaling.main(["--loaders", "ours", "--workers", "2", "3", "--scale", "0.01"])
-    rows = [
-        line.split(" | ")[1] for line in capsys.readouterr().out.splitlines() if line.startswith("| ours")
-    ]
-    assert rows == [
-        "2 workers, 256 items",
-        "3 workers, 256 items",
-        "2 workers, 2,560 items",
-        "step of 8 ms",
-        "step of 40 ms",
-    ]
+# Real processes
 
 
-@pytest.mark.parametrize("name", PIPELINES)
-def test_each_real_pipeline_runs_through_every_front(tmp_path, name):
-    pipeline = PIPELINES[name]
-    for library in {"imagefolder": ["torchvision"], "albumentations": [name], "arrow_text": ["datasets"]}.get(
-        name, []
-    ):
-        pytest.importorskip(library)
-    seconds, *ratios = real._ratios(pipeline, pipeline.make(12, tmp_path), real._FRONTS, rounds=1)
-    assert seconds > 0 and len(ratios) == 3 and min(ratios) > 0
+def measured(function, holder=ROOT, timeout_s=60, **case):
+    return Run(Case("case", function, **case), holder).measure(timeout_s, watches_memory=False)
+
+
+def test_a_run_that_overstays_is_ended():
+    with pytest.raises(RunFailed, match="--timeout"):
+        measured(partial(time.sleep, 60), timeout_s=0.05)
+
+
+def test_a_run_uses_the_compiled_package_that_it_is_given(tmp_path):
+    holder = compiled_copy(package(tmp_path / "old", "speed = 7"), tmp_path / "copy")
+    assert list(holder.glob("torchdata_ext/__pycache__/*.pyc"))
+    assert measured(partial(eval, "{'speed': __import__('torchdata_ext').speed}"), holder) == {"speed": 7}
+
+
+def test_a_run_fails_if_the_package_came_from_elsewhere(tmp_path):
+    other = package(tmp_path / "other")
+    with pytest.raises(RunFailed, match=f"torchdata_ext was imported from {other}"):
+        measured(dict, holder=tmp_path, imports=["torchdata_ext"], folder=other)
+
+
+def saved_by(arguments, folder):
+    assert main([*arguments.split(), "--rounds", "1", "--json", str(folder / "out.json")]) == 0
+    return json.loads((folder / "out.json").read_text())["records"]
+
+
+@pytest.mark.parametrize("only", ["dataloader", pytest.param("", marks=pytest.mark.slow, id="all")])
+def test_the_loaders_that_are_installed_are_measured(only, tmp_path, capsys):
+    # Three batches for two workers, so that an epoch ends in the middle of their round.
+    arguments = f"synthetic --workloads tokens --scale 0.0015 --service prefetch_batches=3 --only={only}"
+    tokens, output = saved_by(arguments, tmp_path)["`tokens`"], capsys.readouterr().out
+    assert re.match("96 items.*prefetch_batches=3", tokens["note"])
+    missing = {"installed", *(name for name in PEERS if obstacle(name, WORKLOADS["tokens"]))}
+    assert set(tokens["medians"]) == {name for name in LOADERS if only in name} - missing
+    for loader, found in tokens["medians"].items():
+        assert f"| {loader} |" in output
+        assert found["speed"] > 0 and len(found["epoch_peaks_mib"]) == 2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("arguments", "expected"),
+    ("arguments", "rows"),
     [
-        ("twelve_frames --videos 2 --rounds 1", "ms of CPU time to read a video"),
-        ("memory --videos 9 --epochs 2 --small", "MiB after epoch 1"),
+        (f"real --pipelines table --scale 0.01 --turns 1 --against {ROOT}", 2),
+        ("streams --rows 200000 --turns 1 --only With", 2),
+        ("scaling --loaders ours --workers 2 --scale 0.01 --only workers", 2),
+        ("concurrency --workloads http --scale 0.02 --ours --only coroutines", 2),
+        ("twelve_frames --videos 1 --turns 1", 1),
+        ("video_memory --videos 9 --epochs 2 --small", 1),
     ],
+    ids=lambda value: str(value).split()[0],
 )
-def test_the_whole_video_benchmarks_run(arguments, expected):
+def test_a_small_run_fills_its_table(arguments, rows, tmp_path):
     pytest.importorskip("av")
-    command = [sys.executable, "-m", *f"benchmarks.video.{arguments}".split()]
-    assert expected in subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
-
-
-@pytest.mark.parametrize("load", [remote_store.get, remote_store.get_async])
-def test_the_remote_store_serves_every_item_over_http(load):
-    with remote_store.server() as port:
-        keys = from_dataset(range(128)).sharding_filter()
-        batches = list(DataLoader(keys.map(partial(load, port)), 32, num_workers=1, concurrency=64))
-    rows = np.concatenate([batch["data"] for batch in batches])
-    assert rows.shape == (128, 4000) and (rows == np.arange(128)[:, None]).all()
-
-
-@pytest.mark.slow
-@linux_only
-def test_the_concurrency_benchmark_runs():
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.concurrency",
-        "http",
-        "--scale",
-        "0.02",
-        "--only",
-        "no workers",
-    ]
-    output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
-    assert "| Ours, threads, no workers |" in output and "| Ours, coroutines, no workers |" in output
+    (record,) = saved_by(arguments, tmp_path).values()
+    first_figure = record["columns"][0][1]
+    assert [first_figure in row for row in record["medians"].values()] == [True] * rows

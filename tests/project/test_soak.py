@@ -9,21 +9,22 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # benchmarks/ is not installed
 
+from benchmarks.__main__ import main
 from benchmarks.soak import cases, run
-from benchmarks.soak.__main__ import main
 from benchmarks.soak.processes import Levels
 
 
 def test_a_short_soak(capsys):
-    assert main(["--epochs", str(len(cases.CASES) + 4), "--kills", "8"]) == 0
+    assert main(["soak", "--epochs", str(len(cases.CASES) + 4), "--kills", "8"]) == 0
     report = capsys.readouterr().out
-    assert re.match(r"\d+ epochs and 8 kills", report)
+    assert re.search(r"\d+ epochs and 8 kills", report)
     assert all(f"epochs {plan}:" in report for plan in cases.PLANS) and "resumes:" in report
 
 
 @pytest.fixture(scope="module")
 def quiet():
-    with pytest.warns(UserWarning, match="In epoch"):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run, "CASES", cases.CASES[:1])
         return run.Soak(epochs=1, kills=0, seed=0, method="fork")
 
 

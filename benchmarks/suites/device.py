@@ -1,19 +1,22 @@
-"""Feeding a CUDA device: samples a second, with and without a training step. Markdown goes to stdout.
+"""Feeding a CUDA device: samples a second, with and without a training step.
 
 The loaders take turns, an epoch at a time, with persistent workers. The first epoch of each only warms up.
 """
 
-import argparse
-import statistics
 import time
-from collections.abc import Callable
+from argparse import Namespace
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
 
 import torchdata_ext
-from benchmarks.report import table
+from benchmarks.benchmark import Benchmark, CannotRun, Case, Column, Figures, Scratch, Table
+from benchmarks.options import TURNS, WORKERS
+from benchmarks.turns import take_turns
 from benchmarks.workloads import WORKLOADS
 
 _LOADERS: dict[str, tuple[Any, dict[str, Any]]] = {
@@ -51,23 +54,27 @@ def _rate(loader: Any, step: Callable[[torch.Tensor], Any]) -> float:
     return items / (time.perf_counter() - start)
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.device", description=__doc__)
-    parser.add_argument("--workers", type=int, default=8, help="default: 8")
-    parser.add_argument("--rounds", type=int, default=3, help="timed epochs of each loader (default: 3)")
-    options = parser.parse_args(argv)
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
+def _measure(names: list[str], trains: bool, workers: int, turns: int) -> Figures:
     dataset = replace(WORKLOADS["images"], items=12_800)
-    shared = {"shuffle": True, "num_workers": options.workers, "persistent_workers": True}
-    loaders = {name: cls(dataset, 128, **shared, **more) for name, (cls, more) in _LOADERS.items()}
-    rows = {name: [name] for name in loaders}
-    for step in (torch.sum, _training_step()):
-        rounds = [[_rate(one, step) for one in loaders.values()] for _ in range(1 + options.rounds)]
-        for row, rates in zip(rows.values(), zip(*rounds[1:], strict=True), strict=True):
-            row.append(f"{statistics.median(rates):,.0f}")
-    print(table(["Loader", "No step", "ResNet-18"], list(rows.values())))
+    shared = {"shuffle": True, "num_workers": workers, "persistent_workers": workers > 0}
+    step, players = _training_step() if trains else torch.sum, {}
+    for name in names:
+        cls, arguments = _LOADERS[name]
+        players[name] = partial(_rate, cls(dataset, 128, **shared, **arguments), step)
+    return {f"{name}.speed": median(rates) for name, rates in take_turns(players, turns).items()}
 
 
-if __name__ == "__main__":
-    main()
+def _tables(options: Namespace, scratch: Scratch) -> Iterator[Table]:
+    if not torch.cuda.is_available():
+        raise CannotRun("This benchmark needs a CUDA device.")
+    names = [
+        name for name, (cls, _) in _LOADERS.items() if cls is torchdata_ext.DataLoader or not options.ours
+    ]
+    cases = [
+        Case(label, partial(_measure, names, trains, options.workers, options.turns))
+        for label, trains in {"None": False, "ResNet-18": True}.items()
+    ]
+    yield Table("Samples a second", cases, [Column(name, f"{name}.speed") for name in names], heading="Step")
+
+
+BENCHMARK = Benchmark(_tables, [WORKERS, TURNS], defaults={"workers": 8, "turns": 3})

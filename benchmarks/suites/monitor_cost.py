@@ -1,44 +1,52 @@
-"""MemoryMonitor's cost, and how well it keeps its interval: `python -m benchmarks.monitor_cost`. Linux only.
+"""MemoryMonitor's cost, and how well it keeps its interval. Linux only.
 
 CPU time includes the kernel's. In each run the training process also holds 500 MiB for one second.
 The page walk on entering `with`, which the caller waits for, counts neither as cost nor as a gap.
 """
 
-import argparse
 import itertools
 import threading
 import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
-from benchmarks import allow_more_workers_than_cores
-from benchmarks.report import table
+from benchmarks.benchmark import MIB, Benchmark, Case, Column, Figures, Scratch, Table
+from benchmarks.options import Option, positive
 from torchdata_ext import DataLoader, MemoryMonitor
 
 _CASES = ((0, 0), (4, 0), (4, 1024), (16, 1024), (64, 1024))  # workers, MiB of heap that they inherit
 _STEP_S = 0.1
 _PEAK_MIB = 500
-_HEADER = [
-    *("Workers", "Summed RSS", "Of a core", "Longest gap", "A mark", "A page walk", "One walk every"),
-    f"Seen of a {_PEAK_MIB} MiB peak",
+_COLUMNS = [
+    Column("Summed RSS, GiB", "rss_gib", ".1f"),
+    Column("Of a core", "cpu_share", ".1%"),
+    Column("Longest gap, s", "gap_s", ".2f"),
+    Column("A mark, ms", "mark_ms", ".1f"),
+    Column("A page walk, ms", "walk_ms", ",.1f"),
+    Column("One walk every", "walk_every"),
+    Column(f"MiB seen of a peak of {_PEAK_MIB}", "seen_mib"),
 ]
 
 
-def _train(batches, seconds: float) -> None:
+def _train(batches: Iterator[Any], seconds: float) -> None:
     until = time.monotonic() + seconds
     while time.monotonic() < until:
         next(batches)
         time.sleep(_STEP_S)
 
 
-def _cpu_ms(function) -> str:
+def _cpu_ms(function: Callable[[], Any]) -> float:
     before = time.thread_time()
     function()
-    return f"{1000 * (time.thread_time() - before):.1f} ms"
+    return 1000 * (time.thread_time() - before)
 
 
-def measure(workers: int, heap_mib: int, seconds: float) -> list[str]:
+def _measure(workers: int, heap_mib: int, seconds: float) -> Figures:
     heap = b"x" * (heap_mib << 20)
     images = torch.zeros(()).expand(10**6, 3, 224, 224)
     batches = iter(DataLoader(images, batch_size=8, num_workers=workers))
@@ -64,21 +72,25 @@ def measure(workers: int, heap_mib: int, seconds: float) -> list[str]:
         - before.total_pss
         - before.unmapped
     )
-    return [
-        str(workers),
-        f"{sum(process.rss for process in history[-1].processes) / 2**30:.1f} GiB",
-        f"{cpu_s / wall_s:.1%}",
-        f"{max(b.time - a.time for a, b in itertools.pairwise(history[1:])):.2f} s",
-        mark,
-        walk,
-        f"{wall_s / walks:.0f} s" if walks else f"over {seconds:.0f} s",
-        f"{seen / 2**20:.0f} MiB",
+    return {
+        "rss_gib": sum(process.rss for process in history[-1].processes) / 2**30,
+        "cpu_share": cpu_s / wall_s,
+        "gap_s": max(b.time - a.time for a, b in itertools.pairwise(history[1:])),
+        "mark_ms": mark,
+        "walk_ms": walk,
+        "walk_every": f"{wall_s / walks:.0f} s" if walks else f"over {seconds:.0f} s",
+        "seen_mib": seen / MIB,
+    }
+
+
+def _tables(options: Namespace, scratch: Scratch) -> Iterator[Table]:
+    cases = [
+        Case(f"{workers} workers, {heap_mib} MiB", partial(_measure, workers, heap_mib, options.seconds))
+        for workers, heap_mib in _CASES
     ]
+    yield Table(
+        "MemoryMonitor", cases, _COLUMNS, heading="Workers, and the heap that they inherit", side_by_side=1
+    )
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=60, help="for each case")
-    seconds = parser.parse_args().seconds
-    allow_more_workers_than_cores()
-    print(table(_HEADER, [measure(*case, seconds) for case in _CASES]))
+BENCHMARK = Benchmark(_tables, [Option("--seconds", "for each case", 60, type=positive)])

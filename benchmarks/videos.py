@@ -1,12 +1,21 @@
 """The videos that the benchmarks read."""
 
+from pathlib import Path
+
 import av
 import numpy as np
 
 HEIGHT, WIDTH, FPS, KEYFRAME_INTERVAL = 240, 320, 30, 30
+LEVEL_TOLERANCE_MIB = 16  # memory is level if no later epoch ends more than this above the first
 
 
-def write_videos(directory, count, frames, keyframe_interval=KEYFRAME_INTERVAL, shape=(HEIGHT, WIDTH)):
+def write_videos(
+    directory: Path,
+    count: int,
+    frames: int,
+    keyframe_interval: int = KEYFRAME_INTERVAL,
+    shape: tuple[int, int] = (HEIGHT, WIDTH),
+) -> list[str]:
     """H.264 with B-frames, of a noisy texture that pans. Eight are encoded; any more are copies of them."""
     height, width = shape
     for number in range(count):
@@ -26,3 +35,4 @@ def write_videos(directory, count, frames, keyframe_interval=KEYFRAME_INTERVAL, 
                 image = np.roll(texture, (step, 2 * step), (0, 1))
                 output.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))
             output.mux(stream.encode())
+    return sorted(map(str, directory.iterdir()))

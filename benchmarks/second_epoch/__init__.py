@@ -1,1 +1,0 @@
-"""Why a second epoch can be slower than the first."""

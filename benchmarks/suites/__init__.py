@@ -1,0 +1,1 @@
+"""The benchmarks, one to a module. Each has a docstring for `--help`, and a `BENCHMARK`."""

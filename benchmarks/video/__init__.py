@@ -1,1 +1,0 @@
-"""Benchmarks of `VideoFrames`. The package itself runs the one of shuffled single frames."""
