@@ -33,8 +33,10 @@ class Change(NamedTuple):
         speed, peak = self.speed, self.peak_mib
         if speed and speed.ratio < 1 - TOLERANCE:
             yield f"{speed.ratio:.2f} of the speed"
-        if peak and peak.after - peak.before > NOISE_MIB and not peak.ratio <= 1 + TOLERANCE:
-            yield f"{peak.ratio:.2f} of the peak memory"
+        if peak and peak.after - peak.before > NOISE_MIB:
+            is_tolerable = peak.ratio <= 1 + TOLERANCE  # never if the ratio is NaN, from a peak of 0
+            if not is_tolerable:
+                yield f"a peak of {peak.after:,.0f} MiB, up from {peak.before:,.0f}"
 
 
 def changes(results: Results) -> Iterator[Change]:

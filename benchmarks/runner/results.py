@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 from dataclasses import asdict, dataclass, field
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,10 +18,13 @@ BEFORE = " (before)"  # ends the label of a case that runs on the package of --a
 def machine() -> str:
     gil = "" if getattr(sys, "_is_gil_enabled", lambda: True)() else " free-threaded"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    libraries = [
+        f"{name} {each.version}" for name in ("torch", "torchdata") for each in distributions(name=name)
+    ]
     return (
         f"{platform.system()} {platform.machine()}, {cores} cores, "
         f"{' '.join(platform.libc_ver())}, Python {platform.python_version()}{gil}, "
-        f"torch {version('torch')}, torchdata {version('torchdata')}"
+        f"{', '.join(dict.fromkeys(libraries))}"
     )
 
 

@@ -158,10 +158,11 @@ def test_every_saved_setting_is_one_that_its_peer_has():
 
 
 LIBRARIES = {"imagefolder": "torchvision", "albumentations": "albumentations", "arrow_text": "datasets"}
+QUICK = "six_sources", "table", "numpy_table", "noisy_table"
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] if name in LIBRARIES else []) for name in PIPELINES]
+    "name", [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow]) for name in PIPELINES]
 )
 def test_each_real_pipeline_runs_through_every_front(tmp_path, name):
     pytest.importorskip(LIBRARIES.get(name, "torch"))
@@ -303,7 +304,10 @@ def test_two_versions_take_turns_and_losses_are_listed(bench, tmp_path, capsys):
     )
     table, losses = capsys.readouterr().out.split("### Losses of more than 5%\n\n")
     assert "| `tokens`, ours | 125 | 100 | 0.80 (0.80 to 0.80) | 290 | 300 | 1.03 (1.03 to 1.03) |" in table
-    assert losses == "- `tokens`, ours: 0.80 of the speed\n- `tokens`, dataloader: 1.50 of the peak memory\n"
+    assert losses.splitlines() == [
+        "- `tokens`, ours: 0.80 of the speed",
+        "- `tokens`, dataloader: a peak of 300 MiB, up from 200",
+    ]
 
 
 # Real processes
