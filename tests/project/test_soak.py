@@ -14,7 +14,17 @@ from benchmarks.soak import cases, run
 from benchmarks.soak.processes import Levels
 
 
-def test_a_short_soak(capsys):
+@pytest.mark.filterwarnings("ignore:.*It is replaced")
+def test_a_soak_of_a_few_plans(monkeypatch):
+    plans = "lanes", "pooled", "replicas", "stream with state"
+    monkeypatch.setattr(run, "CASES", [cases.Case(plan, 2) for plan in plans])
+    soak = run.Soak(epochs=8, kills=3, seed=0, method="fork")
+    assert re.match(r"\d+ epochs and 3 kills", soak.run()[0])
+    assert all(soak.counts[f"epochs {plan}"] for plan in plans) and soak.counts["resumes"]
+
+
+@pytest.mark.slow
+def test_the_command_soaks_every_plan(capsys):
     assert main(["soak", "--epochs", str(len(cases.CASES) + 4), "--kills", "8"]) == 0
     report = capsys.readouterr().out
     assert re.search(r"\d+ epochs and 8 kills", report)
