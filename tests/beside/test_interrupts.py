@@ -123,13 +123,13 @@ def interrupt(make, line):
     before = callers_state(loader)
     with contextlib.suppress(KeyboardInterrupt), tracing(on_line):
         rows_of(loader), rows_of(loader)
-    assert callers_state(loader) == before, line
-    assert rows_of(loader) == list(range(ROWS)), line
+    assert callers_state(loader) == before
+    assert rows_of(loader) == list(range(ROWS))
     del loader
     for thread in running() - at_first:
         if isinstance(thread, threading.Thread) and "scheduler" not in thread.name:
             thread.join(10)  # a sample's thread ends by itself, and nothing waits for it
-    assert running() <= at_first, line
+    assert running() <= at_first
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::ResourceWarning")
@@ -142,4 +142,5 @@ def test_an_interrupt_at_any_line_leaves_the_caller_and_the_loader_sound(name, w
     del loader
     tries = min(len(lines), TRIES or (3 if workers else 30))
     for line in random.Random(name).sample(sorted(lines), tries):
+        print("Interrupting at", line)
         interrupt(lambda: LOADERS[name](workers), line)

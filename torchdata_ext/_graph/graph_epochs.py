@@ -279,7 +279,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
                 self._caller_is_running = False
                 for counters in self.history[-1:]:
                     counters.local_parts["caller"] = Usage(self._caller.meter.read())
-                if self._current is not None:  # this drops the pipes' iterators, and raises if it is used
+                if self._current is not None and self.engine.current is not None:
+                    # This drops the pipes' iterators, and raises if it is used.
                     self._current.batches = self.engine.batches()
                 self._caller.end(release=self.engine.settings.between_epochs != "keep")
 

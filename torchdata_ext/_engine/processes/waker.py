@@ -3,7 +3,7 @@
 import contextlib
 import os
 import socket
-import weakref
+from multiprocessing.util import Finalize
 
 from torchdata_ext._system import forks, sockets
 
@@ -15,7 +15,7 @@ class _SocketPair:
         self.reader, self.writer = map(forks.private, socket.socketpair())
         for end in (self.reader, self.writer):
             end.setblocking(False)
-            weakref.finalize(self, end.close).atexit = False  # type: ignore[misc]
+            Finalize(self, end.close)  # unlike weakref's, this still runs while the interpreter exits
 
 
 class Waker:
