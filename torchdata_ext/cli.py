@@ -5,17 +5,17 @@ import contextlib
 import json
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
-from torchdata_ext._demo import DemoError, Settings, run_demo
-from torchdata_ext._loader.loader_settings import OPTIONS
 from torchdata_ext._run.launch import launch
 from torchdata_ext.monitor._command import watch_command, watch_pid
-from torchdata_ext.monitor._outputs import MonitorError, Outputs
-from torchdata_ext.monitor._pacing import INTERVAL_S, checked_interval
+from torchdata_ext.monitor._outputs import CommandError, Outputs
+from torchdata_ext.monitor.memory_monitor import INTERVAL_S, checked_interval
 
 _EXIT_INTERRUPTED = 130
 _CONSTANTS = {"none": None, "true": True, "false": False}
+_DEMO_EXTRA = {"PIL": "pillow", "tqdm": "tqdm"}  # module: distribution
 _RUN_OPTIONS = {
     "mode": (
         "MODE",
@@ -49,14 +49,19 @@ def _interval(text: str) -> float:
 
 
 def _demo(options: argparse.Namespace) -> int:
-    run_demo(Settings(options.images, options.epochs, options.samples, options.workers))
+    missing = [name for module, name in _DEMO_EXTRA.items() if find_spec(module) is None]
+    if missing:
+        raise CommandError(f"the demo needs {' and '.join(missing)}: run `pip install {' '.join(missing)}`")
+    from torchdata_ext._demo.comparison import compare
+
+    compare(options.images, options.epochs, options.samples, options.workers)
     return 0
 
 
 def _monitor(options: argparse.Namespace) -> int:
     command = options.watched[1:] if options.watched[:1] == ["--"] else options.watched
     if bool(command) == (options.pid is not None):
-        raise MonitorError("give either a command, as in `monitor -- python train.py`, or `--pid N`", 2)
+        raise CommandError("give either a command, as in `monitor -- python train.py`, or `--pid N`", 2)
     outputs = Outputs(options.plot, options.csv, options.json)
     if command:
         return watch_command(command, outputs, options.interval)
@@ -73,21 +78,9 @@ def _value(text: str) -> object:
 def _run(options: argparse.Namespace) -> int:
     script = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not (script or options.module):
-        raise MonitorError("give a script, as in `run train.py`, or a module, as in `run -m train`", 2)
-    given = {name: vars(options)[name] for name in OPTIONS if name in options}
+        raise CommandError("give a script, as in `run train.py`, or a module, as in `run -m train`", 2)
+    given = {name: vars(options)[name] for name in _RUN_OPTIONS if name in options}
     launch(["-m", *options.module, *options.script] if options.module else script, given, options.json)
-
-
-def _add_run(run: argparse.ArgumentParser) -> None:
-    run.set_defaults(run=_run)
-    run.add_argument(
-        "--json", metavar="FILE", help="also save the report as JSON; later ranks get FILE.rankN"
-    )
-    for name, (metavar, meaning) in _RUN_OPTIONS.items():
-        flag = f"--{name.replace('_', '-')}"
-        run.add_argument(flag, type=_value, default=argparse.SUPPRESS, metavar=metavar, help=meaning)
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -105,7 +98,15 @@ def _parser() -> argparse.ArgumentParser:
         epilog="With several ranks: torchrun --nproc-per-node 2 -m torchdata_ext run train.py",
         allow_abbrev=False,
     )
-    _add_run(run)
+    run.set_defaults(run=_run)
+    run.add_argument(
+        "--json", metavar="FILE", help="also save the report as JSON; later ranks get FILE.rankN"
+    )
+    for name, (metavar, meaning) in _RUN_OPTIONS.items():
+        flag = f"--{name.replace('_', '-')}"
+        run.add_argument(flag, type=_value, default=argparse.SUPPRESS, metavar=metavar, help=meaning)
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
 
     demo = commands.add_parser(
         "demo",
@@ -119,12 +120,11 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument(
         "--images", type=Path, metavar="DIR", help="a folder of photographs (default: generated pictures)"
     )
-    for name, meaning in (
-        ("epochs", "epochs for each service"),
-        ("samples", "samples in an epoch, rounded up to whole batches for every worker"),
-        ("workers", "worker processes"),
+    for name, default, meaning in (
+        ("epochs", 4, "epochs for each service"),
+        ("samples", 512, "samples in an epoch, rounded up to whole batches for every worker"),
+        ("workers", 4, "worker processes"),
     ):
-        default = getattr(Settings, name)
         demo.add_argument(
             f"--{name}", type=_count, default=default, metavar="N", help=f"{meaning} (default: {default})"
         )
@@ -160,9 +160,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
         return options.run(options)
-    except (DemoError, MonitorError) as error:
+    except CommandError as error:
         print(f"torchdata-ext: {error}", file=sys.stderr)
-        return error.status if isinstance(error, MonitorError) else 1
+        return error.status
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return _EXIT_INTERRUPTED

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from torchdata_ext._demo.records import DemoError, Example
+from torchdata_ext._demo.records import Example
 from torchdata_ext._demo.samples import decode
+from torchdata_ext.monitor._outputs import CommandError
 
 _PICTURE_SUFFIX = re.compile(r"\.(jpe?g|jfif|png|webp|avif|tiff?|bmp|gif|ppm|pgm)")
 _FIX = (
@@ -26,14 +27,14 @@ def read(folder: Path, limit: int) -> tuple[list[Example], list[str]]:
     folder = Path(os.path.abspath(os.path.expanduser(folder)))
     if not os.path.isdir(folder):
         problem = "is not a folder" if os.path.exists(folder) else "was not found"
-        raise DemoError(f"{folder} {problem}: {_FIX}")
+        raise CommandError(f"{folder} {problem}: {_FIX}")
     found = [Example(picture, _mask_of(picture)) for picture in _pictures(folder)]
     if not found:
-        raise DemoError(f"found no pictures in {folder}: {_FIX}")
+        raise CommandError(f"found no pictures in {folder}: {_FIX}")
     masked = [example for example in found if example.mask]
     usable, damaged = _check(masked or found, limit)
     if not usable:
-        raise DemoError(f"no picture in {folder} can be read, for example {damaged[0]}: {_FIX}")
+        raise CommandError(f"no picture in {folder} can be read, for example {damaged[0]}: {_FIX}")
 
     notes = [f"Using {len(usable)} of the {len(found)} picture(s) in {folder}."]
     if damaged:

@@ -8,14 +8,15 @@ mostly libraries, and their share depends on what else runs on the machine.
 import os
 
 from torchdata_ext._system.process_tree import ProcessTree
-from torchdata_ext.monitor._reading import take_snapshot
+from torchdata_ext.monitor._reading import walk
+from torchdata_ext.monitor._records import Snapshot, footprint
 
 # Every reading walks the page tables; `MemoryMonitor` would estimate between its walks.
 INTERVAL_S = 0.5
 
 
 def describe() -> str:
-    if take_snapshot(ProcessTree(os.getpid()), 0.0).total_pss is not None:
+    if _snapshot(ProcessTree(os.getpid())).total_pss is not None:
         what = "anonymous PSS plus shared memory, so that each page counts once"
     else:
         what = "summed RSS, which counts a shared page once for each process (this system reports no PSS)"
@@ -23,8 +24,12 @@ def describe() -> str:
 
 
 def tree_bytes(tree: ProcessTree) -> int:
-    snapshot = take_snapshot(tree, 0.0)
+    snapshot = _snapshot(tree)
     if snapshot.total_pss is None:
-        return sum(process.rss or 0 for process in snapshot.processes)
+        return footprint(snapshot)
     mapped = sum((process.anonymous or 0) + (process.shared or 0) for process in snapshot.processes)
     return mapped + (snapshot.unmapped or 0)
+
+
+def _snapshot(tree: ProcessTree) -> Snapshot:
+    return walk(tree, tree.members(), {}, 0.0).snapshot

@@ -19,8 +19,6 @@ _ABOUT_SHARED_MEMORY = re.compile(r"shared memory|No space left", re.IGNORECASE)
 
 
 class FailureDetector:
-    """The watcher's check on the stock training process and on its log of standard error."""
-
     def __init__(self, pid: int, log: Path) -> None:
         self._pid, self._log = pid, log
         self._dead: set[int] = set()

@@ -10,7 +10,7 @@ from torch import nn
 from tqdm import tqdm
 
 import torchdata_ext  # before torchdata, whose version differences it fixes
-from torchdata_ext._demo.records import BATCH_SIZE, Epoch, Job
+from torchdata_ext._demo.records import BATCH_SIZE, Row, Training
 from torchdata_ext._demo.samples import load
 
 # isort: split
@@ -18,11 +18,11 @@ from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
 from torchdata.datapipes.iter import IterableWrapper
 
 
-def _loader(job: Job) -> DataLoader2:
-    pipe = IterableWrapper(job.examples).shuffle().sharding_filter().map(load).batch(BATCH_SIZE).collate()
-    if job.service == "stock":
-        return DataLoader2(pipe, reading_service=MultiProcessingReadingService(num_workers=job.workers))
-    service = torchdata_ext.MemoryAwareReadingService(num_workers=job.workers)
+def _loader(run: Training) -> DataLoader2:
+    pipe = IterableWrapper(run.examples).shuffle().sharding_filter().map(load).batch(BATCH_SIZE).collate()
+    if run.service == "stock":
+        return DataLoader2(pipe, reading_service=MultiProcessingReadingService(num_workers=run.workers))
+    service = torchdata_ext.MemoryAwareReadingService(num_workers=run.workers)
     return torchdata_ext.DataLoader2(pipe, reading_service=service)
 
 
@@ -38,18 +38,18 @@ def _model() -> nn.Module:
     )
 
 
-def train(job: Job, reply: Path) -> None:
+def train(run: Training, reply: Path) -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)  # the model stands in for one on a GPU, which leaves the cores to the workers
     model = _model()
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    loader = _loader(job)
-    steps = job.epochs * len(job.examples) // BATCH_SIZE
+    loader = _loader(run)
+    steps = run.epochs * len(run.examples) // BATCH_SIZE
     epochs = []
-    label = f"{job.service:>5}"
+    label = f"{run.service:>5}"
     redraw_s = 0.1 if sys.stdout.isatty() else 5.0  # a log file keeps every redraw, so it gets fewer
     with tqdm(total=steps, desc=label, unit="batch", file=sys.stdout, mininterval=redraw_s) as progress:
-        for number in range(1, job.epochs + 1):
+        for number in range(1, run.epochs + 1):
             start = time.monotonic()
             losses = []
             for images, masks in loader:
@@ -60,7 +60,7 @@ def train(job: Job, reply: Path) -> None:
                 losses.append(loss.item())
                 progress.set_postfix(epoch=number, loss=f"{losses[-1]:.3f}", refresh=False)
                 progress.update()
-            epochs.append(Epoch(start, time.monotonic(), sum(losses) / len(losses)))
+            epochs.append(Row(start, time.monotonic() - start, sum(losses) / len(losses)))
     reply.write_bytes(pickle.dumps(epochs))  # before shutdown, or the workers' exit looks like a failure
     loader.shutdown()
 

@@ -1,4 +1,4 @@
-"""Run one job in a fresh process, and sample its memory from outside."""
+"""Train in a fresh process, and sample its memory from outside."""
 
 import os
 import pickle
@@ -11,25 +11,26 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchdata_ext._demo import memory, stock_failure
-from torchdata_ext._demo.records import DemoError, Epoch, Job, Row, StockFailed
+from torchdata_ext._demo.records import Row, StockFailed, Training
 from torchdata_ext._system import signals
 from torchdata_ext._system.process_tree import ProcessTree
+from torchdata_ext.monitor._outputs import CommandError
 
 _STDERR = 2
 
 
-def run_and_watch(job: Job, scratch: Path) -> list[Row]:
-    """Return a row for each epoch. A failure raises `StockFailed` for stock, and `DemoError` for ours."""
-    request, reply, log = (scratch / f"{job.service}.{name}" for name in ("request", "reply", "log"))
-    request.write_bytes(pickle.dumps(job))
+def run_and_watch(run: Training, scratch: Path) -> list[Row]:
+    """Return a row for each epoch. A failure raises `StockFailed` for stock, and `CommandError` for ours."""
+    request, reply, log = (scratch / f"{run.service}.{name}" for name in ("request", "reply", "log"))
+    request.write_bytes(pickle.dumps(run))
     command = [sys.executable, "-m", "torchdata_ext._demo.training", str(request), str(reply)]
     # The stock service hangs on Ctrl-C and leaves workers behind. A process group lets us end them all.
-    with signals.catching((signal.SIGTERM, signal.SIGHUP)) as caught, log.open("wb") as errors:
+    with signals.SignalQueue((signal.SIGTERM, signal.SIGHUP)) as caught, log.open("wb") as errors:
         # Its output is the progress bar. Its errors are held back, since every worker would repeat them.
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=_STDERR, stderr=errors, start_new_session=True
         )
-        detector = stock_failure.FailureDetector(process.pid, log) if job.service == "stock" else None
+        detector = stock_failure.FailureDetector(process.pid, log) if run.service == "stock" else None
         readings = []
         try:
             for reading in _watch(process, caught):
@@ -44,11 +45,11 @@ def run_and_watch(job: Job, scratch: Path) -> list[Row]:
             process.wait()
     sys.stderr.write(log.read_text(errors="replace"))
     if process.returncode:
-        raise DemoError(
-            f"the '{job.service}' run ended with status {process.returncode}; "
+        raise CommandError(
+            f"the '{run.service}' run ended with status {process.returncode}; "
             "if it ran out of memory, try fewer --workers"
         )
-    return [_row(epoch, readings) for epoch in pickle.loads(reply.read_bytes())]
+    return [_with_peak(row, readings) for row in pickle.loads(reply.read_bytes())]
 
 
 def _watch(process: subprocess.Popen[bytes], caught: signals.SignalQueue) -> Iterator[tuple[float, int]]:
@@ -63,7 +64,8 @@ def _watch(process: subprocess.Popen[bytes], caught: signals.SignalQueue) -> Ite
         yield now, used
 
 
-def _row(epoch: Epoch, readings: list[tuple[float, int]]) -> Row:
-    during = [used for when, used in readings if epoch.start <= when <= epoch.end]
-    nearest = min(readings, key=lambda reading: abs(reading[0] - epoch.end))[1]
-    return Row(max(during, default=nearest), epoch.end - epoch.start, epoch.loss)
+def _with_peak(row: Row, readings: list[tuple[float, int]]) -> Row:
+    end = row.start + row.seconds
+    during = [used for when, used in readings if row.start <= when <= end]
+    nearest = min(readings, key=lambda reading: abs(reading[0] - end))[1]
+    return row._replace(peak_bytes=max(during, default=nearest))

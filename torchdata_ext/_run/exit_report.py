@@ -14,8 +14,6 @@ from torchdata_ext.monitor import _report
 
 
 class ExitReport:
-    """Called when a process exits. The finder in ``startup/sitecustomize.py`` owns it."""
-
     def __init__(self, request: dict[str, Any]) -> None:
         self._request, self._log = request, LoaderLog(installation.checked(request["options"]))
         self._reported_in: int | None = None
@@ -30,7 +28,8 @@ class ExitReport:
         is_first = os.getpid() == self._request["pid"]
         if self._reported_in == os.getpid() or not (is_first or self._log.records):
             return
-        self._reported_in, text = os.getpid(), f"\n{_report.as_text(self._log)}\n"
+        self._reported_in = os.getpid()
+        text = f"\n{_report.as_text(self._log)}\n"
         if self._request["json"] is not None:
             path = self._own_file(Path(self._request["json"]), is_first)
             try:

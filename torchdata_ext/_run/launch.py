@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from torchdata_ext import installation
 from torchdata_ext._integrations.loader_log import LoaderLog
 from torchdata_ext.monitor import _report
-from torchdata_ext.monitor._outputs import MonitorError, path_error
+from torchdata_ext.monitor._outputs import CommandError, writable_path
 
 _USAGE_STATUS = 2
 _STARTUP = Path(__file__).with_name("startup")
@@ -24,12 +24,10 @@ def launch(program: list[str], options: dict[str, Any], json_file: str | None) -
     try:
         installation.checked(options)
     except ValueError as error:
-        raise MonitorError(str(error), _USAGE_STATUS) from None
-    path = None if json_file is None else os.path.abspath(os.path.expanduser(json_file))
-    if path is not None and (problem := path_error(Path(path))):
-        raise MonitorError(f"cannot write --json {json_file!r}: {problem}", _USAGE_STATUS)
+        raise CommandError(str(error), _USAGE_STATUS) from None
+    path = None if json_file is None else str(writable_path("--json", json_file, _USAGE_STATUS))
     if sys.flags.ignore_environment or sys.flags.no_site:
-        raise MonitorError("`run` cannot work under Python's -E, -I or -S; leave that out", _USAGE_STATUS)
+        raise CommandError("`run` cannot work under Python's -E, -I or -S; leave that out", _USAGE_STATUS)
     request = {"options": options, "json": path, "pid": os.getpid(), "executable": sys.executable}
     request["empty"] = _report.as_json(LoaderLog(options))  # for a program that never imports torch
     folders = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))

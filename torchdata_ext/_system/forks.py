@@ -6,8 +6,6 @@ from typing import Protocol, TypeVar
 
 
 class Closable(Protocol):
-    """Anything that ``private`` can close in a child, such as a socket."""
-
     def close(self) -> object: ...
 
 

@@ -3,11 +3,10 @@
 import ctypes
 import mmap
 import os
-import weakref
 
 import psutil
 
-from torchdata_ext._system import resources
+from torchdata_ext._system import resources, shm
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MAX_HEAP_BLOCK_BYTES = 32 << 20  # the highest mmap threshold that glibc accepts
@@ -60,7 +59,8 @@ class Sweeper:
         """Record how many objects the owner has now, and trim if both they and the heap have grown."""
         if self._count <= count < self._count + _OBJECTS_BETWEEN_SWEEPS:
             return
-        rose, self._count = count > self._count, count
+        rose = count > self._count
+        self._count = count
         level = self._gauge.read()
         if rose and level - self._level >= _SWEEP_FROM_BYTES:
             trim()
@@ -82,7 +82,7 @@ class Gauge:
     def __init__(self) -> None:
         try:
             self._statm: int | None = os.open(f"{resources.PROC}/self/statm", os.O_RDONLY)
-            weakref.finalize(self, os.close, self._statm).atexit = False  # type: ignore[misc]
+            shm.on_death(self, os.close, self._statm)
         except OSError:
             self._statm = None
         self._counted = self._resident_when_counted = 0
@@ -92,7 +92,8 @@ class Gauge:
         if shared:  # never 0 where it is reported, since the interpreter's own code is among it
             return resident - shared
         if not self._counted or abs(resident - self._resident_when_counted) >= self._RECOUNT_AFTER_BYTES:
-            self._counted, self._resident_when_counted = self._count_mappings() or resident, resident
+            self._counted = self._count_mappings() or resident
+            self._resident_when_counted = resident
         return self._counted
 
     def _resident_and_shared(self) -> tuple[int, int]:

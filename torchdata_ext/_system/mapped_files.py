@@ -2,16 +2,18 @@
 
 import bisect
 import dataclasses
+import functools
 import mmap
 import os
 
+from torchdata_ext._system import smaps
+
 _MAPS = "/proc/self/maps"
-_SMAPS = "/proc/self/smaps"
 
 
 @dataclasses.dataclass(eq=False)
 class Region:
-    """A mapped range of a file, found by ``MappedFiles``, that unpickles as an ``mmap`` of the same range."""
+    """A mapped range of a file that unpickles as an ``mmap`` of the same range."""
 
     address: int
     size: int
@@ -45,7 +47,6 @@ class MappedFiles:
         self._regions = _read_regions() if self.listed else []
         self._starts = [region.address for region in self._regions]
         self._usable: dict[Region, bool] = {}
-        self._written: list[int] | None = None
 
     def find(self, start: int, end: int) -> Region | None:
         """The region that holds these addresses, if its file still holds the same bytes."""
@@ -60,42 +61,30 @@ class MappedFiles:
     def _was_modified(self, region: Region) -> bool:
         if region.access != mmap.ACCESS_COPY:
             return False
-        if self._written is None:
-            self._written = _written_mappings()
         return any(0 <= address - region.address < region.size for address in self._written)
+
+    @functools.cached_property
+    def _written(self) -> list[int]:
+        """Where each area with anonymous pages starts. A write to a private mapping makes those."""
+        areas = smaps.areas_with_sizes("self")
+        return [area.address for area, sizes in areas if sizes["Anonymous"] or sizes["Swap"]]
 
 
 def _read_regions() -> list[Region]:
     regions: list[Region] = []
-    with open(_MAPS, "rb") as lines:
-        for line in lines:
-            span, flags, offset, _, _, *name = line.rstrip(b"\n").split(maxsplit=5)
-            if not name or not name[0].startswith(b"/") or name[0].endswith(b" (deleted)"):
-                continue
-            start, end = (int(address, 16) for address in span.split(b"-"))
-            shared = mmap.ACCESS_WRITE if b"w" in flags else mmap.ACCESS_READ
-            access = shared if b"s" in flags else mmap.ACCESS_COPY
-            region = Region(start, end - start, os.fsdecode(name[0]), int(offset, 16), access)
-            if regions and _continues(regions[-1], region):  # madvise on a part splits a mapping
-                regions[-1].size += region.size
-            else:
-                regions.append(region)
+    for area in smaps.areas("self"):
+        if not area.path.startswith("/") or area.path.endswith(" (deleted)"):
+            continue
+        shared = mmap.ACCESS_WRITE if "w" in area.flags else mmap.ACCESS_READ
+        access = shared if "s" in area.flags else mmap.ACCESS_COPY
+        region = Region(area.address, area.size, area.path, area.offset, access)
+        if regions and _continues(regions[-1], region):  # madvise on a part splits a mapping
+            regions[-1].size += region.size
+        else:
+            regions.append(region)
     return regions
 
 
 def _continues(first: Region, second: Region) -> bool:
     adjacent = second.address - first.address == second.offset - first.offset == first.size
     return adjacent and (first.path, first.access) == (second.path, second.access)
-
-
-def _written_mappings() -> list[int]:
-    """Return the start address of each mapping with anonymous pages, which a write to a private one makes."""
-    found, start = [], 0
-    with open(_SMAPS, "rb") as lines:
-        for line in lines:
-            first, second = line.split(maxsplit=2)[:2]
-            if not first.endswith(b":"):
-                start = int(first.partition(b"-")[0], 16)
-            elif first in (b"Anonymous:", b"Swap:") and int(second):
-                found.append(start)
-    return found

@@ -3,7 +3,6 @@
 None of them needs a walk of page tables, so reading a process costs the same whatever it holds.
 """
 
-import ctypes
 import mmap
 import os
 import re
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from torchdata_ext._system import resources
+from torchdata_ext._system.resources import read_at_once
 
 UNREADABLE = (psutil.Error, OSError)  # the process has ended, or belongs to another user
 
@@ -22,18 +21,13 @@ UNREADABLE = (psutil.Error, OSError)  # the process has ended, or belongs to ano
 _RECHECK_UNRELATED_LISTINGS = 32
 _MOST_QUICK_SCANS, _MOST_RECENT_PIDS = 32, 256
 _PF_FORKNOEXEC = 0x40
-_MOST_FILE_BYTES = 16 << 10
 _SIZES = re.compile(
     rb"RssAnon:\s*(\d+) kB\nRssFile:\s*(\d+) kB\nRssShmem:\s*(\d+) kB.*?VmSwap:\s*(\d+)", re.S
 )
 
-# Calls through this keep the GIL. Beside a thread that computes, each call that gave it up could wait 5 ms
-# to get it back, which is a second for 30 processes.
-_libc = ctypes.PyDLL(None)
-
 
 class Member(NamedTuple):
-    """One process at one moment, as ``ProcessTree.members`` gives it. Sizes count shared pages in full."""
+    """One process at one moment. Sizes count shared pages in full."""
 
     pid: int
     ppid: int
@@ -48,10 +42,6 @@ class Member(NamedTuple):
     shared: int = 0
     swap: int = 0
 
-    @property
-    def key(self) -> tuple[int, float]:
-        return self.pid, self.started
-
 
 def exists(pid: int) -> bool:
     try:
@@ -63,31 +53,18 @@ def exists(pid: int) -> bool:
     return True
 
 
-def read_at_once(name: str) -> bytes:
-    """Read a short file of ``/proc`` that never blocks, without letting other threads run meanwhile."""
-    descriptor = _libc.open(os.fsencode(f"{resources.PROC}/{name}"), os.O_RDONLY | os.O_CLOEXEC)
-    if descriptor < 0:
-        return b""
-    try:
-        text = ctypes.create_string_buffer(_MOST_FILE_BYTES)
-        _libc.read(descriptor, text, ctypes.c_size_t(_MOST_FILE_BYTES - 1))
-        return text.value
-    finally:
-        _libc.close(descriptor)
-
-
 def look_at(pid: int) -> Member | None:
     """Return None if the process is gone or hidden. See proc_pid_stat(5) and proc_pid_status(5)."""
     head, _, rest = read_at_once(f"{pid}/stat").rpartition(b") ")
     if not head:
         return _look_with_psutil(pid)
     fields, name = rest.split(None, 22), os.fsdecode(head.partition(b"(")[2])
-    identity = pid, int(fields[1]), name, int(fields[19]), fields[0] in b"ZX"
-    is_fork = bool(int(fields[6]) & _PF_FORKNOEXEC)
+    ppid, flags, started, resident_pages = int(fields[1]), int(fields[6]), int(fields[19]), int(fields[21])
+    identity = pid, ppid, name, started, fields[0] in b"ZX", bool(flags & _PF_FORKNOEXEC)
     if (sizes := _SIZES.search(read_at_once(f"{pid}/status"))) is None:  # it is exiting, or this is gVisor
-        return Member(*identity, is_fork, int(fields[21]) * mmap.PAGESIZE)
+        return Member(*identity, resident_pages * mmap.PAGESIZE)
     anonymous, file, shared, swap = (int(kib) << 10 for kib in sizes.groups())
-    return Member(*identity, is_fork, anonymous + file + shared, anonymous, file, shared, swap)
+    return Member(*identity, anonymous + file + shared, anonymous, file, shared, swap)
 
 
 def _look_with_psutil(pid: int) -> Member | None:
@@ -132,30 +109,39 @@ class ProcessTree:
         """
         members = list(filter(None, map(look_again, self._members)))
         if members:
-            recent = self._recent_pids()
-            is_quick = quickly and recent is not None and self._quick_scans < _MOST_QUICK_SCANS
-            self._quick_scans = self._quick_scans + 1 if is_quick else 0
-            pids = set(filter(_is_process, recent or ())) if is_quick else self._unknown_pids(recent or ())
-            new = defaultdict(list)
-            for other in filter(None, map(look_at, sorted(pids - {member.pid for member in members}))):
-                new[other.ppid].append(other)
-            for parent in members:  # the list grows as it is walked
-                members += new.pop(parent.pid, [])
-            if not is_quick:
-                self._unrelated.update(other.pid for others in new.values() for other in others)
+            self._add_new(members, quickly)
         self._members = members
         return members
+
+    def _add_new(self, members: list[Member], quickly: bool) -> None:
+        recent = self._recent_pids()
+        if quickly and recent is not None and self._quick_scans < _MOST_QUICK_SCANS:
+            self._quick_scans += 1
+            pids = set(filter(_is_process, recent))
+        else:
+            self._quick_scans = 0
+            pids = self._unknown_pids(recent or ())
+        children = defaultdict(list)
+        for pid in sorted(pids - {member.pid for member in members}):
+            if (other := look_at(pid)) is not None:
+                children[other.ppid].append(other)
+        for parent in members:  # the list grows as it is walked
+            members += children.pop(parent.pid, [])
+        if not self._quick_scans:
+            self._unrelated.update(other.pid for others in children.values() for other in others)
 
     def _recent_pids(self) -> range | None:
         """Those given out since the scan before the last, since a process shows after it has its pid."""
         last = int(read_at_once("sys/kernel/ns_last_pid") or 0)  # see pid_namespaces(7)
-        since, self._last_pids = self._last_pids[0], (self._last_pids[1], last)
+        since, previous = self._last_pids
+        self._last_pids = previous, last
         return range(since + 1, last + 1) if since and 0 <= last - since <= _MOST_RECENT_PIDS else None
 
     def _unknown_pids(self, recent: Iterable[int]) -> set[int]:
         """List the machine's processes, without most of those that are known to be unrelated."""
         self._listings += 1
-        pids, turn = set[int](), self._listings % _RECHECK_UNRELATED_LISTINGS
+        turn = self._listings % _RECHECK_UNRELATED_LISTINGS
+        pids: set[int] = set()
         with suppress(*UNREADABLE):
             pids.update(psutil.pids())
         kept = (self._unrelated & pids).difference(recent)

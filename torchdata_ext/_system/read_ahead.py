@@ -148,7 +148,8 @@ class ReadAhead:
         except BaseException as raised:
             error = raised
         with self._changed:
-            self._finished, self._error = True, None if self.stopped else error
+            self._finished = True
+            self._error = None if self.stopped else error
             self._changed.notify_all()
         del error
 

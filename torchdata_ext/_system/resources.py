@@ -1,5 +1,6 @@
 """How much memory, CPU and descriptors this process may use: the machine's, capped by its cgroups."""
 
+import ctypes
 import math
 import os
 import re
@@ -21,11 +22,12 @@ _MEMORY_FILES = (
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 _UNLIMITED_BYTES = 2**62  # cgroup v1 writes "no limit" as a number just below 2**63
+_SHORT_FILE_BYTES = 16 << 10
+
+_libc_with_gil = ctypes.PyDLL(None)
 
 
 class Memory(NamedTuple):
-    """The bytes of RAM that this process may use, as ``memory()`` reads them."""
-
     total: int
     available: int
 
@@ -154,11 +156,28 @@ def _cgroups(controller: str, process: str = "self") -> Iterator[Path]:
 
 
 def read(path: Path | str) -> str:
+    """A file of the kernel's, or nothing if the system lacks it or its process is gone or hidden."""
     try:
         with open(path, "rb", buffering=0) as file:
-            return file.read().decode(errors="replace")
+            return os.fsdecode(file.read())
     except OSError:
         return ""
+
+
+def read_at_once(name: str) -> bytes:
+    """As ``read``, for a short file of ``/proc`` that never blocks, and without giving up the GIL.
+
+    Beside a thread that computes, each call could wait 5 ms to get it back: a second for 30 processes.
+    """
+    descriptor = _libc_with_gil.open(os.fsencode(f"{PROC}/{name}"), os.O_RDONLY | os.O_CLOEXEC)
+    if descriptor < 0:
+        return b""
+    try:
+        text = ctypes.create_string_buffer(_SHORT_FILE_BYTES)
+        _libc_with_gil.read(descriptor, text, ctypes.c_size_t(_SHORT_FILE_BYTES - 1))
+        return text.value
+    finally:
+        _libc_with_gil.close(descriptor)
 
 
 def read_int(path: Path | str) -> int | None:

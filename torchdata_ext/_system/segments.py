@@ -31,7 +31,7 @@ class Segment:
     """Owns and maps one shared-memory file, which ``token`` identifies in every process."""
 
     def __init__(self, file: io.FileIO, token: bytes | None = None) -> None:
-        weakref.finalize(self, file.close).atexit = False  # type: ignore[misc]
+        shm.on_death(self, file.close)
         self.file = file
         self.token = token or os.urandom(16)
         mapping = shm.Mapping(file)
@@ -40,10 +40,9 @@ class Segment:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle a reference. Unless ``can_send()``, it opens only here, and while the segment lives."""
-        listed, child = getattr(_thread, "listed", None), multiprocessing.context.get_spawning_popen()
-        if listed is not None:
+        if (listed := getattr(_thread, "listed", None)) is not None:
             listed[self.token] = self
-        elif child is not None:
+        elif multiprocessing.context.get_spawning_popen() is not None:
             return _receive, (self.token, handle_for_child(self.file.fileno()))
         return _known, (self.token,)
 

@@ -49,12 +49,16 @@ def unmapped_bytes(
 
 
 def _mapped_bytes(pid: int, pss: int, files: Collection[smaps.FileId], tmpfs: Collection[int]) -> int:
-    mappings = smaps.shared_mappings(pid, tmpfs)
-    ours = sum(mapping.size for mapping in mappings if mapping.file in files)
-    others = sum(mapping.size for mapping in mappings) - ours
+    shared = [area for area in smaps.areas(pid) if area.is_shared_memory(tmpfs)]
+    ours = sum(area.size for area in shared if area.file in files)
+    others = sum(area.size for area in shared) - ours
     if not ours or others <= _NEGLIGIBLE_BYTES:
         return min(pss, ours)
-    return smaps.shared_pss(pid, tmpfs, files)
+    return sum(
+        sizes["Pss"] - smaps.anonymous_pss(sizes)
+        for area, sizes in smaps.areas_with_sizes(pid)
+        if area.file in files and area.is_shared_memory(tmpfs)
+    )
 
 
 def _held_paths(pids: Collection[int]) -> Iterator[str]:

@@ -8,7 +8,8 @@ import os
 import sys
 import tempfile
 import weakref
-from typing import BinaryIO
+from collections.abc import Callable
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -27,6 +28,13 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def on_death(obj: object, callback: Callable[..., object], *args: Any) -> Callable[[], object]:
+    """A finalizer that does not run at exit, when a thread may still be using the memory."""
+    finalizer = weakref.finalize(obj, callback, *args)
+    finalizer.atexit = False  # type: ignore[misc]
+    return finalizer
 
 
 def whole_pages(size: int) -> int:
@@ -78,25 +86,28 @@ def _mmap(address: int | None, size: int, access: int, flags: int, fd: int) -> i
     return found
 
 
-def map_read_only(file: BinaryIO, size: int, advice: int) -> ctypes.Array[ctypes.c_char]:
-    """Map the start of a file until the returned buffer is collected. ``advice`` is a ``MADV_*``."""
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-    if address == _MAP_FAILED:
-        code = ctypes.get_errno()
-        raise OSError(code, f"Cannot map {size} bytes: {os.strerror(code)}", file.name)
-    buffer = (ctypes.c_char * size).from_address(address)
-    # Not unmapped at exit, when a thread may still be reading.
-    weakref.finalize(buffer, _libc.munmap, address, size).atexit = False  # type: ignore[misc]
+def map_read_only(file: BinaryIO, size: int, advice: int) -> np.ndarray:
+    """The first bytes of a file. ``advice`` is a ``MADV_*``."""
+    try:
+        address = _mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno())
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise OSError(error.errno, f"Cannot map {size} bytes: {reason}", file.name) from None
     _libc.madvise(address, size, advice)  # only a hint, so a refusal is ignored
-    return buffer
+    return _owning_array(address, size)
 
 
 def map_private(file: io.FileIO) -> np.ndarray:
     """The bytes of a file. They take memory of their own only where they are written."""
     size = size_of(file)
     address = _mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, file.fileno())
+    return _owning_array(address, size)
+
+
+def _owning_array(address: int, size: int) -> np.ndarray:
+    """The range is unmapped when the array and all its views are gone."""
     exporter = Exporter(address, size, None)
-    weakref.finalize(exporter, _libc.munmap, address, size).atexit = False  # type: ignore[misc]
+    on_death(exporter, _libc.munmap, address, size)
     return np.asarray(exporter)
 
 
@@ -126,8 +137,7 @@ class Mapping:
         self.size = size_of(file)
         self.address = _map(file, self.size)
         self._bytes = np.asarray(Exporter(self.address, self.size, None))  # stays private: it has no owner
-        self.unmap = weakref.finalize(self, _libc.munmap, self.address, self.size)
-        self.unmap.atexit = False  # type: ignore[misc]
+        self.unmap = on_death(self, _libc.munmap, self.address, self.size)
 
     def view(self, offset: int, size: int) -> np.ndarray:
         if offset < 0 or offset + size > self.size:

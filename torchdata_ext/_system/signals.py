@@ -4,8 +4,8 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
 from multiprocessing import connection
 from typing import NamedTuple
 
@@ -14,8 +14,6 @@ _SI_KERNEL = 0x80  # Linux's si_code for a signal that no process sent
 
 
 class ReceivedSignal(NamedTuple):
-    """One signal, as ``SignalQueue.wait`` returns it."""
-
     number: int
     from_terminal: bool  # if so, the whole foreground process group got it too
 
@@ -27,20 +25,32 @@ def in_foreground() -> bool | None:
     return None
 
 
-class SignalQueue:
-    """The signals that ``catching`` collects: Python writes each number to ``pipe``, from any thread."""
+class SignalQueue(ExitStack):
+    """Catches signals in the main thread until the ``with`` block ends.
 
-    def __init__(self, pipe: int, undo: ExitStack) -> None:
+    Python writes each number to a pipe, from any thread. Signals that are ignored, as under `nohup`, stay
+    ignored for children too.
+    """
+
+    def __init__(self, numbers: Collection[int]) -> None:
+        super().__init__()
         self._numbers: list[int] = []
-        self._pipe, self._undo = pipe, undo
+        self._pipe, writer = os.pipe()
+        for end in (self._pipe, writer):
+            self.callback(os.close, end)
+            os.set_blocking(end, False)
+        self.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer, warn_on_full_buffer=False))
+        for number in numbers:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                self.catch(number)
 
     def catch(self, number: int) -> None:
         self.set_handler(number, lambda *_: None)
         self._numbers.append(number)
 
     def set_handler(self, number: int, handler: Callable[..., object] | int) -> None:
-        """Install a handler until the ``catching`` block ends."""
-        self._undo.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
+        previous = signal.signal(number, handler)
+        self.callback(signal.signal, number, previous or signal.SIG_DFL)
 
     def wait(self, timeout_s: float, descriptor: int | None = None) -> list[ReceivedSignal]:
         """Wait for signals, until the time is up or ``descriptor`` is readable."""
@@ -70,22 +80,6 @@ class SignalQueue:
         except BlockingIOError:
             return []
         return [ReceivedSignal(number, number in _KEYBOARD and bool(in_foreground())) for number in numbers]
-
-
-@contextmanager
-def catching(numbers: Collection[int]) -> Iterator[SignalQueue]:
-    """Catch signals in the main thread. Ignored ones, as under `nohup`, stay ignored for children too."""
-    with ExitStack() as stack:
-        reader, writer = os.pipe()
-        for end in (reader, writer):
-            stack.callback(os.close, end)
-            os.set_blocking(end, False)
-        stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer, warn_on_full_buffer=False))
-        queue = SignalQueue(reader, stack)
-        for number in numbers:
-            if signal.getsignal(number) != signal.SIG_IGN:
-                queue.catch(number)
-        yield queue
 
 
 def suspend() -> None:

@@ -17,14 +17,10 @@ _NATIVE = sys.platform == "linux"  # other systems lay these structures out diff
 
 
 class _IoVec(ctypes.Structure):
-    """C's ``struct iovec``."""
-
     _fields_ = (("base", ctypes.c_void_p), ("size", ctypes.c_size_t))
 
 
 class _MsgHdr(ctypes.Structure):
-    """Linux's ``struct msghdr``."""
-
     _fields_ = (
         ("name", ctypes.c_void_p),
         ("name_size", ctypes.c_uint),

@@ -1,4 +1,4 @@
-"""System calls that ``os`` makes in another way, or only if Python was built on a recent system."""
+"""System calls that ``os`` has only if Python was built on a recent system."""
 
 import ctypes
 import errno
@@ -6,11 +6,9 @@ import os
 import sys
 
 _MFD_CLOEXEC = 1
-_LINE_BYTES = 128
 _SYS_PIDFD_OPEN = 434  # on x86, Arm, POWER and RISC-V alike; glibc has a function only from 2.36
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc_with_gil = ctypes.PyDLL(None)
 
 
 def memfd_create(name: str) -> int:
@@ -19,16 +17,6 @@ def memfd_create(name: str) -> int:
 
 def pidfd_open(pid: int) -> int:
     return _call("syscall", *map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
-
-
-def read_line(path: str) -> bytes:
-    """A short file of ``/proc``, or nothing. It keeps the GIL, which a busy thread would keep for 5 ms."""
-    if (descriptor := _libc_with_gil.open(os.fsencode(path), os.O_RDONLY | os.O_CLOEXEC)) < 0:
-        return b""
-    line = ctypes.create_string_buffer(_LINE_BYTES)
-    _libc_with_gil.read(descriptor, line, ctypes.c_size_t(_LINE_BYTES - 1))
-    _libc_with_gil.close(descriptor)
-    return line.value
 
 
 def _call(function: str, *arguments: object) -> int:

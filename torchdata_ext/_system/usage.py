@@ -5,17 +5,17 @@ from __future__ import annotations
 import mmap
 import resource
 import threading
-import time
 from typing import NamedTuple
 
-from torchdata_ext._system import resources, syscalls
+from torchdata_ext._system import resources, smaps
+from torchdata_ext._system.pacing import CpuAllowance
 
 _PAGE_WALK_TIME_SHARE = 0.002
 _MIN_FAULTS_BETWEEN_WALKS = 4096
 
 
 class ProcessCounters(NamedTuple):
-    """The CPU time, page faults and reads of one process, from ``counters()``, or a sum of several."""
+    """The CPU time, page faults and reads of one process, or a sum of several."""
 
     cpu_s: float = 0.0
     queued_s: float = 0.0  # ready to run, but waiting for a CPU
@@ -30,22 +30,28 @@ class ProcessCounters(NamedTuple):
 
 
 def counters() -> ProcessCounters:
-    used, waits = resource.getrusage(resource.RUSAGE_SELF), _words("self/schedstat")
-    queued_s = int(waits[1]) / 1e9 if waits else 0.0
-    reads = used.ru_inblock * 512, _field("rchar:", _words("self/io"))
-    cpu_s = used.ru_utime + used.ru_stime
-    return ProcessCounters(cpu_s, queued_s, used.ru_minflt, used.ru_majflt, *reads, used.ru_stime)
+    used, schedule = resource.getrusage(resource.RUSAGE_SELF), _words("self/schedstat")
+    return ProcessCounters(
+        cpu_s=used.ru_utime + used.ru_stime,
+        queued_s=int(schedule[1]) / 1e9 if schedule else 0.0,
+        minor_faults=used.ru_minflt,
+        major_faults=used.ru_majflt,
+        read_bytes=used.ru_inblock * 512,
+        copied_bytes=_field("rchar:", _words("self/io")),
+        system_s=used.ru_stime,
+    )
 
 
 class Outlook(NamedTuple):
-    """This process's counters and two of the whole machine's, from ``outlook()``, or their change."""
+    """This process's counters and two of the whole machine's, or their change."""
 
     own: ProcessCounters
     swapped_in_bytes: int
     refaulted_bytes: int  # of files, read again after the kernel had dropped them to make room
 
     def since(self, earlier: Outlook) -> Outlook:
-        swapped, refaulted = (now - then for now, then in zip(self[1:], earlier[1:], strict=True))
+        swapped = self.swapped_in_bytes - earlier.swapped_in_bytes
+        refaulted = self.refaulted_bytes - earlier.refaulted_bytes
         return Outlook(self.own.plus(earlier.own, -1), swapped, refaulted)
 
 
@@ -64,8 +70,6 @@ def _field(name: str, words: list[str]) -> int:
 
 
 class CpuTimes(NamedTuple):
-    """What ``cpu_times()`` reads, for all of this process's threads."""
-
     cpu_s: float  # with that of the children that it has waited for
     queued_s: float  # ready to run, but waiting for a CPU; 0 where the kernel does not count it
     waits: int  # how often a thread has given up its CPU
@@ -75,7 +79,7 @@ def cpu_times() -> CpuTimes:
     own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
     # After a fork, Python may still have the parent's number for the main thread.
     threads = {threading.get_native_id(), *(thread.native_id for thread in threading.enumerate())}
-    rows = [syscalls.read_line(f"{resources.PROC}/self/task/{n}/schedstat").split() for n in threads]
+    rows = [resources.read_at_once(f"self/task/{n}/schedstat").split() for n in threads]
     cpu_s = own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
     return CpuTimes(cpu_s, sum(int(row[1]) for row in rows if row) / 1e9, own.ru_nvcsw)
 
@@ -89,17 +93,15 @@ class CopyGauge:
     def __init__(self, forked: bool) -> None:
         self._copied = self._faults = 0
         self._forked, self._had_urgent = forked, False
-        self._next_walk = time.monotonic() + 2.0
+        self._walks = CpuAllowance(_PAGE_WALK_TIME_SHARE, first_s=2.0)
 
     def read(self, faults: int, growth: int, urgent: bool) -> int:
         """Return the copied bytes as of the last walk. The first ``urgent`` walk skips the waiting time."""
-        now = time.monotonic()
-        due = now >= self._next_walk or (urgent and not self._had_urgent)
+        due = not self._walks.pause_s() or (urgent and not self._had_urgent)
         if self._forked and due and faults - self._faults >= _MIN_FAULTS_BETWEEN_WALKS:
             self._had_urgent |= urgent
-            started = time.thread_time()
-            words = _words("self/smaps_rollup")
-            private = 1024 * (_field("Private_Dirty:", words) - _field("Pss_Shmem:", words))
+            with self._walks.spending():
+                sizes = smaps.rollup("self")
+            private = sizes["Private_Dirty"] - sizes["Pss_Shmem"]
             self._copied, self._faults = max(0, private - max(0, growth)), faults
-            self._next_walk = now + (time.thread_time() - started) / _PAGE_WALK_TIME_SHARE
         return self._copied

@@ -13,7 +13,9 @@ def attributes(obj: object) -> dict[str, Any]:
     except AttributeError:
         pass
     for base in type(obj).__mro__:
-        for name, slot in vars(base).items() if vars(base).get("__slots__") else ():
+        if not vars(base).get("__slots__"):
+            continue
+        for name, slot in vars(base).items():
             if type(slot) is types.MemberDescriptorType:
                 with contextlib.suppress(AttributeError):
                     found[name] = slot.__get__(obj)

@@ -19,7 +19,6 @@ from __future__ import annotations
 import io
 import itertools
 import os
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 
@@ -40,10 +39,6 @@ _lent: set[int] = set()  # the addresses of all pools' buffers that have a lease
 def create_file(size: int) -> io.FileIO:
     """The memory of a new buffer. A worker whose result fits nowhere makes one, and the pool adopts it."""
     return shm.create(shm.whole_pages(size))
-
-
-def _on_death(obj: object, callback: Callable[..., object], *args: object) -> None:
-    weakref.finalize(obj, callback, *args).atexit = False  # type: ignore[misc]
 
 
 class Buffer:
@@ -73,7 +68,7 @@ class Buffer:
         lease = shm.Exporter(self.mapping.address + offset, size, claim)
         self.leases[offset] = size
         self.leases_made += 1
-        _on_death(lease, self._end_lease, offset, claim)
+        shm.on_death(lease, self._end_lease, offset, claim)
         return np.asarray(lease)
 
     def _end_lease(self, offset: int, claim: Claim) -> None:
@@ -134,7 +129,7 @@ class Claim:
 
     def __init__(self, buffer: Buffer, returns: ReturnQueue) -> None:
         self.buffer = buffer
-        _on_death(self, returns.give_back, buffer)
+        shm.on_death(self, returns.give_back, buffer)
 
     def read(self, offset: int, size: int) -> np.ndarray:
         """Return bytes that stay as they are for as long as the array lives. ``offset`` starts a page."""

@@ -28,8 +28,6 @@ Files = list[io.FileIO]
 
 
 class HasFileno(Protocol):
-    """Anything with a descriptor that a message can carry. The sender keeps owning it."""
-
     def fileno(self) -> int: ...
 
 
@@ -107,9 +105,8 @@ class Channel:
         if not (files or self._blocking):
             return sockets.send(self.socket, data)
         rights = array.array("i", [file.fileno() for file in files])
-        return self.socket.sendmsg(
-            [data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] * bool(files), sockets.SEND_FLAGS
-        )
+        control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if files else []
+        return self.socket.sendmsg([data], control, sockets.SEND_FLAGS)
 
     def _await_room(self) -> None:
         poller = select.poll()

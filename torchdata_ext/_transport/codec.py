@@ -57,17 +57,28 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
+def tensor_bytes(tensor: torch.Tensor) -> bytes:
+    """The visible elements in C order, of any type. Torch's pickle has all of a view's storage."""
+    if not tensor.numel():
+        return b""
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    flat.copy_(tensor.detach().to_dense().reshape(-1))
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     cls = type(tensor)
     if not is_dense(tensor):
         return NotImplemented
     if cls is not torch.Tensor or vars(tensor):
-        own = any(
+        pickles_itself = any(
             name in vars(base)
             for base in cls.__mro__[: cls.__mro__.index(torch.Tensor)]
             for name in ("__reduce_ex__", "__reduce__", "__getstate__", "__torch_dispatch__")
         )
-        return NotImplemented if own else (_subclass, (tensor.as_subclass(torch.Tensor), cls, vars(tensor)))
+        if pickles_itself:
+            return NotImplemented
+        return _subclass, (tensor.as_subclass(torch.Tensor), cls, vars(tensor))
     if not tensor.is_contiguous() and (found := overlaps.without_repeats(tensor.detach())) is not None:
         elements, strides = found
         return _repeating, (elements.contiguous(), tuple(tensor.shape), strides, tensor.requires_grad)
@@ -128,38 +139,30 @@ class View:
         raise NotImplementedError
 
 
-def _reduce(obj: Any, writable: bool) -> Any:
-    if type(obj) in (np.ndarray, np.memmap):
-        return _reduce_array(obj, writable)
-    if isinstance(obj, torch.Tensor):
-        return _reduce_tensor(obj)
-    if isinstance(obj, type) and obj in _tokens:
-        return _shared_class, (_tokens[obj],)
-    if isinstance(obj, View):
-        return obj._visible().__reduce_ex__(5)
-    return proxies.reduce(obj)
-
-
-class _Pickler(pickle.Pickler):
-    """The pickler of one ``pack`` call."""
-
+class _ArrayPickler(pickle.Pickler):
     writable = False
 
     def reducer_override(self, obj: Any) -> Any:
-        return _reduce(obj, self.writable)
+        if type(obj) in (np.ndarray, np.memmap):
+            return _reduce_array(obj, self.writable)
+        if isinstance(obj, torch.Tensor):
+            return _reduce_tensor(obj)
+        if isinstance(obj, type) and obj in _tokens:
+            return _shared_class, (_tokens[obj],)
+        if isinstance(obj, View):
+            return obj._visible().__reduce_ex__(5)
+        return proxies.reduce(obj)
 
 
-class _CloudPickler(cloudpickle.CloudPickler):
-    """The pickler of one ``pack`` call whose object has a lambda or a local class."""
-
-    writable = False
+class _LambdaPickler(_ArrayPickler, cloudpickle.CloudPickler):
+    """Slower, but it takes lambdas and local classes."""
 
     def reducer_override(self, obj: Any) -> Any:
-        reduced = _reduce(obj, self.writable)
-        return super().reducer_override(obj) if reduced is NotImplemented else reduced
+        reduced = super().reducer_override(obj)
+        return cloudpickle.CloudPickler.reducer_override(self, obj) if reduced is NotImplemented else reduced
 
 
-class _IntroducingPickler(_CloudPickler):
+class _IntroducingPickler(_LambdaPickler):
     """For a process that may not know a shared class yet: the token comes with the definition."""
 
     def reducer_override(self, obj: Any) -> Any:
@@ -185,9 +188,9 @@ def pack(obj: object, apart_from: float = COPY_BELOW_BYTES, writable: bool = Fal
     With ``writable``, read-only arrays open as writable ones, at the cost of a copy.
     """
     try:
-        return _pack(_Pickler, obj, apart_from, writable)
-    except (pickle.PicklingError, AttributeError):  # a lambda or a local class
-        return _pack(_CloudPickler, obj, apart_from, writable)
+        return _pack(_ArrayPickler, obj, apart_from, writable)
+    except (pickle.PicklingError, AttributeError):
+        return _pack(_LambdaPickler, obj, apart_from, writable)
 
 
 def _pack(cls: Callable[..., Any], obj: object, apart_from: float, writable: bool = False) -> Packed:
@@ -202,8 +205,7 @@ def _pack(cls: Callable[..., Any], obj: object, apart_from: float, writable: boo
 
     stream = io.BytesIO()
     pickler = cls(stream, 5, buffer_callback=in_band)
-    if writable:
-        pickler.writable = True
+    pickler.writable = writable
     try:
         pickler.dump(obj)
     except Exception as error:

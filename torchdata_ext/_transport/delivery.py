@@ -28,10 +28,8 @@ class BatchSlice(NamedTuple):
 
 
 class RowBuffer(NamedTuple):
-    """The buffer that holds one batch's rows, and their layout. The scheduler assigns it."""
-
     layout: bytes
-    buffer: int
+    buffer: int  # it holds the rows of one batch
 
 
 def entries(slices: Iterable[BatchSlice], read: payloads.Read) -> list[Any]:
@@ -50,17 +48,14 @@ class Delivery(NamedTuple):
 
     def open(self, returns: ReturnQueue) -> Any:
         try:
-            return self._build(self._read)
+            if isinstance(self.content, Payload):
+                return self.content.open(self._read)
+            found = entries(self.content, self._read)
+            if self.rows is None:
+                return DataChunk(found)
+            return rows.layout(self.rows.layout).batch(functools.partial(self._read, self.rows.buffer), found)
         finally:
             returns.opened(self.claims.values())
 
     def _read(self, buffer: int, offset: int, size: int) -> np.ndarray:
         return self.claims[buffer].read(offset, size)
-
-    def _build(self, read: payloads.Read) -> Any:
-        if isinstance(self.content, Payload):
-            return self.content.open(read)
-        found = entries(self.content, read)
-        if self.rows is None:
-            return DataChunk(found)
-        return rows.layout(self.rows.layout).batch(functools.partial(read, self.rows.buffer), found)

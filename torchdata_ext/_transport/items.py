@@ -12,8 +12,6 @@ _SLOT_BYTES = 40  # a list entry and a small object
 
 
 class Boxed(NamedTuple):
-    """One pickled item, which the scheduler holds until its batch is finished."""
-
     data: bytes
 
 
@@ -39,8 +37,10 @@ def unbox(item: Any) -> Any:
 
 def size(items: list[Any]) -> int:
     total = _SLOT_BYTES * len(items)
-    for item in () if all_ints(items) else items:
-        if type(item) is not int:
-            data = item.data if type(item) is Boxed else item
-            total += len(data) if type(data) in (str, bytes) else 0
+    if all_ints(items):
+        return total
+    for item in items:
+        data = item.data if type(item) is Boxed else item
+        if type(data) in (str, bytes):
+            total += len(data)
     return total

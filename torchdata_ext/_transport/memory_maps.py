@@ -90,12 +90,5 @@ def _array(
     return array
 
 
-def _tensor(
-    mapping: mmap.mmap,
-    dtype: torch.dtype,
-    count: int,
-    offset: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-) -> torch.Tensor:
+def _tensor(mapping: mmap.mmap, dtype: torch.dtype, count: int, offset: int, shape: Any, strides: Any) -> Any:
     return torch.frombuffer(mapping, dtype=dtype, count=count, offset=offset).as_strided(shape, strides)

@@ -25,13 +25,12 @@ _LEAST_ROW_BYTES = 8 << 10  # smaller samples are quicker to stack all at once
 
 
 class RowBatch:
-    """One batch on its way into a shared buffer. The worker that loads it owns it."""
-
     def __init__(
         self, buffers: WorkerBuffers, layout: bytes, count: int, space: payloads.BufferRange | None
     ) -> None:
         """Without a ``space`` that fits, it makes a buffer, which travels with the reply."""
-        self.layout, self.nbytes, self._count = layout, rows.layout(layout).size(count), count
+        self.layout, self._count = layout, count
+        self.nbytes = rows.layout(layout).size(count)
         self.files: Files = []
         if space is not None and self.nbytes <= space.size:
             buffers.prepare(space.buffer, 0, self.nbytes)

@@ -22,7 +22,7 @@ from torchdata_ext._transport import codec, structure
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
 from torchdata_ext._transport.measure import size_of
 
-Read = Callable[[int, int], np.ndarray]  # offset, size -> bytes
+ReadRange = Callable[[int, int], np.ndarray]  # offset, size -> bytes
 
 
 def describe(sample: object) -> bytes | None:
@@ -39,17 +39,18 @@ def layout(description: bytes) -> Layout:
 
 
 class Layout:
-    """Where the fields of samples of one structure lie in a batch. Each process caches a few."""
+    """Where the fields of samples of one structure lie in a batch."""
 
     def __init__(self, root: structure.Node) -> None:
         self.root = root
-        self.fields = [leaf for leaf in structure.leaves(root) if isinstance(leaf, structure.Array)]
+        leaves = list(structure.leaves(root))
+        self.fields = [leaf for leaf, _ in leaves if isinstance(leaf, structure.Array)]
         self.row_bytes = sum(field.nbytes for field in self.fields)
-        columns = list(structure.columns(root))
-        plain = [cls for cls, _ in columns]
+        plain = [(leaf.cls, into) for leaf, into in leaves if isinstance(leaf, structure.Plain)]
+        only_numbers = all(cls in (int, float, bool) for cls, _ in plain)
         # What a sample takes outside the rows, if that cannot vary.
-        self.plain_bytes = size_of([0] * len(plain)) if set(plain) <= {int, float, bool} else None
-        self._collators = [(_collate_ints if c is int else torch_compat.collate, into) for c, into in columns]
+        self.plain_bytes = size_of([0] * len(plain)) if only_numbers else None
+        self._collators = [(_collate_ints if c is int else torch_compat.collate, into) for c, into in plain]
         self._spans: dict[int, list[tuple[int, int]]] = {}
 
     @functools.cached_property
@@ -72,7 +73,7 @@ class Layout:
     def size(self, rows: int) -> int:
         return max((start + size for start, size in self.spans(rows) if size), default=0)
 
-    def batch(self, read: Read, plain_rows: Sequence[list[Any]]) -> Any:
+    def batch(self, read: ReadRange, plain_rows: Sequence[list[Any]]) -> Any:
         """The collated batch, given each row's plain leaves."""
         rows = len(plain_rows)
         tensors = (
@@ -93,15 +94,17 @@ def _collate_ints(column: Sequence[int]) -> Any:
 
 
 class Rows:
-    """Writable views of one batch's rows. A worker's ``WorkerBuffers`` or ``RowBatch`` owns it."""
+    """Writable views of one batch's rows."""
 
-    def __init__(self, layout: Layout, rows: int, read: Read) -> None:
+    def __init__(self, layout: Layout, rows: int, read: ReadRange) -> None:
         self.layout = layout
-        places = zip(layout.fields, layout.spans(rows), strict=True)
-        self.large_fields = [(at, field.nbytes) for field, (at, size) in places if size >= COPY_BELOW_BYTES]
+        self.large_fields: list[tuple[int, int]] = []  # where each starts, and the bytes of one row
         self.fields: list[Any] = []
         for field, (start, size) in zip(layout.fields, layout.spans(rows), strict=True):
-            data, shape = read(start, size) if size else np.empty(0, np.uint8), (rows, *field.shape)
+            if size >= COPY_BELOW_BYTES:
+                self.large_fields.append((start, field.nbytes))
+            data = read(start, size) if size else np.empty(0, np.uint8)
+            shape = rows, *field.shape
             if field.numpy_dtype is None:
                 self.fields.append(codec.tensor_over(data, field.dtype, shape))
             else:

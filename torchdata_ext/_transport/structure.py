@@ -15,7 +15,7 @@ _DEEPEST = 32  # containers; every function here recurses, some on the scheduler
 
 
 class Array(NamedTuple):
-    """A leaf of a ``Layout`` that is a tensor or an array, and so goes into rows."""
+    """A leaf that goes into rows."""
 
     dtype: torch.dtype
     numpy_dtype: np.dtype | None  # None for a tensor
@@ -24,20 +24,20 @@ class Array(NamedTuple):
 
 
 class Plain(NamedTuple):
-    """A leaf of a ``Layout`` that holds no array, and so travels in the message."""
+    """A leaf that holds no array, and so travels in the message."""
 
     cls: type
 
 
-class Container(NamedTuple):
-    """A dict, list or tuple of a ``Layout`` that has an array somewhere in it."""
+class Nest(NamedTuple):
+    """A dict, list or tuple that has an array somewhere in it."""
 
     cls: type
     keys: tuple[Any, ...] | None  # None for a sequence
     children: tuple[Any, ...]
 
 
-Node = Array | Plain | Container
+Node = Array | Plain | Nest
 
 
 class Unstructured(Exception):
@@ -68,29 +68,21 @@ def of(value: Any, depth: int = 0) -> Node:
         keys, children = None, tuple(of(child, depth + 1) for child in value)
     else:
         raise Unstructured
-    return Plain(cls) if all(isinstance(c, Plain) for c in children) else Container(cls, keys, children)
+    return Plain(cls) if all(isinstance(c, Plain) for c in children) else Nest(cls, keys, children)
 
 
-def leaves(node: Node) -> Iterator[Array | Plain]:
-    if isinstance(node, Container):
+def leaves(node: Node, gathered_in: type = list) -> Iterator[tuple[Array | Plain, type]]:
+    """Each leaf, and what ``default_collate`` gathers it in, and so returns for strings."""
+    if isinstance(node, Nest):
         for child in node.children:
-            yield from leaves(child)
+            yield from leaves(child, tuple if node.keys is None else list)
     else:
-        yield node
-
-
-def columns(node: Node, gathered_in: type = list) -> Iterator[tuple[type, type]]:
-    """Each plain leaf's class, and what ``default_collate`` gathers it in, and so returns for strings."""
-    if isinstance(node, Plain):
-        yield node.cls, gathered_in
-    elif isinstance(node, Container):
-        for child in node.children:
-            yield from columns(child, tuple if node.keys is None else list)
+        yield node, gathered_in
 
 
 def build(node: Node, arrays: Iterator[Any], plain: Iterator[Any], collated: bool) -> Any:
     """Put leaves back into their containers."""
-    if not isinstance(node, Container):
+    if not isinstance(node, Nest):
         return next(arrays if isinstance(node, Array) else plain)
     children = [build(child, arrays, plain, collated) for child in node.children]
     if node.keys is not None:

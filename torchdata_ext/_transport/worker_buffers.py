@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+import math
 
 import numpy as np
 
@@ -18,8 +19,8 @@ _LONGEST_BACK_OFF = 12  # doublings
 
 
 @dataclasses.dataclass(slots=True)
-class _Mapped:
-    """One buffer in a ``WorkerBuffers``, with what has been done to make writing to it quick."""
+class _Attached:
+    """One buffer, with what has been done to make writing to it quick."""
 
     mapping: shm.Mapping
     warm: set[tuple[int, int]] = dataclasses.field(default_factory=set)
@@ -27,17 +28,15 @@ class _Mapped:
 
 
 class WorkerBuffers:
-    """The buffers that a worker has mapped. That worker's loop owns it."""
-
     def __init__(self) -> None:
-        self._mapped: dict[int, _Mapped] = {}
+        self._mapped: dict[int, _Attached] = {}
         self._refusals = self._pause = 0  # huge pages refused in a row, and how many not to ask for
         self._sweeper = heap.Sweeper()  # each buffer's views are small objects that stay
         self._rows: dict[int, tuple[tuple[bytes, int], rows.Rows]] = {}  # the latest views of each buffer
 
     def attach(self, number: int, file: io.FileIO) -> None:
         with file:
-            self._mapped[number] = _Mapped(shm.Mapping(file))
+            self._mapped[number] = _Attached(shm.Mapping(file))
         self._sweeper.note(len(self._mapped))
 
     def forget(self, number: int) -> None:
@@ -66,12 +65,13 @@ class WorkerBuffers:
             self._ask_for_huge_pages(mapped, offset, size)
             mapped.mapping.populate(offset, size)
 
-    def _ask_for_huge_pages(self, mapped: _Mapped, offset: int, size: int) -> None:
+    def _ask_for_huge_pages(self, mapped: _Attached, offset: int, size: int) -> None:
         """They are several times quicker to make, map and free. A refusal can be slow, so back off."""
         mapping, asked, huge = mapped.mapping, mapped.huge, shm.HUGE_PAGE
         if not huge:
             return
-        for number in range(offset // huge, min(-(-(offset + size) // huge), mapping.size // huge)):
+        end = min(math.ceil((offset + size) / huge), mapping.size // huge)
+        for number in range(offset // huge, end):
             if number in asked:
                 continue
             asked.add(number)

@@ -15,8 +15,6 @@ from torchdata_ext._state.sources import Keeper, SavableItems
 
 
 class Prefetched(NamedTuple):
-    """One place in the queue of a ``bounded_prefetch``."""
-
     item: Any
     state: bytes | Unsavable | None  # of the source, just after this item
     failures: failures.HeldFailures
@@ -32,13 +30,17 @@ class Ahead(NotUserData):
 
     def __init__(self, source: Pipe, saved: Any, keeper: Keeper) -> None:
         self._pipe, self._keeper, self._own_keeper = source, keeper, keeper.ahead()
-        self._saved: Any = saved and saved[0]  # the source's latest state
-        self._since: int = saved[1] if saved else 0  # the items given after that
+        self._saved: Any = None  # the source's latest state
+        self._since = 0  # the items given after that
         # The user's generators that the source draws from, as that state has them. The thread is further on.
-        self._draws: draws.States = dict(saved[2]) if saved and saved[2:] else {}
-        self._drawn = set(self._draws)
+        self._draws: draws.States = {}
         # A resumed pass may take its first item from a buffer, which hides that the source draws.
-        self.may_read_ahead: bool = saved[3] if saved and saved[2:] else True
+        self.may_read_ahead = True
+        if saved:
+            self._saved, self._since, *rest = saved
+            if rest:  # an older state has only those two
+                self._draws, self.may_read_ahead = dict(rest[0]), rest[1]
+        self._drawn = set(self._draws)
         self._state: bytes | Unsavable | None = None
         self._finished = dict(keeper.finished)
         self._source: SavableItems | None = None
@@ -64,19 +66,18 @@ class Ahead(NotUserData):
             if is_first:
                 self._drawn.update(number for number in watch.moved() if number not in draws.COMMON)
             state = self._paced(pacer) if can_save and (is_first or not self.in_lockstep) else None
-            can_save, is_first = can_save and type(state) is not Unsavable, False
+            if type(state) is Unsavable:
+                can_save = False
+            is_first = False
             yield Prefetched(item, state, failures.taken(held))
             del item
-        yield Prefetched(
-            None, self._paced(Pacer()) if can_save else None, failures.taken(held), is_item=False
-        )
-
-    def _generator_states(self) -> draws.States:
-        return draws.states((), self._keeper.generators)
+        state = self._paced(Pacer()) if can_save else None
+        yield Prefetched(None, state, failures.taken(held), is_item=False)
 
     def _take_state(self) -> bytes:
         assert self._source is not None
-        return pickle.dumps((self._source.save(), self._own_keeper.finished, self._generator_states()), 4)
+        saved = self._source.save()
+        return pickle.dumps((saved, self._own_keeper.finished, draws.states((), self._keeper.generators)), 4)
 
     def _paced(self, pacer: Pacer) -> bytes | Unsavable | None:
         try:
@@ -88,8 +89,10 @@ class Ahead(NotUserData):
 
     def arrive(self, entry: Prefetched) -> bool:
         """Count an entry that the consumer has taken, and say whether it has an item."""
-        self._since = 0 if entry.state is not None else self._since + entry.is_item
-        self._state = entry.state or self._state
+        if entry.state is not None:
+            self._state, self._since = entry.state, 0
+        elif entry.is_item:
+            self._since += 1
         if not entry.is_item:
             self.in_lockstep = False
             self._pass_on(self._own_keeper.finished)

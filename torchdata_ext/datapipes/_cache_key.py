@@ -24,15 +24,13 @@ def digest(value: Any) -> bytes:
     if type(value) is int:
         hasher.update(b"%x" % value)  # no pickle starts with a digit
     else:
-        pickler = _Pickler(types.SimpleNamespace(write=hasher.update), 5)
+        pickler = _KeyPickler(types.SimpleNamespace(write=hasher.update), 5)
         pickler.fast = True  # no memo, so it does not matter which parts are the same object
         pickler.dump(value)
     return hasher.digest()
 
 
-class _Pickler(pickle.Pickler):
-    """The pickler of ``digest``, which writes equal values as equal bytes."""
-
+class _KeyPickler(pickle.Pickler):
     def persistent_id(self, obj: Any) -> bytes | None:
         """Return a canonical form for the types whose equal values can pickle differently."""
         cls = type(obj)
@@ -50,8 +48,5 @@ class _Pickler(pickle.Pickler):
             data = obj.tolist() if obj.dtype.hasobject else obj.tobytes()
             return b"array" + digest((str(obj.dtype), obj.shape, data))
         if isinstance(obj, torch.Tensor):  # torch's pickle has the address of the storage in it
-            flat = torch.empty(obj.numel(), dtype=obj.dtype, device="cpu")
-            flat.copy_(obj.detach().to_dense().reshape(-1))
-            data = flat.view(torch.uint8).numpy().tobytes() if obj.numel() else b""
-            return b"tensor" + digest((cls, str(obj.dtype), tuple(obj.shape), data))
+            return b"tensor" + digest((cls, str(obj.dtype), tuple(obj.shape), codec.tensor_bytes(obj)))
         return None

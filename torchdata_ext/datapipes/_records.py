@@ -51,7 +51,7 @@ class Records(NotUserData):
         try:
             if not names:
                 return pickle.loads(self.view[start:end])
-            unpickler = _Unpickler(io.BytesIO(self.view[start:end]))
+            unpickler = _RecordUnpickler(io.BytesIO(self.view[start:end]))
             unpickler.names = names
             return unpickler.load()
         except Exception as error:
@@ -113,7 +113,7 @@ def _restore(version: int, *fields: Any) -> Records:
 def build(records: Iterable[Any]) -> tuple[Records, Names]:
     """Pickle the records one at a time, holding no more than a chunk of them outside shared memory."""
     chunk, offsets, written = io.BytesIO(), array.array("Q", [0]), 0
-    pickler = _Pickler(chunk)
+    pickler = _RecordPickler(chunk)
     with contextlib.ExitStack() as unless_shared:
         file = unless_shared.enter_context(shm.create(0))
         for record in records:
@@ -142,8 +142,8 @@ def build(records: Iterable[Any]) -> tuple[Records, Names]:
     return Records(len(offsets) - 1, segments.Segment(file)), pickler.names
 
 
-class _Pickler(pickle.Pickler):
-    """The pickler of ``build``, which stores tensors compactly and notes the main script's names."""
+class _RecordPickler(pickle.Pickler):
+    """Stores tensors compactly and notes the main script's names."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, _PROTOCOL)
@@ -154,9 +154,7 @@ class _Pickler(pickle.Pickler):
             if obj.__module__ in ("__main__", "__mp_main__"):
                 self.names[obj.__module__, obj.__qualname__] = obj
         elif type(obj) is torch.Tensor and codec.is_dense(obj) and not vars(obj):
-            # Torch would store all of a view's storage, and takes many times as long to load it.
-            flat = torch.empty(obj.numel(), dtype=obj.dtype, device="cpu").copy_(obj.detach().reshape(-1))
-            data = bytearray(flat.view(torch.uint8).numpy().data) if obj.numel() else b""
+            data = bytearray(codec.tensor_bytes(obj))  # torch's own pickle takes many times as long to load
             return _tensor, (data, str(obj.dtype).removeprefix("torch."), tuple(obj.shape), obj.requires_grad)
         return NotImplemented
 
@@ -165,8 +163,8 @@ def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...], requires_grad: 
     return codec.tensor_over(data, getattr(torch, dtype), shape).requires_grad_(requires_grad)
 
 
-class _Unpickler(pickle.Unpickler):
-    """The unpickler of ``Records.load``, which looks the main script's classes up in ``names`` first."""
+class _RecordUnpickler(pickle.Unpickler):
+    """Looks the main script's classes up in ``names`` first."""
 
     names: Names
 

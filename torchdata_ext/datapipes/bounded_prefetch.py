@@ -18,7 +18,7 @@ _SLOT_BYTES = 64
 
 
 class _Reader(read_ahead.ReadAhead, NotUserData):
-    """The thread of one ``BoundedPrefetch`` iteration, marked so that scans for user objects skip it."""
+    """Marked so that scans for user objects skip it."""
 
 
 class BoundedPrefetch(Bounded):

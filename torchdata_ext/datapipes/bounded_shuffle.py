@@ -24,8 +24,6 @@ _SLOT_BYTES = 16
 
 
 class _ShuffleBuffer(NotUserData):
-    """The items that one iteration of a ``BoundedShuffle`` holds, with their sizes."""
-
     def __init__(self, seed: int) -> None:
         self.held = 0
         self.dropped = self.is_used_up = False

@@ -23,8 +23,6 @@ _MISSING = object()
 
 
 class CacheInfo(NamedTuple):
-    """How full a cache is, as ``CachedMap.cache_info`` returns it."""
-
     entries: int
     bytes: int
     max_bytes: int

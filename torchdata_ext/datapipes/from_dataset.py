@@ -23,17 +23,16 @@ def from_dataset(dataset: Any) -> IterDataPipe:
     if isinstance(dataset, IterDataPipe):
         return dataset
     cls = type(dataset)
+    is_stream = isinstance(dataset, IterableDataset)
     if isinstance(dataset, (str, bytes)) or (isinstance(dataset, Mapping) and dataset and 0 not in dataset):
         fix = "Give a sequence of samples, such as a list of paths or of the values."
-    elif not isinstance(dataset, IterableDataset) and hasattr(cls, "__getitem__") and hasattr(cls, "__len__"):
+    elif not is_stream and hasattr(cls, "__getitem__") and hasattr(cls, "__len__"):
         indexed = Indexed(dataset)
         return DatasetPipe(Indices(indexed.length), indexed)
-    elif isinstance(dataset, Iterable) and (
-        isinstance(dataset, IterableDataset) or not isinstance(dataset, Iterator)
-    ):
-        return Streamed(dataset)
-    elif isinstance(dataset, Iterator):
+    elif not is_stream and isinstance(dataset, Iterator):
         fix = "It can be read only once: give a list, a SharedList or an IterableDataset."
+    elif isinstance(dataset, Iterable):
+        return Streamed(dataset)
     else:
         fix = "A dataset needs __getitem__ and __len__, or __iter__."
     raise TypeError(f"from_dataset() cannot read a {cls.__name__}. {fix}")

@@ -23,6 +23,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
+from torchdata_ext.datapipes import _sources
+
 K = TypeVar("K", bound=Hashable)
 H = TypeVar("H")
 
@@ -174,18 +176,13 @@ class HandleCache(Generic[K, H]):
         return f"{type(self).__name__}({self._open_fn!r}, max_open={self._max_open})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "version": _STATE_VERSION,
-            "open_fn": self._open_fn,
-            "max_open": self._max_open,
-            "attributes": {k: v for k, v in vars(self).items() if k not in _OWN_ATTRIBUTES},
-        }
+        return _sources.state_of(
+            self, _OWN_ATTRIBUTES, version=_STATE_VERSION, open_fn=self._open_fn, max_open=self._max_open
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _STATE_VERSION:
-            raise ValueError("This HandleCache was pickled by a newer torchdata-ext; upgrade to open it")
+        _sources.restore(self, state, "HandleCache", _STATE_VERSION)
         HandleCache.__init__(self, state["open_fn"], state["max_open"])
-        vars(self).update(state["attributes"])
 
     def _disown(self) -> None:
         """Give up the parent's handles and lock. Runs in a child that was just forked."""

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from torch.utils.data import Dataset
 
 from torchdata_ext._system import shm
-from torchdata_ext.datapipes import _page_faults
+from torchdata_ext.datapipes import _page_faults, _sources
 
 _STATE_VERSION = 1
 _OWN_ATTRIBUTES = ("_path", "_layout", "_advice", "_array")
@@ -25,9 +25,7 @@ _NPY_MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 20
 
 
-class _Layout(NamedTuple):
-    """Where and how a ``MemmapArray``'s values are stored in its file."""
-
+class _FileLayout(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
     offset: int
@@ -67,7 +65,7 @@ class MemmapArray(Dataset[Any]):
     ) -> None:
         if advice not in _ADVICE:
             raise ValueError(f"advice must be 'normal', 'random' or 'sequential', got {advice!r}")
-        self._path = os.path.join(os.getcwd(), os.fsdecode(path))
+        self._path = _sources.absolute(path)
         self._advice = advice
         self._array: np.ndarray | None = None
         with open(self._path, "rb") as file:
@@ -103,20 +101,13 @@ class MemmapArray(Dataset[Any]):
         return f"{type(self).__name__}({self._path!r}, dtype={self._layout.dtype}, shape={self.shape})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "version": _STATE_VERSION,
-            "path": self._path,
-            "advice": self._advice,
-            **self._layout._asdict(),
-            "attributes": {k: v for k, v in vars(self).items() if k not in _OWN_ATTRIBUTES},
-        }
+        fields = {"path": self._path, "advice": self._advice, **self._layout._asdict()}
+        return _sources.state_of(self, _OWN_ATTRIBUTES, version=_STATE_VERSION, **fields)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _STATE_VERSION:
-            raise ValueError("This MemmapArray was pickled by a newer torchdata-ext; upgrade to open it")
+        _sources.restore(self, state, "MemmapArray", _STATE_VERSION)
         self._path, self._advice, self._array = state["path"], state["advice"], None
-        self._layout = _Layout(*(state[name] for name in _Layout._fields))
-        vars(self).update(state["attributes"])
+        self._layout = _FileLayout(*(state[name] for name in _FileLayout._fields))
 
     def _map(self) -> np.ndarray:
         layout = self._layout
@@ -130,7 +121,7 @@ class MemmapArray(Dataset[Any]):
             if layout.end == layout.offset:  # zero bytes cannot be mapped
                 return np.empty(layout.shape, layout.dtype)
             # Python's mmap keeps a descriptor open, which would limit a dataset to about a thousand files.
-            buffer: Any = shm.map_read_only(file, layout.end, _ADVICE[self._advice])
+            buffer = shm.map_read_only(file, layout.end, _ADVICE[self._advice])
         order: Literal["C", "F"] = "F" if layout.fortran_order else "C"
         array = np.ndarray(layout.shape, layout.dtype, buffer, layout.offset, order=order)
         array.flags.writeable = False
@@ -150,7 +141,7 @@ def _copy_out(value: Any) -> Any:
     return np.array(value) if dtype.kind == "b" or dtype == np.uint64 else value
 
 
-def _find_layout(file: BinaryIO, dtype: DTypeLike | None, shape: Any, offset: int) -> _Layout:
+def _find_layout(file: BinaryIO, dtype: DTypeLike | None, shape: Any, offset: int) -> _FileLayout:
     size = os.fstat(file.fileno()).st_size
     if size == 0:
         raise ValueError(f"{file.name} is empty (0 bytes). Write or copy it again.")
@@ -192,7 +183,7 @@ def _parse_shape(path: str, shape: Any) -> tuple[int, ...]:
     return dims
 
 
-def _raw_layout(path: str, size: int, dtype: np.dtype, dims: tuple[int, ...], offset: int) -> _Layout:
+def _raw_layout(path: str, size: int, dtype: np.dtype, dims: tuple[int, ...], offset: int) -> _FileLayout:
     _reject_objects(path, dtype)
     if not isinstance(offset, int | np.integer) or not 0 <= offset < size:
         raise ValueError(f"{path} has {size} bytes, so offset must be from 0 to {size - 1}; got {offset!r}")
@@ -218,10 +209,10 @@ def _raw_layout(path: str, size: int, dtype: np.dtype, dims: tuple[int, ...], of
             f"{path} holds {rows} rows, but shape={dims} covers only {dims[0]}. shape is that of the whole "
             f"array: use {(-1, *dims[1:])}, or {(-1, *dims)} if you gave the shape of one row."
         )
-    return _Layout(dtype, (rows, *row_shape), int(offset), fortran_order=False, is_npy=False)
+    return _FileLayout(dtype, (rows, *row_shape), int(offset), fortran_order=False, is_npy=False)
 
 
-def _read_npy_header(file: BinaryIO) -> _Layout | None:
+def _read_npy_header(file: BinaryIO) -> _FileLayout | None:
     """Parse the header, if there is one. NumPy has no public reader for version 3 (Unicode field names)."""
     if file.read(len(_NPY_MAGIC)) != _NPY_MAGIC:
         return None
@@ -240,7 +231,7 @@ def _read_npy_header(file: BinaryIO) -> _Layout | None:
         shape = tuple(operator.index(n) for n in header["shape"])
         if any(n < 0 for n in shape):
             raise ValueError(f"shape {shape}")
-        layout = _Layout(dtype, shape, file.tell(), bool(header["fortran_order"]), is_npy=True)
+        layout = _FileLayout(dtype, shape, file.tell(), bool(header["fortran_order"]), is_npy=True)
     except (ValueError, SyntaxError, TypeError, KeyError) as error:
         raise ValueError(
             f"{file.name} has a truncated or damaged .npy header ({error}). Write or copy it again."
@@ -259,7 +250,7 @@ def _reject_objects(path: str, dtype: np.dtype) -> None:
         )
 
 
-def _check_complete(file: BinaryIO, layout: _Layout) -> None:
+def _check_complete(file: BinaryIO, layout: _FileLayout) -> None:
     size = os.fstat(file.fileno()).st_size
     if size < layout.end:
         raise ValueError(

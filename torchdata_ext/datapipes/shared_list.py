@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex, TypeVar, overload
 from torchdata_ext._pipes.traits import PipeTraits
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport.codec import View
-from torchdata_ext.datapipes import _records
+from torchdata_ext.datapipes import _records, _sources
 
 _T_co = TypeVar("_T_co", covariant=True)
 _OWN_ATTRIBUTES = ("_records", "_names", "_indices")
@@ -95,13 +95,10 @@ class SharedList(Sequence[_T_co], View, PipeTraits):
         return f"<{type(self).__name__} of {len(self):,} records, {format_size(self.nbytes)}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "records": self._records,
-            "names": self._names,
-            "indices": (self._indices.start, self._indices.stop, self._indices.step),
-            "attributes": {k: v for k, v in vars(self).items() if k not in _OWN_ATTRIBUTES},
-        }
+        indices = self._indices.start, self._indices.stop, self._indices.step
+        fields = {"records": self._records, "names": self._names, "indices": indices}
+        return _sources.state_of(self, _OWN_ATTRIBUTES, **fields)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        _sources.restore(self, state, "SharedList", newest=1)
         self._records, self._names, self._indices = state["records"], state["names"], range(*state["indices"])
-        vars(self).update(state["attributes"])

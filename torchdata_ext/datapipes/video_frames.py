@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from torchdata_ext.datapipes import _sources
 from torchdata_ext.datapipes._video import sampling
 from torchdata_ext.datapipes._video.catalogue import Catalogue
 from torchdata_ext.datapipes._video.clips import read_clip
@@ -105,7 +106,7 @@ class VideoFrames(Dataset[Any]):
             raise TypeError(f"scan_cache must be a file's path, such as 'videos.scan'; got {scan_cache!r}")
         import_av()
         given = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
-        files = [_absolute(path) for path in given]
+        files = [_sources.absolute(path) for path in given]
         if not files:
             raise ValueError("paths is empty. If it comes from a pattern, check that the pattern matches.")
         if len(files) == 1 and os.path.isdir(files[0]):
@@ -113,7 +114,7 @@ class VideoFrames(Dataset[Any]):
                 f"{files[0]} is a folder. Give its videos, such as sorted(Path(folder).glob('*.mp4'))."
             )
         labels = None if labels is None else check_labels(labels, len(files))
-        cache = None if scan_cache is None else _absolute(scan_cache)
+        cache = None if scan_cache is None else _sources.absolute(scan_cache)
         videos = Catalogue(files, *scan_all(files, skip=on_error == "skip", cache=cache))
         counts = _item_counts(videos, options)
         self._set_up(options, videos, counts, labels)
@@ -206,23 +207,23 @@ class VideoFrames(Dataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         videos = range(self._videos.count)
-        return {
-            "version": _STATE_VERSION,
-            "paths": [self._videos.path(video) for video in videos],
-            "options": self._options._asdict(),
-            "labels": self._label_of_video,
-            "skipped": self._videos.skipped,
-            "attributes": {k: v for k, v in vars(self).items() if k not in _OWN_ATTRIBUTES},
+        return _sources.state_of(
+            self,
+            _OWN_ATTRIBUTES,
+            version=_STATE_VERSION,
+            paths=[self._videos.path(video) for video in videos],
+            options=self._options._asdict(),
+            labels=self._label_of_video,
+            skipped=self._videos.skipped,
             # The rest only saves a scan. A release with another index format ignores it.
-            "index_format": INDEX_FORMAT,
-            "indexes": [self._videos.packed_indexes[video] for video in videos],
-            "orientations": self._videos.orientations.tolist(),
-            "counts": np.diff(self._ends, prepend=0).tolist(),
-        }
+            index_format=INDEX_FORMAT,
+            indexes=[self._videos.packed_indexes[video] for video in videos],
+            orientations=self._videos.orientations.tolist(),
+            counts=np.diff(self._ends, prepend=0).tolist(),
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _STATE_VERSION:
-            raise ValueError("This VideoFrames was pickled by a newer torchdata-ext; upgrade to open it")
+        _sources.restore(self, state, "VideoFrames", _STATE_VERSION)
         options, paths, skipped = Options(**state["options"]), state["paths"], state.get("skipped", {})
         if state["index_format"] == INDEX_FORMAT:
             turns = state.get("orientations", [AS_STORED] * len(paths))
@@ -232,12 +233,6 @@ class VideoFrames(Dataset[Any]):
             videos = Catalogue(paths, *scan_all(paths, skip=bool(skipped), cache=None))
             counts = _item_counts(videos, options)
         self._set_up(options, videos, counts, state.get("labels"))
-        vars(self).update(state["attributes"])
-
-
-def _absolute(path: str | os.PathLike[str]) -> str:
-    """An absolute path survives a chdir, and FFmpeg does not read "name:" in it as a protocol."""
-    return os.path.join(os.getcwd(), os.fsdecode(path))
 
 
 def _item_counts(videos: Catalogue, options: Options) -> list[int]:

@@ -14,11 +14,11 @@ from contextlib import ExitStack, suppress
 import psutil
 
 from torchdata_ext._system import signals, syscalls
+from torchdata_ext._system.pacing import Metronome
 from torchdata_ext._system.process_tree import UNREADABLE, ProcessTree
 from torchdata_ext.monitor._display import LineDisplay, display_for
 from torchdata_ext.monitor._history import History
-from torchdata_ext.monitor._outputs import MonitorError, Outputs
-from torchdata_ext.monitor._pacing import Metronome
+from torchdata_ext.monitor._outputs import CommandError, Outputs
 from torchdata_ext.monitor._sampler import Sampler
 
 _FIRST_SAMPLE_S = 0.1  # a command that has just started holds nothing yet
@@ -33,7 +33,7 @@ _EXIT_SIGNAL_BASE = 128
 
 
 def watch_command(command: list[str], outputs: Outputs, interval_s: float) -> int:
-    with signals.catching((*_FORWARDED, signal.SIGWINCH)) as caught:
+    with signals.SignalQueue((*_FORWARDED, signal.SIGWINCH)) as caught:
         caught.set_handler(signal.SIGCHLD, signal.SIG_DFL)  # ignoring it would lose the exit status
         child = _start(command)
         # Catch SIGCHLD only now. That of a failed start could reach another thread while the handler is being
@@ -56,19 +56,18 @@ def watch_command(command: list[str], outputs: Outputs, interval_s: float) -> in
 def watch_pid(pid: int, outputs: Outputs, interval_s: float) -> int:
     tree = ProcessTree(pid)
     if not tree.root_is_alive():
-        raise MonitorError(f"no running process has pid {pid}; look the number up with `ps`")
+        raise CommandError(f"no running process has pid {pid}; look the number up with `ps`")
     endings = []
 
     def note(received: signals.ReceivedSignal) -> None:
         if received.number in _ENDING:
             endings.append(received.number)
 
-    with ExitStack() as stack:
-        caught = stack.enter_context(signals.catching((*_ENDING, *_JOB_CONTROL, signal.SIGWINCH)))
+    with signals.SignalQueue((*_ENDING, *_JOB_CONTROL, signal.SIGWINCH)) as caught:
         exited = None  # without a pidfd, the exit is noticed when the next sample is due
         with suppress(OSError):
             exited = syscalls.pidfd_open(pid)
-            stack.callback(os.close, exited)
+            caught.callback(os.close, exited)
         display = display_for(sys.stdout)
         history = _sample(
             tree,
@@ -91,10 +90,10 @@ def _start(command: list[str]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(command, env=environment, close_fds=False)
     except FileNotFoundError:
         message = f"command {command[0]!r} was not found; check its spelling and the PATH"
-        raise MonitorError(message, _EXIT_NOT_FOUND) from None
+        raise CommandError(message, _EXIT_NOT_FOUND) from None
     except OSError as error:
         message = f"cannot run {command[0]!r}: {error.strerror}; for a script, put its interpreter first"
-        raise MonitorError(message, _EXIT_CANNOT_RUN) from None
+        raise CommandError(message, _EXIT_CANNOT_RUN) from None
 
 
 def _sample(

@@ -18,7 +18,7 @@ _RELEASE = f"{_SAVE}\x1b[r{_RESTORE}\x1b[J"  # let the whole screen scroll, and 
 
 
 class LineDisplay:
-    """The monitor command's display for a pipe or a log: at most one line a second."""
+    """For a pipe or a log: at most one line a second."""
 
     def __init__(self, stream: TextIO) -> None:
         self.broken = False
@@ -56,7 +56,7 @@ class LineDisplay:
 
 
 class LiveTable(LineDisplay):
-    """The monitor command's display for a terminal: a table at the bottom, with output scrolling above it."""
+    """For a terminal: a table at the bottom, with output scrolling above it."""
 
     def __init__(self, stream: TextIO) -> None:
         super().__init__(stream)

@@ -15,7 +15,7 @@ from torchdata_ext.monitor._records import ProcessMemory, Snapshot, column_sum
 
 @dataclasses.dataclass
 class _Base:
-    """What was known of one process at the last walk, or when it was first seen. The estimator owns it."""
+    """What was known of one process at the last walk, or when it was first seen."""
 
     counted: Member
     uss: int | None
@@ -27,7 +27,7 @@ class _Base:
 
 
 class Estimator:
-    """Makes snapshots that need no page walk. A ``Sampler`` owns it, and makes a new one at each walk."""
+    """Makes snapshots that need no page walk. Each walk starts a new one."""
 
     def __init__(self, walk: Walk) -> None:
         snapshot = walk.snapshot
@@ -35,19 +35,11 @@ class Estimator:
         self._has_pss, self._unmapped = snapshot.total_pss is not None, snapshot.unmapped or 0
         self._shared = (column_sum(snapshot.processes, "shared") or 0) + self._unmapped
         self._machine_shared = walk.surroundings.machine_shared
-        self._bases = {
-            member.pid: _Base(
-                member,
-                row.uss,
-                row.anonymous or 0,
-                row.file or 0,
-                row.shared or 0,
-                row.swap or 0,
-                row.pss is not None,
-            )
-            for row in snapshot.processes
-            if (member := walk.counted.get(row.pid))
-        }
+        self._bases: dict[int, _Base] = {}
+        for row in snapshot.processes:
+            if member := walk.counted.get(row.pid):
+                shares = row.anonymous or 0, row.file or 0, row.shared or 0, row.swap or 0
+                self._bases[row.pid] = _Base(member, row.uss, *shares, has_pss=row.pss is not None)
 
     def snapshot(
         self, members: Sequence[Member], jobs: Mapping[int, str | None], machine_shared: int, time: float

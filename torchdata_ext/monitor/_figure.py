@@ -32,7 +32,7 @@ _LIMIT_IN_VIEW = 2  # a limit more than this many times the peak would flatten t
 
 
 class _NotebookFigure(Figure):
-    """The figure that ``draw`` makes, which a notebook can show without pyplot."""
+    """A notebook can show it without pyplot."""
 
     def _repr_png_(self) -> bytes:
         picture = io.BytesIO()

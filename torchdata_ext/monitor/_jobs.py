@@ -17,7 +17,7 @@ _HELPERS = {  # multiprocessing's, by the start of the code on their command lin
 
 
 class Jobs:
-    """Remembers each job, so that a process keeps it after its workers have ended. A ``Sampler`` owns it."""
+    """Remembers each job, so that a process keeps it after its workers have ended."""
 
     def __init__(self, training_pid: int | None = None) -> None:
         self._training_pid = training_pid
@@ -26,7 +26,7 @@ class Jobs:
     def of(self, members: Sequence[Member]) -> dict[int, str | None]:
         """Return the job of each pid. The members come after their parents."""
         by_pid = {member.pid: member for member in members}
-        keys = {member.pid: (*member.key, member.name, member.is_fork) for member in members}
+        keys = {m.pid: (m.pid, m.started, m.name, m.is_fork) for m in members}
         jobs: dict[int, str | None] = {}
         for member in members:
             if keys[member.pid] in self._known:

@@ -8,8 +8,8 @@ from torchdata_ext.monitor import _formats
 from torchdata_ext.monitor._history import History
 
 
-class MonitorError(Exception):
-    """A failure of the monitor command: one line for the user, and the status to exit with."""
+class CommandError(Exception):
+    """A problem that the user can fix: one line that says how, and the status to exit with."""
 
     def __init__(self, message: str, status: int = 1) -> None:
         super().__init__(message)
@@ -17,8 +17,6 @@ class MonitorError(Exception):
 
 
 class Outputs:
-    """The files named on the monitor's command line, each with the function that writes it."""
-
     def __init__(self, plot: str | None, csv: str | None, json: str | None) -> None:
         self._files: dict[Path, Callable[[History, Path], None]] = {}
         for flag, name, write in (
@@ -28,12 +26,12 @@ class Outputs:
         ):
             if name is None:
                 continue
-            path = Path(os.path.abspath(os.path.expanduser(name)))
-            error = path_error(path) or (_plot_error(path) if write is _write_plot else None)
+            path = writable_path(flag, name)
+            error = _plot_error(path) if flag == "--plot" else None
             if path in self._files:
                 error = "another flag names it too; give each its own"
             if error:
-                raise MonitorError(f"cannot write {flag} {name!r}: {error}")
+                raise CommandError(f"cannot write {flag} {name!r}: {error}")
             self._files[path] = write
 
     def write(self, history: History) -> list[str]:
@@ -47,14 +45,17 @@ class Outputs:
         return failures
 
 
-def path_error(path: Path) -> str | None:
+def writable_path(flag: str, name: str, status: int = 1) -> Path:
+    path = Path(os.path.abspath(os.path.expanduser(name)))
     if os.path.isdir(path):
-        return "it is a folder; give the name of a file"
-    if not os.path.isdir(path.parent):
-        return f"there is no folder {str(path.parent)!r}; create it, or choose another"
-    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
-        return "it is not writable; choose another place"
-    return None
+        error = "it is a folder; give the name of a file"
+    elif not os.path.isdir(path.parent):
+        error = f"there is no folder {str(path.parent)!r}; create it, or choose another"
+    elif not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        error = "it is not writable; choose another place"
+    else:
+        return path
+    raise CommandError(f"cannot write {flag} {name!r}: {error}", status)
 
 
 def _plot_error(path: Path) -> str | None:

@@ -24,7 +24,7 @@ class Surroundings(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """An exact snapshot, with what later estimates start from. A ``Sampler`` makes it."""
+    """An exact snapshot, with what later estimates start from."""
 
     snapshot: Snapshot
     counted: Mapping[int, Member]  # by pid: the kernel's counters when each process was walked
@@ -32,7 +32,7 @@ class Walk(NamedTuple):
 
 
 def machine_shared_bytes() -> int:
-    match = _SHMEM.search(process_tree.read_at_once("meminfo"))
+    match = _SHMEM.search(resources.read_at_once("meminfo"))
     return int(match[1]) << 10 if match else 0
 
 
@@ -46,10 +46,6 @@ def look_around(pids: Sequence[int], last: Surroundings | None = None) -> Surrou
     shm_used, shm_size = shared_files.shm_usage(pids[0]) or (None, None)
     cgroup_used, cgroup_limit = resources.cgroup_memory(pids[0]) or (None, None)
     return Surroundings(files, shared, (shm_used, shm_size, cgroup_used, cgroup_limit))
-
-
-def take_snapshot(tree: ProcessTree, time: float) -> Snapshot:
-    return walk(tree, tree.members(), {}, time).snapshot
 
 
 def walk(tree: ProcessTree, members: Sequence[Member], jobs: Mapping[int, str | None], time: float) -> Walk:

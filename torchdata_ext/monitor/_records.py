@@ -55,8 +55,6 @@ class Snapshot(_Growing):
 
 
 class Mark(NamedTuple):
-    """A labelled moment in the history, made by ``MemoryMonitor.mark``."""
-
     time: float
     label: str
 

@@ -11,12 +11,12 @@ import os
 import signal
 import threading
 
+from torchdata_ext._system.pacing import CpuAllowance
 from torchdata_ext._system.process_tree import ProcessTree
 from torchdata_ext.monitor import _reading
 from torchdata_ext.monitor._estimate import Estimator
 from torchdata_ext.monitor._history import History
 from torchdata_ext.monitor._jobs import Jobs
-from torchdata_ext.monitor._pacing import CpuAllowance
 from torchdata_ext.monitor._records import Mark, Snapshot
 
 _WALKS_SHARE, _SURROUNDINGS_SHARE = 0.005, 0.003  # of a core

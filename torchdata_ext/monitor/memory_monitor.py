@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, SupportsIndex
 
+from torchdata_ext._system.pacing import Metronome
 from torchdata_ext._system.process_tree import ProcessTree
 from torchdata_ext.monitor import _formats, _table
 from torchdata_ext.monitor._history import History
-from torchdata_ext.monitor._pacing import INTERVAL_S, Metronome, checked_interval
 from torchdata_ext.monitor._records import Mark, Snapshot
 from torchdata_ext.monitor._sampler import Sampler
 
@@ -18,6 +19,18 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _WRITERS = {".csv": _formats.write_csv, ".json": _formats.write_json}
+INTERVAL_S = 0.25
+_INTERVALS_S = 0.01, 86_400
+
+
+def checked_interval(seconds: object) -> float:
+    least, most = _INTERVALS_S
+    fix = f"Give the seconds between two samples, from {least} to {most:,}."
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(f"interval={seconds!r} is not a number. {fix}")
+    if not least <= float(seconds) <= most:
+        raise ValueError(f"interval={seconds!r} is out of range. {fix}")
+    return float(seconds)
 
 
 class MemoryMonitor:

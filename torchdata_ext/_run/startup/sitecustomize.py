@@ -72,9 +72,8 @@ class _InstallAfterImport:
 def _start() -> None:
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
     request = json.loads(os.environ.get("TORCHDATA_EXT_RUN", "{}"))
-    if request.get("executable") and os.path.dirname(sys.executable) == os.path.dirname(
-        request["executable"]
-    ):
+    executable = request.get("executable")
+    if executable and os.path.dirname(sys.executable) == os.path.dirname(executable):
         finder = _InstallAfterImport(request)
         sys.meta_path.insert(0, finder)
         atexit.register(finder.at_exit)  # the first to be registered is the last to run

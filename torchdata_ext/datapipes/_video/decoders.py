@@ -35,8 +35,6 @@ _abandoned: list[VideoReader | None] = []
 
 
 class _Idle(NamedTuple):
-    """An open decoder that no thread is using."""
-
     since: int
     video: int
     reader: VideoReader
@@ -66,7 +64,8 @@ class Decoders(NotUserData):
     @contextlib.contextmanager
     def borrow(self, video: int, frame: int, *, keep: bool) -> Iterator[VideoReader]:
         """Lend this thread a decoder of the video, if possible one that has stopped just before the frame."""
-        loan, evicted = _Loan(keep), list[_Idle]()
+        loan = _Loan(keep)
+        evicted: list[_Idle] = []
         try:
             with _changed:
                 while _inherited:

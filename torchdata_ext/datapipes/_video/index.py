@@ -33,17 +33,11 @@ _HEADER = struct.Struct("<5q")
 
 @dataclass(frozen=True)
 class VideoIndex:
-    """The packets, keyframes and frame times of one video, made by ``scan`` and used by ``VideoReader``."""
-
     file_bytes: int
     frame_of_packet: NDArray[np.int64]  # a frame number, NO_FRAME or UNKNOWN
     keyframes: NDArray[np.void]  # of KEYFRAME, in the order of the file
     ticks: NDArray[np.int64]  # when each frame starts, from 0, and when the last one ends
     time_base: tuple[int, int]  # seconds per tick, as a fraction
-
-    @property
-    def frame_count(self) -> int:
-        return len(self.ticks) - 1
 
     def seconds(self) -> NDArray[np.float64]:
         return self.ticks.astype(np.float64) * self.time_base[0] / self.time_base[1]

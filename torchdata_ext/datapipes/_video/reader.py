@@ -116,12 +116,10 @@ class VideoReader:
     def _slot_before(self, number: int) -> int:
         return int(self._key_frames.searchsorted(number, side="right")) - 1
 
-    def _can_go_on_to(self, number: int) -> bool:
-        return number > self._number and not (self._drained and self._only is not None)
-
     def _seek_before(self, cursor: PacketCursor, number: int) -> None:
         """Leave the decoder at a point from which going forward reaches the frame, with little waste."""
-        slot, can_continue, failures = self._slot_before(number), self._can_go_on_to(number), 0
+        slot, failures = self._slot_before(number), 0
+        can_continue = number > self._number and not (self._drained and self._only is not None)
         while slot >= 0 and failures < _MAX_FALSE_KEYFRAMES:
             key = int(self._usable[slot])
             slack = _MAX_LEADING_FRAMES if self._must_count else 0

@@ -46,7 +46,7 @@ def scan_all(paths: list[str], *, skip: bool, cache: str | None) -> tuple[list[S
                 advance()
     finally:  # also after an error or Ctrl-C, so that the next run goes on from here
         new = {
-            path: scan_cache.Entry(stamp, scans[path])
+            path: scan_cache.SavedScan(stamp, scans[path])
             for path in missing
             if path in scans and (stamp := stamps.get(path))
         }
@@ -71,7 +71,7 @@ def _with_hint(error: OSError | ValueError) -> OSError | ValueError:
     return error
 
 
-def _save(cache: str, entries: dict[str, scan_cache.Entry]) -> None:
+def _save(cache: str, entries: dict[str, scan_cache.SavedScan]) -> None:
     try:
         scan_cache.add(cache, entries)
     except OSError as error:

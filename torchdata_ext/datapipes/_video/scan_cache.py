@@ -25,7 +25,7 @@ _VERSION = 1
 Stamp = tuple[int, int]  # a file's size, and its time of change in nanoseconds
 
 
-class Entry(NamedTuple):
+class SavedScan(NamedTuple):
     """The scan of one video, and the video's stamp from just before that scan."""
 
     stamp: Stamp
@@ -45,7 +45,7 @@ def stamp(path: str) -> Stamp | None:
     return status.st_size, status.st_mtime_ns
 
 
-def load(cache: str) -> dict[str, Entry]:
+def load(cache: str) -> dict[str, SavedScan]:
     """Return the entries by path. A cache that is missing, empty or from other versions has none."""
     try:
         with open(cache, "rb") as file:
@@ -69,14 +69,14 @@ def load(cache: str) -> dict[str, Entry]:
         if saved["versions"] != _versions():
             return {}
         return {
-            path: Entry((size, changed), Scan(base64.b64decode(index), Orientation(*orientation)))
+            path: SavedScan((size, changed), Scan(base64.b64decode(index), Orientation(*orientation)))
             for path, (size, changed, index, orientation) in saved["videos"].items()
         }
     except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
         raise DamagedError(str(error)) from error
 
 
-def add(cache: str, entries: dict[str, Entry]) -> None:
+def add(cache: str, entries: dict[str, SavedScan]) -> None:
     """Add to what the file holds by now. It is replaced in one step, so no reader sees half of it."""
     with contextlib.suppress(DamagedError):
         entries = load(cache) | entries

@@ -4,8 +4,8 @@ Threads would gain little, because PyAV takes the GIL several times for each pac
 interpreters that import only PyAV, NumPy and this folder. Unlike those of ``multiprocessing`` they need no
 ``if __name__ == "__main__"``, can be started by a worker, and do not spend seconds on importing torch.
 
-A process says when it is ready, and then answers each path with an ``Outcome``. It ends when its socket
-closes. Whatever the processes leave undone, because they cannot start or are killed, the caller scans itself.
+A process says when it is ready, and then answers each path with its scan or an error. It ends when its
+socket closes. What the processes leave undone, because they cannot start or die, the caller scans itself.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from pathlib import Path
 from torchdata_ext.datapipes._video.container import import_av
 from torchdata_ext.datapipes._video.scan import Scan, scan
 
-Outcome = Scan | OSError | ValueError  # an error says why the file cannot be read
+ScanOrError = Scan | OSError | ValueError  # an error says why the file cannot be read
 
 _TRIAL_S = 0.2  # of scanning in the calling process, to see how long the rest would take
 _WORK_PER_PROCESS_S = 0.75  # less would not pay for its start
@@ -45,7 +45,7 @@ serve(int(descriptor))
 """
 
 
-def scan_each(paths: Iterable[str], cpus: int) -> Generator[tuple[str, Outcome], None, None]:
+def scan_each(paths: Iterable[str], cpus: int) -> Generator[tuple[str, ScanOrError], None, None]:
     """Yield each path with its outcome, as they become known. Closing the generator ends the processes."""
     pending = deque(paths)
     total, start, cpu_start = len(pending), _clock_s(), time.thread_time()
@@ -72,7 +72,7 @@ def _clock_s() -> float:
     return time.perf_counter() - queued_ns / 1e9
 
 
-def _try_scan(path: str) -> Outcome:
+def _try_scan(path: str) -> ScanOrError:
     try:
         return scan(path)
     except Exception as error:
@@ -89,9 +89,7 @@ def _unreadable(path: str, cause: str) -> ValueError:
     return ValueError(f"{path} cannot be read as a video ({cause}). Re-encode it or leave it out.")
 
 
-class _Process:
-    """The caller's end of one scanning process."""
-
+class _ScanProcess:
     def __init__(self) -> None:
         self.path: str | None = None  # the one that it is scanning
         self.connection, theirs = Pipe()
@@ -112,12 +110,12 @@ class _Process:
         return self._popen.wait()
 
 
-def _in_processes(pending: deque[str], count: int) -> Generator[tuple[str, Outcome], None, None]:
-    running: dict[object, _Process] = {}
+def _in_processes(pending: deque[str], count: int) -> Generator[tuple[str, ScanOrError], None, None]:
+    running: dict[object, _ScanProcess] = {}
 
     def start() -> None:
         with contextlib.suppress(OSError):
-            process = _Process()
+            process = _ScanProcess()
             running[process.connection] = process
 
     try:
@@ -137,7 +135,8 @@ def _in_processes(pending: deque[str], count: int) -> Generator[tuple[str, Outco
                     elif process.path is not None:
                         pending.appendleft(process.path)
                     continue
-                done, process.path = process.path, pending.popleft() if pending else None
+                done = process.path
+                process.path = pending.popleft() if pending else None
                 if process.path is None:  # it would never speak again, so nothing may wait for it
                     running.pop(connection).stop()
                 else:
