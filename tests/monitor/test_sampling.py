@@ -13,9 +13,9 @@ from monitored import running
 from support import MIB, keep_all, numbers, same, wait_until
 
 from torchdata_ext import DataLoader, MemoryMonitor
-from torchdata_ext._system import process_tree, smaps
+from torchdata_ext._system import pacing, process_tree, smaps
 from torchdata_ext.cli import main
-from torchdata_ext.monitor import _history, _pacing, _sampler
+from torchdata_ext.monitor import _history, _sampler
 from torchdata_ext.monitor._records import Mark, Snapshot, footprint
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -142,7 +142,7 @@ def test_a_buffer_that_nobody_maps_is_seen_without_a_page_walk(monkeypatch):
 
 def test_a_system_without_linuxs_files_still_gets_samples(monkeypatch):
     monkeypatch.setattr(process_tree, "read_at_once", lambda name: b"")
-    monkeypatch.setattr(smaps, "read", lambda pid, name: b"")
+    monkeypatch.setattr(smaps, "read", lambda pid, name: "")
     with running(OBEDIENT) as process, MemoryMonitor(process.pid, interval=NEVER) as monitor:
         run(process, f"fork(); {HEAP}")
         estimate = sample(monitor)
@@ -180,12 +180,12 @@ def test_thinning_keeps_the_samples_of_marks_unless_they_are_too_many(every):
 def clock(monkeypatch):
     now = types.SimpleNamespace(wall=0.0, cpu=0.0)
     fake = types.SimpleNamespace(monotonic=lambda: now.wall, thread_time=lambda: now.cpu)
-    monkeypatch.setattr(_pacing, "time", fake)
+    monkeypatch.setattr(pacing, "time", fake)
     return now
 
 
 def test_a_late_sample_moves_no_later_one(clock):
-    metronome, seen = _pacing.Metronome(0.25, 0.25), []
+    metronome, seen = pacing.Metronome(0.25, 0.25), []
     for clock.wall in (0.125, 0.375, 0.5, 1.625):
         seen.append((metronome.tick(), clock.wall + metronome.pause_s()))
     assert seen == [(False, 0.25), (True, 0.5), (True, 0.75), (True, 1.75)]
@@ -193,7 +193,7 @@ def test_a_late_sample_moves_no_later_one(clock):
 
 @pytest.mark.parametrize(("cpu_s", "pause_s"), [(0.1, 20), (0.0001, 0.25)])
 def test_slow_readings_pause_for_their_cpu_time(clock, cpu_s, pause_s):
-    allowance = _pacing.CpuAllowance(0.005, 0.25)
+    allowance = pacing.CpuAllowance(0.005, 0.25)
     with allowance.spending():
         clock.cpu += cpu_s
     assert allowance.pause_s() == pytest.approx(pause_s)

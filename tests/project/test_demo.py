@@ -16,9 +16,10 @@ from PIL import Image
 from support import wait_until
 
 from torchdata_ext._demo import folder, memory, samples, watcher
-from torchdata_ext._demo.records import DemoError, Example, Job, StockFailed
+from torchdata_ext._demo.records import Example, StockFailed, Training
 from torchdata_ext._system.process_tree import ProcessTree
 from torchdata_ext.cli import main
+from torchdata_ext.monitor._outputs import CommandError
 
 EXIF_ORIENTATION = 0x0112
 
@@ -73,7 +74,7 @@ def train_with(tmp_path, monkeypatch):
     def run(service, source):
         program = [sys.executable, "-c", f"import os, signal, sys, threading\n{source}"]
         monkeypatch.setattr(subprocess, "Popen", lambda _, **options: popen(program, **options))
-        return watcher.run_and_watch(Job(service, [], 1, 1), tmp_path)
+        return watcher.run_and_watch(Training(service, [], 1, 1), tmp_path)
 
     return run
 
@@ -95,7 +96,7 @@ def test_each_failure_of_stock_ends_its_run_with_a_reason(train_with, capfd, sou
 
 
 def test_a_failure_of_ours_is_an_error_and_keeps_its_traceback(train_with, capfd):
-    with pytest.raises(DemoError, match="status 1"):
+    with pytest.raises(CommandError, match="status 1"):
         train_with("ours", "1 / 0")
     assert "ZeroDivisionError" in capfd.readouterr().err
 
