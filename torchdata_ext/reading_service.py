@@ -29,6 +29,8 @@ torchdata_compat.require_dataloader2("MemoryAwareReadingService")
 from torchdata.dataloader2 import CheckpointableReadingServiceInterface  # noqa: E402
 
 _KIND = "MemoryAwareReadingService"
+_PREFETCH_COUNTS = ("worker_prefetch_cnt", "main_prefetch_cnt")
+_ARGUMENTS = (*settings.NAMES, *_PREFETCH_COUNTS)  # each becomes an attribute
 _FUNCTIONS = ("worker_init_fn", "worker_reset_fn")
 
 
@@ -110,40 +112,18 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         concurrency: int | None = None,
         exact_resume: bool = True,
     ) -> None:
-        self.num_workers = num_workers
-        self.multiprocessing_context = multiprocessing_context
-        self.worker_prefetch_cnt = worker_prefetch_cnt
-        self.main_prefetch_cnt = main_prefetch_cnt
-        self.worker_init_fn = worker_init_fn
-        self.worker_reset_fn = worker_reset_fn
-        self.memory_budget = memory_budget
-        self.prefetch_batches = prefetch_batches
-        self.between_epochs = between_epochs
-        self.worker_memory_limit = worker_memory_limit
-        self.mode = mode
-        self.pin_memory = pin_memory
-        self.timeout = timeout
-        self.max_restarts = max_restarts
-        self.distributed = distributed
-        self.even_ranks = even_ranks
-        self.hooks = hooks
-        self.device = device
-        self.num_shards = num_shards
-        self.on_error = on_error
-        self.max_errors = max_errors
-        self.concurrency = concurrency
-        self.exact_resume = exact_resume
+        self.__dict__.update({name: value for name, value in locals().items() if name in _ARGUMENTS})
         checked = self._settings()
         self.num_workers = "auto" if checked.auto_workers else checked.num_workers
         self.multiprocessing_context = checked.multiprocessing_context
 
     def _settings(self) -> settings.Settings:
         checked = settings.Settings(**{name: getattr(self, name) for name in settings.NAMES})
-        counts = {name: getattr(self, name) for name in ("worker_prefetch_cnt", "main_prefetch_cnt")}
+        counts = {name: getattr(self, name) for name in _PREFETCH_COUNTS}
         if any(value is not None for value in counts.values()):
             if checked.fixed_prefetch() is not None:
                 raise ValueError(
-                    f"prefetch_batches={self.prefetch_batches!r} conflicts with worker_prefetch_cnt and "
+                    f"prefetch_batches={checked.prefetch_batches!r} conflicts with worker_prefetch_cnt and "
                     "main_prefetch_cnt, which set the same limit. Give prefetch_batches alone."
                 )
             each, main = (STOCK_PREFETCH if n is None else settings.count(n, k, 0) for k, n in counts.items())

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import os
 import signal
+import subprocess
+import sys
 import threading
 import types
 
@@ -13,7 +15,7 @@ import torch
 from support import run_script
 from torch.utils import data
 
-from torchdata_ext import DataLoader, MemoryAwareReadingService
+from torchdata_ext import DataLoader, MemoryAwareReadingService, install
 
 
 def modes_of_thread():
@@ -85,6 +87,9 @@ def test_a_break_does_not_wait_for_stopped_workers(mode):
 def test_an_escape_in_a_name_stays_text():
     dataset = type("Red\x1b[31m", (SaysItsModes,), {})()
     assert "Red?[31m[index]" in DataLoader(dataset).explain()
+    with install() as installation:
+        list(data.DataLoader(dataset))
+    assert "Red?[31m of 4 items" in installation.report()
 
 
 class OnADevice(torch.Generator):
@@ -124,3 +129,10 @@ def test_windows_is_refused_and_two_loaders_leave_no_socket_open(tmp_path):
     assert run_script(tmp_path, source).splitlines() == [
         "torchdata_ext supports Linux and macOS. On Windows, use it inside WSL 2."
     ]
+
+
+def test_run_leaves_the_script_all_cpus_under_omp_proc_bind(tmp_path):
+    (script := tmp_path / "cpus.py").write_text("import os; print(sorted(os.sched_getaffinity(0)))")
+    command = [sys.executable, "-m", "torchdata_ext", "run", str(script)]
+    output = subprocess.check_output(command, env={**os.environ, "OMP_PROC_BIND": "true"}, text=True)
+    assert output.splitlines()[0] == str(sorted(os.sched_getaffinity(0)))

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torchdata_ext
 from torchdata_ext import installation
 from torchdata_ext._integrations.loader_log import LoaderLog
 from torchdata_ext.monitor import _report
@@ -32,6 +33,8 @@ def launch(program: list[str], options: dict[str, Any], json_file: str | None) -
     request["empty"] = _report.as_json(LoaderLog(options))  # for a program that never imports torch
     folders = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": folders, "TORCHDATA_EXT_RUN": json.dumps(request)}
+    if torchdata_ext._CPUS_BEFORE_TORCH:
+        os.sched_setaffinity(0, torchdata_ext._CPUS_BEFORE_TORCH)
     os.execve(sys.executable, [sys.executable, *_interpreter_flags(), *program], environment)
 
 

@@ -49,8 +49,12 @@ def tensor_over(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device="cpu")
     if type(data) is np.ndarray and dtype in _NUMPY_DTYPES:  # several times quicker
-        return torch.from_numpy(data.view(_NUMPY_DTYPES[dtype]).reshape(shape))
-    return torch.frombuffer(data, dtype=dtype).view(shape).detach()
+        tensor = torch.from_numpy(data.view(_NUMPY_DTYPES[dtype]).reshape(shape))
+    else:
+        tensor = torch.frombuffer(data, dtype=dtype).view(shape).detach()
+    # ``share_memory_()`` gives the storage other memory, while NumPy and DLPack views still point to this.
+    vars(tensor.untyped_storage())["_torchdata_ext_data"] = data
+    return tensor
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -3,9 +3,13 @@
 These are tensors after ``share_memory_()``, and multiprocessing's values, arrays, locks, queues and pipes.
 They can be pickled only while a process starts, and a job is pickled once for all workers. So the job's
 pickle refers to them by number, and they travel apart, among the arguments of each process.
+
+Torch also moves every other tensor of a dataset into shared memory. Each takes a descriptor, so here only
+so many are moved, and the rest are copied.
 """
 
 import atexit
+import contextlib
 import ctypes
 from multiprocessing import connection, heap, queues, sharedctypes, synchronize
 from typing import Any
@@ -21,14 +25,18 @@ _LOCKED = (sharedctypes.SynchronizedBase, synchronize.Condition, synchronize.Sem
 _C_DATA: Any = ctypes.Array.__base__  # the base of every ctypes type, which has no public name
 _CANDIDATES = (*_ALWAYS_SHARED, *_LOCKED, _C_DATA, torch.TypedStorage, torch.UntypedStorage)
 
+_MOST_MOVED, _MOST_MOVED_IF_SMALL = 160, 64  # a fork server passes at most 256 descriptors
+_SMALL_BYTES = 1 << 20
+
 _received: dict[int, Any] = {}  # in a worker, for its whole life
 
 
 class SharedObjects:
     """The shared objects of one pickle. It keeps them alive for the workers that start later."""
 
-    def __init__(self) -> None:
+    def __init__(self, moves_tensors: bool) -> None:
         self._objects: dict[int, Any] = {}
+        self._moves_tensors = moves_tensors
 
     def reduce(self, obj: Any) -> Any:
         """A value for ``reducer_override``. It is NotImplemented for what has to be copied."""
@@ -44,6 +52,10 @@ class SharedObjects:
         return _look_up, (id(obj),)
 
     def _reduce_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+        most = _MOST_MOVED_IF_SMALL if storage.nbytes() < _SMALL_BYTES else _MOST_MOVED
+        if self._moves_tensors and storage.device.type == "cpu" and len(self._objects) < most:
+            with contextlib.suppress(RuntimeError):  # /dev/shm is full
+                storage.share_memory_()
         if not torch_compat.is_shared_storage(storage):
             return NotImplemented
         self._objects[storage.data_ptr()] = _Storage(storage)  # one entry, however many views it has
@@ -55,7 +67,7 @@ class SharedObjects:
 
 
 class _Storage:
-    """Unpickles as the same memory. Unlike torch's own reducer, it never moves the caller's tensor."""
+    """Unpickles as the same memory. Unlike torch's own reducer, it moves no tensor."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self._storage = storage

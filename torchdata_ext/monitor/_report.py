@@ -9,6 +9,7 @@ from typing import Any
 
 from torchdata_ext._integrations.loader_log import LoaderLog, LoaderRecord
 from torchdata_ext._integrations.totals import Totals
+from torchdata_ext._report.notebook import printable
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext.monitor._diagnosis import diagnose
 from torchdata_ext.monitor._findings import Diagnosis
@@ -96,7 +97,7 @@ def as_text(log: LoaderLog) -> Report:
     for summary in summaries:
         details = "\n".join([summary.last.description, *summary.lines()])
         parts.append(f"{summary.last.origin}\n{textwrap.indent(details, '  ')}")
-    return Report("\n\n".join(parts))
+    return Report("\n".join(map(printable, "\n\n".join(parts).split("\n"))))
 
 
 def as_json(log: LoaderLog) -> str:

@@ -22,10 +22,12 @@ from torchdata_ext._transport.shared_objects import SharedObjects
 class _JobPickler(cloudpickle.CloudPickler):
     """Pickles one job, and after it the classes that it has met."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], job: Job) -> None:
         super().__init__(file, protocol=5)
         self.classes: list[type] = []
-        self.shared_objects = SharedObjects()
+        self._job = job
+        # The modes that replace torch's and stock's batches send tensors as those loaders do.
+        self.shared_objects = SharedObjects(moves_tensors=not job.part.policy.seeds_owned)
         self._reducers = MemoryMaps().reduce, self.shared_objects.reduce, proxies.reduce
 
     def reducer_override(self, obj: Any) -> Any:
@@ -36,8 +38,8 @@ class _JobPickler(cloudpickle.CloudPickler):
                 return reduced
         return super().reducer_override(obj)
 
-    def dump_job(self, job: Job) -> None:
-        self.dump(job)
+    def dump_job(self) -> None:
+        self.dump(self._job)
         shared = [(id(cls), cls) for cls in self.classes]
         self.dump(shared)
         codec.share_classes(shared)
@@ -63,8 +65,8 @@ def save(job: Job) -> PickledJob | None:
     file = shm.create(0)
     try:
         with open(file.fileno(), "wb", closefd=False) as stream, segments.listing() as listed:
-            pickler = _JobPickler(stream)
-            pickler.dump_job(job)
+            pickler = _JobPickler(stream, job)
+            pickler.dump_job()
     except Exception as error:
         file.close()
         if "through inheritance" in str(error):
@@ -87,8 +89,8 @@ class PickledAtStart:
 
     def __reduce__(self) -> Any:
         stream = io.BytesIO()
-        pickler = _SpawningPickler(stream)
-        pickler.dump_job(self._job)
+        pickler = _SpawningPickler(stream, self._job)
+        pickler.dump_job()
         return operator.getitem, ((stream.getvalue(), pickler.shared_objects), 0)  # both arrive; one is used
 
 

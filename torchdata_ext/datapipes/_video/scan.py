@@ -28,9 +28,10 @@ from torchdata_ext.datapipes._video.index import (
     or_missing,
 )
 from torchdata_ext.datapipes._video.orientation import AS_STORED, Orientation, orientation_of
+from torchdata_ext.datapipes._video.rgb import to_rgb
 
 if TYPE_CHECKING:
-    from av import Packet, VideoCodecContext
+    from av import Packet, VideoCodecContext, VideoFrame
 
 # These store when each frame is shown. For the others, FFmpeg's presentation times are guesses.
 _TIMED_FORMATS = {"mov", "matroska", "mpegts", "flv", "nut"}
@@ -41,6 +42,8 @@ _MAX_JITTER_FRAMES = 2  # a guessed timestamp may be this far behind without the
 _MAX_UNCODED_VOP_BYTES = 10
 _VOP_START = b"\x00\x00\x01\xb6"
 _DEFAULT_FPS = 25
+_HELD_FRAMES = 1.5  # a last frame that the file shows for longer than so many is held on purpose
+_COMMON_COLORSPACES = {0, 1, 2, 4, 5, 6, 7, 9}  # FFmpeg's numbers, for those that every version converts
 
 
 class Scan(NamedTuple):
@@ -73,7 +76,8 @@ class _PacketScan:
         rate = stream.guessed_rate or stream.average_rate or Fraction(_DEFAULT_FPS)
         self._time_base = Fraction(stream.time_base.numerator, stream.time_base.denominator)
         self._nominal_ticks = max(1, round(Fraction(rate.denominator, rate.numerator) / self._time_base))
-        self._fully_decoded = False
+        self._fully_decoded, self._path = False, container.path
+        self._last_shown = MISSING, 0  # the latest time of a frame, and for how long the file shows that one
 
         self.decoded: list[int | None] = []  # the packet of each frame that was decoded, in the order shown
         self.orientation = AS_STORED  # of the first frame
@@ -86,6 +90,8 @@ class _PacketScan:
             pts.append(or_missing(packet.pts))
             dts.append(or_missing(packet.dts))
             shown.append(not packet.is_discard and not (may_hide and _is_hidden(codec, packet)))
+            if shown[-1] and self._timed:
+                self._last_shown = max(self._last_shown, (pts[-1], packet.duration or 0))
             cut_short = packet.is_corrupt
             if packet.is_keyframe:
                 keyframes.extend((number, checksum(packet), or_missing(packet.pos), pts[-1], dts[-1], 1))
@@ -140,7 +146,18 @@ class _PacketScan:
             frames = decoder.decode(packet)
             if frames and not self.decoded:
                 self.orientation = orientation_of(frames[0])
+                self._require_rgb(frames[0])
             self.decoded += [frame.pts for frame in frames]
+
+    def _require_rgb(self, frame: VideoFrame) -> None:
+        try:
+            if frame.colorspace not in _COMMON_COLORSPACES:
+                to_rgb(frame, AS_STORED, None)
+        except import_av().FFmpegError as error:
+            raise ValueError(
+                f"{self._path} has colours that this FFmpeg cannot turn into RGB (matrix {frame.colorspace}, "
+                f"such as YCgCo or ICtCp: {error}). Convert the video to BT.709, or leave it out."
+            ) from None
 
     def _apply_probe(self, probed: int) -> bool:
         """Hide the packets that a cut left without references. Return whether the rest gave a frame each."""
@@ -164,8 +181,11 @@ class _PacketScan:
             frame_of_packet[shown] = UNKNOWN
             if self._fully_decoded:  # frames and packets do not pair up, so count from the start
                 keyframes, count = keyframes[:0], len(self.decoded)
+        ticks, held_for = self._ticks(shown, count), self._last_shown[1]
+        if count and held_for > _HELD_FRAMES * (ticks[-1] - ticks[-2]):
+            ticks[-1] = ticks[-2] + held_for
         time_base = (self._time_base.numerator, self._time_base.denominator)
-        return VideoIndex(self._file_bytes, frame_of_packet, keyframes, self._ticks(shown, count), time_base)
+        return VideoIndex(self._file_bytes, frame_of_packet, keyframes, ticks, time_base)
 
     def _order(self, shown: NDArray[np.intp]) -> NDArray[np.intp] | None:
         """The packet of each frame, or None if the timestamps cannot be relied on for it."""

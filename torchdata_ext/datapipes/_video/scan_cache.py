@@ -11,11 +11,11 @@ import gzip
 import json
 import os
 import uuid
-import zlib
 from typing import NamedTuple
 
 from torchdata_ext.datapipes._video.container import import_av
 from torchdata_ext.datapipes._video.index import FORMAT as INDEX_FORMAT
+from torchdata_ext.datapipes._video.index import VideoIndex
 from torchdata_ext.datapipes._video.orientation import Orientation
 from torchdata_ext.datapipes._video.scan import Scan
 
@@ -68,12 +68,17 @@ def load(cache: str) -> dict[str, SavedScan]:
         saved = json.loads(gzip.decompress(data))
         if saved["versions"] != _versions():
             return {}
-        return {
+        entries = {
             path: SavedScan((size, changed), Scan(base64.b64decode(index), Orientation(*orientation)))
             for path, (size, changed, index, orientation) in saved["videos"].items()
         }
-    except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
+        for entry in entries.values():
+            VideoIndex.unpack(entry.scan.packed_index)
+    except MemoryError:
+        raise
+    except Exception as error:
         raise DamagedError(str(error)) from error
+    return entries
 
 
 def add(cache: str, entries: dict[str, SavedScan]) -> None:
