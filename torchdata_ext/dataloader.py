@@ -10,7 +10,7 @@ from torchdata_ext._compat import pipes_compat
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.settings import Settings, as_number
 from torchdata_ext._epochs.epochs import TrainerProgress
-from torchdata_ext._integrations import accelerate, lightning, loader_log, loader_traits
+from torchdata_ext._integrations import accelerate, lightning, loader_log, loader_traits, newer
 from torchdata_ext._loader import loader_settings, torch_loader
 from torchdata_ext._loader.loader_epochs import LoaderEpochs
 from torchdata_ext._loader.loader_iterator import LoaderIterator
@@ -19,6 +19,7 @@ from torchdata_ext._pipes import graph
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._report.explanation import Explanation
 from torchdata_ext._report.stats import Stats
+from torchdata_ext._state import checkpoint
 from torchdata_ext.monitor._diagnosis import diagnose
 from torchdata_ext.monitor._findings import Diagnosis
 
@@ -38,6 +39,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
 
     ``num_workers="auto"`` keeps to the fewest workers that feed the consumer. The attribute is then the most
     that there can be.
+
+    An argument that a later torch has added is passed on. A loader that uses one runs on torch's iterator.
     """
 
     def __init__(
@@ -75,6 +78,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         max_errors: int | None = 100,
         concurrency: int | None = None,
         exact_resume: bool = True,
+        **newer_arguments: Any,
     ) -> None:
         options = {name: value for name, value in locals().items() if name in OPTIONS}
         # Torch says that it adds a shuffle to a pipe that has none, but keeps the pipe without it.
@@ -97,8 +101,13 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
+            **newer_arguments,
         )
-        self.prefetch_factor = prefetch_factor  # None stays None, also when a trainer rebuilds the loader
+        newer.note(self, newer_arguments)
+        if newer.obstacle(self):
+            newer.refuse_options(self, options)
+        else:
+            self.prefetch_factor = prefetch_factor  # None stays None, also when a trainer rebuilds the loader
         self.in_order = in_order
         self.__keep_options(options)
         self.__epochs, self.__resumption = LoaderEpochs(), lightning.Resumption()
@@ -135,10 +144,15 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         """More workers than CPUs cost little here, and hide slow storage."""
 
     def _get_iterator(self) -> Any:
+        if newer.obstacle(self):
+            return super()._get_iterator()
         return LoaderIterator(self, self.__epochs, DataLoader.__before_epoch)
 
     def __iter__(self) -> Any:
-        self.__resumption.before_epoch(self)
+        if newer.obstacle(self):
+            return super().__iter__()
+        if not self.__resumption.before_epoch(self):
+            return iter(())
         if not self.__settings().keeps_workers:
             self._iterator = None  # its workers were persistent until an attribute changed
             return self._get_iterator()
@@ -151,6 +165,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
 
     def explain(self) -> str:
         """Say which stage runs where, and why."""
+        if obstacle := newer.obstacle(self):
+            return Explanation(f"The loader runs on torch's own iterator. {obstacle}")
         return Explanation((engine := self.__engine()).plan.describe() + engine.describe_limits())
 
     def stats(self) -> Stats:
@@ -163,11 +179,14 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as plain data."""
-        return self._state_at(lightning.progress())
+        return self.__resumption.saved(self._state_at(lightning.progress()))
 
     def load_state_dict(self, state_dict: dict[str, Any] | list[dict[str, Any]]) -> None:
         """Make the next ``iter()`` go on from a state, or from the list of all ranks' states."""
-        self.__epochs.load(self, self.__settings_in, state_dict)
+        if obstacle := newer.obstacle(self):
+            newer.refuse_state(obstacle, self.__settings().exact_resume)
+        else:
+            self.__epochs.load(self, self.__settings_in, self.__resumption.loaded(state_dict))
 
     def shutdown(self) -> None:
         """Stop the workers now, instead of when the loader is collected. A later epoch starts new ones."""
@@ -178,10 +197,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
 
     @torch.utils.data.DataLoader.multiprocessing_context.getter  # type: ignore[attr-defined]
     def multiprocessing_context(self) -> Any:
-        accelerate.keep_our_loaders()  # it reads this just before it builds a loader in this one's place
+        accelerate.notice_preparing()  # it reads this just before it builds a loader in this one's place
         return super().multiprocessing_context
 
     def _with_our_options(self, dataset: Any, **arguments: Any) -> Any:
+        accelerate.refuse_distributed(self.__options())
         loader: DataLoader[Any] = DataLoader(dataset, **arguments, **self.__options())
         loader.__epochs.inherited_mode = self.__epochs.inherited_mode
         return loader
@@ -190,6 +210,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         return self.__epochs
 
     def _state_at(self, progress: TrainerProgress) -> dict[str, Any]:
+        if newer.obstacle(self):  # a trainer must still be able to save its model
+            return checkpoint.encode("DataLoader on torch's iterator", {})
         return self.__epochs.save(self, self.__settings(), progress)
 
     # ---- copies

@@ -44,6 +44,33 @@ def replaced_loader() -> tuple[DataLoader | None, bool]:
     return None, False
 
 
+def is_iterating() -> bool:
+    return any((module, function) == (MODULE, "__iter__") for module, function, _ in frames.callers())
+
+
+def preparing_accelerator() -> Any:
+    for module, function, frame in frames.callers():
+        if (module, function) == ("accelerate.accelerator", "prepare_data_loader"):
+            return frame.f_locals["self"]
+    return None
+
+
+def state_file(accelerator: Any) -> str:
+    """The name under which ``save_state()`` stores the loader that is being prepared, without its ending."""
+    number = len(accelerator._dataloaders)
+    return f"dl_state_dict_{number}" if number else "dl_state_dict"
+
+
+def is_registered(accelerator: Any, adapter: Any) -> bool:
+    """Whether it was given to ``register_for_checkpointing()``."""
+    return any(other is adapter for other in accelerator._custom_objects)
+
+
+def only_receives(adapter: Any) -> bool:
+    """Whether another rank loads this one's batches."""
+    return type(adapter).__name__ == ITERATING[1] and adapter.state.process_index != 0
+
+
 def batches_for_each_step(adapter: Any) -> int:
     """A dispatcher's first rank loads one batch for every rank, unless it splits one among them."""
     joins = type(adapter).__name__ == ITERATING[1] and not adapter.split_batches

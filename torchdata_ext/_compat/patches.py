@@ -181,12 +181,13 @@ def _wrap_torchs_loader(
 
 
 def _wrap_accelerates_loaders(
-    patch: Patch, module: Any, *, init: Around, state_dict: Around, update_state_dict: Around, iterate: Around
+    patch: Patch, module: Any, *, init: Around, save: Around, load: Around, update: Around, iterate: Around
 ) -> None:
     adapter = getattr(module, accelerate_compat.ADAPTER)
     patch.wrap(adapter, "__init__", init)
-    patch.wrap(adapter, "state_dict", state_dict)
-    patch.wrap(adapter, "_update_state_dict", update_state_dict)
+    patch.wrap(adapter, "state_dict", save)
+    patch.wrap(adapter, "load_state_dict", load)
+    patch.wrap(adapter, "_update_state_dict", update)
     for name in accelerate_compat.ITERATING:
         patch.wrap(getattr(module, name), "__iter__", iterate)
 

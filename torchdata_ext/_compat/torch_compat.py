@@ -246,6 +246,15 @@ class TorchIterator:
             self.fields.update(_index_sampler=None, _sampler_iter=None)
 
 
+def group_timeout() -> dict[str, Any]:
+    """The argument that gives a new process group the default group's timeout, if its backend tells that."""
+    world: Any = torch.distributed.group.WORLD
+    for device in ("cpu", *(device.type for device in getattr(world, "_device_types", ()))):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            return {"timeout": world._get_backend(torch.device(device)).options._timeout}
+    return {}
+
+
 def profiled(workers: bool) -> contextlib.AbstractContextManager[Any]:
     """A span under the name that torch gives each ``next``, if a profiler is running."""
     if not torch._C._autograd._profiler_enabled():

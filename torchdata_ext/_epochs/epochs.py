@@ -43,9 +43,16 @@ _MAY_REPEAT = (
 class TrainerProgress(NamedTuple):
     """What a trainer that saves a checkpoint knows, and the loader does not."""
 
-    epoch_is_over: bool = False
-    unused_batches: int = 0  # it has taken them, but has not trained on them
+    epoch_is_over: bool | None = None  # if it is not, a pass that has run out is saved at its end
+    unused_batches: int | None = 0  # taken from each loader that had any, but not trained on
     trainer_epoch: int | None = None  # its own number for the epoch to resume with
+    used_batches: int | None = None  # its steps in this epoch, for a pass that may have run out sooner
+
+    def unused_of(self, current: Pass[_P]) -> int:
+        if self.used_batches is None or (self.unused_batches is not None and not current.ended):
+            return self.unused_batches or 0
+        unused = max(0, current.handed - self.used_batches)
+        return unused if self.unused_batches is None else min(unused, self.unused_batches)
 
 
 @dataclasses.dataclass
@@ -182,8 +189,10 @@ class Epochs(abc.ABC, Generic[_P, _C]):
             self._deferred.warn(_NOT_CARRIED.format(origin))
 
     def _unfinished(self, progress: TrainerProgress) -> Pass[_P] | None:
-        current = self._current
-        return None if current is None or current.ended or progress.epoch_is_over else current
+        current, is_over = self._current, progress.epoch_is_over
+        if current is not None and is_over is None:
+            is_over = current.ended
+        return None if is_over else current
 
     def _save(self, progress: TrainerProgress, policy: Policy, make: Callable[..., _C]) -> Fields:
         """The place after the last batch that was used. ``make`` adds this front's own fields to it."""
@@ -191,9 +200,10 @@ class Epochs(abc.ABC, Generic[_P, _C]):
             return dataclasses.asdict(self.pending)
         current, count = self._unfinished(progress), dataclasses.asdict(self._count)
         epoch = count.pop("epoch") + (current is None)
-        position = current and current.save(progress.unused_batches)
+        position = current and current.save(progress.unused_of(current))
         carried: Fields = {}
         if current is None and self._current is not None:
+            count["peeks"] += self._current.only_peeked
             self._current.engine.take_states()
             carried = places.stored(self._current.ledger.retake(self._carried()))
         common = {

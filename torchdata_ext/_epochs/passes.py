@@ -80,17 +80,17 @@ class Pass(Iterator[Any], Generic[_P]):
 
     @property
     def handed(self) -> int:
-        """The batches that the caller has got in order."""
+        """The batches that the caller has got."""
         return self.position.batches
 
     @property
     def entries_read(self) -> int:
         return self.position.batches
 
-    def save(self, unused_batches: int) -> _P:
-        """The position before the last ``unused_batches``."""
-        batches = max(0, self.position.batches - (unused_batches if self.engine.plan.in_order else 0))
-        if not unused_batches:
+    def save(self, unused: int) -> _P:
+        """The position before this many of the last batches."""
+        batches = max(0, self.position.batches - unused)
+        if not unused:
             self.engine.take_states()
         return self._position_at(batches, self.ledger.after(batches))
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torchdata_ext._compat import torch_compat
 from torchdata_ext._report.stats import Counters
 from torchdata_ext._state.epoch import Rank
 
@@ -20,6 +21,18 @@ _LEAST_COUNTED = 16  # dropped batches that are loaded only to count them; a ten
 def current() -> Rank | None:
     up = dist.is_available() and dist.is_initialized()
     return Rank(dist.get_rank(), dist.get_world_size()) if up else None
+
+
+def total() -> int:
+    return (current() or Rank()).total
+
+
+def gather_all(value: object) -> list[Any]:
+    """Every rank's value, by the default group. It is for a moment at which a trainer uses that too."""
+    every = [value] * total()
+    if len(every) > 1:
+        dist.all_gather_object(every, value)
+    return every
 
 
 def own_of(count: int) -> int:
@@ -40,7 +53,7 @@ class Ranks:
     """A gloo group that a loader's epochs own, apart from the accelerator and the model's collectives."""
 
     def __init__(self) -> None:
-        self._group: Any = dist.new_group(backend="gloo")
+        self._group: Any = dist.new_group(backend="gloo", **torch_compat.group_timeout())
         # Older torches hold the GIL while they join a group's threads, and a thread that drops the last
         # reference to a tensor needs it. So the latest collectives' tensors live as long as this object.
         self._cell = torch.zeros(1, dtype=torch.int64, device="cpu")

@@ -1,19 +1,26 @@
 """Keeps this package's ``DataLoader`` inside the loader that ``accelerator.prepare()`` returns.
 
-Once Accelerate is imported, using one of our loaders wraps its classes. For other loaders they do as before.
+Accelerate has no hook for that, so its classes are wrapped once it is given one of our loaders. For other
+loaders they do as before.
 """
 
 import abc
+import dataclasses
+import importlib
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from torchdata_ext._compat import accelerate_compat, patches
 from torchdata_ext._epochs.epochs import TrainerProgress
 from torchdata_ext._loader.loader_epochs import LoaderEpochs
 from torchdata_ext._state.checkpoint import Fields
 
-_USED = "_torchdata_ext_used"  # on a prepared loader: the batches of this epoch that the caller has got
+_NOTES = "_torchdata_ext_notes"  # the attribute of a prepared loader
 
 
 class Preparable:
@@ -30,22 +37,61 @@ class Preparable:
     def _state_at(self, progress: TrainerProgress) -> Fields: ...
 
 
-def keep_our_loaders() -> None:
-    if (module := accelerate_compat.loaded_module()) is not None:
-        patches.ACCELERATE_LOADERS.apply(
-            module,
-            init=_init,
-            state_dict=_if_ours(_state_dict),
-            # It would take the state at every step. Ours can say afterwards where it was.
-            update_state_dict=_if_ours(lambda *_: None),
-            iterate=_if_ours(_iter),
+@dataclasses.dataclass
+class _Notes:
+    """What a prepared loader keeps beside ours."""
+
+    used: tuple[int, int] | None = None  # the batches that the caller has got of an epoch, and its number
+    own_state: Any = (
+        None  # this rank's, to load in place of the first rank's that Accelerate is about to give
+    )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled_notes, ()
+
+
+def _unpickled_notes() -> _Notes:
+    _keep_our_loaders()  # this may be another process
+    return _Notes()
+
+
+def _notes(adapter: Any) -> _Notes:
+    return vars(adapter).setdefault(_NOTES, _Notes())
+
+
+def notice_preparing() -> None:
+    """Nothing happens unless Accelerate is the caller, and is about to build a loader from one of ours."""
+    if accelerate_compat.loaded_module() and isinstance(accelerate_compat.replaced_loader()[0], Preparable):
+        _keep_our_loaders()
+
+
+def refuse_distributed(options: dict[str, Any]) -> None:
+    if options["distributed"]:
+        raise ValueError(
+            "distributed=True conflicts with accelerator.prepare(), since each of them divides the data "
+            "among the ranks. Pass distributed=False, or do not prepare this loader and give it "
+            "device=accelerator.device."
         )
 
 
-def _if_ours(method: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def around(original: Any, adapter: Any) -> Any:
+def _keep_our_loaders() -> None:
+    patches.ACCELERATE_LOADERS.apply(
+        importlib.import_module(accelerate_compat.MODULE),
+        init=_init,
+        save=_if_ours(_state_dict),
+        load=_if_ours(_load_state_dict),
+        # It would take the state at every step. Ours can say afterwards where it was.
+        update=_if_ours(lambda *_: None),
+        iterate=_if_ours(_iter),
+    )
+
+
+def _if_ours(method: Callable[..., Any]) -> Callable[..., Any]:
+    def around(original: Any, adapter: Any, *args: Any, **kwargs: Any) -> Any:
         loader = accelerate_compat.inner(adapter)
-        return method(original, adapter, loader) if Preparable in type(loader).__mro__ else original(adapter)
+        if Preparable in type(loader).__mro__:
+            return method(original, adapter, loader, *args, **kwargs)
+        return original(adapter, *args, **kwargs)
 
     return around
 
@@ -63,26 +109,86 @@ def _init(
     loader = source._with_our_options(dataset, **arguments)
     if source._our_epochs().pending is not None and not skips:
         loader.load_state_dict(source._state_at(TrainerProgress()))
+    _notes(adapter)
+    if (accelerator := accelerate_compat.preparing_accelerator()) is not None:
+        name = accelerate_compat.state_file(accelerator)
+        files = _RankFiles(accelerator, adapter, name, use_stateful_dataloader)
+        accelerator.register_save_state_pre_hook(files.save)
+        accelerator.register_load_state_pre_hook(files.load)
     return accelerate_compat.set_inner(adapter, loader, use_stateful_dataloader)
 
 
 def _iter(original: Any, adapter: Any, loader: Preparable) -> Iterator[Any]:
     """Count the batches that reach the caller. Accelerate reads ahead, and on some ranks reads nothing."""
-    saved, each = loader._our_epochs().pending, accelerate_compat.batches_for_each_step(adapter)
+    epochs, notes = loader._our_epochs(), _notes(adapter)
+    if accelerate_compat.only_receives(adapter):
+        epochs.pending = None  # or its pass would never start, and the first rank's may wait for that
+    saved, each = epochs.pending, accelerate_compat.batches_for_each_step(adapter)
     if saved is not None and saved.trainer_epoch is not None:
         adapter.iteration = saved.trainer_epoch
-    used = adapter.skip_batches * each + (saved.position.batches if saved and saved.position else 0)
+    used = adapter.skip_batches * each + (saved.position.taken if saved and saved.position else 0)
     for batch in original(adapter):
         used += each
-        vars(adapter)[_USED] = used, adapter.iteration
+        notes.used = used, adapter.iteration
         yield batch
-    vars(adapter).pop(_USED, None)
+    notes.used = None
 
 
 def _state_dict(original: Any, adapter: Any, loader: Preparable) -> Fields:
-    if _USED not in vars(adapter):
-        return loader._state_at(
-            TrainerProgress(epoch_is_over=True, trainer_epoch=getattr(adapter, "iteration", None))
-        )
-    (used, epoch), is_over = vars(adapter)[_USED], adapter.end_of_dataloader
-    return loader._state_at(TrainerProgress(is_over, loader._our_epochs().taken - used, epoch + is_over))
+    if (noted := _notes(adapter).used) is None:
+        return loader._state_at(TrainerProgress(True, trainer_epoch=getattr(adapter, "iteration", None)))
+    (used, epoch), is_over = noted, adapter.end_of_dataloader
+    return loader._state_at(TrainerProgress(is_over, None, epoch + is_over, used))
+
+
+def _load_state_dict(original: Any, adapter: Any, loader: Preparable, state_dict: Any) -> None:
+    notes = _notes(adapter)
+    state, notes.own_state = notes.own_state or state_dict, None
+    if not accelerate_compat.only_receives(adapter):
+        original(adapter, state)
+
+
+class _RankFiles:
+    """Hooks of ``save_state()`` and ``load_state()``, which give each later rank's state a file of its own.
+
+    Accelerate has one file for a loader, which all ranks would write at once. Nothing here is a collective,
+    since many programs save on the first rank alone.
+    """
+
+    def __init__(self, accelerator: Any, adapter: Any, name: str, is_stateful: bool) -> None:
+        self._accelerator, self._adapter = weakref.ref(accelerator), weakref.ref(adapter)
+        self._name, self._is_stateful = name, is_stateful
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _RankFiles, (self._accelerator(), self._adapter() or _Notes(), self._name, self._is_stateful)
+
+    def _path(self, folder: str, rank: int) -> Path:
+        return Path(folder, f"{self._name}.rank{rank}.bin")
+
+    def _saved_loader(self) -> tuple[Any, Any]:
+        """The accelerator, and the prepared loader if it belongs into its checkpoints."""
+        accelerator, adapter = self._accelerator(), self._adapter()
+        is_saved = self._is_stateful or accelerate_compat.is_registered(accelerator, adapter)
+        return accelerator, adapter if is_saved else None
+
+    def save(self, models: Any, weights: Any, folder: str) -> None:
+        accelerator, adapter = self._saved_loader()
+        if adapter is None or accelerator.is_main_process:
+            return
+        adapter.use_stateful_dataloader = False  # or Accelerate would write it over the first rank's
+        if not accelerate_compat.only_receives(adapter):
+            torch.save(adapter.state_dict(), self._path(folder, accelerator.process_index))
+
+    def load(self, models: Any, folder: str) -> None:
+        accelerator, adapter = self._saved_loader()
+        if adapter is None:
+            return
+        adapter.use_stateful_dataloader = self._is_stateful
+        path = self._path(folder, accelerator.process_index)
+        if path.exists():
+            state = torch.load(path, weights_only=True)
+            adapter.load_state_dict(state)
+            adapter.use_stateful_dataloader = False
+            _notes(adapter).own_state = (
+                state if accelerate_compat.is_registered(accelerator, adapter) else None
+            )

@@ -5,8 +5,13 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from torchdata_ext._compat import lightning_compat
+from torchdata_ext._compat.lightning_compat import Fit
+from torchdata_ext._epochs import ranks
 from torchdata_ext._epochs.epochs import TrainerProgress
+from torchdata_ext._state import checkpoint
 from torchdata_ext._state.checkpoint import Fields
+
+_END: Any = object()
 
 
 class _Loader(Protocol):
@@ -14,7 +19,7 @@ class _Loader(Protocol):
 
     def state_dict(self) -> Fields: ...
 
-    def load_state_dict(self, state_dict: Fields) -> None: ...
+    def load_state_dict(self, state_dict: Any) -> None: ...
 
 
 def progress() -> TrainerProgress:
@@ -22,44 +27,114 @@ def progress() -> TrainerProgress:
 
     It counts batches instead of asking for one more, so the loader does not see an epoch end; and when it
     resumes, it takes the loader's first iterator for a new epoch. It reads a loader without a length one
-    batch ahead.
+    batch ahead, and repeats a step that was under way.
     """
-    loop = lightning_compat.calling_loop("on_save_checkpoint")
-    return TrainerProgress() if loop is None else TrainerProgress(loop.is_last_batch, loop.prefetched)
+    fit = lightning_compat.calling_fit()
+    if fit is not None and fit.occasion == "save":
+        return TrainerProgress(
+            fit.epoch_is_over, fit.has_read_ahead + fit.is_in_step, None, fit.steps_in_epoch
+        )
+    if fit is not None and fit.is_reading_ahead:  # the pass has run out, and its last batch is yet to be used
+        return TrainerProgress(epoch_is_over=False, unused_batches=1)
+    return TrainerProgress()
 
 
 class Resumption:
-    """Puts a loader where a resumed fit expects it. The loader owns it, and calls it in ``__iter__``."""
+    """Keeps a loader where a fit expects it. The loader owns it, and passes its states through it."""
 
-    def __init__(self) -> None:
-        self._start: tuple[int, Fields] | None = None  # the trainer's step, and the loader's state there
-        self._busy = False
+    _start: tuple[int, Fields] | None = None  # the step at which a fit resumed between epochs, and the state
+    _cycled = False  # Lightning has begun it again within this epoch, which has no known length
+    _last_of_pass: tuple[int, Fields] | None = (
+        None  # a step whose batch is from the pass before, and its state
+    )
+    _busy = False
 
-    def before_epoch(self, loader: _Loader) -> None:
-        loop = lightning_compat.calling_loop("setup_data", "advance")
-        if self._busy or loop is None or not any(other is loader for other in loop.loaders):
-            return
-        start, self._start = self._start, None
-        if lightning_compat.calling_loop("setup_data") is None:
-            if start is not None and start[0] == loop.step:  # it dropped an iterator, perhaps with a batch
-                loader.load_state_dict(start[1])
-        elif loop.is_resuming:
+    def saved(self, state: Fields) -> Any:
+        """Lightning stores only the first rank's checkpoint, so that gets the list of all ranks' states."""
+        fit = lightning_compat.calling_fit()
+        if fit is None or fit.occasion != "save":
+            return state
+        if self._start is not None and self._start[0] == fit.step:
+            state = self._start[1]
+        elif fit.is_in_step and self._last_of_pass is not None and self._last_of_pass[0] == fit.step:
+            state = self._last_of_pass[1]
+        else:
+            state = self._marked(state)
+        every = ranks.gather_all(state) if fit.ranks_save_together else [state]
+        return every if len(every) > 1 else state
+
+    def _marked(self, state: Fields) -> Fields:
+        return checkpoint.with_fields(state, cycled=True) if self._cycled else state
+
+    def loaded(self, given: Any) -> Any:
+        """What the loader is to load. Ranks that cycle a loader may be in different epochs of it."""
+        is_list = isinstance(given, list) and given
+        own = given[ranks.own_of(len(given))] if is_list else given
+        self._cycled = isinstance(own, dict) and own.get("cycled", False)
+        is_from_these_ranks = is_list and len(given) == ranks.total()
+        return own if is_from_these_ranks and lightning_compat.calling_fit() else given
+
+    def before_epoch(self, loader: _Loader) -> bool:
+        """Return whether ``iter(loader)`` is to start a pass. If not, it gives an empty iterator."""
+        fit = None if self._busy else lightning_compat.calling_fit()
+        if fit is None or not any(other is loader for other in fit.loaders):
+            return True
+        if fit.occasion == "cycle":
+            if fit.is_reading_ahead:
+                self._last_of_pass = fit.step + 1, self._marked(loader.state_dict())
+            self._cycled = fit.lacks_length
+            return True
+        start, self._start, self._last_of_pass = self._start, None, None
+        if start is not None and start[0] == fit.step:  # it dropped an iterator, perhaps with a batch
+            loader.load_state_dict(start[1])
+        if fit.occasion == "setup" and fit.is_resuming:
             self._busy = True
             try:
-                _load_withheld(loop, loader)
+                return self._resume(fit, loader)
             finally:
                 self._busy = False
-            self._start = loop.step, loader.state_dict()
+        self._cycled = False
+        return True
+
+    def _resume(self, fit: Fit, loader: _Loader) -> bool:
+        goes_on = fit.keeps_count and not fit.epoch_is_over
+        if goes_on and sum(other is loader for other in fit.loaders) > 1:
+            raise ValueError(
+                "Lightning was given one loader twice, which has only one place to resume from. "
+                "Give it two loaders, or resume from the end of an epoch."
+            )
+        _load_withheld(fit, loader, goes_on)
+        if not goes_on:
+            _set_sampler_epoch(loader, fit.epochs_begun)
+            self._start, self._cycled = (fit.step, loader.state_dict()), False
+        if not self._cycled:
+            return True
+        # Without lengths, Lightning ends an epoch once every loader has run out, and it forgets which have.
+        # An empty iterator tells it again. It then asks for another, which must have a batch.
+        state = loader.state_dict()
+        if next(iter(loader), _END) is not _END:
+            loader.load_state_dict(state)
+        return False
 
 
-def _load_withheld(loop: lightning_compat.FitLoop, loader: _Loader) -> None:
-    """Lightning saves the loaders' states at the end of an epoch, but hands them back only in mid-epoch."""
-    stateful = [one for one in loop.loaders if hasattr(one, "state_dict") and hasattr(one, "load_state_dict")]
-    if len(loop.states_to_load) == len(stateful) and not loop.reloads_loaders:
-        try:
-            loader.load_state_dict(loop.states_to_load[list(map(id, stateful)).index(id(loader))])
-        except ValueError as error:  # the loader may be changed between epochs
-            warnings.warn(f"The loader starts anew, without the checkpoint's state. {error}", stacklevel=2)
-            return
-        if not loop.is_last_batch:
-            next(iter(loader), None)  # Lightning closed this epoch early, and goes on with the next
+def _load_withheld(fit: Fit, loader: _Loader, goes_on: bool) -> None:
+    """Lightning always saves the loaders' states, but does not always hand them back."""
+    stateful = [one for one in fit.loaders if hasattr(one, "state_dict") and hasattr(one, "load_state_dict")]
+    if len(fit.withheld_states) != len(stateful) or (fit.reloads_loaders and not goes_on):
+        return
+    try:
+        loader.load_state_dict(fit.withheld_states[list(map(id, stateful)).index(id(loader))])
+    except ValueError as error:
+        if goes_on:
+            raise
+        warnings.warn(f"The loader starts anew, without the checkpoint's state. {error}", stacklevel=2)
+        return
+    if not (goes_on or fit.epoch_is_over):
+        next(iter(loader), None)  # Lightning closed this epoch early, and goes on with the next
+
+
+def _set_sampler_epoch(loader: _Loader, epoch: int) -> None:
+    """Lightning does this only after it has read ahead."""
+    for owner in (loader, getattr(loader, "batch_sampler", None)):
+        if callable(set_epoch := getattr(getattr(owner, "sampler", None), "set_epoch", None)):
+            set_epoch(epoch)

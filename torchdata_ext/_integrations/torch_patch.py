@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from torchdata_ext._compat import patches, torch_compat
+from torchdata_ext._compat import accelerate_compat, patches, torch_compat
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._integrations import loader_log
+from torchdata_ext._integrations import accelerate, loader_log, newer
 from torchdata_ext._integrations.loader_log import Attachment, LoaderLog, open_logs
 from torchdata_ext._loader import loader_settings, torch_loader
 from torchdata_ext._loader.loader_epochs import LoaderEpochs
@@ -40,6 +40,7 @@ def remove(log: LoaderLog) -> None:
 
 def _init(original: Any, loader: DataLoader, /, *args: Any, **kwargs: Any) -> None:
     original(loader, *args, **kwargs)
+    newer.note(loader, kwargs)
     if loader_log.latest():
         Attachment.of(loader)
 
@@ -51,6 +52,8 @@ def _get_iterator(original: Any, loader: DataLoader) -> Any:
     attached.left_to_torch = _obstacle(loader, log.options, original)
     if attached.left_to_torch is not None:
         return original(loader)
+    if log.options["distributed"] and accelerate_compat.is_iterating():
+        accelerate.refuse_distributed(log.options)
     return LoaderIterator(
         loader, attached.epochs, functools.partial(_before_epoch, attached.epochs, log.options)
     )
@@ -59,6 +62,8 @@ def _get_iterator(original: Any, loader: DataLoader) -> Any:
 def _obstacle(loader: DataLoader, options: dict[str, Any], get_iterator: Any) -> str | None:
     if replaced := torch_compat.replaced_internals(get_iterator):
         return f"Another library has replaced torch's {' and '.join(replaced)}."
+    if obstacle := newer.obstacle(loader):
+        return obstacle
     context = loader.multiprocessing_context
     if context is not None and type(context).__module__ != "multiprocessing.context":
         return f"It starts its workers with {type(context).__name__}, which is not a context of Python's own."

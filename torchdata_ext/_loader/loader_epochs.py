@@ -71,11 +71,6 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         if state["pending"] is not None:
             self.pending = checkpoint.from_fields(LoaderCheckpoint, LoaderPosition, state["pending"])
 
-    @property
-    def taken(self) -> int:
-        """The batches of the latest epoch that have been handed over in order."""
-        return self._current.handed if self._current else 0
-
     def _sampler_draws(self, loader: DataLoader) -> SamplerDraws:
         self._draws = self._draws or SamplerDraws(
             (loader.generator, loader.sampler, loader.batch_sampler), loader.dataset
@@ -449,7 +444,9 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
     def _forget_other_rank(self, position: LoaderPosition, rank: int, settings: Settings, warn: Warn) -> None:
         if position.sampler_state and position.sampler_epoch is None:  # or its order follows from that epoch
             refuse_inexact(rank_states.only_of_rank(rank, "sampler"), settings.exact_resume, warn)
-        position.first = position.sampler = position.sampler_state = None
+        if position.padding and position.padding[0]:  # it has read more entries than it took steps
+            refuse_inexact(rank_states.only_of_rank(rank, "failed samples"), settings.exact_resume, warn)
+        position.first = position.sampler = position.sampler_state = position.padding = None
 
 
 def _replays_indices(saved: LoaderCheckpoint | None) -> bool:

@@ -3,6 +3,8 @@
 As under torch, the workers belong to the object that ``_get_iterator`` returns, and end with it. A loader
 with persistent workers keeps that object in ``_iterator``. The caller then gets a handle on it, because
 dropping the handle is the only sign of a ``break``.
+
+Both inherit from torch's iterator only for its type, by which Lightning leaves them out of a pickle.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ import signal
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import psutil
@@ -41,7 +43,7 @@ def _on_drop(owner: object, slot: _Slot, keep_workers: bool) -> None:
     weakref.finalize(owner, slot.stop, keep_workers).atexit = False  # type: ignore[misc]
 
 
-class LoaderIterator(Iterator[Any]):
+class LoaderIterator(torch_compat.BASE_ITERATOR):
     """Runs one epoch or, with persistent workers, one after each ``_reset``. It owns the workers."""
 
     def __init__(
@@ -151,7 +153,7 @@ class LoaderIterator(Iterator[Any]):
         self._latest.stop(keep_workers=False)
 
 
-class PersistentIterator(Iterator[Any]):
+class PersistentIterator(torch_compat.BASE_ITERATOR):
     """What ``iter(loader)`` gives with persistent workers. Dropping it ends the epoch."""
 
     def __init__(self, iterator: LoaderIterator, slot: _Slot, loader: DataLoader) -> None:

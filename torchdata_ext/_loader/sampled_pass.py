@@ -1,5 +1,6 @@
 """One epoch of a map-style dataset."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from torchdata_ext._state.checkpoint import LoaderPosition
 from torchdata_ext._state.cursor import CannotResume, OnReplay
 from torchdata_ext._state.epoch import Epoch
 from torchdata_ext._state.ledger import NO_RECEIPT, Ledger, LeftOut
+
+_RECENT = 256  # entries that a trainer may have taken and not used
 
 
 class SampledPass(Pass[LoaderPosition]):
@@ -35,6 +38,7 @@ class SampledPass(Pass[LoaderPosition]):
         as_torchs_workers = engine.plan.policy.as_torch and engine.plan.workers
         self.order = (TorchSamplerOrder if as_torchs_workers else SamplerOrder)(loader, engine, position)
         self._collate = torch_loader.not_holding(loader, loader.collate_fn)
+        self._recent: deque[int] = deque(maxlen=_RECENT)  # the numbers of the latest entries, as they came
 
     def begin(self, epoch: Epoch, on_replay: OnReplay = lambda _: None) -> None:
         self.start = start = self.engine.begin(epoch, self.ledger, self.order.queue)
@@ -51,6 +55,9 @@ class SampledPass(Pass[LoaderPosition]):
             is_new = not position.has_taken(number)
             if is_new:
                 position.note_taken(number)
+                self._recent.append(number)
+                if order.padding and type(batch) is LeftOut:
+                    order.padding.note_lost(number)
             elif type(batch) not in (FailedBatch, LeftOut):  # it was only replayed
                 self._counters.batches -= 1
             try:
@@ -79,24 +86,33 @@ class SampledPass(Pass[LoaderPosition]):
 
     @property
     def handed(self) -> int:
-        return self.position.batches - self.ledger.now.left_out
+        return self.position.taken - self.ledger.now.left_out
 
     @property
     def entries_read(self) -> int:
         return self.order.cursor.count
 
-    def save(self, unused_batches: int) -> LoaderPosition:
-        unused = unused_batches if self.engine.plan.in_order else 0
+    def save(self, unused: int) -> LoaderPosition:
         if not unused:
             self.engine.take_states()
         now = self.ledger.now
         delivered = self.ledger.after(now.batches - unused) if unused else now
         left_out_since = now.left_out - delivered.left_out if delivered else 0
-        entries = max(0, self.position.batches - unused - left_out_since)
+        entries, also = self._without_latest(unused + left_out_since)
         position = self._position_at(entries, (delivered or now)._replace(left_out=0))
-        position.also = sorted(position.also)
+        position.also = also
+        position.padding = self.order.padding and self.order.padding.save(left_out_since)
         self.order.cursor.save(position)
         return position
+
+    def _without_latest(self, count: int) -> tuple[int, list[int]]:
+        """The position's ``batches`` and ``also``, as they were before this many entries came."""
+        batches, also = self.position.batches, self.position.also
+        if self.engine.plan.in_order or not count:
+            return max(0, batches - count), sorted(also)
+        latest = list(self._recent)[-count:]
+        first = min([batches, *latest])
+        return first, sorted({*range(first, batches), *also}.difference(latest))
 
     def drop_iterators(self) -> None:
         self.order.cursor.close()

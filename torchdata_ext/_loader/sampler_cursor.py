@@ -91,9 +91,9 @@ class SamplerCursor(Cursor):
         position.sampler = None if self._is_known else [self.count, self._digest]
         position.sampler_state = self._state.saved_at(position.batches) if self._state else None
 
-    def seek(self) -> None:
-        """Go to the first entry that the saved position has not used."""
-        self._replay(Place(self._position.batches, snapshot=self._start))
+    def seek(self, entries: int) -> None:
+        """Go past the entries that the saved position has used."""
+        self._replay(Place(entries, snapshot=self._start))
 
     def _make_again(self, place: Place, number: int) -> bool:
         try:

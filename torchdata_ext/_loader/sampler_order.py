@@ -15,6 +15,7 @@ from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.order import QueuedOrder
 from torchdata_ext._engine.settings import AutoWorkers
 from torchdata_ext._loader import torch_loader, torch_samplers
+from torchdata_ext._loader.padding import Padding
 from torchdata_ext._loader.sampler_cursor import SamplerCursor
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._state.checkpoint import LoaderPosition
@@ -41,6 +42,7 @@ class SamplerOrder:
         self.queue, self._plan, self._position = QueuedOrder(), engine.plan, position
         self.empty: set[int] = set()  # where the loader seeds, an entry of no indices needs no worker
         self.length = math.inf
+        self.padding = Padding.of(loader, engine.settings, position)
         self._is_whole, self._is_exhausted = torch_loader.fetches_whole_batches(loader), False
         # A sampler may draw when it ends, so its end is read no further ahead than torch would read it.
         self._ahead = self._end_ahead = _torchs_read_ahead(loader)
@@ -63,7 +65,8 @@ class SamplerOrder:
     def seek(self, reads_ahead: bool) -> None:
         """Go to the position, and check that the sampler has begun as it did in the run that is resumed."""
         if self.skips_delivered:
-            self.cursor.seek()
+            used = self._position.batches
+            self.cursor.seek(min(used, self.padding.entries or used) if self.padding else used)
         if reads_ahead:
             self.fill()
         self.cursor.require_same_start()
@@ -74,6 +77,12 @@ class SamplerOrder:
 
     def before_batch(self) -> None:
         self.read_ahead(coming=1)
+        if self.padding and self._is_exhausted and self._position.taken >= self.cursor.count:
+            self.queue.put(self._after_the_last())
+
+    def _after_the_last(self) -> m.Entry | m.Exhausted:
+        keys = self.padding.next(self._position.taken) if self.padding else None
+        return m.Exhausted() if keys is None else self._entry(keys)
 
     def after_batch(self) -> None:
         """An exception that this raises takes the batch's place."""
@@ -86,13 +95,15 @@ class SamplerOrder:
             if number >= taken + (self._ahead if number + 1 < self.length else self._end_ahead):
                 return
             try:
-                self.queue.entries.append(self._read(number))
+                if (entry := self._read(number)) is not None:
+                    self.queue.entries.append(entry)
             except CannotResume:
                 raise
             except Exception as error:
                 self.queue.entries.append(m.Gap() if number in self._position.also else error)
 
-    def _read(self, number: int) -> m.Entry | m.Gap | m.Exhausted:
+    def _read(self, number: int) -> m.Entry | m.Gap | m.Exhausted | None:
+        """None at the end, if only the batches that are yet to come can tell whether padding follows."""
         try:
             entry = self.cursor.next()
         finally:
@@ -100,13 +111,21 @@ class SamplerOrder:
                 self.cursor.note_all_read()
         if entry is END:
             self._is_exhausted = True
-            return m.Exhausted()
+            if self.padding is None:
+                return m.Exhausted()
+            self.padding.entries = number
+            return None
         if self.skips_delivered and number in self._position.also:
             return m.Gap()
         keys = [entry] if self._is_whole else list(entry)
         if not keys and self._plan.policy.seeds_globals:
             self.empty.add(number)
             return m.Gap()
+        if self.padding:
+            self.padding.note_entry(number, keys)
+        return self._entry(keys)
+
+    def _entry(self, keys: list[Any]) -> m.Entry:
         return m.Entry(items.box_all(keys) if self._plan.workers else keys, 0)
 
 
@@ -121,7 +140,8 @@ class TorchSamplerOrder(SamplerOrder):
 
     def before_batch(self) -> None:
         if not self._outstanding:  # the sampler has ended, or has raised at every attempt to read on
-            self.queue.put(m.Exhausted())
+            self.queue.put(entry := self._after_the_last())
+            self._outstanding += type(entry) is m.Entry
 
     def after_batch(self) -> None:
         self._outstanding -= 1
@@ -138,7 +158,8 @@ class TorchSamplerOrder(SamplerOrder):
                     continue
                 self._position.note_taken(number)
                 raise
-            self.queue.put(entry)
+            if entry is not None:
+                self.queue.put(entry)
             if type(entry) is m.Entry:
                 self._outstanding += 1
                 return

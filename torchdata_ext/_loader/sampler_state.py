@@ -46,6 +46,9 @@ class SamplerState:
         """``count`` entries have been read, and the batches of ``used`` have been handed over."""
         if (source := self._source) is None:
             return
+        # An iterator that has ended has no state. A replay of its last entry leaves the sampler right.
+        if source.has_ended and not self._keeper.finished:
+            return
         try:
             data = self._pacer.take(lambda: pickle.dumps((source.save(), self._keeper.finished), 4))
         except Unsavable as error:

@@ -56,6 +56,7 @@ class LoaderPosition(Position):
     sampler: list[int] | None = None  # how many entries were read, and their digest
     # The sampler's class, a number of entries, their digest, and its state there.
     sampler_state: list[Any] | None = None
+    padding: list[Any] | None = None  # as ``Padding`` saves itself
 
     @property
     def taken(self) -> int:
@@ -181,7 +182,13 @@ def _checksum(state: Fields) -> int:
 
 
 def encode(kind: str, body: Fields) -> Fields:
-    state = json.loads(json.dumps({"format": f"torchdata_ext.{kind}", "version": VERSION, **body}))
+    return with_fields(
+        json.loads(json.dumps({"format": f"torchdata_ext.{kind}", "version": VERSION, **body}))
+    )
+
+
+def with_fields(state: Fields, **fields: Any) -> Fields:
+    state = {**state, **fields}
     return {**state, "checksum": _checksum(state)}
 
 

@@ -99,6 +99,10 @@ class Source:
     def _draws_now(self) -> tuple[draws.DrawWatch | None, draws.States]:
         return (draws.DrawWatch(), draws.states(draws.COMMON)) if self._watches_draws else (None, {})
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ended
+
     def savable_items(self) -> SavableItems:
         return SavableItems(iter(self), self.save)
 
