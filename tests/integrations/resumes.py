@@ -176,6 +176,7 @@ PREPARED = {  # the loaders, and Accelerate's configuration
     "indexed": (lambda: [indexed(3)], {}),
     "workers": (lambda: [indexed(3, num_workers=1)], {}),
     "out of order": (lambda: [indexed(3, num_workers=1, in_order=False, mode="pooled")], {}),
+    "global generator": (lambda: [DataLoader(Rows(8, draws=True), 2, True) for _ in range(2)], {}),
     "two": (lambda: [indexed(2), indexed(3)], {"use_seedable_sampler": True}),
     "split": (lambda: [indexed(2)], {"split_batches": True}),
     "dispatched": (lambda: [indexed(3)], {"dispatch_batches": True}),
@@ -193,7 +194,7 @@ class Progress(dict):
     load_state_dict = dict.update
 
 
-def train(name, stateful, folder, checkpoint=None, saves=True):
+def train(name, stateful, folder, checkpoint=None, saving_ranks=(0, 1)):
     """The loaders are read one after another, each followed by validation. Every step is saved."""
     import accelerate
 
@@ -209,10 +210,12 @@ def train(name, stateful, folder, checkpoint=None, saves=True):
     for number in range(progress["passes"], EPOCHS * len(loaders)):
         for batch in (loader := loaders[number % len(loaders)]):
             trained.append(batch.tolist())
-            progress["passes"] = number + loader.end_of_dataloader
-            if checkpoint is None and saves:
+            torch.rand(())  # as dropout does
+            if loader.end_of_dataloader:
+                progress["passes"] = number + 1
+                assert list(validation)
+            if checkpoint is None and rank() in saving_ranks:
                 accelerator.save_state(f"{folder}/{len(trained)}")
-        assert len(list(validation)) == 2 // accelerator.num_processes or settings.get("split_batches")
     accelerator.wait_for_everyone()
     return trained
 

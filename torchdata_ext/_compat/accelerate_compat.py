@@ -44,8 +44,11 @@ def replaced_loader() -> tuple[DataLoader | None, bool]:
     return None, False
 
 
-def is_iterating() -> bool:
-    return any((module, function) == (MODULE, "__iter__") for module, function, _ in frames.callers())
+def is_in(name: str) -> bool:
+    """Whether a function of Accelerate's by this name is among the callers."""
+    return any(
+        function == name and module.startswith("accelerate.") for module, function, _ in frames.callers()
+    )
 
 
 def preparing_accelerator() -> Any:

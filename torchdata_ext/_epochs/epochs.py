@@ -44,15 +44,14 @@ class TrainerProgress(NamedTuple):
     """What a trainer that saves a checkpoint knows, and the loader does not."""
 
     epoch_is_over: bool | None = None  # if it is not, a pass that has run out is saved at its end
-    unused_batches: int | None = 0  # taken from each loader that had any, but not trained on
+    unused_batches: int = 0  # it has taken at least these from a pass that goes on, and not trained on them
+    unused_at_end: int = 0  # likewise from a pass that has run out
+    used_batches: int | None = None  # it has trained on at most these of the pass
     trainer_epoch: int | None = None  # its own number for the epoch to resume with
-    used_batches: int | None = None  # its steps in this epoch, for a pass that may have run out sooner
 
     def unused_of(self, current: Pass[_P]) -> int:
-        if self.used_batches is None or (self.unused_batches is not None and not current.ended):
-            return self.unused_batches or 0
-        unused = max(0, current.handed - self.used_batches)
-        return unused if self.unused_batches is None else min(unused, self.unused_batches)
+        least = self.unused_at_end if current.ended else self.unused_batches
+        return least if self.used_batches is None else max(least, current.handed - self.used_batches)
 
 
 @dataclasses.dataclass

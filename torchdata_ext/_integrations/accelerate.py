@@ -18,6 +18,7 @@ import torch
 from torchdata_ext._compat import accelerate_compat, patches
 from torchdata_ext._epochs.epochs import TrainerProgress
 from torchdata_ext._loader.loader_epochs import LoaderEpochs
+from torchdata_ext._loader.sampler_draws import on_real_generators
 from torchdata_ext._state.checkpoint import Fields
 
 _NOTES = "_torchdata_ext_notes"  # the attribute of a prepared loader
@@ -138,14 +139,17 @@ def _state_dict(original: Any, adapter: Any, loader: Preparable) -> Fields:
     if (noted := _notes(adapter).used) is None:
         return loader._state_at(TrainerProgress(True, trainer_epoch=getattr(adapter, "iteration", None)))
     (used, epoch), is_over = noted, adapter.end_of_dataloader
-    return loader._state_at(TrainerProgress(is_over, None, epoch + is_over, used))
+    return loader._state_at(TrainerProgress(is_over, used_batches=used, trainer_epoch=epoch + is_over))
 
 
-def _load_state_dict(original: Any, adapter: Any, loader: Preparable, state_dict: Any) -> None:
+def _load_state_dict(original: Any, adapter: Any, loader: Any, state_dict: Any) -> None:
     notes = _notes(adapter)
     state, notes.own_state = notes.own_state or state_dict, None
     if not accelerate_compat.only_receives(adapter):
         original(adapter, state)
+    # It is about to restore the global generators, which training may move before this loader starts.
+    if accelerate_compat.is_in("load_state") and (pending := loader._our_epochs().pending):
+        pending.random = on_real_generators(loader._state_at(TrainerProgress()))["random"]
 
 
 class _RankFiles:
@@ -162,33 +166,26 @@ class _RankFiles:
     def __reduce__(self) -> tuple[Any, ...]:
         return _RankFiles, (self._accelerator(), self._adapter() or _Notes(), self._name, self._is_stateful)
 
-    def _path(self, folder: str, rank: int) -> Path:
-        return Path(folder, f"{self._name}.rank{rank}.bin")
-
-    def _saved_loader(self) -> tuple[Any, Any]:
-        """The accelerator, and the prepared loader if it belongs into its checkpoints."""
-        accelerator, adapter = self._accelerator(), self._adapter()
+    def _loader_and_file(self, folder: str) -> tuple[Any, Path]:
+        """No loader on the first rank, or if it does not belong into the checkpoint."""
+        accelerator: Any = self._accelerator()
+        adapter = self._adapter()
         is_saved = self._is_stateful or accelerate_compat.is_registered(accelerator, adapter)
-        return accelerator, adapter if is_saved else None
+        path = Path(folder, f"{self._name}.rank{accelerator.process_index}.bin")
+        return adapter if is_saved and accelerator.process_index else None, path
 
     def save(self, models: Any, weights: Any, folder: str) -> None:
-        accelerator, adapter = self._saved_loader()
-        if adapter is None or accelerator.is_main_process:
-            return
-        adapter.use_stateful_dataloader = False  # or Accelerate would write it over the first rank's
-        if not accelerate_compat.only_receives(adapter):
-            torch.save(adapter.state_dict(), self._path(folder, accelerator.process_index))
+        adapter, path = self._loader_and_file(folder)
+        if adapter is not None:
+            adapter.use_stateful_dataloader = False  # or Accelerate would write it over the first rank's
+            torch.save(adapter.state_dict(), path)
 
     def load(self, models: Any, folder: str) -> None:
-        accelerator, adapter = self._saved_loader()
+        adapter, path = self._loader_and_file(folder)
         if adapter is None:
             return
-        adapter.use_stateful_dataloader = self._is_stateful
-        path = self._path(folder, accelerator.process_index)
+        adapter.use_stateful_dataloader = self._is_stateful and not path.exists()
         if path.exists():
-            state = torch.load(path, weights_only=True)
-            adapter.load_state_dict(state)
-            adapter.use_stateful_dataloader = False
-            _notes(adapter).own_state = (
-                state if accelerate_compat.is_registered(accelerator, adapter) else None
-            )
+            adapter.load_state_dict(state := torch.load(path, weights_only=True))
+            if accelerate_compat.is_registered(self._accelerator(), adapter):
+                _notes(adapter).own_state = state

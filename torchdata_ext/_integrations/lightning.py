@@ -8,6 +8,7 @@ from torchdata_ext._compat import lightning_compat
 from torchdata_ext._compat.lightning_compat import Fit
 from torchdata_ext._epochs import ranks
 from torchdata_ext._epochs.epochs import TrainerProgress
+from torchdata_ext._loader.sampler_draws import on_real_generators
 from torchdata_ext._state import checkpoint
 from torchdata_ext._state.checkpoint import Fields
 
@@ -30,13 +31,13 @@ def progress() -> TrainerProgress:
     batch ahead, and repeats a step that was under way.
     """
     fit = lightning_compat.calling_fit()
-    if fit is not None and fit.occasion == "save":
-        return TrainerProgress(
-            fit.epoch_is_over, fit.has_read_ahead + fit.is_in_step, None, fit.steps_in_epoch
-        )
-    if fit is not None and fit.is_reading_ahead:  # the pass has run out, and its last batch is yet to be used
-        return TrainerProgress(epoch_is_over=False, unused_batches=1)
-    return TrainerProgress()
+    if fit is not None and fit.is_reading_ahead:
+        return TrainerProgress(epoch_is_over=False, unused_at_end=1)
+    if fit is None or fit.occasion != "save":
+        return TrainerProgress()
+    # Reading ahead of this step may have found one loader at its end, and taken a batch from another.
+    used = fit.steps_in_epoch if fit.is_in_step and fit.lacks_length else None
+    return TrainerProgress(fit.epoch_is_over, fit.has_read_ahead + fit.is_in_step, used_batches=used)
 
 
 class Resumption:
@@ -106,7 +107,11 @@ class Resumption:
         _load_withheld(fit, loader, goes_on)
         if not goes_on:
             _set_sampler_epoch(loader, fit.epochs_begun)
-            self._start, self._cycled = (fit.step, loader.state_dict()), False
+            state = loader.state_dict()
+            # On equal copies of the global generators, all loaders would shuffle alike from now on.
+            if loader is not fit.loaders[0]:
+                loader.load_state_dict(state := on_real_generators(state))
+            self._start, self._cycled = (fit.step, state), False
         if not self._cycled:
             return True
         # Without lengths, Lightning ends an epoch once every loader has run out, and it forgets which have.

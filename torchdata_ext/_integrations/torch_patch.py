@@ -52,7 +52,7 @@ def _get_iterator(original: Any, loader: DataLoader) -> Any:
     attached.left_to_torch = _obstacle(loader, log.options, original)
     if attached.left_to_torch is not None:
         return original(loader)
-    if log.options["distributed"] and accelerate_compat.is_iterating():
+    if log.options["distributed"] and accelerate_compat.is_in("__iter__"):
         accelerate.refuse_distributed(log.options)
     return LoaderIterator(
         loader, attached.epochs, functools.partial(_before_epoch, attached.epochs, log.options)

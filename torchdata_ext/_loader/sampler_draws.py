@@ -21,6 +21,7 @@ from torchdata_ext._loader import torch_samplers
 from torchdata_ext._objects.object_scan import UserObjectScan
 from torchdata_ext._rng import generators
 from torchdata_ext._rng.generators import GLOBALS, AnyGenerator, State, get_state, set_state, state_bytes
+from torchdata_ext._state import checkpoint
 from torchdata_ext._state.checkpoint import Position, SavedDraws
 from torchdata_ext._state.ledger import Ledger
 
@@ -50,6 +51,7 @@ class SamplerDraws:
         self._late: dict[str, dict[str, Callable[[], str]]] = {}  # encoded states, by the entry's number
         self._left_at: list[object] = []  # where a replay would find each global generator
         self._real_from: int | None = None  # the entry from which a resumed epoch needs no copies
+        self._own_after_start: dict[str, bytes] = {}  # until the first entry is read
         self.has_drawn = False  # the latest ``read`` has moved a global generator
 
     def _add(self, named: dict[str, Any]) -> None:
@@ -93,7 +95,7 @@ class SamplerDraws:
             self._late, self._real_from = {}, None
             if self._copies_last_for != torch.initial_seed():
                 self._leave_globals()
-        self._at_start, self._left_at = self._states(), []
+        self._at_start, self._left_at, self._own_after_start = self._states(), [], {}
 
     def forget_copies(self) -> None:
         """The caller has seeded the real generators, and means the sampler to follow them."""
@@ -111,6 +113,7 @@ class SamplerDraws:
         with self:
             self._left_at = self._left_at or list(generators.SavedStates().marks())
             moved = {name for name in _NAMES if self._has_moved(name)}
+        self._own_after_start = {name: state_bytes(get_state(one)) for name, one in self._own.items()}
         self._used = {*moved, *(name for late in self._late.values() for name in late)}
         self._used.update(() if only_the_sampler_draws else _NAMES)
 
@@ -125,7 +128,9 @@ class SamplerDraws:
         if not (may_draw or self._copies):
             return read()
         with self:
-            if self._copies:
+            if number == 0:
+                self._note_shared()
+            if self._copies or number == 0:
                 self.set_as_at(number)
             before = generators.SavedStates()
             try:
@@ -147,6 +152,13 @@ class SamplerDraws:
         """Put the global generators where training had left them before this entry."""
         for name, encoded in self._late.get(str(number), {}).items():
             set_state(self._generators[name], generators.decode_state(self._generators[name], encoded()))
+
+    def _note_shared(self) -> None:
+        """Another loader with the same generator may have started between this one's start and first entry."""
+        for name in self._own_after_start.keys() - self._of_dataset - self._late.get("0", {}).keys():
+            state = get_state(self._own[name])
+            if state_bytes(state) != self._own_after_start[name]:
+                self._late.setdefault("0", {})[name] = functools.partial(generators.encode_state, state)
 
     def _forget_before(self, number: int) -> None:
         """No replay will begin earlier."""
@@ -204,6 +216,14 @@ class SamplerDraws:
                 set_state(generator, state)
             elif mid_epoch or not restored or name in self._of_dataset:
                 self._copies[name] = state
+
+
+def on_real_generators(state: Any) -> Any:
+    """A loader's state, changed so that from between epochs it takes no copies of the global generators."""
+    if not isinstance(state, dict) or "random" not in state or state["position"]:
+        return state
+    own = {name: text for name, text in state["random"]["states"].items() if name not in _NAMES}
+    return checkpoint.with_fields(state, random={"states": own, "mark": None})
 
 
 def _is_given(value: object) -> bool:
