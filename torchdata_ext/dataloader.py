@@ -151,8 +151,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
     def __iter__(self) -> Any:
         if newer.obstacle(self):
             return super().__iter__()
-        if not self.__resumption.before_epoch(self):
-            return iter(())
+        if (stand_in := self.__resumption.before_epoch(self)) is not None:
+            return stand_in
         if not self.__settings().keeps_workers:
             self._iterator = None  # its workers were persistent until an attribute changed
             return self._get_iterator()
@@ -179,7 +179,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as plain data."""
-        return self.__resumption.saved(self._state_at(lightning.progress()))
+        return self.__resumption.saved(self, self._state_at(lightning.progress()))
 
     def load_state_dict(self, state_dict: dict[str, Any] | list[dict[str, Any]]) -> None:
         """Make the next ``iter()`` go on from a state, or from the list of all ranks' states."""

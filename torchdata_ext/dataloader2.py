@@ -51,7 +51,7 @@ class DataLoader2(dataloader2_compat.DataLoader2Base):
 
     def __iter__(self) -> Iterator[Any]:
         self._invalidate()  # first: the last iterator may be collected while this epoch starts
-        return super().__iter__() if self._resumption.before_epoch(self) else iter(())
+        return self._resumption.before_epoch(self) or super().__iter__()
 
     def __len__(self) -> int:
         try:
@@ -97,7 +97,7 @@ class DataLoader2(dataloader2_compat.DataLoader2Base):
         if saved is None and hasattr(service, "checkpoint"):
             saved = service.checkpoint()
         body = {"service": saved and saved.decode("latin-1"), **self._seeding()._asdict()}
-        return self._resumption.saved(checkpoint.encode("DataLoader2", body))
+        return self._resumption.saved(self, checkpoint.encode("DataLoader2", body))
 
     def load_state_dict(self, state_dict: dict[str, Any] | list[dict[str, Any]]) -> None:
         """Make the next ``iter()`` go on from a state, or from all ranks' states. Its own graph is kept."""

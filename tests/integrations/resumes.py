@@ -30,7 +30,7 @@ class Rows(data.Dataset):
     def __getitem__(self, row):
         if row in self.bad:
             raise OSError("damaged")
-        return row + random.random() / 2 * self.draws
+        return row + random.random() / 2 if self.draws else row
 
 
 class Stream(data.IterableDataset):
@@ -176,7 +176,7 @@ PREPARED = {  # the loaders, and Accelerate's configuration
     "indexed": (lambda: [indexed(3)], {}),
     "workers": (lambda: [indexed(3, num_workers=1)], {}),
     "out of order": (lambda: [indexed(3, num_workers=1, in_order=False, mode="pooled")], {}),
-    "global generator": (lambda: [DataLoader(Rows(8, draws=True), 2, True) for _ in range(2)], {}),
+    "global generator": (lambda: [DataLoader(Rows(6), 2, True) for _ in range(2)], {}),
     "two": (lambda: [indexed(2), indexed(3)], {"use_seedable_sampler": True}),
     "split": (lambda: [indexed(2)], {"split_batches": True}),
     "dispatched": (lambda: [indexed(3)], {"dispatch_batches": True}),

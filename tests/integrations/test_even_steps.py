@@ -55,7 +55,7 @@ def test_a_replacement_that_has_only_its_own_batch_to_choose_from_is_padded_too(
 
 
 def test_a_rank_that_has_nothing_to_pad_with_says_so():
-    with pytest.raises(RuntimeError, match="left out 6 whole batches.*other ranks would wait"):
+    with pytest.raises(RuntimeError, match=r"left out 6 whole batches.*other ranks would wait"):
         list(of_rank(range(12)))
 
 

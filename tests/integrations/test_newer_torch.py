@@ -44,12 +44,12 @@ def test_under_install_the_report_gives_the_reason(cls):
 
 
 def test_what_torchs_iterator_cannot_do_is_refused_by_name():
-    with pytest.raises(ValueError, match="on_error.*worker_method"):
+    with pytest.raises(ValueError, match=r"on_error.*worker_method"):
         DataLoader(range(4), worker_method="thread", on_error="skip")
     with pytest.raises(TypeError, match="no_such_argument"):
         DataLoader(range(4), no_such_argument=1)
     loader = DataLoader(range(4), worker_method="thread")
-    with pytest.raises(ValueError, match="worker_method.*exact_resume=False"):
+    with pytest.raises(ValueError, match=r"worker_method.*exact_resume=False"):
         loader.load_state_dict(loader.state_dict())
     with pytest.warns(UserWarning, match="exact_resume=False"):
         DataLoader(range(4), worker_method="thread", exact_resume=False).load_state_dict(loader.state_dict())

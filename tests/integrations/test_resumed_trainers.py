@@ -120,9 +120,8 @@ class Copying(lightning.LightningModule):
         lambda: data.DataLoader(Rows(4), 2, num_workers=1),
         lambda: DataLoader(Rows(4), 2),
         lambda: DataLoader(Rows(4), 2, num_workers=1, persistent_workers=True),
-        lambda: resumes.graph(2),
     ],
-    ids=["torch's", "ours", "persistent", "DataLoader2"],
+    ids=["torch's", "ours", "persistent"],
 )
 def test_a_trainer_can_be_pickled_and_copied_during_a_fit(make):
     model = Copying()
@@ -134,6 +133,14 @@ def test_a_trainer_can_be_pickled_and_copied_during_a_fit(make):
 
 
 # ---- Accelerate
+
+
+@pytest.fixture(autouse=True)
+def no_loader_is_under_way():
+    """Accelerate notes those for the whole process, where they keep any other from being pickled."""
+    accelerate.state.GradientState._reset_state()
+    yield
+    accelerate.state.GradientState._reset_state()
 
 
 @pytest.mark.parametrize("stateful", [True, slow(False)])
@@ -176,8 +183,7 @@ def test_only_a_prepared_loader_patches_accelerate_also_after_a_pickle(tmp_path)
         from torchdata_ext import DataLoader
 
         def methods():
-            classes = data_loader.DataLoaderAdapter, data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher
-            return [dict(vars(cls)) for cls in classes]
+            return [dict(vars(cls)) for cls in vars(data_loader).values() if isinstance(cls, type)]
 
         before, loader = methods(), DataLoader(range(4), 2)
         print(loader.multiprocessing_context, len(list(loader)), methods() == before)

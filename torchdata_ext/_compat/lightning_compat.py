@@ -20,7 +20,7 @@ class Fit:
     def __init__(self, trainer: Any, occasion: str, in_signal_handler: bool) -> None:
         loop = trainer.fit_loop
         self.occasion = occasion
-        self.loaders = getattr(loop._combined_loader, "flattened", ())
+        self.loaders: list[Any] = getattr(loop._combined_loader, "flattened", [])
         self.reloads_loaders = bool(trainer.reload_dataloaders_every_n_epochs)
         self.ranks_save_together = not (trainer.interrupted or in_signal_handler)
         fetcher = loop._data_fetcher  # it goes when the fit ends
@@ -44,10 +44,9 @@ class Fit:
         self.is_in_step = batches["current"]["ready"] > self.steps_in_epoch
         self.epoch_is_over = bool(batches["is_last_batch"]) and not self.is_in_step
         self.epochs_begun = epochs["current"]["started"]
-        # Only then does a resumed fit keep its count of the epoch's batches.
-        self.keeps_count = (
-            epochs["current"]["ready"] > epochs["current"]["processed"] or trainer.max_steps != -1
-        )
+        is_open = epochs["current"]["ready"] > epochs["current"]["processed"]
+        # Whether a resumed fit goes on with the epoch's batches. With ``max_steps`` it does so in any epoch.
+        self.goes_on = not self.epoch_is_over and (is_open or trainer.max_steps != -1)
 
 
 def calling_fit() -> Fit | None:

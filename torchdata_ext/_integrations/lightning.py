@@ -43,16 +43,15 @@ def progress() -> TrainerProgress:
 class Resumption:
     """Keeps a loader where a fit expects it. The loader owns it, and passes its states through it."""
 
-    _start: tuple[int, Fields] | None = None  # the step at which a fit resumed between epochs, and the state
+    # Each of these two is a step of the trainer's, and the loader's state for that step.
+    _start: tuple[int, Fields] | None = None  # where a fit has resumed between epochs
+    _last_of_pass: tuple[int, Fields] | None = None  # where reading ahead has begun the next pass
     _cycled = False  # Lightning has begun it again within this epoch, which has no known length
-    _last_of_pass: tuple[int, Fields] | None = (
-        None  # a step whose batch is from the pass before, and its state
-    )
     _busy = False
 
-    def saved(self, state: Fields) -> Any:
-        """Lightning stores only the first rank's checkpoint, so that gets the list of all ranks' states."""
-        fit = lightning_compat.calling_fit()
+    def saved(self, loader: _Loader, state: Fields) -> Fields:
+        """Lightning stores only the first rank's checkpoint, so that gets the states of all."""
+        fit = _fit_with(loader)
         if fit is None or fit.occasion != "save":
             return state
         if self._start is not None and self._start[0] == fit.step:
@@ -61,81 +60,95 @@ class Resumption:
             state = self._last_of_pass[1]
         else:
             state = self._marked(state)
-        every = ranks.gather_all(state) if fit.ranks_save_together else [state]
-        return every if len(every) > 1 else state
+        first, *later = ranks.gather_all(state) if fit.ranks_save_together else [state]
+        return checkpoint.with_fields(first, later_ranks=later) if later else first
 
     def _marked(self, state: Fields) -> Fields:
         return checkpoint.with_fields(state, cycled=True) if self._cycled else state
 
-    def loaded(self, given: Any) -> Any:
-        """What the loader is to load. Ranks that cycle a loader may be in different epochs of it."""
-        is_list = isinstance(given, list) and given
-        own = given[ranks.own_of(len(given))] if is_list else given
-        self._cycled = isinstance(own, dict) and own.get("cycled", False)
-        is_from_these_ranks = is_list and len(given) == ranks.total()
-        return own if is_from_these_ranks and lightning_compat.calling_fit() else given
+    def loaded(self, state: Any) -> Any:
+        """This rank's part of what ``saved`` has given, or on another world size the list of all."""
+        if isinstance(state, dict) and isinstance(state.get("later_ranks"), list):
+            every = [state, *state["later_ranks"]]
+            state = every[ranks.own_of(len(every))] if len(every) == ranks.total() else every
+        self._start, self._cycled = None, isinstance(state, dict) and "cycled" in state
+        return state
 
-    def before_epoch(self, loader: _Loader) -> bool:
-        """Return whether ``iter(loader)`` is to start a pass. If not, it gives an empty iterator."""
-        fit = None if self._busy else lightning_compat.calling_fit()
-        if fit is None or not any(other is loader for other in fit.loaders):
-            return True
+    def before_epoch(self, loader: _Loader) -> Iterator[Any] | None:
+        """Return what ``iter(loader)`` is to give in place of a new pass, if anything."""
+        fit = None if self._busy else _fit_with(loader)
+        if fit is None:
+            return None
         if fit.occasion == "cycle":
             if fit.is_reading_ahead:
                 self._last_of_pass = fit.step + 1, self._marked(loader.state_dict())
             self._cycled = fit.lacks_length
-            return True
+            return None
         start, self._start, self._last_of_pass = self._start, None, None
         if start is not None and start[0] == fit.step:  # it dropped an iterator, perhaps with a batch
             loader.load_state_dict(start[1])
-        if fit.occasion == "setup" and fit.is_resuming:
-            self._busy = True
-            try:
-                return self._resume(fit, loader)
-            finally:
-                self._busy = False
-        self._cycled = False
-        return True
+        if not (fit.occasion == "setup" and fit.is_resuming):
+            self._cycled = False
+            return None
+        self._busy = True
+        try:
+            if fit.goes_on:
+                return self._resume_within(fit, loader)
+            self._resume_between(fit, loader)
+            return None
+        except ValueError as error:  # Lightning would hide one that ``iter()`` raises behind its own
+            return _raising(error)
+        finally:
+            self._busy = False
 
-    def _resume(self, fit: Fit, loader: _Loader) -> bool:
-        goes_on = fit.keeps_count and not fit.epoch_is_over
-        if goes_on and sum(other is loader for other in fit.loaders) > 1:
+    def _resume_within(self, fit: Fit, loader: _Loader) -> Iterator[Any] | None:
+        if sum(other is loader for other in fit.loaders) > 1:
             raise ValueError(
                 "Lightning was given one loader twice, which has only one place to resume from. "
                 "Give it two loaders, or resume from the end of an epoch."
             )
-        _load_withheld(fit, loader, goes_on)
-        if not goes_on:
-            _set_sampler_epoch(loader, fit.epochs_begun)
-            state = loader.state_dict()
-            # On equal copies of the global generators, all loaders would shuffle alike from now on.
-            if loader is not fit.loaders[0]:
-                loader.load_state_dict(state := on_real_generators(state))
-            self._start, self._cycled = (fit.step, state), False
+        _load_withheld(fit, loader)
         if not self._cycled:
-            return True
+            return None
         # Without lengths, Lightning ends an epoch once every loader has run out, and it forgets which have.
         # An empty iterator tells it again. It then asks for another, which must have a batch.
         state = loader.state_dict()
         if next(iter(loader), _END) is not _END:
             loader.load_state_dict(state)
-        return False
+        return iter(())
+
+    def _resume_between(self, fit: Fit, loader: _Loader) -> None:
+        try:
+            is_loaded = not fit.reloads_loaders and _load_withheld(fit, loader)
+        except ValueError as error:  # the loader may be changed between epochs
+            warnings.warn(f"The loader starts anew, without the checkpoint's state. {error}", stacklevel=2)
+            is_loaded = False
+        if is_loaded and not fit.epoch_is_over:
+            next(iter(loader), None)  # Lightning closed this epoch early, and goes on with the next
+        _set_sampler_epoch(loader, fit.epochs_begun)
+        state = loader.state_dict()
+        if loader is not fit.loaders[0]:  # on equal copies of the global generators, all would shuffle alike
+            loader.load_state_dict(state := on_real_generators(state))
+        self._start, self._cycled = (fit.step, state), False
 
 
-def _load_withheld(fit: Fit, loader: _Loader, goes_on: bool) -> None:
+def _fit_with(loader: _Loader) -> Fit | None:
+    fit = lightning_compat.calling_fit()
+    return fit if fit is not None and any(other is loader for other in fit.loaders) else None
+
+
+def _raising(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error
+
+
+def _load_withheld(fit: Fit, loader: _Loader) -> bool:
     """Lightning always saves the loaders' states, but does not always hand them back."""
     stateful = [one for one in fit.loaders if hasattr(one, "state_dict") and hasattr(one, "load_state_dict")]
-    if len(fit.withheld_states) != len(stateful) or (fit.reloads_loaders and not goes_on):
-        return
-    try:
-        loader.load_state_dict(fit.withheld_states[list(map(id, stateful)).index(id(loader))])
-    except ValueError as error:
-        if goes_on:
-            raise
-        warnings.warn(f"The loader starts anew, without the checkpoint's state. {error}", stacklevel=2)
-        return
-    if not (goes_on or fit.epoch_is_over):
-        next(iter(loader), None)  # Lightning closed this epoch early, and goes on with the next
+    if len(fit.withheld_states) != len(stateful):
+        return False
+    loader.load_state_dict(fit.withheld_states[list(map(id, stateful)).index(id(loader))])
+    return True
 
 
 def _set_sampler_epoch(loader: _Loader, epoch: int) -> None:

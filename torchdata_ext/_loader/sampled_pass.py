@@ -101,7 +101,7 @@ class SampledPass(Pass[LoaderPosition]):
         entries, also = self._without_latest(unused + left_out_since)
         position = self._position_at(entries, (delivered or now)._replace(left_out=0))
         position.also = also
-        position.padding = self.order.padding and self.order.padding.save(left_out_since)
+        position.padding = self.order.padding.save(left_out_since) if self.order.padding else None
         self.order.cursor.save(position)
         return position
 

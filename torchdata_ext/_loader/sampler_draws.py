@@ -154,7 +154,7 @@ class SamplerDraws:
             set_state(self._generators[name], generators.decode_state(self._generators[name], encoded()))
 
     def _note_shared(self) -> None:
-        """Another loader with the same generator may have started between this one's start and first entry."""
+        """Another loader with the same generator may have started since this one did."""
         for name in self._own_after_start.keys() - self._of_dataset - self._late.get("0", {}).keys():
             state = get_state(self._own[name])
             if state_bytes(state) != self._own_after_start[name]:
