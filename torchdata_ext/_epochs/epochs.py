@@ -43,9 +43,15 @@ _MAY_REPEAT = (
 class TrainerProgress(NamedTuple):
     """What a trainer that saves a checkpoint knows, and the loader does not."""
 
-    epoch_is_over: bool = False
-    unused_batches: int = 0  # it has taken them, but has not trained on them
+    epoch_is_over: bool | None = None  # if it is not, a pass that has run out is saved at its end
+    unused_batches: int = 0  # it has taken at least these from a pass that goes on, and not trained on them
+    unused_at_end: int = 0  # likewise from a pass that has run out
+    used_batches: int | None = None  # it has trained on at most these of the pass
     trainer_epoch: int | None = None  # its own number for the epoch to resume with
+
+    def unused_of(self, current: Pass[_P]) -> int:
+        least = self.unused_at_end if current.ended else self.unused_batches
+        return least if self.used_batches is None else max(least, current.handed - self.used_batches)
 
 
 @dataclasses.dataclass
@@ -182,8 +188,10 @@ class Epochs(abc.ABC, Generic[_P, _C]):
             self._deferred.warn(_NOT_CARRIED.format(origin))
 
     def _unfinished(self, progress: TrainerProgress) -> Pass[_P] | None:
-        current = self._current
-        return None if current is None or current.ended or progress.epoch_is_over else current
+        current, is_over = self._current, progress.epoch_is_over
+        if current is not None and is_over is None:
+            is_over = current.ended
+        return None if is_over else current
 
     def _save(self, progress: TrainerProgress, policy: Policy, make: Callable[..., _C]) -> Fields:
         """The place after the last batch that was used. ``make`` adds this front's own fields to it."""
@@ -191,9 +199,10 @@ class Epochs(abc.ABC, Generic[_P, _C]):
             return dataclasses.asdict(self.pending)
         current, count = self._unfinished(progress), dataclasses.asdict(self._count)
         epoch = count.pop("epoch") + (current is None)
-        position = current and current.save(progress.unused_batches)
+        position = current and current.save(progress.unused_of(current))
         carried: Fields = {}
         if current is None and self._current is not None:
+            count["peeks"] += self._current.only_peeked
             self._current.engine.take_states()
             carried = places.stored(self._current.ledger.retake(self._carried()))
         common = {

@@ -5,8 +5,14 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from torchdata_ext._compat import lightning_compat
+from torchdata_ext._compat.lightning_compat import Fit
+from torchdata_ext._epochs import ranks
 from torchdata_ext._epochs.epochs import TrainerProgress
+from torchdata_ext._loader.sampler_draws import on_real_generators
+from torchdata_ext._state import checkpoint
 from torchdata_ext._state.checkpoint import Fields
+
+_END: Any = object()
 
 
 class _Loader(Protocol):
@@ -14,7 +20,7 @@ class _Loader(Protocol):
 
     def state_dict(self) -> Fields: ...
 
-    def load_state_dict(self, state_dict: Fields) -> None: ...
+    def load_state_dict(self, state_dict: Any) -> None: ...
 
 
 def progress() -> TrainerProgress:
@@ -22,44 +28,131 @@ def progress() -> TrainerProgress:
 
     It counts batches instead of asking for one more, so the loader does not see an epoch end; and when it
     resumes, it takes the loader's first iterator for a new epoch. It reads a loader without a length one
-    batch ahead.
+    batch ahead, and repeats a step that was under way.
     """
-    loop = lightning_compat.calling_loop("on_save_checkpoint")
-    return TrainerProgress() if loop is None else TrainerProgress(loop.is_last_batch, loop.prefetched)
+    fit = lightning_compat.calling_fit()
+    if fit is not None and fit.is_reading_ahead:
+        return TrainerProgress(epoch_is_over=False, unused_at_end=1)
+    if fit is None or fit.occasion != "save":
+        return TrainerProgress()
+    # Reading ahead of this step may have found one loader at its end, and taken a batch from another.
+    used = fit.steps_in_epoch if fit.is_in_step and fit.lacks_length else None
+    return TrainerProgress(fit.epoch_is_over, fit.has_read_ahead + fit.is_in_step, used_batches=used)
 
 
 class Resumption:
-    """Puts a loader where a resumed fit expects it. The loader owns it, and calls it in ``__iter__``."""
+    """Keeps a loader where a fit expects it. The loader owns it, and passes its states through it."""
 
-    def __init__(self) -> None:
-        self._start: tuple[int, Fields] | None = None  # the trainer's step, and the loader's state there
-        self._busy = False
+    # Each of these two is a step of the trainer's, and the loader's state for that step.
+    _start: tuple[int, Fields] | None = None  # where a fit has resumed between epochs
+    _last_of_pass: tuple[int, Fields] | None = None  # where reading ahead has begun the next pass
+    _cycled = False  # Lightning has begun it again within this epoch, which has no known length
+    _busy = False
 
-    def before_epoch(self, loader: _Loader) -> None:
-        loop = lightning_compat.calling_loop("setup_data", "advance")
-        if self._busy or loop is None or not any(other is loader for other in loop.loaders):
-            return
-        start, self._start = self._start, None
-        if lightning_compat.calling_loop("setup_data") is None:
-            if start is not None and start[0] == loop.step:  # it dropped an iterator, perhaps with a batch
-                loader.load_state_dict(start[1])
-        elif loop.is_resuming:
-            self._busy = True
-            try:
-                _load_withheld(loop, loader)
-            finally:
-                self._busy = False
-            self._start = loop.step, loader.state_dict()
+    def saved(self, loader: _Loader, state: Fields) -> Fields:
+        """Lightning stores only the first rank's checkpoint, so that gets the states of all."""
+        fit = _fit_with(loader)
+        if fit is None or fit.occasion != "save":
+            return state
+        if self._start is not None and self._start[0] == fit.step:
+            state = self._start[1]
+        elif fit.is_in_step and self._last_of_pass is not None and self._last_of_pass[0] == fit.step:
+            state = self._last_of_pass[1]
+        else:
+            state = self._marked(state)
+        first, *later = ranks.gather_all(state) if fit.ranks_save_together else [state]
+        return checkpoint.with_fields(first, later_ranks=later) if later else first
 
+    def _marked(self, state: Fields) -> Fields:
+        return checkpoint.with_fields(state, cycled=True) if self._cycled else state
 
-def _load_withheld(loop: lightning_compat.FitLoop, loader: _Loader) -> None:
-    """Lightning saves the loaders' states at the end of an epoch, but hands them back only in mid-epoch."""
-    stateful = [one for one in loop.loaders if hasattr(one, "state_dict") and hasattr(one, "load_state_dict")]
-    if len(loop.states_to_load) == len(stateful) and not loop.reloads_loaders:
+    def loaded(self, state: Any) -> Any:
+        """This rank's part of what ``saved`` has given, or on another world size the list of all."""
+        if isinstance(state, dict) and isinstance(state.get("later_ranks"), list):
+            every = [state, *state["later_ranks"]]
+            state = every[ranks.own_of(len(every))] if len(every) == ranks.total() else every
+        self._start, self._cycled = None, isinstance(state, dict) and "cycled" in state
+        return state
+
+    def before_epoch(self, loader: _Loader) -> Iterator[Any] | None:
+        """Return what ``iter(loader)`` is to give in place of a new pass, if anything."""
+        fit = None if self._busy else _fit_with(loader)
+        if fit is None:
+            return None
+        if fit.occasion == "cycle":
+            if fit.is_reading_ahead:
+                self._last_of_pass = fit.step + 1, self._marked(loader.state_dict())
+            self._cycled = fit.lacks_length
+            return None
+        start, self._start, self._last_of_pass = self._start, None, None
+        if start is not None and start[0] == fit.step:  # it dropped an iterator, perhaps with a batch
+            loader.load_state_dict(start[1])
+        if not (fit.occasion == "setup" and fit.is_resuming):
+            self._cycled = False
+            return None
+        self._busy = True
         try:
-            loader.load_state_dict(loop.states_to_load[list(map(id, stateful)).index(id(loader))])
+            if fit.goes_on:
+                return self._resume_within(fit, loader)
+            self._resume_between(fit, loader)
+            return None
+        except ValueError as error:  # Lightning would hide one that ``iter()`` raises behind its own
+            return _raising(error)
+        finally:
+            self._busy = False
+
+    def _resume_within(self, fit: Fit, loader: _Loader) -> Iterator[Any] | None:
+        if sum(other is loader for other in fit.loaders) > 1:
+            raise ValueError(
+                "Lightning was given one loader twice, which has only one place to resume from. "
+                "Give it two loaders, or resume from the end of an epoch."
+            )
+        _load_withheld(fit, loader)
+        if not self._cycled:
+            return None
+        # Without lengths, Lightning ends an epoch once every loader has run out, and it forgets which have.
+        # An empty iterator tells it again. It then asks for another, which must have a batch.
+        state = loader.state_dict()
+        if next(iter(loader), _END) is not _END:
+            loader.load_state_dict(state)
+        return iter(())
+
+    def _resume_between(self, fit: Fit, loader: _Loader) -> None:
+        try:
+            is_loaded = not fit.reloads_loaders and _load_withheld(fit, loader)
         except ValueError as error:  # the loader may be changed between epochs
             warnings.warn(f"The loader starts anew, without the checkpoint's state. {error}", stacklevel=2)
-            return
-        if not loop.is_last_batch:
+            is_loaded = False
+        if is_loaded and not fit.epoch_is_over:
             next(iter(loader), None)  # Lightning closed this epoch early, and goes on with the next
+        _set_sampler_epoch(loader, fit.epochs_begun)
+        state = loader.state_dict()
+        if loader is not fit.loaders[0]:  # on equal copies of the global generators, all would shuffle alike
+            loader.load_state_dict(state := on_real_generators(state))
+        self._start, self._cycled = (fit.step, state), False
+
+
+def _fit_with(loader: _Loader) -> Fit | None:
+    fit = lightning_compat.calling_fit()
+    return fit if fit is not None and any(other is loader for other in fit.loaders) else None
+
+
+def _raising(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error
+
+
+def _load_withheld(fit: Fit, loader: _Loader) -> bool:
+    """Lightning always saves the loaders' states, but does not always hand them back."""
+    stateful = [one for one in fit.loaders if hasattr(one, "state_dict") and hasattr(one, "load_state_dict")]
+    if len(fit.withheld_states) != len(stateful):
+        return False
+    loader.load_state_dict(fit.withheld_states[list(map(id, stateful)).index(id(loader))])
+    return True
+
+
+def _set_sampler_epoch(loader: _Loader, epoch: int) -> None:
+    """Lightning does this only after it has read ahead."""
+    for owner in (loader, getattr(loader, "batch_sampler", None)):
+        if callable(set_epoch := getattr(getattr(owner, "sampler", None), "set_epoch", None)):
+            set_epoch(epoch)
