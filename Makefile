@@ -6,7 +6,8 @@ READY := $(VENV)/.ready
 PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # These import large libraries, which make every later fork slower, so they get test processes of their own.
-HEAVY := tests/integrations tests/compat tests/streams/test_hugging_face.py
+HEAVY := tests/integrations tests/compat tests/streams/test_hugging_face.py tests/project/test_benchmarks.py
+LIGHT := PYTHONPATH=$(CURDIR)/tests/without_datasets$${PYTHONPATH:+:$$PYTHONPATH}
 
 # Otherwise each process that a test starts compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -17,7 +18,7 @@ demo: $(READY)
 	$(BIN)/python -m torchdata_ext demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(PARALLEL) -m "not slow" $(or $(ARGS),$(addprefix --ignore=,$(HEAVY)))
+	$(if $(ARGS),,$(LIGHT)) $(BIN)/python -m pytest $(PARALLEL) -m "not slow" $(or $(ARGS),$(addprefix --ignore=,$(HEAVY)))
 	$(if $(ARGS),,$(BIN)/python -m pytest $(PARALLEL) -m "not slow" $(HEAVY))
 
 test-all: $(READY)

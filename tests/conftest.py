@@ -1,5 +1,6 @@
 """Checks after every test that nothing is left, and hands out loaders that are shut down for it."""
 
+import collections
 import gc
 import multiprocessing
 import os
@@ -14,15 +15,21 @@ import pytest
 
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_OFFLINE="1")  # before any library reads them
 
+import forks
+import thinning
+import torch
+
 import torchdata_ext
 
-# Otherwise each worker under "forkserver" imports these anew.
-multiprocessing.set_forkserver_preload(["torchdata_ext.dataloader2", "pytest"])
+forks.preload()
+torch.set_num_threads(1)  # a pool's idle threads would spin on the cores that the other test processes need
 
 # Python 3.14 has another default. A test that is about start methods names the one that it means.
 multiprocessing.set_start_method("fork", force=True)
 
 _HELPERS = ("resource_tracker", "multiprocessing.forkserver")  # multiprocessing's own, for the whole run
+
+_BUFFER = "torchdata_ext ("
 
 _LONG = ("test_notebooks", "test_distributed", "test_faults", "test_endings")
 
@@ -32,6 +39,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def _children():
     found = set()
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # which reaps nobody
+    except ChildProcessError:
+        return found  # without reading all of /proc
     for child in psutil.Process().children(recursive=True):
         try:
             own = child.ppid() == os.getpid() and any(name in " ".join(child.cmdline()) for name in _HELPERS)
@@ -46,25 +57,32 @@ def _children():
 
 def _held():
     descriptors = set()
-    for entry in Path("/proc/self/fd").iterdir():
+    for entry in os.listdir("/proc/self/fd"):
         try:
-            target = os.readlink(entry)
+            target = os.readlink(f"/proc/self/fd/{entry}")
         except FileNotFoundError:
             continue
         if target.startswith(("socket:", "anon_inode:[pidfd]", "pidfd:", "/memfd:")):
-            descriptors.add((entry.name, target))
-    mappings = {
-        line for line in Path("/proc/self/maps").read_text().splitlines() if "torchdata_ext (" in line
-    }
+            descriptors.add((entry, target))
+    maps = Path("/proc/self/maps").read_text()
+    mappings = {line for line in maps.splitlines() if _BUFFER in line} if _BUFFER in maps else set()
     threads = {thread.name for thread in threading.enumerate() if "torchdata_ext" in thread.name}
     return _children() | descriptors | mappings | threads
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Leave the cases under spawn to `make test-all`, since each takes seconds. Start long files first."""
+    """Leave to `make test-all` the cases under spawn, which take seconds, and spare combinations."""
+    thinned = collections.defaultdict(list)
     for item in items:
         spawns = "spawn" in map(str, getattr(getattr(item, "callspec", None), "params", {}).values())
         if spawns and not item.get_closest_marker("always_spawned"):
+            item.add_marker(pytest.mark.slow)
+        strengths = [value for name, value in thinning.STRENGTHS.items() if item.get_closest_marker(name)]
+        if strengths and not item.get_closest_marker("slow"):
+            thinned[item.function, strengths[0]].append(item)
+    for (_, strength), cases in thinned.items():
+        for item in thinning.spare(cases, strength):
             item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item.path.stem not in _LONG)
 
@@ -77,10 +95,9 @@ def pytest_runtest_call(item):
     return result
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _quick_collections():
-    gc.collect()
-    gc.freeze()
+@pytest.fixture(scope="module", autouse=True)
+def _cheap_forks():
+    forks.make_cheap()
 
 
 def _clear_frames_of(test):

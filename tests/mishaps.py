@@ -2,20 +2,30 @@
 
 import contextlib
 import ctypes
-import multiprocessing
 import os
 import signal
 import threading
+import time
 import warnings
 from pathlib import Path
 
+import forks
 import numpy as np
 import psutil
-from support import assert_filled, draws, indices, is_gone, keep_all, numbers, same, wait_until
+import pytest
+from support import (
+    assert_filled,
+    draws,
+    indices,
+    is_gone,
+    keep_all,
+    numbers,
+    same,
+    wait_until,
+)
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
-# Imported once by the fork server, instead of once by each of its workers.
-multiprocessing.set_forkserver_preload(["torchdata_ext", "pytest"])
+forks.preload()  # also in the scripts that import this module
 
 COUNT, BATCH = 48, 4
 PLANS = ["pooled", "pooled with a head", "replicas", "replicas with dispatch"]
@@ -124,3 +134,45 @@ def until_error(batches, expected):
     except expected as error:
         return before, f"{error}\n{error.__cause__ or ''}"
     raise AssertionError(f"The epoch ended without {expected.__name__}.")
+
+
+EVERY_PLAN = pytest.mark.parametrize("plan", PLANS)
+
+
+WITH_A_HEAD = pytest.mark.parametrize("plan", ["pooled with a head", "replicas with dispatch"])
+
+
+BOTH_MODES = pytest.mark.parametrize("mode", ["pooled", "replicas"])
+
+
+def restarts(loader):
+    return loader.reading_service.stats().restarts
+
+
+def slowly(item):
+    time.sleep(0.004)  # so that workers share each batch, and another task finishes it
+    return item
+
+
+class Hooked:
+    """A map function that passes the name of each of its hooks to ``cue``."""
+
+    def __init__(self, cue):
+        self.cue = cue
+
+    def __call__(self, item):
+        return item
+
+    def set_epoch(self, epoch):
+        self.cue("set_epoch")
+
+    def release(self):
+        self.cue("release")
+
+    def init(self, pipe, info):
+        self.cue("init")
+        return pipe
+
+
+def epochs(loader, count=2):
+    return [list(loader) for _ in range(count)]

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import gc
 import itertools
 import os
 import pickle
@@ -13,6 +12,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import forks
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -504,7 +504,7 @@ def read(launch, rank, folder="."):
 def main(launch, scenarios):
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.0 warns of its own torch.load
-    gc.freeze()  # spares the many short-lived workers a walk through torch's objects
+    forks.make_cheap()
     rank = dist.get_rank()
     random.seed(rank), np.random.seed(rank), torch.manual_seed(rank)
     with open(f"{launch}-{rank}.pickle", "wb", buffering=0) as file:

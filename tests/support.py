@@ -1,6 +1,7 @@
 """Samples, comparisons and cross-process signals that several test files share."""
 
 import gc
+import io
 import multiprocessing
 import os
 import random
@@ -21,6 +22,8 @@ import torch
 import torchdata_ext  # noqa: F401  (before torchdata)
 
 # isort: split
+import json
+
 from torchdata.dataloader2 import DataLoader2 as StockLoader
 from torchdata.datapipes.iter import IterableWrapper
 
@@ -40,6 +43,10 @@ def seeds(quick, total):
 
 def numbers(count):
     return IterableWrapper(range(count))
+
+
+def seeded():
+    return torch.Generator().manual_seed(3)
 
 
 def same(x):
@@ -99,6 +106,16 @@ def assert_same(actual, expected):
 def _bytes(tensor):
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
     return flat.view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+
+
+def explained(loader):
+    return " ".join(getattr(loader, "reading_service", loader).explain().split())
+
+
+def stored(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 class Log:
@@ -229,3 +246,8 @@ def run_script(tmp_path, source, *arguments, **options):
         output, errors = process.communicate()
     assert (process.returncode, errors) == (0, "")
     return output
+
+
+def restored(loader, state):
+    loader.load_state_dict(json.loads(json.dumps(state)))
+    return loader

@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from mishaps import At, die, notices, until_error
+from mishaps import notices, until_error
 from support import DieOnce, Log, assert_filled, indices, numbers, wait_until
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
@@ -157,14 +157,6 @@ def test_dead_workers_are_replaced_and_no_batch_changes(store, tmp_path):
     loader = loader_of(store(80, before=DieOnce(tmp_path, {21, 23, 60})), 1, concurrency=8)
     assert content(loader) == content(loader_of(Store(80)))
     assert 2 <= loader.stats().restarts <= 3
-
-
-@pytest.mark.filterwarnings("ignore:Worker")
-def test_an_item_that_kills_every_worker_ends_the_epoch(tmp_path):
-    loader = loader_of(Store(before=At(21, die)), 1, concurrency=8, max_restarts=1)
-    before, text = until_error(loader, WorkerError)
-    assert indices(before) == list(range(4 * len(before)))
-    assert "max_restarts=1" in text
 
 
 @either_store

@@ -13,12 +13,13 @@ import numpy as np
 import pytest
 import torch
 from mishaps import notices
+from setups import FRONTS, make, rows
 from streams.sources import own_share
-from support import IterableWrapper, Log, assert_same, keep_all, numbers, wait_until
+from support import IterableWrapper, assert_same, numbers
 from torch.utils import data
 from torchdata.datapipes.iter import SampleMultiplexer
+from toys import KeepsItsPlace, LazySplit, Leaks, Mixes, Samples, Stream, pid
 
-from defaults.fronts import FRONTS, Indexed, KeepsItsPlace, LazySplit, Leaks, Mixes, Stream, make, pid, rows
 from torchdata_ext import DataLoader, from_dataset, rng
 from torchdata_ext._plan import object_scan
 from torchdata_ext._rng.generators import came_from_entropy
@@ -122,12 +123,12 @@ def test_ranks_that_seed_alike_share_one_shuffle(workers):
 
 def test_the_seeds_of_a_worker_init_fn_give_the_same_noise_in_each_epoch():
     epochs = as_under_torch(
-        lambda: Indexed(lambda _: np.random.rand()), num_workers=2, worker_init_fn=np.random.seed
+        lambda: Samples(lambda _: np.random.rand(), 40), num_workers=2, worker_init_fn=np.random.seed
     )
     assert rows(epochs[0]) == rows(epochs[2])
 
 
-class OneSizeForEachBatch(Indexed):
+class OneSizeForEachBatch(Samples):
     def __getitem__(self, index):
         if index % 16 == 0:
             self.size = random.randint(1, 50)
@@ -156,30 +157,9 @@ def test_a_stream_that_keeps_its_place_skips_as_many_rows_as_under_torch():
 
 
 @pytest.mark.parametrize("mode", [None, "replicas"])
-@pytest.mark.parametrize("kind", [Indexed, Stream])
-def test_nothing_is_read_further_ahead_than_under_torch(tmp_path, kind, mode):
-    log = Log(tmp_path / "loaded")
-    for steps, _ in enumerate(DataLoader(kind(log, 400), 1, num_workers=2, mode=mode), 1):
-        wait_until(lambda steps=steps: len(log.lines()) >= min(steps + 2, 400))
-        assert len(log.lines()) <= steps + 4
-
-
-@pytest.mark.parametrize("shape", ["lanes", "head", "replicas"])
-def test_nor_than_under_stock(make_loader, tmp_path, shape):
-    log = Log(tmp_path / "loaded")
-    pipe = (
-        numbers(400).map(log).sharding_filter()
-        if shape == "head"
-        else numbers(400).sharding_filter().map(log)
-    )
-    for steps, _ in enumerate(make_loader(pipe.filter(keep_all) if shape == "replicas" else pipe), 1):
-        assert len(log.lines()) <= steps + 30 + 3  # and one that each process is making
-
-
-@pytest.mark.parametrize("mode", [None, "replicas"])
 def test_a_sample_may_wait_for_a_slot_that_the_loop_gives_back(mode):
     slots = multiprocessing.Semaphore(32)
-    loader = DataLoader(Indexed(lambda i: slots.acquire() and i, 800), 8, num_workers=2, mode=mode)
+    loader = DataLoader(Samples(lambda i: slots.acquire() and i, 800), 8, num_workers=2, mode=mode)
     for batch in loader:
         for _ in batch:
             slots.release()
@@ -187,7 +167,7 @@ def test_a_sample_may_wait_for_a_slot_that_the_loop_gives_back(mode):
 
 
 def test_a_worker_that_keeps_growing_stays_with_its_place_in_a_file():
-    class ReadsOn(Indexed):
+    class ReadsOn(Samples):
         def __getitem__(self, index):
             self.lines = vars(self).get("lines") or iter(own_share(600))
             return self.load(next(self.lines))
@@ -200,17 +180,17 @@ def test_a_worker_that_keeps_growing_stays_with_its_place_in_a_file():
 @EVERY_FRONT
 @pytest.mark.parametrize("hooks", [None, True])
 def test_nothing_is_put_on_the_users_classes_or_objects(front, hooks):
-    class Staged(Indexed):
+    class Staged(Samples):
         def set_epoch(self, epoch):
             assert hooks
 
-    dataset, before = Staged(), dict(vars(Staged))
+    dataset, before = Staged(int), dict(vars(Staged))
     loader = make(front, dataset, hooks=hooks)
-    assert rows(loader) and dict(vars(Staged)) == before and vars(dataset) == vars(Staged())
+    assert rows(loader) and dict(vars(Staged)) == before and vars(dataset) == vars(Staged(int))
     loader.shutdown()
 
 
-class Archive(Indexed):
+class Archive(Samples):
     def __init__(self, path):
         with zipfile.ZipFile(path, "w") as archive:
             for number in range(300):
@@ -234,9 +214,9 @@ def test_an_archive_that_the_constructor_has_opened_reads_right(tmp_path, front,
 @pytest.mark.parametrize(
     ("kind", "opened_for", "mode", "is_shared"),
     [
-        (Indexed, "rb", None, False),
-        (Indexed, "r+b", None, True),
-        (Indexed, "rb", "torch", True),
+        (Samples, "rb", None, False),
+        (Samples, "r+b", None, True),
+        (Samples, "rb", "torch", True),
         (Stream, "rb", None, True),
     ],
 )
@@ -253,7 +233,7 @@ def test_only_indexed_data_gets_a_position_of_its_own_and_only_for_reading(
 
 def test_rng_depends_on_the_position_alone():
     def run(workers, size):
-        return rows(make("new workers", Indexed(lambda _: rng().random()), size, workers))
+        return rows(make("new workers", Samples(lambda _: rng().random(), 40), size, workers))
 
     assert run(0, 4) == run(2, 4) == run(3, 5) and len(set(run(0, 4))) == 40
 
@@ -274,7 +254,7 @@ def test_where_a_library_lies_changes_no_result(monkeypatch, mode):
         module.__file__ = os.path.join(folder, "augmentations.py")
         exec(LIBRARY, vars(module))
         monkeypatch.setitem(sys.modules, module.__name__, module)
-        return rows(make("new workers", Indexed(module.Augment()), mode=mode))
+        return rows(make("new workers", Samples(module.Augment(), 40), mode=mode))
 
     assert run(os.path.dirname(os.path.dirname(np.__file__))) == run("/elsewhere")
     assert object_scan.in_library("torchvision.transforms") and not object_scan.in_library("__main__")
@@ -339,12 +319,12 @@ def test_a_generator_without_a_seed_is_told_from_one_with_any(seed):
 def test_the_name_of_a_class_decides_nothing(make_loader):
     class BatchLogs(Stream): ...
 
-    loader = make_loader(from_dataset(BatchLogs(length=5)).map(lambda row: 6 // row), on_error="skip")
+    loader = make_loader(from_dataset(BatchLogs(int, 5)).map(lambda row: 6 // row), on_error="skip")
     with pytest.warns(UserWarning, match="ZeroDivisionError"):
         assert collections.Counter(loader) == collections.Counter([6, 3, 2, 1])
 
 
-class Awaits(Indexed):
+class Awaits(Samples):
     async def __getitem__(self, index):
         return torch.tensor([index, -index])
 
@@ -355,9 +335,9 @@ def gathered(samples):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_async_def_is_awaited_whatever_the_collate_function_names(make_loader, workers):
-    pipe = from_dataset(Awaits()).sharding_filter().batch(4).collate(collate_fn=gathered)
+    pipe = from_dataset(Awaits(length=40)).sharding_filter().batch(4).collate(collate_fn=gathered)
     loaders = (
-        DataLoader(Awaits(), 4, num_workers=workers, collate_fn=gathered),
+        DataLoader(Awaits(length=40), 4, num_workers=workers, collate_fn=gathered),
         make_loader(pipe, num_workers=workers),
     )
     for loader in loaders:

@@ -4,9 +4,9 @@ import gc
 
 import pytest
 import torch
-from loaders.test_dataloader import Samples, seeded
 from mishaps import kill, notices
-from support import MIB, Filled, wait_until
+from support import MIB, Filled, seeded, wait_until
+from toys import Samples
 
 from torchdata_ext import DataLoader, from_dataset
 

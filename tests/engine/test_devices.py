@@ -11,11 +11,11 @@ import types
 import numpy as np
 import pytest
 import torch
-from loaders.test_dataloader import Samples, Stream, seeded
 from mishaps import assert_whole, graph_for, notices
-from support import assert_same, draws, numbers, wait_until
+from support import assert_same, draws, numbers, seeded, wait_until
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils import data
+from toys import Samples, Stream
 
 from engine.test_pinning import Device
 from torchdata_ext import DataLoader

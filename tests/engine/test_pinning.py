@@ -9,9 +9,9 @@ import weakref
 
 import pytest
 import torch
-from loaders.test_dataloader import Samples
 from mishaps import At, assert_whole, graph_for, notices, refuse, until_error
 from support import MIB, DieOnce, Filled, assert_same, indices, numbers, wait_until
+from toys import Samples
 
 from torchdata_ext import DataLoader
 from torchdata_ext._compat import torch_compat

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from loaders.test_dataloader import Samples, Stream, seeded
-from support import draws, keep_all
+from support import draws, keep_all, seeded
 from torch.utils import data
+from toys import Samples, Stream
 
 from torchdata_ext import DataLoader, DataLoader2, MemoryAwareReadingService, from_dataset
 

@@ -14,11 +14,11 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from loaders.test_dataloader import Samples, Stream
-from mishaps import kill, notices
+from mishaps import notices
 from support import MIB, Filled, assert_same, draws, is_gone, numbers
 from torch.utils import data
 from torch.utils.data import dataloader as torchs
+from toys import Samples, Stream
 
 import torchdata_ext
 from torchdata_ext import install
@@ -328,18 +328,6 @@ def test_the_option_limits_the_prefetch_and_else_the_loaders_own_factor_does(fac
         batches = iter(data.DataLoader(Samples(), num_workers=2, prefetch_factor=factor))
         next(batches)
         assert installed.stats()[0].prefetch_batches == depth
-
-
-def test_a_killed_worker_is_rebuilt():
-    torch.manual_seed(0)
-    expected = list(data.DataLoader(Samples(), 2, num_workers=2))
-    torch.manual_seed(0)
-    with install() as installed, notices():
-        batches = iter(data.DataLoader(Samples(), 2, num_workers=2))
-        first = next(batches)
-        kill(installed.stats()[0].worker_pids[0])
-        assert_same([first, *batches], expected)
-    assert installed.stats()[0].restarts == 1
 
 
 # ---- the report

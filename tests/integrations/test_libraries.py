@@ -8,10 +8,10 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
-from loaders.test_dataloader import Samples, seeded
 from mishaps import kill, notices
-from support import DieOnce, assert_same, is_gone
+from support import DieOnce, assert_same, is_gone, seeded
 from torch.utils import data
+from toys import Samples
 
 from torchdata_ext import DataLoader, from_dataset
 

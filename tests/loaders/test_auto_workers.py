@@ -20,14 +20,17 @@ from support import (
     Log,
     assert_same,
     draws,
+    explained,
     indices,
     is_gone,
     keep_all,
     numbers,
     same,
+    seeded,
     wait_until,
 )
 from torch.utils import data
+from toys import Stream
 
 from torchdata_ext import DataLoader, MemoryAwareReadingService, WorkerError, from_dataset
 from torchdata_ext._engine.coordinator import resizer
@@ -84,14 +87,6 @@ def grow(loader, batches):
 def shrink(loader, dataset, batches):
     dataset.becomes_free()
     return until(lambda: count(loader) <= 2, batches, 0.005)
-
-
-def explained(loader):
-    return " ".join(loader.explain().split())
-
-
-def seeded():
-    return torch.Generator().manual_seed(0)
 
 
 def shuffled(dataset, workers, **arguments):
@@ -414,12 +409,6 @@ def test_a_timeout_ends_the_wait_for_a_sample_that_hangs(make_loader, tmp_path):
     (tmp_path / "hang").touch()
     with pytest.raises(WorkerError, match="No batch came within"):
         list(batches)
-
-
-class Stream(data.IterableDataset):
-    def __iter__(self):
-        info = data.get_worker_info()
-        return map(draws, range(info.id, 24, info.num_workers))
 
 
 class RemoteShards(data.IterableDataset):

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import gc
 import itertools
 import pickle
 import random
@@ -11,7 +10,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from support import MIB, Filled, IterableWrapper, Log, StockLoader, is_gone, keep_all, numbers, same
+from support import MIB, IterableWrapper, Log, StockLoader, is_gone, keep_all, numbers, same
 from torch.utils.data import IterDataPipe
 from torchdata.dataloader2 import ReadingServiceInterface
 from torchdata.dataloader2.adapter import Shuffle
@@ -181,20 +180,6 @@ def test_shutdown_works_at_any_point_and_twice(make_loader, cls, taken):
 
 
 @BOTH_LOADERS
-def test_a_loader_that_is_dropped_midway_stops_its_workers(cls):
-    loader = cls(graph(), reading_service=MemoryAwareReadingService(2))
-    batches = iter(loader)
-    next(batches)
-    workers = loader.reading_service.stats().worker_pids
-    gc.disable()  # trainers rely on reference counts
-    try:
-        del loader, batches
-        assert [is_gone(pid) for pid in workers] == [True, True]
-    finally:
-        gc.enable()
-
-
-@BOTH_LOADERS
 @pytest.mark.parametrize("workers", [0, 1])
 def test_each_epoch_is_begun_and_released_once(make_loader, tmp_path, cls, workers):
     log = Log(tmp_path / "hooks")
@@ -307,14 +292,6 @@ def test_a_graph_without_a_length_still_makes_a_list(make_loader, pipe):
 def test_an_empty_loader_is_true(make_loader):
     loader = make_loader(numbers(0).map(same))
     assert (bool(loader), len(loader), list(loader)) == (True, 0, [])
-
-
-def test_an_exception_in_the_loop_releases_the_epoch(make_loader):
-    loader = make_loader(graph(Filled(MIB)))
-    with pytest.raises(ZeroDivisionError):
-        for sample in loader:
-            1 / (sample["index"] - 2)
-    assert loader.reading_service.stats().bytes_in_flight == 0
 
 
 def test_a_loop_that_is_left_while_paused_does_not_empty_the_next_epoch(make_loader):

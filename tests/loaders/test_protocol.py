@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 from programs import outcomes
-from support import assert_same, is_gone
+from support import assert_same, is_gone, seeded
 from torch.utils import data
+from toys import Samples, Stream
 
-from loaders.test_dataloader import Samples, Stream, seeded
 from torchdata_ext import DataLoader
 from torchdata_ext._epochs import torch_samplers
 
@@ -28,23 +28,6 @@ def unreadable_eighths(index):
 
 def all_outcomes(batches, steps=None):
     return outcomes(batches, steps, list)
-
-
-@MODES
-@WORKERS
-@pytest.mark.parametrize(
-    "dataset", [Samples(unreadable_eighths, 64), Stream(unreadable_eighths)], ids=["map", "stream"]
-)
-def test_a_loop_that_skips_errors_gets_the_other_batches_and_resumes(dataset, workers, mode):
-    expected = all_outcomes(iter(data.DataLoader(dataset, 3, num_workers=workers)))
-    loader, resumed = (DataLoader(dataset, 3, num_workers=workers, mode=mode) for _ in range(2))
-    batches = iter(loader)
-    first = all_outcomes(batches, 5)
-    resumed.load_state_dict(loader.state_dict())
-    assert OSError in first
-    assert_same(first + all_outcomes(batches), expected)
-    assert_same(first + all_outcomes(iter(resumed)), expected)
-    assert loader.stats().epochs[0].batches == sum(one is not OSError for one in expected)
 
 
 class HoldsALock(OSError):
@@ -229,18 +212,6 @@ def test_a_large_shuffle_makes_no_list_of_its_indices(mode):
 def test_what_mode_torch_cannot_do_is_refused_by_name(arguments, words):
     with pytest.raises(ValueError, match=words):
         DataLoader(range(4), num_workers=1, mode="torch", **arguments)
-
-
-@MODES
-def test_the_loop_also_goes_on_after_an_error_in_collating_plain_values(mode):
-    dataset = Samples(lambda index: (torch.zeros(20_000), [1, 2, 3][: 2 + (index == 9)]), 24)
-    batches, found = iter(DataLoader(dataset, 4, num_workers=2, mode=mode)), []
-    for _ in range(6):
-        try:
-            found.append(len(next(batches)[0]))
-        except RuntimeError as error:
-            found.append("equal size" in str(error))
-    assert found == [4, 4, True, 4, 4, 4] and next(batches, None) is None
 
 
 class MovesOnWhenClosed:

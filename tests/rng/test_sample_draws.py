@@ -6,10 +6,10 @@ import types
 import numpy as np
 import pytest
 import torch
-from loaders.test_dataloader import Samples, Stream, seeded
 from mishaps import notices
-from support import assert_same, draws, keep_all, numbers
+from support import assert_same, draws, keep_all, numbers, seeded
 from torch.utils import data
+from toys import Samples, Stream
 
 import torchdata_ext
 from torchdata_ext import DataLoader, from_dataset

@@ -8,9 +8,9 @@ import time
 import numpy as np
 import pytest
 import torch
-from loaders.test_dataloader import Samples
-from support import assert_same, numbers
+from support import assert_same, explained, numbers
 from torch.utils import data
+from toys import Samples
 
 from torchdata_ext import DataLoader, from_dataset
 
@@ -29,10 +29,6 @@ def load(request, make_loader, front):
         )
 
     return make
-
-
-def explained(loader):
-    return " ".join(getattr(loader, "reading_service", loader).explain().split())
 
 
 def slowly(value):

@@ -134,3 +134,29 @@ def stopped(loader, steps):
 def resumed(loader, state):
     loader.load_state_dict(state)
     return plain(loader)
+
+
+class Heavy(Restarting):
+    def state_dict(self):
+        self.read("state")
+        return {"place": self.place, "table": bytes(8 << 20)}
+
+
+class Counting:
+    """Map-style. Each sample says how many this copy has loaded."""
+
+    def __init__(self, before=int):
+        self.loaded, self.before = 0, before
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        self.loaded += 1
+        return 1000 * self.loaded + self.before(index)
+
+    def state_dict(self):
+        return {"loaded": self.loaded}
+
+    def load_state_dict(self, state):
+        self.loaded = state["loaded"]

@@ -3,14 +3,23 @@
 import random
 import threading
 
-import numpy as np
 import pytest
 import torch
 from mishaps import notices
 from torch.utils.data import IterableDataset, get_worker_info
 
-from streams.sources import Restarting, Rows, loader_of, own_share, plain, resumed, rows_of, stopped
-from streams.test_state import Counting, Heavy
+from streams.sources import (
+    Counting,
+    Heavy,
+    Restarting,
+    Rows,
+    loader_of,
+    own_share,
+    plain,
+    resumed,
+    rows_of,
+    stopped,
+)
 from torchdata_ext import from_dataset
 from torchdata_ext._epochs import ranks
 from torchdata_ext._epochs.epochs import Progress
@@ -73,21 +82,6 @@ class WithClosures(IterableDataset):
 def test_a_closure_sees_its_own_shards_copy_of_the_dataset(workers):
     with open(__file__) as handle:  # it cannot be copied, and need not be
         assert rows_of(loader_of(WithClosures(handle), workers, num_shards=2)) == [1000, 2002, 1101, 2103]
-
-
-class Uneven(Counting):
-    def __len__(self):
-        return 400
-
-    def __getitem__(self, index):
-        return super().__getitem__(index), np.zeros(300_000 if index % 23 == 7 else 10, np.uint8)
-
-
-def test_a_dataset_with_state_loads_in_order_when_the_budget_halts_a_worker():
-    expected = [1000 * (index // 4 * 2 + index % 2 + 1) + index for index in range(400)]
-    for budget in ("2MiB", "3MiB", "4MiB", "6MiB"):
-        loader = loader_of(Uneven(), 2, 2, collate_fn=list, memory_budget=budget, prefetch_batches=16)
-        assert [number for batch in loader for number, _ in batch] == expected
 
 
 @pytest.mark.parametrize(("style", "name"), [(Rows, "passes"), (Counting, "loaded")])
@@ -156,13 +150,6 @@ def test_a_replay_does_not_hide_that_a_dataset_has_refused_its_state(monkeypatch
     monkeypatch.setattr(Heavy, "load_state_dict", refuse)
     with pytest.raises(KeyError, match="other files"):
         resumed(loader_of(Heavy(600, lambda row: row), workers), state)
-
-
-def test_a_collate_error_is_raised_without_batching_too():
-    loader = loader_of(range(5), batch=None, collate_fn=lambda row: 1 / row, on_error="skip")
-    assert "covers range[index]." in loader.explain()
-    with pytest.raises(ZeroDivisionError):
-        list(loader)
 
 
 def test_a_closed_group_does_not_fall_back_on_the_models(tmp_path, monkeypatch):

@@ -6,8 +6,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from mishaps import until_error
-from support import MIB, DieOnce, Log, anonymous_bytes, numbers
+from support import DieOnce, Log, numbers
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
@@ -82,30 +81,6 @@ def test_what_the_shards_keep_between_epochs_moves_to_other_workers():
     first, second = (loader_of(Rows(), n, num_shards=4, persistent_workers=True) for n in (2, 3))
     earlier = plain(first)
     assert resumed(second, first.state_dict()) == plain(first) != earlier
-
-
-class Large(IterableDataset):
-    def __init__(self):
-        self.table = np.ones(32 * MIB, np.uint8)
-
-    def __iter__(self):
-        for _ in range(2):
-            yield np.full(MIB, self.table[::4096].sum() % 251, np.uint8)
-
-
-def test_memory_does_not_grow_with_the_number_of_shards():
-    peaks = []
-    for count in (2, 64):
-        loader = loader_of(Large(), 1, 2, num_shards=count, memory_budget="8MiB")
-        peaks.append(max(anonymous_bytes(loader.stats().worker_pids[0]) for _ in loader))
-        assert loader.stats().epochs[-1].peak_bytes_in_flight <= 8 * MIB
-    assert peaks[1] < peaks[0] + 16 * MIB
-
-
-def test_an_error_names_its_shard(make_loader):
-    pipe = numbers(40).sharding_filter().map(lambda row: 1 // (row - 22)).batch(2)
-    before, text = until_error(make_loader(pipe, num_shards=4), ZeroDivisionError)
-    assert len(before) == 10 and "shard 2" in text
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -5,12 +5,12 @@ import pickle
 from pathlib import Path
 
 import pytest
+from promises.test_resuming_states import noisy
 from support import IterableWrapper
 
 from streams.on_ranks import decode, packed
-from streams.sources import InIterator, Rows, ShuffledAtStart, loader_of, plain, resumed, stopped
+from streams.sources import Counting, InIterator, Rows, ShuffledAtStart, loader_of, plain, resumed, stopped
 from streams.test_pipes import few_lazily
-from streams.test_state import Counting, noisy
 from torchdata_ext import DataLoader2, MemoryAwareReadingService, from_dataset
 
 STORED = Path(__file__).parents[1] / "fixtures/stream_states_v2.json"

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import fcntl
-import functools
 import mmap
 import multiprocessing
 import os
@@ -51,11 +50,6 @@ LACKS = {
 
 
 @pytest.fixture
-def load(make_loader):
-    return functools.partial(make_loader, multiprocessing_context="fork")
-
-
-@pytest.fixture
 def lack(monkeypatch, tmp_path):
     """`lack(*names)` takes those away, and `lack()` everything. It returns the temporary folder."""
 
@@ -80,23 +74,23 @@ def open_in(folder):
     ("names", "plan"),
     [*(pytest.param([name], "pooled", id=name) for name in LACKS), *(([], plan) for plan in PLANS)],
 )
-def test_batches_recovery_and_kept_views_are_the_same(load, lack, tmp_path, names, plan):
-    reference = load(graph_for(plan, shuffle=True))
+def test_batches_recovery_and_kept_views_are_the_same(make_loader, lack, tmp_path, names, plan):
+    reference = make_loader(graph_for(plan, shuffle=True))
     expected = [list(reference), list(reference)]
     lack(*names)
-    loader = load(graph_for(plan, DieOnce(tmp_path, {20}), shuffle=True))
+    loader = make_loader(graph_for(plan, DieOnce(tmp_path, {20}), shuffle=True))
     found = [list(loader), list(loader)]
     assert loader.reading_service.stats().restarts == 1
     loader.shutdown()
     assert_same(found, expected)
 
 
-def test_buffers_without_memfd_create_have_no_name_and_are_let_go(load, lack):
+def test_buffers_without_memfd_create_have_no_name_and_are_let_go(make_loader, lack):
     folder = lack("memfd_create")
     with shm.create(MIB) as file:
         status = os.fstat(file.fileno())
         assert (status.st_nlink, status.st_dev) == (0, folder.stat().st_dev)
-    loader = load(graph_for("pooled"))
+    loader = make_loader(graph_for("pooled"))
     descriptors = psutil.Process().num_fds()
     assert_whole(list(loader))
     loader.shutdown()
@@ -113,10 +107,10 @@ def test_a_python_that_lacks_the_calls_in_os_still_has_buffers_in_memory_and_see
         assert not (os.get_inheritable(file.fileno()) or os.get_inheritable(process.fileno()))
 
 
-def test_a_spawned_worker_gets_its_graph_without_memfd_create(load, lack):
-    list(load(graph_for("pooled", count=1), multiprocessing_context="forkserver"))  # it makes a folder
+def test_a_spawned_worker_gets_its_graph_without_memfd_create(make_loader, lack):
+    list(make_loader(graph_for("pooled", count=1), multiprocessing_context="forkserver"))  # it makes a folder
     lack()
-    assert_whole(list(load(graph_for("pooled"), multiprocessing_context="forkserver")))
+    assert_whole(list(make_loader(graph_for("pooled"), multiprocessing_context="forkserver")))
 
 
 def test_the_defaults_need_no_proc(lack):
@@ -136,24 +130,24 @@ class Leak:
         return item
 
 
-def test_a_leak_is_noticed_without_proc(load, lack):
+def test_a_leak_is_noticed_without_proc(make_loader, lack):
     lack()
     with notices() as said:
-        assert_whole(list(load(graph_for("pooled", Leak()), worker_memory_limit="12MiB")))
+        assert_whole(list(make_loader(graph_for("pooled", Leak()), worker_memory_limit="12MiB")))
     assert any("worker_memory_limit" in text for text in said)
 
 
-def test_a_timeout_shows_the_stack(load, lack, tmp_path):
+def test_a_timeout_shows_the_stack(make_loader, lack, tmp_path):
     lack()
     stuck = At(0, sleep_for_ever, tmp_path / "stuck")
-    batches = iter(load(graph_for("pooled", stuck), timeout=0.2))
+    batches = iter(make_loader(graph_for("pooled", stuck), timeout=0.2))
     stuck.pid()
     assert "in sleep_for_ever" in until_error(batches, WorkerError)[1]
 
 
-def test_workers_whose_fork_server_has_died_are_stopped(load, lack):
+def test_workers_whose_fork_server_has_died_are_stopped(make_loader, lack):
     lack()
-    loader = load(graph_for("pooled"))
+    loader = make_loader(graph_for("pooled"))
     list(loader)
     pids = worker_pids(loader)
     kill(fork_server_pid(loader))

@@ -10,12 +10,10 @@ import pytest
 import torch
 from compat.test_versions import beside
 from mishaps import kill, notices
-from support import DieOnce, Log, run_script
-from torch.utils.data import IterableDataset
-
-import torchdata_ext
 from streams.sources import (
     STYLES,
+    Counting,
+    Heavy,
     Restarting,
     Rows,
     ShuffledAtStart,
@@ -26,6 +24,10 @@ from streams.sources import (
     rows_of,
     stopped,
 )
+from support import DieOnce, Log, run_script
+from torch.utils.data import IterableDataset
+
+import torchdata_ext
 from torchdata_ext import from_dataset
 from torchdata_ext._epochs.epochs import Progress
 
@@ -138,26 +140,12 @@ def noisy(row):
     )
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_draws_for_each_row_go_on_where_they_were(load, workers):
-    before, state = stopped(load(Restarting(read=noisy), workers), 7)
-    assert before + resumed(load(Restarting(read=noisy), workers), state) == plain(
-        load(Restarting(read=noisy), workers)
-    )
-
-
 def test_a_stream_that_draws_its_order_and_its_rows_from_one_generator_loses_no_row():
     before, state = stopped(loader_of(ShuffledAtStart(read=noisy), 1), 7)
     with notices() as texts:
         rest = resumed(loader_of(ShuffledAtStart(read=noisy), 1), state)
     assert sorted(map(int, rows_of(before + rest))) == list(range(40))
     assert not texts
-
-
-class Heavy(Restarting):
-    def state_dict(self):
-        self.read("state")
-        return {"place": self.place, "table": bytes(8 << 20)}
 
 
 def test_a_large_state_is_taken_rarely_and_the_rest_is_replayed(load, tmp_path):
@@ -244,26 +232,6 @@ def test_a_sampler_resumes_from_its_state(tmp_path, style, workers):
         assert before + resumed(loader, state) == expected[0]
         assert len(log.lines()) == 200 - len(before if style is Batches else rows_of(before))
         assert resumed(make(), loader.state_dict()) == plain(loader) == expected[1]
-
-
-class Counting:
-    """Map-style. Each sample says how many this copy has loaded."""
-
-    def __init__(self, before=int):
-        self.loaded, self.before = 0, before
-
-    def __len__(self):
-        return 40
-
-    def __getitem__(self, index):
-        self.loaded += 1
-        return 1000 * self.loaded + self.before(index)
-
-    def state_dict(self):
-        return {"loaded": self.loaded}
-
-    def load_state_dict(self, state):
-        self.loaded = state["loaded"]
 
 
 @pytest.mark.filterwarnings("ignore:Worker")

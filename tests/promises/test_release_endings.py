@@ -16,6 +16,7 @@ import psutil
 import pytest
 from mishaps import (
     COUNT,
+    EVERY_PLAN,
     PLANS,
     At,
     assert_whole,
@@ -25,20 +26,24 @@ from mishaps import (
     sleep_for_ever,
     worker_pids,
 )
-from support import StockLoader, assert_filled, assert_same, indices, is_gone, slow, start_script, wait_until
+from support import (
+    StockLoader,
+    assert_filled,
+    assert_same,
+    indices,
+    is_gone,
+    run_script,
+    slow,
+    start_script,
+    wait_until,
+)
 from torchdata.dataloader2 import ReadingServiceInterface, SequentialReadingService
 
 import torchdata_ext
 from torchdata_ext import DataLoader2, MemoryAwareReadingService
 
-EVERY_PLAN = pytest.mark.parametrize("plan", PLANS)
 BOTH_LOADERS = pytest.mark.parametrize("cls", [DataLoader2, StockLoader], ids=["ours", "torchdata"])
 PACKAGE = os.path.dirname(torchdata_ext.__file__)
-
-
-@pytest.fixture
-def load(make_loader):
-    return functools.partial(make_loader, multiprocessing_context="fork")
 
 
 def unmanaged(pipe, cls=DataLoader2):
@@ -267,10 +272,10 @@ def when_waiting_for_a_batch(action):
 
 @BOTH_LOADERS
 @pytest.mark.parametrize("plan", ["pooled", "replicas with dispatch"])
-def test_a_notebook_interrupt_leaves_the_loader_usable(load, tmp_path, interruptible, cls, plan):
+def test_a_notebook_interrupt_leaves_the_loader_usable(make_loader, tmp_path, interruptible, cls, plan):
     go_on = tmp_path / "go on"
     held_up = At(0, functools.partial(wait_until, go_on.exists), tmp_path / "met")
-    loader = load(graph_for(plan, held_up), cls=cls)
+    loader = make_loader(graph_for(plan, held_up), cls=cls)
     batches = iter(loader)
     held_up.pid()
     thread = when_waiting_for_a_batch(functools.partial(os.kill, os.getpid(), signal.SIGINT))
@@ -304,8 +309,8 @@ class InterruptAt:
 
 
 @pytest.mark.parametrize("plan", ["pooled", "replicas"])
-def test_an_interrupt_anywhere_in_an_epoch_leaves_the_loader_usable(load, plan):
-    loader = load(graph_for(plan, count=8), between_epochs="keep", memory_budget="64MiB")
+def test_an_interrupt_anywhere_in_an_epoch_leaves_the_loader_usable(make_loader, plan):
+    loader = make_loader(graph_for(plan, count=8), between_epochs="keep", memory_budget="64MiB")
     expected = list(loader)
     for place in itertools.count(0, 7):
         interrupt = InterruptAt(place)
@@ -327,19 +332,19 @@ def test_an_interrupt_anywhere_in_an_epoch_leaves_the_loader_usable(load, plan):
 
 
 @EVERY_PLAN
-def test_epochs_that_are_left_at_every_step(load, plan):
-    loader, undisturbed = (load(graph_for(plan, shuffle=True, count=24)) for _ in range(2))
+def test_epochs_that_are_left_at_every_step(make_loader, plan):
+    loader, undisturbed = (make_loader(graph_for(plan, shuffle=True, count=24)) for _ in range(2))
     for steps in range(1, 8):
         assert_same(list(itertools.islice(loader, steps)), list(undisturbed)[:steps])
     assert loader.reading_service.stats().restarts == 0
 
 
 @pytest.mark.parametrize("mode", ["pooled", "replicas"])
-def test_a_break_does_not_wait_for_ever_for_a_stuck_worker(load, tmp_path, monkeypatch, mode):
+def test_a_break_does_not_wait_for_ever_for_a_stuck_worker(make_loader, tmp_path, monkeypatch, mode):
     """A worker outside a pool gets longer, since it may keep something."""
     monkeypatch.setattr("torchdata_ext._engine.coordinator.teardown._RELEASE_S", 1.0)
     stuck = At(4, hold_the_gil_for_ever, tmp_path / "stuck")
-    loader = load(graph_for(mode, stuck), mode=mode)
+    loader = make_loader(graph_for(mode, stuck), mode=mode)
     with notices() as said:
         iterator = iter(loader)
         pid = stuck.pid()
@@ -387,9 +392,9 @@ def test_an_old_iterator_that_is_collected_while_an_epoch_starts_does_not_end_it
         assert_whole(list(loader))
 
 
-def test_shutdown_from_another_thread_ends_the_consumers_wait(load, tmp_path):
+def test_shutdown_from_another_thread_ends_the_consumers_wait(make_loader, tmp_path):
     go_on = tmp_path / "go on"
-    loader = load(graph_for("pooled", At(0, functools.partial(wait_until, go_on.exists))))
+    loader = make_loader(graph_for("pooled", At(0, functools.partial(wait_until, go_on.exists))))
     batches = iter(loader)
     thread = when_waiting_for_a_batch(loader.shutdown)
     with pytest.raises(RuntimeError, match="ended early"):
@@ -398,8 +403,8 @@ def test_shutdown_from_another_thread_ends_the_consumers_wait(load, tmp_path):
     thread.join()
 
 
-def test_a_loader_outlives_the_thread_that_started_it(load):
-    loader = load(graph_for("pooled"))
+def test_a_loader_outlives_the_thread_that_started_it(make_loader):
+    loader = make_loader(graph_for("pooled"))
     thread = threading.Thread(target=list, args=(loader,))
     thread.start()
     thread.join()
@@ -408,9 +413,9 @@ def test_a_loader_outlives_the_thread_that_started_it(load):
     assert worker_pids(loader) == pids
 
 
-def test_several_loaders_run_side_by_side_and_end_in_any_order(load):
-    expected = [list(load(graph_for(plan))) for plan in PLANS]
-    loaders = [load(graph_for(plan)) for plan in PLANS]
+def test_several_loaders_run_side_by_side_and_end_in_any_order(make_loader):
+    expected = [list(make_loader(graph_for(plan))) for plan in PLANS]
+    loaders = [make_loader(graph_for(plan)) for plan in PLANS]
     iterators, found = [], [[] for _ in PLANS]
     for loader, batches in zip(loaders, found, strict=True):  # each starts while the others are mid-epoch
         iterators.append(iter(loader))
@@ -440,8 +445,8 @@ def test_loaders_that_start_and_stop_in_several_threads_at_once():
     assert found == [list(range(COUNT))] * 3 * len(PLANS) and not said
 
 
-def test_a_forked_child_cannot_use_or_end_its_parents_loader(load):
-    loader = load(graph_for("pooled"))
+def test_a_forked_child_cannot_use_or_end_its_parents_loader(make_loader):
+    loader = make_loader(graph_for("pooled"))
     batches = iter(loader)
     first, pids = next(batches), worker_pids(loader)
 
@@ -456,3 +461,53 @@ def test_a_forked_child_cannot_use_or_end_its_parents_loader(load):
     assert process.exitcode == 0
     assert_whole([first, *batches])
     assert worker_pids(loader) == pids
+
+
+# ---- no shutdown
+
+
+LEAVES_THEM_RUNNING = """
+    import sys
+    {imports}
+    import torchdata_ext  # this reference makes Python empty the package's modules before the loaders go
+    from torchdata_ext import DataLoader2, MemoryAwareReadingService, from_dataset
+    from torchdata_ext._compat import worker_info
+    from torch.utils.data import IterableDataset
+    from torchdata import dataloader2
+    from torchdata.datapipes.iter import IterableWrapper
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            yield from range(50)
+
+    def twice(item):
+        return [item, item]
+
+    def graphs():
+        yield IterableWrapper(range(50)).shuffle().sharding_filter().batch(4).collate()
+        if workers == 0:  # these run their own clean-up in this process
+            yield IterableWrapper(range(50)).sharding_filter().bounded_shuffle(999).bounded_prefetch(999)
+            yield from_dataset(Stream()).flatmap(twice)
+
+    if __name__ == "__main__":
+        kept, workers = [], int(sys.argv[1])
+        for cls in (DataLoader2, dataloader2.DataLoader2):
+            for graph in graphs():
+                service = MemoryAwareReadingService(workers, sys.argv[2])
+                for advance, reader in ((list, service), (next, service), (next, None)):
+                    batches = iter(cls(graph, reading_service=reader))
+                    advance(batches)
+                    kept.append(batches)
+        kept.append(worker_info.iterate(Stream(), None))  # as a rank without workers reads its stream
+        next(kept[-1])
+        print(len(kept))
+"""
+
+
+@pytest.mark.parametrize("imports", ["", "import numpy, torch, unittest.mock"], ids=["alone", "after others"])
+def test_loaders_without_workers_need_no_shutdown(tmp_path, imports):
+    assert run_script(tmp_path, LEAVES_THEM_RUNNING.format(imports=imports), 0, "fork") == "19\n"
+
+
+def test_loaders_with_workers_need_no_shutdown(tmp_path, start_method):
+    assert run_script(tmp_path, LEAVES_THEM_RUNNING.format(imports=""), 1, start_method) == "7\n"

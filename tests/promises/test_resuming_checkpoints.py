@@ -1,16 +1,34 @@
-"""A run that is saved and resumed equals the run that never stopped."""
+"""Checkpoints of graphs and of samplers at every step, those that are refused, and those of version 1."""
 
-import io
+import itertools
 import json
 import pickle
+import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from support import Log, StockLoader, assert_same, draws, indices, keep_all, numbers, run_script, same, slow
+from support import (
+    Log,
+    StockLoader,
+    assert_same,
+    draws,
+    indices,
+    keep_all,
+    numbers,
+    run_script,
+    same,
+    seeded,
+    slow,
+    stored,
+    wait_until,
+)
+from torch.utils import data
 from torchdata.dataloader2 import SequentialReadingService
+from toys import Samples, Stream
 
-from torchdata_ext import DataLoader2, MemoryAwareReadingService, from_dataset
+from torchdata_ext import DataLoader, DataLoader2, MemoryAwareReadingService, from_dataset
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 GRAPHS = {
@@ -18,12 +36,6 @@ GRAPHS = {
     "head": lambda: numbers(11).map(draws).shuffle().sharding_filter().batch(3).collate(),
     "replicas": lambda: numbers(11).shuffle().sharding_filter().map(draws).shuffle().batch(3).collate(),
 }
-
-
-def stored(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def states_and_futures(loader, epochs=2):
@@ -66,7 +78,7 @@ def test_resuming_twice_and_in_a_new_process(make_loader, tmp_path):
     expected = [list(batches), list(loader)]
     script = """
         import torch
-        from epochs.test_resume import GRAPHS, DataLoader2, MemoryAwareReadingService
+        from promises.test_resuming_checkpoints import GRAPHS, DataLoader2, MemoryAwareReadingService
 
         loader = DataLoader2(GRAPHS["indices"](), reading_service=MemoryAwareReadingService(3))
         loader.load_state_dict(torch.load("first.pt", weights_only=True))
@@ -79,20 +91,6 @@ def test_resuming_twice_and_in_a_new_process(make_loader, tmp_path):
     loader.load_state_dict(state)  # also into a loader that has run
     loader.load_state_dict(loader.state_dict())
     assert_same([[batch, *loader], list(loader)], expected)
-
-
-def test_a_pooled_plan_loads_nothing_that_it_skips(make_loader, tmp_path):
-    log = Log(tmp_path / "loads")
-    pipe = from_dataset(range(40)).shuffle().sharding_filter().map(log).batch(4)
-    first = make_loader(pipe)
-    for step, _ in enumerate(first, 1):
-        if step == 7:
-            break
-    log.path.write_text("")
-    second = make_loader(pipe)
-    second.load_state_dict(first.state_dict())
-    assert sorted(str(item) for batch in second for item in batch) == sorted(log.lines())
-    assert len(log.lines()) == 12
 
 
 def test_the_state_holds_no_data_and_restores_the_epochs_number(make_loader):
@@ -139,14 +137,6 @@ def test_manual_seed_still_repeats_an_unseeded_loaders_epoch(make_loader):
 def mid_epoch_state(loader):
     next(iter(loader))
     return loader.state_dict()
-
-
-def test_replicas_refuse_another_worker_count_and_go_on_as_before(make_loader):
-    state = mid_epoch_state(make_loader(GRAPHS["replicas"]()))
-    loader = make_loader(GRAPHS["replicas"](), num_workers=3)
-    with pytest.raises(ValueError, match=r"num_workers=2.*num_workers=3"):
-        loader.load_state_dict(state)
-    assert sorted(indices(loader)) == list(range(11))
 
 
 @pytest.mark.parametrize(
@@ -202,3 +192,141 @@ def test_a_version_1_checkpoint_of_the_service_resumes_as_it_did(make_loader, na
     loader = make_loader(GRAPHS[name](), seed=None, cls=StockLoader)
     loader.reading_service_state = case["checkpoint"].encode()  # which torchdata hands to `restore`
     assert [[[b["index"].tolist(), b["python"].tolist()] for b in loader] for _ in range(2)] == case["future"]
+
+
+# ---- DataLoader
+
+
+class PythonShuffle:
+    def __iter__(self):
+        return iter(random.sample(range(22), 22))
+
+
+class RollsAtEachPass:
+    epochs = 0
+
+    def __iter__(self):
+        self.epochs += 1
+        return iter(np.roll(range(22), self.epochs).tolist())
+
+
+RESUMABLE = {
+    "generator": lambda: {"dataset": Samples(draws), "shuffle": True, "generator": seeded()},
+    "python": lambda: {"dataset": Samples(draws), "sampler": PythonShuffle(), "generator": seeded()},
+    "iterable": lambda: {"dataset": Stream(draws), "generator": seeded()},
+}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("name", RESUMABLE)
+def test_a_data_loader_resumes_at_every_step(name, workers):
+    def make(workers):
+        return DataLoader(
+            **RESUMABLE[name](),
+            batch_size=8,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            mode="auto",
+        )
+
+    for number, (state, future) in enumerate(states_and_futures(make(workers))):
+        random.seed(number)
+        loader = make(workers + number % 2 if workers and name != "iterable" else workers)
+        loader.load_state_dict(stored(state))
+        assert_same([list(loader) for _ in range(3)], future)
+
+
+@pytest.mark.parametrize("step", [1, 3, None])
+@pytest.mark.parametrize("training_draws", [False, True])
+def test_resuming_a_shuffle_on_the_global_generator(step, training_draws):
+    """Later epochs need the global generator restored only if training moves it too."""
+
+    def train(batches):
+        return [batch for batch in batches if not training_draws or torch.rand(()) >= 0]
+
+    loader = DataLoader(Samples(draws), 8, shuffle=True, num_workers=2, mode="auto")
+    batches = iter(loader)
+    train(itertools.islice(batches, step))
+    state, generator = loader.state_dict(), torch.get_rng_state()
+    expected = [train(batches)] * bool(step) + [train(loader), train(loader)]
+    torch.set_rng_state(generator) if training_draws else torch.manual_seed(99)
+    before = torch.get_rng_state()
+    loader = DataLoader(Samples(draws), 8, shuffle=True, num_workers=1)
+    loader.load_state_dict(stored(state))
+    assert_same([train(loader) for _ in expected], expected)
+    assert training_draws or torch.equal(torch.get_rng_state(), before)
+
+
+def test_resuming_restores_the_samplers_epoch_and_loads_nothing_twice(tmp_path):
+    log = Log(tmp_path / "loads")
+
+    def make():
+        return DataLoader(Samples(log), 4, sampler=data.DistributedSampler(range(22), 1, 0), num_workers=2)
+
+    first, second = make(), make()
+    first.sampler.set_epoch(7)
+    batches = iter(first)
+    next(batches)
+    second.load_state_dict(first.state_dict())
+    rest = list(batches)
+    assert_same(list(second), rest)
+    assert len(log.lines()) == 22 + 18
+
+
+def test_states_that_cannot_be_resumed_are_refused():
+    loader = DataLoader(Samples(), 4, sampler=RollsAtEachPass())
+    list(loader), next(iter(loader))
+    other = DataLoader(Samples(), 4, sampler=RollsAtEachPass())
+    other.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="sampler gave other items"):
+        list(other)
+    with pytest.raises(ValueError, match="length=22 where this one has length=5"):
+        DataLoader(Samples(length=5), 4).load_state_dict(loader.state_dict())
+    loader = DataLoader(Stream(), 4, num_workers=2)
+    next(iter(loader))
+    with pytest.raises(ValueError, match=r"num_workers=2.*num_workers=3"):
+        DataLoader(Stream(), 4, num_workers=3).load_state_dict(loader.state_dict())
+
+
+@pytest.mark.parametrize("name", RESUMABLE)
+def test_a_data_loaders_version_1_state_resumes_as_it_did(name):
+    case = json.loads((Path(__file__).parents[1] / "fixtures/dataloader_states_v1.json").read_text())[name]
+    loader = DataLoader(**RESUMABLE[name](), batch_size=8, num_workers=2)
+    loader.load_state_dict(case["state"])
+    assert [[[b["index"].tolist(), b["python"].tolist()] for b in loader] for _ in range(2)] == case["future"]
+
+
+def test_out_of_order_batches_pass_a_slow_one_and_resume(tmp_path):
+    gate = tmp_path / "gate"
+
+    def load(index):
+        wait_until(lambda: index != 1 or gate.exists())
+        return index
+
+    def make():
+        return DataLoader(Samples(load, 12), None, num_workers=3, in_order=False, prefetch_batches=8)
+
+    loader = make()
+    batches = iter(loader)
+    first = [next(batches) for _ in range(3)]
+    state = loader.state_dict()
+    gate.touch()
+    assert 1 not in first and sorted([*first, *batches]) == list(range(12))
+    resumed = make()
+    resumed.load_state_dict(state)
+    assert sorted([*first, *resumed]) == list(range(12))
+
+
+def test_so_do_those_of_mode_torch(tmp_path):
+    def load(index):
+        wait_until(lambda: index != 0 or (tmp_path / "gate").exists())
+        return index
+
+    loader, resumed = (
+        DataLoader(Samples(load, 12), None, num_workers=2, mode="torch", in_order=False) for _ in range(2)
+    )
+    batches = iter(loader)
+    first = [next(batches), next(batches)]
+    resumed.load_state_dict(loader.state_dict())
+    (tmp_path / "gate").touch()
+    assert 0 not in first and sorted([*first, *batches]) == sorted([*first, *resumed]) == list(range(12))

@@ -1,17 +1,20 @@
-"""Released, bounded, and a delivered batch never changes."""
+"""In every set-up, an epoch's memory goes back when it ends, and the workers when the loader does.
 
-import functools
-import gc
+The fixture `nothing_is_left` then checks for processes, threads, descriptors and mappings.
+"""
+
+import itertools
+import multiprocessing
 import os
 import sys
-import time
-import warnings
 
 import numpy as np
 import psutil
 import pytest
 import support
 import torch
+from mishaps import BOTH_MODES
+from setups import COUNT, EVERY_SETUP, WITH_WORKERS, content, each_setup, items
 from support import (
     MIB,
     Filled,
@@ -19,18 +22,83 @@ from support import (
     anonymous_bytes,
     assert_filled,
     indices,
+    is_gone,
     numbers,
     shared_bytes,
-    wait_until,
+    shared_bytes_after_a_fork,
 )
 from torch.utils.data import IterDataPipe
 from torchdata.datapipes.map import SequenceWrapper
+from toys import Samples, Stream
 
-from torchdata_ext._system import heap
+from torchdata_ext import DataLoader
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-BOTH_MODES = pytest.mark.parametrize("mode", ["pooled", "replicas"])
 NOTHING = 256 << 10  # the workers' status pages
+LARGE = 128 << 10  # so that one batch is more than that
+
+
+def to_the_end(loader):
+    assert len(content(loader)) == 12
+
+
+def by_a_break(loader):
+    for _ in loader:
+        break
+
+
+def by_an_exception(loader):
+    with pytest.raises(ZeroDivisionError):
+        for step, _ in enumerate(loader):
+            1 / (step - 2)
+
+
+@each_setup(lambda setup: setup.has_workers and setup.is_ours)
+def test_however_a_loop_is_left_no_batch_memory_is_held(setup):
+    loader = setup.loader(size=LARGE)
+    for leave in (to_the_end, by_a_break, by_an_exception):
+        leave(loader)
+        assert loader.stats().bytes_in_flight == 0 and shared_bytes_after_a_fork() < NOTHING, leave
+        assert len(loader.stats().worker_pids) == 2 * setup.keeps_workers
+    assert sorted(items(content(loader))) == list(range(COUNT)) and not loader.stats().restarts
+
+
+@WITH_WORKERS
+@pytest.mark.each_value_once
+@pytest.mark.parametrize("steps", [0, 3], ids=["untouched", "in mid-epoch"])
+def test_a_loader_that_is_dropped_stops_its_workers_without_the_cycle_collector(setup, steps):
+    batches = iter(loader := setup.loader())
+    pids = loader.stats().worker_pids
+    kept = list(itertools.islice(batches, steps))
+    del loader, batches
+    assert len(pids) == 2 and all(map(is_gone, pids))
+    assert content(kept) == setup.unbroken()[0][:steps]
+
+
+VIEWS = [
+    lambda data: data,
+    lambda data: data[1:, 5:],
+    lambda data: data.detach(),
+    lambda data: data.numpy()[:, ::2],
+    np.from_dlpack,
+    lambda data: torch.empty(0, dtype=data.dtype).set_(data.untyped_storage()),
+    None,  # a batch whose buffer can be used again
+]
+
+
+@EVERY_SETUP
+def test_kept_views_never_change(setup):
+    keeps_buffers = {"between_epochs": "keep"} if setup.plan == "pooled" else {}
+    loader, kept = setup.loader(count=120, prefetch_batches=2, **keeps_buffers), []
+    for _ in range(2):
+        for batch, make in zip(loader, itertools.cycle(VIEWS)):
+            if make:
+                kept.append((view := make(batch["data"]), np.asarray(view).copy()))
+    del loader, batch
+    assert len(kept) == 52 and all(np.array_equal(view, copy) for view, copy in kept)
+
+
+# ---- corners
 
 
 def batches_of(count, sample_bytes, size=4):
@@ -39,20 +107,6 @@ def batches_of(count, sample_bytes, size=4):
 
 def pids(loader):
     return loader.reading_service.stats().worker_pids
-
-
-@functools.cache
-def memoised(index):
-    return np.full(MIB, index % 256, np.uint8)
-
-
-def memoise(index):
-    return {"data": memoised(index), "memory": anonymous_bytes(os.getpid()), "pid": os.getpid()}
-
-
-@functools.cache
-def large_state():
-    return np.ones(200 * MIB, np.uint8)
 
 
 def aligned_tensors(index):
@@ -81,34 +135,6 @@ class HookedPipe(Hooked, IterDataPipe):
         yield from [self.epoch] * 8
 
 
-def test_a_memoising_map_peaks_no_higher_in_later_epochs(make_loader):
-    loader = make_loader(numbers(400).shuffle().sharding_filter().map(memoise).batch(4).collate())
-    peaks = []
-    with pytest.warns(UserWarning, match=r"keeps growing.*cached_map.*'keep'") as caught:
-        for _ in range(6):
-            latest = {}
-            for batch in loader:
-                latest.update(zip(batch["pid"].tolist(), batch["memory"].tolist(), strict=True))
-            peaks.append(sum(latest.values()))
-    assert peaks[5] < peaks[0] + 100 * MIB  # workers that stayed would hold 390 MiB more
-    assert len([warning for warning in caught if "growing" in str(warning.message)]) == 1
-
-
-@pytest.mark.filterwarnings("error:.*growing")
-def test_workers_that_grew_once_serve_every_epoch(make_loader):
-    loader = make_loader(numbers(40).sharding_filter().map(lambda i: int(large_state()[i])))
-    served = {(sum(loader), pids(loader)) for _ in range(4)}
-    assert served == {(40, pids(loader))}
-
-
-@pytest.mark.filterwarnings("error:.*growing")
-@pytest.mark.parametrize("cached", [True, False])
-def test_deliberate_caches_are_kept(make_loader, cached):
-    pipe = numbers(200).sharding_filter().map(memoised)
-    loader = make_loader(pipe.in_memory_cache()) if cached else make_loader(pipe, between_epochs="keep")
-    assert len({(sum(1 for _ in loader), pids(loader)) for _ in range(3)}) == 1
-
-
 @BOTH_MODES
 def test_freed_heap_goes_back_at_the_end_of_an_epoch(make_loader, mode):
     pipe = numbers(200).sharding_filter().map(aligned_tensors).batch(25).collate()
@@ -128,15 +154,6 @@ def test_the_idle_one_of_two_loaders_holds_no_batch_memory(make_loader, mode):
         assert support.shared_bytes_after_a_fork() < 4 * MIB + NOTHING
     del batch
     assert support.shared_bytes_after_a_fork() < NOTHING
-
-
-@BOTH_MODES
-def test_break_releases_the_epoch(make_loader, mode):
-    loader = make_loader(batches_of(400, MIB), mode=mode)
-    for _ in loader:
-        break
-    del _
-    assert shared_bytes() < NOTHING
 
 
 def test_a_shuffle_buffer_is_emptied_after_a_break(make_loader):
@@ -181,88 +198,6 @@ def test_a_heads_hooks_are_called_in_its_own_process(make_loader, tmp_path):
     assert [list(loader) for _ in range(2)] == [[[epoch] * 8] for epoch in range(2)]
     (head,) = set(map(int, log.lines()))
     assert len(log.lines()) == 2 and head not in (os.getpid(), *pids(loader))
-
-
-@BOTH_MODES
-def test_a_consumer_that_stops_stays_within_the_budget(make_loader, mode):
-    budget, batch_bytes = 70 * MIB, 16 * MIB
-    pipe = batches_of(8000, MIB, size=16)
-    loader = make_loader(pipe, num_workers=8, memory_budget=budget, prefetch_batches=100, mode=mode)
-    start = support.private_bytes(support.tree())
-    batches = iter(loader)
-    for _ in range(3):
-        assert_filled(next(batches))
-
-    def agrees():
-        counted = loader.reading_service.stats().bytes_in_flight
-        return counted >= 4 * batch_bytes and abs(shared_bytes() - counted) < MIB
-
-    wait_until(agrees)
-    assert shared_bytes() <= budget
-    assert loader.reading_service.stats().epochs[0].peak_bytes_in_flight <= budget + batch_bytes
-    # A worker itself takes 8 to 13 MiB, depending on the heap that it was forked from: less than one batch.
-    for_each_worker = batch_bytes * (4 if mode == "replicas" else 1)
-    assert support.private_bytes(support.tree()) - start < 16 * MIB + 8 * for_each_worker
-
-
-@BOTH_MODES
-def test_prefetch_batches_limits_what_is_loaded_ahead(make_loader, tmp_path, mode):
-    log = Log(tmp_path / "loads")
-    loader = make_loader(
-        numbers(400).sharding_filter().map(log).batch(4), num_workers=6, prefetch_batches=2, mode=mode
-    )
-    for taken, _ in enumerate(loader, 1):
-        building = 6 if mode == "replicas" else 0
-        assert len(log.lines()) <= 4 * (taken + 2 + building)
-    assert loader.reading_service.stats().epochs[0].peak_batches_in_flight == 2
-
-
-@BOTH_MODES
-def test_samples_that_suddenly_grow_do_not_burst_the_budget(make_loader, mode):
-    pipe = numbers(120).sharding_filter().map(lambda i: np.zeros(4 * MIB if i >= 60 else 10, np.uint8))
-    loader = make_loader(pipe, memory_budget="10MiB", prefetch_batches=50, mode=mode)
-    assert [time.sleep(0.002) or len(item) for item in loader] == [10] * 60 + [4 * MIB] * 60
-    allowed = (10 + 5 + 2 * 4) * MIB  # the budget, the next batch, and a sample for each worker
-    assert loader.reading_service.stats().epochs[0].peak_bytes_in_flight <= allowed
-
-
-@BOTH_MODES
-def test_a_batch_larger_than_the_budget_loads_alone_with_one_warning(make_loader, mode):
-    loader = make_loader(batches_of(24, MIB), memory_budget="1MiB", mode=mode)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert [sorted(indices(loader)) for _ in range(2)] == [list(range(24))] * 2
-    assert sum("more than the whole memory_budget" in str(warning.message) for warning in caught) == 1
-    assert loader.reading_service.stats().epochs[1].peak_bytes_in_flight < 5 * MIB
-
-
-VIEWS = {
-    "batch": lambda data: data,
-    "slice": lambda data: data[1:, 5:],
-    "detach": lambda data: data.detach(),
-    "numpy": lambda data: data.numpy()[:, ::2],
-    "dlpack": lambda data: np.from_dlpack(data),
-    "storage": lambda data: torch.empty(0, dtype=data.dtype).set_(data.untyped_storage()),
-}
-
-
-@BOTH_MODES
-@pytest.mark.parametrize("between_epochs", ["release", "keep"])
-def test_kept_views_never_change(make_loader, mode, between_epochs):
-    loader = make_loader(
-        batches_of(240, 100_000), mode=mode, prefetch_batches=1, between_epochs=between_epochs
-    )
-    kept, makers = [], [*VIEWS.values(), None]
-    for _ in range(2):
-        for step, batch in enumerate(loader):
-            if make := makers[step % len(makers)]:
-                view = make(batch["data"])
-                kept.append((view, np.asarray(view).copy()))
-    loader.shutdown()
-    del batch
-    gc.collect()
-    assert len(kept) > 100
-    assert all(np.array_equal(view, copy) for view, copy in kept)
 
 
 def test_a_kept_field_does_not_pin_its_neighbours(make_loader):
@@ -348,19 +283,30 @@ def test_new_objects_land_on_few_pages_once_the_holes_are_plugged(tmp_path):
     assert plugged < without / 2
 
 
-def aligned_sample(index):
-    return torch.full((MIB // 4,), float(index))
+def test_kept_batches_stay_whole_as_another_loaders_dataset():
+    def sample(index):
+        return {"data": np.full(20_000, index, np.int32), "index": index}
+
+    kept = list(DataLoader(Samples(sample, 200), 1, num_workers=2))
+    batches = iter(DataLoader(kept, None, num_workers=2, prefetch_batches=1, sampler=range(200)))
+    found = [next(batches)]
+    kept.clear()
+    found += batches
+    assert indices(found) == list(range(200))
+    for batch in found:
+        assert_filled(batch)
 
 
-@pytest.mark.skipif(heap.GLIBC is None, reason="only glibc's heap is trimmed")
-@pytest.mark.parametrize("size", [1, 4])
-def test_a_workers_heap_does_not_grow_with_the_window(make_loader, size):
-    pipe = numbers(400 * size).sharding_filter().map(aligned_sample).batch(size).collate()
-    loader = make_loader(pipe, num_workers=1, memory_budget="512MiB", prefetch_batches=100)
-    batches = iter(loader)
-    next(batches)
-    (pid,) = pids(loader)
-    wait_until(lambda: loader.reading_service.stats().batches_in_flight >= 90)
-    for _ in range(200):
-        next(batches)
-    assert anonymous_bytes(pid) - anonymous_bytes(psutil.Process(pid).ppid()) < 45 * MIB
+class HoldsASlot(Stream):
+    def __iter__(self):
+        with self.load:
+            yield from itertools.count()
+
+
+@pytest.mark.parametrize("mode", ["auto", "torch"])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_is_left_early_is_closed(mode, workers):
+    slots = multiprocessing.Semaphore(1)
+    loader = DataLoader(HoldsASlot(slots), num_workers=workers, mode=mode)
+    next(iter(loader))
+    assert slots.acquire(block=False)

@@ -1,4 +1,4 @@
-"""Loaders of both fronts, made alike, and datasets that keep something."""
+"""Small datasets that many test files share. Stored checkpoints name `Samples` and `Stream`."""
 
 import multiprocessing
 import os
@@ -6,38 +6,18 @@ import random
 
 import numpy as np
 import torch
-from streams.sources import own_share
-from support import DieOnce, keep_all
+from streams.sources import Rows, own_share
+from support import DieOnce
 from torch.utils import data
 
-from torchdata_ext import DataLoader, DataLoader2, MemoryAwareReadingService, from_dataset
 
-FRONTS = ["new workers", "persistent", "service", "service, replicas"]
-
-
-def make(front, dataset, size=2, workers=2, **arguments):
-    """A stream divides itself among the workers, unless the front has a head."""
-    if not front.startswith("service"):
-        persistent = {"persistent_workers": front == "persistent", "num_workers": workers}
-        return DataLoader(
-            dataset, size, generator=torch.Generator().manual_seed(0), **persistent, **arguments
-        )
-    pipe = from_dataset(dataset)
-    if front == "service, head" or not isinstance(dataset, data.IterableDataset):
-        pipe = pipe.sharding_filter()
-    pipe = pipe.filter(keep_all) if front == "service, replicas" else pipe
-    service = MemoryAwareReadingService(workers, **arguments)
-    loader = DataLoader2(pipe.batch(size).collate(), reading_service=service)
-    loader.seed(0)
-    return loader
+def large(index):
+    """A batch of these travels in a shared buffer."""
+    return {"data": np.full(20_000, np.sum(index)), "index": index}
 
 
-def rows(batches):
-    return [row for batch in batches for row in batch.tolist()]
-
-
-class Indexed(data.Dataset):
-    def __init__(self, load=int, length=40):
+class Samples(data.Dataset):
+    def __init__(self, load=large, length=22):
         self.load, self.length = load, length
 
     def __len__(self):
@@ -48,12 +28,15 @@ class Indexed(data.Dataset):
 
 
 class Stream(data.IterableDataset):
-    def __init__(self, load=int, length=40):
+    """It divides itself among the workers."""
+
+    def __init__(self, load=np.array, length=23):
         self.load, self.length = load, length
 
     def __iter__(self):
-        for row in own_share(self.length):
-            yield self.load(row)
+        info = data.get_worker_info()
+        assert info is None or info.dataset is self
+        return map(self.load, own_share(self.length))
 
 
 def noisy(index):
@@ -99,7 +82,7 @@ class KeepsItsPlace(Stream):
             yield self.load(row)
 
 
-class LazySplit(Indexed):
+class LazySplit(Samples):
     """Draws which rows are held out at its first look-up."""
 
     def __init__(self, held_out):
@@ -113,7 +96,7 @@ class LazySplit(Indexed):
         return self.rows[index]
 
 
-class Mixes(Indexed):
+class Mixes(Samples):
     """Mixes each sample with three of the last twenty."""
 
     def __init__(self):
@@ -137,3 +120,18 @@ class Leaks:
 
 def pid(_):
     return os.getpid()
+
+
+class SavesItsPlace(KeepsItsPlace):
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+KINDS = {
+    "indexed": lambda load: Samples(load, 40),
+    "stream": lambda load: Stream(load, 40),
+    "state": lambda load: Rows(read=load),
+}
