@@ -3,11 +3,13 @@ VENV ?= .venv
 PROGRAMS ?= 500
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
+BY_FILE := --dist loadfile --no-loadscope-reorder
+PARALLEL := --numprocesses 3 $(BY_FILE)
 
 # These import large libraries, which make every later fork slower, so they get test processes of their own.
 HEAVY := tests/integrations tests/compat tests/streams/test_hugging_face.py tests/project/test_benchmarks.py
-LIGHT := PYTHONPATH=$(CURDIR)/tests/without_datasets$${PYTHONPATH:+:$$PYTHONPATH}
+# The others run as if datasets and pandas were not installed, since torchdata and torch would import them.
+LIGHT := PYTHONPATH="$(CURDIR)/tests/hidden$${PYTHONPATH:+:$$PYTHONPATH}"
 
 # Otherwise each process that a test starts compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,8 +20,9 @@ demo: $(READY)
 	$(BIN)/python -m torchdata_ext demo $(ARGS)
 
 test: $(READY)
-	$(if $(ARGS),,$(LIGHT)) $(BIN)/python -m pytest $(PARALLEL) -m "not slow" $(or $(ARGS),$(addprefix --ignore=,$(HEAVY)))
-	$(if $(ARGS),,$(BIN)/python -m pytest $(PARALLEL) -m "not slow" $(HEAVY))
+	$(if $(ARGS),,$(LIGHT)) $(BIN)/python -m pytest --numprocesses 4 $(BY_FILE) -m "not slow" \
+		$(or $(ARGS),$(addprefix --ignore=,$(HEAVY)))
+	$(if $(ARGS),,$(BIN)/python -m pytest --numprocesses 2 $(BY_FILE) -m "not slow" $(HEAVY))
 
 test-all: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)

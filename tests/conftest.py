@@ -31,7 +31,8 @@ _HELPERS = ("resource_tracker", "multiprocessing.forkserver")  # multiprocessing
 
 _BUFFER = "torchdata_ext ("
 
-_LONG = ("test_notebooks", "test_distributed", "test_faults", "test_endings")
+# These start first, so that no test process is left alone with one of them at the end.
+_LONG = ("test_distributed", "test_oracle", "test_release_endings", "test_ranks", "test_run", "test_trainers")
 
 # A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C would wait for ever.
 signal.signal(signal.SIGINT, signal.default_int_handler)

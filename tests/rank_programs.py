@@ -482,7 +482,6 @@ def a_death():
     batches = iter(loader)
     next(batches)
     yield "processes", tree
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun would end the survivor before it has noticed
     dist.barrier()
     if dist.get_rank() == 1:
         os.kill(os.getpid(), signal.SIGKILL)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from streams.sources import Restarting
-from support import StockLoader, keep_all, numbers, same
+from support import StockLoader, keep_all, numbers, same, slow
 from torch.utils import data
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from toys import (
@@ -156,6 +156,10 @@ class Setup:
             return self.source is Samples
         return self.source in (Samples, indexed, after_a_head)
 
+    @property
+    def is_a_generator(self):
+        return self.source in (Stream, stream_with_a_state)
+
     def loader(self, stage=same, count=COUNT, batch=BATCH, size=32 << 10, **options):
         """With these defaults a batch is large enough to travel in a shared buffer."""
         # Without workers the global generators are the caller's, and threads would share them.
@@ -192,17 +196,23 @@ SETUPS = [
     Setup("service, pooled", "service", after_a_head, "pooled", {"mode": "pooled"}),
     Setup("service, replicas", "service", filtered, "replicas"),
     Setup("service, dispatch", "service", dispatched, "replicas"),
+    Setup("service, stream", "service", stream_with_a_state, "replicas"),
     Setup("service, torch", "service", indexed, "torch", {"mode": "torch"}),
 ]
 
 
-def each_setup(where=lambda setup: True):
-    return pytest.mark.parametrize("setup", list(filter(where, SETUPS)), ids=lambda setup: setup.name)
+ONE_OF_EACH_PLAN = ["new workers", "pooled", "stream with a state", "service, head", "service, replicas"]
+
+
+def each_setup(where=lambda setup: True, quick=None):
+    """Runs a test in the set-ups that `where` accepts. Given `quick`, `make test` takes only those names."""
+    cases = [one if quick is None or one.name in quick else slow(one) for one in SETUPS if where(one)]
+    return pytest.mark.parametrize("setup", cases, ids=lambda setup: setup.name)
 
 
 EVERY_SETUP = each_setup()
 WITH_WORKERS = each_setup(lambda setup: setup.has_workers)
-WITH_LASTING_WORKERS = each_setup(lambda setup: setup.keeps_workers)
+EACH_PLAN_WITH_WORKERS = each_setup(lambda setup: setup.has_workers, ONE_OF_EACH_PLAN)
 
 
 def take(batches, steps):

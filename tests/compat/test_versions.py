@@ -71,7 +71,8 @@ for name in [name for name in sys.modules if name.partition(".")[0] == "torchdat
 import torchdata_ext
 check()
 """
-    assert ".map(your_function)" in run_script(tmp_path, before + WORKS + after)
+    error = run_script(tmp_path, before + WORKS + after)
+    assert "has no RoutedDecoder" in error and ".map(your_function)" in error
 
 
 def test_the_pure_wheel_of_torchdata_0_7_1(tmp_path):

@@ -89,6 +89,7 @@ def test_batches_and_draws_are_the_same_however_they_are_loaded(collate_fn):
     assert not texts
 
 
+@pytest.mark.each_value_once
 @pytest.mark.filterwarnings("ignore:In epoch")
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
 @pytest.mark.parametrize("stores", [(Store, AsyncStore), (InBulk, AsyncInBulk)])

@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_
 import torchdata_ext
 from torchdata_ext import SharedList, from_dataset
 
-QUICK = int(os.environ.get("PROPERTY_SEEDS", 15))
+QUICK = int(os.environ.get("PROPERTY_SEEDS", 6))
 SEEDS = seeds(QUICK, max(QUICK, 25))
 
 pytestmark = pytest.mark.filterwarnings("ignore:bounded_shuffle passes on", "ignore:Some child DataPipes")

@@ -107,6 +107,7 @@ class EndsInOneWorker(KeepsItsPlace):
         return super().__iter__() if data.get_worker_info().id else iter(())
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("step_s", [0, 0.02])
 @pytest.mark.parametrize("limits", [{}, {"prefetch_batches": 2}, {"memory_budget": 1}], ids=str)
 @pytest.mark.filterwarnings("ignore:.*budget")

@@ -70,6 +70,7 @@ class SplitByItsEpoch(LazySplit):
         return (order[:20] if self.held_out else order[20:])[index]
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize(
     ("front", "kind"),
     [("new workers", DrawsEachRowsSide), *itertools.product(FRONTS, [LazySplit, SplitByItsEpoch])],
@@ -177,6 +178,7 @@ def test_a_worker_that_keeps_growing_stays_with_its_place_in_a_file():
     assert "growth" in [finding.cause for finding in loader.diagnose()]
 
 
+@pytest.mark.each_value_once
 @EVERY_FRONT
 @pytest.mark.parametrize("hooks", [None, True])
 def test_nothing_is_put_on_the_users_classes_or_objects(front, hooks):
@@ -201,6 +203,7 @@ class Archive(Samples):
         return int(self.archive.read(str(index)))
 
 
+@pytest.mark.each_value_once
 @EVERY_FRONT
 @pytest.mark.parametrize("mode", [None, "auto"])
 def test_an_archive_that_the_constructor_has_opened_reads_right(tmp_path, front, mode):
@@ -292,6 +295,7 @@ def mixed(seed, before_sharding):
     return pipe.sharding_filter() if before_sharding else pipe
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("seed", [None, 5])
 @pytest.mark.parametrize("before_sharding", [True, False])
 @pytest.mark.parametrize("mode", [None, "replicas", "auto"])

@@ -32,6 +32,7 @@ def test_an_argument_that_needs_the_declaration_selects_auto_and_torch_refuses_i
         make(front, dataset, mode="torch", **argument)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize(
     "argument",
     [
@@ -82,6 +83,7 @@ def test_under_auto_a_batch_with_its_own_collation_is_made_whole_and_in_turn(mak
     assert {len(batch) for batch in resized} == {1}
 
 
+@pytest.mark.each_value_once
 @BOTH
 @pytest.mark.parametrize("saved_in", MODES)
 @pytest.mark.parametrize("steps", [3, None], ids=["in mid-epoch", "between epochs"])

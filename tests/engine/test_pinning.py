@@ -199,6 +199,7 @@ SIZES = {  # of batch n, in KiB
 }
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.parametrize("mode", ["auto", "torch"])
 def test_pinned_memory_counts_as_the_allocator_takes_it(allocator, mode, sizes):

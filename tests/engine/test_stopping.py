@@ -17,7 +17,6 @@ from toys import Samples, Stream
 
 from torchdata_ext import DataLoader, from_dataset
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*It is replaced")
 FRONTS = pytest.mark.parametrize("front", ["DataLoader", "torch", "service"])
 
 
@@ -39,6 +38,7 @@ class Logs(Samples):
         return index
 
 
+@pytest.mark.each_value_once
 @FRONTS
 def test_every_record_that_workers_log_through_a_queue_arrives(load, start_method):
     queue, records = multiprocessing.get_context(start_method).Queue(), []
@@ -69,6 +69,7 @@ def test_a_break_lets_a_worker_finish_with_its_lock(load, tmp_path):
     assert list(loader) == list(range(22))
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGUSR2", "SIGTERM", "SIGXCPU"])
 def test_workers_outlive_a_signal_that_the_program_handles(name, start_method):
     before = signal.signal(number := getattr(signal, name), lambda *_: None)

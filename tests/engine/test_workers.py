@@ -15,7 +15,7 @@ import pytest
 import threadpoolctl
 import torch
 from mishaps import COUNT, assert_whole, fork_server_pid, graph_for, notices, worker_pids
-from support import Log, assert_same, numbers, run_script, wait_until
+from support import Log, assert_same, numbers, run_script, slow, wait_until
 
 from torchdata_ext._engine.worker.connection import WorkerConnection
 from torchdata_ext._system import threads
@@ -290,7 +290,7 @@ def test_a_worker_that_is_slow_to_go_on_after_its_last_message_is_not_killed(mak
     assert sorted(capfd.readouterr().out.splitlines()) == ["loaded 0", "loaded 1"]
 
 
-@pytest.mark.parametrize("context", [None, "forkserver"])
+@pytest.mark.parametrize("context", [slow(None) if sys.version_info < (3, 14) else None, "forkserver"])
 def test_workers_under_forkserver_inherit_torch_instead_of_importing_it(tmp_path, context):
     """With None this covers Python's default, which is fork before 3.14."""
     source = f"""

@@ -1,15 +1,14 @@
-"""Ranks under a real torchrun, on gloo over loopback. The programs are in rank_programs.py."""
+"""Ranks, under a real torchrun or forked, on gloo over loopback. The programs are in rank_programs.py."""
 
-import socket
-import subprocess
-import sys
+import signal
 from importlib import metadata
 
 import pytest
 import rank_programs as programs
 import torch
+from launches import Forked, Torchrun
 from rank_programs import COUNT, graph, rows
-from support import is_gone, start_script, wait_until
+from support import is_gone, wait_until
 
 from torchdata_ext import DataLoader
 
@@ -20,34 +19,6 @@ pytestmark = [
 EVERYTHING = list(range(COUNT))
 
 
-class Launch:
-    def __init__(self, folder, name, ranks, module="rank_programs"):
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            port = server.getsockname()[1]
-        launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--monitor_interval=1"]
-        launcher += ["--master_addr=127.0.0.1", f"--master_port={port}", f"--log_dir={name}", "--redirects=2"]
-        environment = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-        script = f"import rank_programs, {module}; rank_programs.main({name!r}, {module}.{name})"
-        with start_script(folder, script, launcher=launcher, env=environment) as process:
-            try:
-                self.log = process.communicate(timeout=400)[1]
-            except subprocess.TimeoutExpired:
-                process.terminate()  # torchrun ends its ranks, and the scenarios so far can be judged
-                self.log = process.communicate()[1]
-        self.code = process.returncode
-        self.errors = [path.read_text() for path in sorted(folder.glob(f"{name}/**/stderr.log"))]
-        assert all((folder / f"{name}-{r}.pickle").exists() for r in range(ranks)), (self.errors, self.log)
-        self.results = [programs.read(name, rank, folder) for rank in range(ranks)]
-
-    def __getitem__(self, key):
-        """Each rank's result of a scenario."""
-        found = [results.get(key, programs.Failed(self.errors)) for results in self.results]
-        for result in found:
-            if isinstance(result, programs.Failed):
-                pytest.fail(f"{key} failed or was not reached: {result}", pytrace=False)
-        return found
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("ranks")
@@ -55,17 +26,17 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def death(folder):
-    return Launch(folder, "a_death", 2)
+    return Forked(folder, programs.a_death, 2)
 
 
 @pytest.fixture(scope="module")
 def two(folder, death):
-    return Launch(folder, "two_ranks", 2)
+    return Torchrun(folder, "two_ranks", 2)
 
 
 @pytest.fixture(scope="module")
 def three(folder, two):
-    return Launch(folder, "three_ranks", 3)
+    return Forked(folder, programs.three_ranks, 3)
 
 
 def items(*shares):
@@ -218,7 +189,7 @@ def test_a_state_that_one_rank_alone_has_loaded_is_refused(two):
 
 
 def test_the_survivor_of_a_death_is_told_and_no_worker_stays(death):
-    assert death.code != 0
+    assert death.codes[1] == -signal.SIGKILL
     assert "lost contact with another rank" in death.results[0]["survivor"]
     for pids in death["processes"]:
         assert len(pids) > 3
@@ -293,11 +264,11 @@ def test_a_sampler_refuses_another_world_size_in_mid_epoch(two):
 
 
 def test_ranks_exit_cleanly_with_loaders_still_running(two, three):
-    for launch in (two, three):
-        assert launch.code == 0, launch.log
-        assert len(launch.errors) == len(launch.results)
-        # Torch's C++ code logs with a prefix such as "[W1225 06:00:00.000 socket.cpp:200]".
-        lines = [line for text in launch.errors for line in text.splitlines()]
-        assert [line for line in lines if not line.startswith("[W") or "socket.cpp" not in line] == []
+    assert three.codes == [0, 0, 0]
+    assert two.code == 0, two.log
+    assert len(two.errors) == len(two.results)
+    # Torch's C++ code logs with a prefix such as "[W1225 06:00:00.000 socket.cpp:200]".
+    lines = [line for text in two.errors for line in text.splitlines()]
+    assert [line for line in lines if not line.startswith("[W") or "socket.cpp" not in line] == []
     for pids in two["left running"]:
         wait_until(lambda pids=pids: all(map(is_gone, pids)))

@@ -115,6 +115,7 @@ class WrapsItsIterator(data.DataLoader):
         return super()._get_iterator()
 
 
+@pytest.mark.each_value_once
 @WORKERS
 @pytest.mark.parametrize("cls", [CollatesItself, SeedsItself, NeverRestarts, WrapsItsIterator])
 def test_a_subclass_gets_torchs_batches_from_the_engine(cls, workers):
@@ -237,6 +238,7 @@ def test_the_later_of_two_decides_and_they_end_in_any_order(first_to_end):
     assert (len(left.epochs), left.memory_budget) == (2, (3 if first_to_end else 5) * MIB)
 
 
+@pytest.mark.each_value_once
 @WORKERS
 @pytest.mark.parametrize("when", [(False, True, False), (True, False, True), (False, False, True)])
 def test_a_loader_gives_torchs_batches_whenever_it_is_installed(workers, when):

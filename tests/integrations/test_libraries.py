@@ -161,6 +161,7 @@ def test_a_shuffled_stream_trains_to_torchs_losses(workers):
     assert not said
 
 
+@pytest.mark.each_value_once
 @pytest.mark.filterwarnings("ignore:Worker")
 @pytest.mark.parametrize("front", ["DataLoader", "service"])
 @pytest.mark.parametrize("mishap", ["resume", "death"])

@@ -139,6 +139,7 @@ SAVED = {
 }
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("when", SAVED)
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_resumed_fit_gets_the_batches_of_the_one_that_never_stopped(run, tmp_path, name, when):

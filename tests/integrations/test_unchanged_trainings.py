@@ -31,6 +31,7 @@ def test_hugging_faces_trainer_also_from_its_checkpoint(tmp_path, workers):
     assert sum(epochs for _, epochs in served) == 4
 
 
+@pytest.mark.each_value_once
 @WORKERS
 @pytest.mark.parametrize("dataset", [Noisy, NoisyStream])
 def test_accelerates_prepare(dataset, workers):
@@ -66,6 +67,7 @@ ON_RANKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(450)
 def test_accelerate_and_lightning_on_two_ranks(tmp_path):
     pytest.importorskip("accelerate"), pytest.importorskip("lightning")

@@ -1,7 +1,6 @@
 """Every pair of this package's own options: it works, or the constructor refuses it by name."""
 
 import itertools
-import random
 import sys
 
 import pytest
@@ -32,20 +31,62 @@ OPTIONS = [
 PAIRS = [dict(pair) for pair in itertools.combinations(OPTIONS, 2) if len(dict(pair)) == 2]
 SETTINGS = list(itertools.product(["DataLoader", "service"], ["indexed", "stream"]))
 COUNT, DAMAGED = 24, 7
-each_pair = pytest.mark.parametrize(
-    "pair", PAIRS, ids=lambda pair: " ".join(f"{k}={v}" for k, v in pair.items())
-)
+
+REFUSED_EVERYWHERE = [
+    {"mode": "torch", "num_workers": "auto"},
+    {"mode": "torch", "concurrency": 3},
+    {"mode": "torch", "num_shards": 3},
+    {"mode": "torch", "on_error": "skip"},
+    {"mode": "torch", "on_error": "replace"},
+    {"mode": "torch", "between_epochs": "prefetch"},
+]
+REFUSED_WITHOUT_SHARDS = {
+    ("DataLoader", "indexed"): [{"num_workers": "auto", "mode": "replicas"}, {"distributed": True}],
+    ("DataLoader", "stream"): [{"num_workers": "auto"}, {"distributed": True}],
+    ("service", "indexed"): [{"num_workers": "auto", "mode": "replicas"}],
+    ("service", "stream"): [{"num_workers": "auto"}],
+}
 
 
-@pytest.fixture(autouse=True)
-def one_rank(pair, tmp_path, monkeypatch):
-    if "distributed" in pair:
-        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-        dist.init_process_group(
-            "gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1
-        )
-    yield
-    if "distributed" in pair:
+def is_to_be_refused(setting, options):
+    if "num_shards" in options and setting == ("DataLoader", "indexed"):
+        return True
+    refused = REFUSED_EVERYWHERE + ([] if "num_shards" in options else REFUSED_WITHOUT_SHARDS[setting])
+    return any(some.items() <= options.items() for some in refused)
+
+
+def groups_of_four():
+    """A few settings with four options each, among which is every pair that works somewhere."""
+    candidates = {
+        (setting, group): set(itertools.combinations(group, 2))
+        for group in itertools.combinations(OPTIONS, 4)
+        for setting in SETTINGS
+        if len(dict(group)) == 4 and not is_to_be_refused(setting, dict(group))
+    }
+    missing, groups = set().union(*candidates.values()), []
+    for turn in itertools.cycle(SETTINGS):
+        if not missing:
+            return groups
+        setting, group = max(candidates, key=lambda key: (len(candidates[key] & missing), key[0] == turn))
+        missing -= candidates[setting, group]
+        groups.append((setting, dict(group)))
+
+
+WORKING = [pair for pair in PAIRS if not all(is_to_be_refused(setting, pair) for setting in SETTINGS)]
+GROUPS = groups_of_four()
+
+
+def in_words(value):
+    return " ".join((f"{name}={one}" for name, one in value.items()) if isinstance(value, dict) else value)
+
+
+@pytest.fixture
+def start_one_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    yield lambda: dist.init_process_group(
+        "gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1
+    )
+    if dist.is_initialized():
         dist.destroy_process_group()
 
 
@@ -101,17 +142,29 @@ def check(setting, pair):
     assert [text for text in texts if not text.startswith("In epoch")] == [], setting
 
 
-@each_pair
-def test_a_pair_in_one_of_the_settings_that_accept_it(pair):
-    accepted = [setting for setting in SETTINGS if is_accepted(setting, pair)]
-    assert accepted or "mode" in pair
-    for setting in random.Random(repr(pair)).sample(accepted, min(1, len(accepted))):
-        check(setting, pair)
+@pytest.mark.parametrize("setting", SETTINGS, ids=in_words)
+def test_exactly_the_listed_pairs_are_refused_and_by_name(setting, start_one_rank):
+    start_one_rank()
+    refused = [pair for pair in PAIRS if not is_accepted(setting, pair)]
+    assert refused == [pair for pair in PAIRS if is_to_be_refused(setting, pair)]
+
+
+def test_the_groups_hold_every_pair_that_works_in_some_setting():
+    assert [pair for pair in WORKING if not any(pair.items() <= group.items() for _, group in GROUPS)] == []
+
+
+@pytest.mark.parametrize(("setting", "options"), GROUPS, ids=in_words)
+def test_a_group_of_options_works(setting, options, start_one_rank):
+    if "distributed" in options:
+        start_one_rank()
+    check(setting, options)
 
 
 @pytest.mark.slow
-@each_pair
-def test_a_pair_in_every_setting(pair):
+@pytest.mark.parametrize("pair", WORKING, ids=in_words)
+def test_a_pair_in_every_setting(pair, start_one_rank):
+    if "distributed" in pair:
+        start_one_rank()
     for setting in SETTINGS:
-        if is_accepted(setting, pair):
+        if not is_to_be_refused(setting, pair):
             check(setting, pair)

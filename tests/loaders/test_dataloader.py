@@ -73,6 +73,7 @@ def three_epochs(cls, arguments, most=None):
     return [list(itertools.islice(loader, most)) for _ in range(3)], torch.rand(())
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_under_mode_auto_the_batches_are_those_of_torchs_persistent_workers(name, workers):

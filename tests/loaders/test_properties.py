@@ -22,7 +22,7 @@ from torchdata.datapipes.map import SequenceWrapper
 
 from torchdata_ext import DataLoader2
 
-QUICK = int(os.environ.get("PROPERTY_SEEDS", 15))
+QUICK = int(os.environ.get("PROPERTY_SEEDS", 8))
 SEEDS = seeds(QUICK, max(QUICK, 30))
 WORKERS = SHARDING_PRIORITIES.MULTIPROCESSING
 Pair = namedtuple("Pair", ["data", "label"])

@@ -101,6 +101,7 @@ def test_the_iterators_workers_can_be_seen_and_stopped(mode):
         pickle.dumps(batches)
 
 
+@pytest.mark.each_value_once
 @MODES
 @pytest.mark.parametrize("how", ["del", "after an error", "_iterator"])
 def test_workers_end_without_the_cycle_collector(mode, how):

@@ -258,6 +258,7 @@ def test_the_first_arguments_are_stocks():
     assert tuple(getattr(service, name) for name in theirs) == values
 
 
+@pytest.mark.each_value_once
 @BOTH_MODES
 @pytest.mark.parametrize(("each", "main", "held"), [(2, 1, 5), (0, 0, 2), (None, 0, 20), (1, None, 12)])
 def test_the_prefetch_counts_set_how_many_batches_are_held(load, mode, each, main, held):
@@ -323,6 +324,7 @@ LIMITED = {
 }
 
 
+@pytest.mark.each_value_once
 @BOTH_LOADERS
 @pytest.mark.parametrize("name", LIMITED)
 def test_limit_and_resume_cut_an_epoch_into_parts(load, cls, name):

@@ -1,4 +1,4 @@
-"""``mode="torch"`` where samples share memory. test_oracle.py compares its batches."""
+"""``mode="torch"`` with samples that share memory, and late workers. test_oracle.py compares its batches."""
 
 import time
 
@@ -13,7 +13,7 @@ from torchdata_ext import DataLoader
 from torchdata_ext._engine.coordinator import teardown
 from torchdata_ext._transport import row_batch
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*It is replaced", "ignore:This DataLoader will create")
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 
 def ours(dataset, size=2, **arguments):
@@ -68,3 +68,8 @@ def test_a_worker_without_a_batch_may_take_long_to_start(monkeypatch):
     monkeypatch.setattr(teardown, "STOP_GRACE_S", 0.1)
     loader = ours(range(2), persistent_workers=True, worker_init_fn=time.sleep)
     assert [len(list(loader)) for _ in range(2)] == [1, 1]
+
+
+def test_the_figures_and_the_explanation_name_the_mode():
+    list(loader := ours(range(2)))
+    assert loader.stats().mode == "torch" and "mode='torch'" in loader.explain()

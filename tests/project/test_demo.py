@@ -138,6 +138,7 @@ def test_masks_are_found_by_either_rule(tmp_path):
     assert folder.read(tmp_path / "images", limit=8)[0] == [nested]
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("size", [(2, 3), (900, 40)])
 @pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I;16", "I", "F"])
 def test_any_mode_and_size_gives_the_same_shapes(mode, size, tmp_path):

@@ -8,10 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import slow
 
 FOLDER = Path(__file__).resolve().parents[2] / "notebooks"
 LOCAL_PATH = re.compile(r"(?<![\w./<])/(?!dev/shm\b)[\w.-]+/[\w.-]+|\b[A-Z]:\\|site-packages")
-each_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
 
 
 @pytest.fixture
@@ -41,12 +42,14 @@ def check_finished(notebook):
     assert [found for text in texts(notebook) for found in LOCAL_PATH.findall(text)] == []
 
 
-@each_notebook
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_the_saved_notebook_has_plots_and_an_answer_but_no_errors_or_local_paths(path):
     check_finished(json.loads(path.read_text(encoding="utf-8")))
 
 
-@each_notebook
+@pytest.mark.parametrize(
+    "path", [path if "resume" in path.stem else slow(path) for path in NOTEBOOKS], ids=lambda path: path.stem
+)  # the others measure memory and time, for half a minute each
 @pytest.mark.timeout(300)
 @pytest.mark.skipif(sys.platform != "linux", reason="the notebooks fork, and read PSS")
 def test_the_notebook_runs_and_its_claims_hold(path, refresh):

@@ -9,7 +9,7 @@ import pytest
 import support
 import torch
 from mishaps import BOTH_MODES, notices
-from setups import BATCH, COUNT, WITH_WORKERS, content
+from setups import BATCH, COUNT, EACH_PLAN_WITH_WORKERS, WITH_WORKERS, content
 from streams.sources import (
     Counting,
     loader_of,
@@ -53,7 +53,7 @@ def test_a_consumer_that_waits_finds_the_budget_used_and_not_exceeded(setup):
     assert 2 * MIB <= loader.stats().epochs[0].peak_bytes_in_flight <= budget + MIB
 
 
-@WITH_WORKERS
+@EACH_PLAN_WITH_WORKERS
 def test_prefetch_batches_limits_what_is_loaded_ahead_and_changes_no_batch(setup, tmp_path):
     loader, found = setup.loader(log := Log(tmp_path / "loaded"), prefetch_batches=2), []
     building = 0 if setup.is_indexed else 2  # each worker of a stream may be making one more
@@ -64,7 +64,7 @@ def test_prefetch_batches_limits_what_is_loaded_ahead_and_changes_no_batch(setup
     assert loader.stats().epochs[0].peak_batches_in_flight == 2
 
 
-@WITH_WORKERS
+@EACH_PLAN_WITH_WORKERS
 def test_a_batch_larger_than_the_budget_loads_alone_with_one_warning(setup):
     loader = setup.loader(size=MIB // BATCH, memory_budget="256KiB")
     with notices() as said:
@@ -142,6 +142,7 @@ def test_prefetch_factor_limits_what_is_loaded_ahead(tmp_path):
     assert loader.stats().prefetch_batches in (0, 2) and len(log.lines()) == 60
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("mode", [None, "replicas"])
 @pytest.mark.parametrize("kind", [Samples, Stream])
 def test_nothing_is_read_further_ahead_than_under_torch(tmp_path, kind, mode):

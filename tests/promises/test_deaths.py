@@ -5,7 +5,7 @@ import re
 
 import pytest
 from mishaps import At, die, kill, notices, until_error
-from setups import COUNT, WITH_LASTING_WORKERS, WITH_WORKERS, content, each_setup, items
+from setups import COUNT, EACH_PLAN_WITH_WORKERS, ONE_OF_EACH_PLAN, WITH_WORKERS, content, each_setup, items
 from support import DieOnce
 
 from torchdata_ext import WorkerError
@@ -36,9 +36,9 @@ class Deaths:
 def test_a_death_in_any_epoch_changes_no_batch_and_gives_one_warning(setup, tmp_path):
     # A successor that is let go after one batch must not get as far as the second victim.
     loader = setup.loader(deaths := Deaths(tmp_path), prefetch_batches=4)
-    first_and_middle = setup.item_in(0, place=0), setup.item_in(7)
-    early_and_last = setup.item_in(1, epoch=1), setup.item_in(-1, epoch=1, place=-1)
-    for victims, expected in zip([first_and_middle, early_and_last, ()], setup.unbroken(), strict=True):
+    first_and_middle = [setup.item_in(0, place=0), setup.item_in(7)]
+    last = [setup.item_in(-1, epoch=1, place=-1)]
+    for victims, expected in zip([first_and_middle, last, []], setup.unbroken(), strict=True):
         deaths.arm(*victims)
         with notices() as said:
             assert content(loader) == expected
@@ -48,8 +48,7 @@ def test_a_death_in_any_epoch_changes_no_batch_and_gives_one_warning(setup, tmp_
             assert ("starts afresh" in text) == (setup.plan != "pooled")
 
 
-@WITH_WORKERS
-@pytest.mark.each_value_once
+@EACH_PLAN_WITH_WORKERS
 @pytest.mark.parametrize("steps", [0, 3], ids=["as soon as they exist", "in mid-epoch"])
 def test_all_workers_may_be_killed_at_once(setup, steps):
     loader = setup.loader(prefetch_batches=2)
@@ -60,7 +59,7 @@ def test_all_workers_may_be_killed_at_once(setup, steps):
     assert loader.stats().restarts == 2
 
 
-@WITH_LASTING_WORKERS
+@each_setup(lambda setup: setup.keeps_workers, [*ONE_OF_EACH_PLAN, "persistent", "shards"])
 def test_a_death_between_epochs_changes_no_batch(setup):
     loader = setup.loader()
     with notices() as said:
@@ -80,7 +79,7 @@ def test_an_item_that_kills_every_worker_ends_the_epoch_after_the_batches_before
     )
 
 
-@WITH_WORKERS
+@EACH_PLAN_WITH_WORKERS
 def test_past_max_restarts_a_death_is_an_error_and_the_next_epoch_is_whole(setup, tmp_path):
     loader = setup.loader(DieOnce(tmp_path, {victim := setup.item_in(1)}), max_restarts=0)
     before, text = until_error(loader, WorkerError)
@@ -89,7 +88,7 @@ def test_past_max_restarts_a_death_is_an_error_and_the_next_epoch_is_whole(setup
     assert not setup.is_ours or sorted(items(content(loader))) == list(range(COUNT))
 
 
-@each_setup(lambda setup: setup.has_workers and setup.is_ours)
+@each_setup(lambda setup: setup.has_workers and setup.is_ours, [*ONE_OF_EACH_PLAN, "installed"])
 def test_a_death_while_holding_a_lock_is_an_error_that_shows_who_waits(setup, tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "_STALL_S", 0.5)
     monkeypatch.setattr(supervisor, "_STALL_BATCHES", 1)

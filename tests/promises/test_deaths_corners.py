@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 import mmap
 import os
 import re
@@ -18,7 +17,6 @@ from mishaps import (
     BOTH_MODES,
     COUNT,
     EVERY_PLAN,
-    PLANS,
     WITH_A_HEAD,
     At,
     Hooked,
@@ -55,13 +53,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*It is replaced")
 # ---- deaths that are survived
 
 
-@pytest.mark.parametrize(
-    ("plan", "method"),
-    [*itertools.product(PLANS, ["fork", "forkserver"]), ("pooled", "spawn")],
-)
+@pytest.mark.each_value_once
+@EVERY_PLAN
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
 @pytest.mark.parametrize("mode", [None, "auto"])
-@pytest.mark.always_spawned
-def test_a_worker_killed_mid_epoch_is_replaced_with_one_warning(make_loader, tmp_path, plan, method, mode):
+def test_a_worker_that_was_not_forked_is_replaced_too(make_loader, tmp_path, plan, method, mode):
     make_loader = functools.partial(make_loader, mode=mode)
     expected = epochs(make_loader(graph_for(plan, shuffle=True)))
     victim = int(expected[0][5]["index"][1])
@@ -77,6 +73,7 @@ def test_a_worker_killed_mid_epoch_is_replaced_with_one_warning(make_loader, tmp
     assert re.match(r"Worker \d \(pid \d+\) was killed by SIGKILL", said[0])
 
 
+@pytest.mark.each_value_once
 @EVERY_PLAN
 @pytest.mark.parametrize("victims", [{0}, {COUNT - 1}, {20, 21, 22}], ids=["first", "last", "together"])
 def test_the_item_that_a_worker_dies_on_does_not_matter(make_loader, tmp_path, plan, victims):
@@ -126,6 +123,7 @@ def die_within_the_next_message(sent):
     Channel.flush = flush
 
 
+@pytest.mark.each_value_once
 @EVERY_PLAN
 @pytest.mark.parametrize("sent", [5, -1], ids=["in its header", "in its body"])
 def test_a_death_halfway_through_a_message(make_loader, tmp_path, plan, sent):
@@ -191,6 +189,7 @@ def test_a_death_during_start_up(make_loader, tmp_path):
     assert len(said) == 1 and "while starting" in said[0]
 
 
+@pytest.mark.each_value_once
 @EVERY_PLAN
 @pytest.mark.parametrize("hook", ["set_epoch", "release"])
 def test_a_death_while_an_epoch_begins_or_is_released(make_loader, tmp_path, plan, hook):
@@ -213,6 +212,7 @@ def test_a_death_during_shutdown(make_loader, plan):
         assert_filled(batch)
 
 
+@pytest.mark.each_value_once
 @WITH_A_HEAD
 @pytest.mark.parametrize("victim", [0, 22, COUNT - 1])
 def test_the_head_process_is_replaced(make_loader, tmp_path, plan, victim):
@@ -263,6 +263,7 @@ def test_other_deaths_are_named_and_not_blamed_on_memory(make_loader, action, wo
     assert all(word in text for word in words) and "out of memory" not in text
 
 
+@pytest.mark.each_value_once
 @EVERY_PLAN
 @pytest.mark.parametrize("most", [0, 2])
 def test_max_restarts_counts_the_deaths_of_one_epoch(make_loader, tmp_path, plan, most):

@@ -38,6 +38,19 @@ STREAM_FRONTS = pytest.mark.parametrize("front", ["new workers", "persistent", "
 STAYING = pytest.mark.parametrize("front", ["persistent", "service"])
 
 
+@pytest.mark.each_value_once
+@pytest.mark.parametrize(("front", "mode"), [("persistent", None), ("service", None), ("service", "torch")])
+@pytest.mark.parametrize("kind", ["stream", "state"])
+def test_a_streams_worker_may_die_in_a_later_epoch(tmp_path, front, mode, kind):
+    load = Dies(tmp_path, {1, 39})
+    expected = epochs_of(make(front, KINDS[kind](noisy), mode=mode))
+    # A successor that is let go after one batch must not get as far as the second victim.
+    loader = make(front, KINDS[kind](load), mode=mode, prefetch_batches=4)
+    assert epochs_of(loader, before=lambda number: number == 1 and load.armed.touch()) == expected
+    assert loader.stats().restarts == 2
+
+
+@pytest.mark.each_value_once
 @STAYING
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("steps", [None, 3], ids=["after the end", "after a break"])
@@ -81,6 +94,7 @@ def error_of(loader):
         loader.shutdown()
 
 
+@pytest.mark.each_value_once
 @STREAM_FRONTS
 @pytest.mark.parametrize("kind", [FromEntropy, PopsAQueue])
 @pytest.mark.parametrize("call", [0, 13], ids=["in its first batch", "later"])
@@ -174,6 +188,7 @@ class ShufflesInSetEpoch(CountsItsEpochs):
         random.Random(epoch).shuffle(self.items)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("kind", [CountsItsEpochs, ShufflesInSetEpoch])
 @pytest.mark.parametrize("front", ["DataLoader", "replicas"])
 @pytest.mark.parametrize("earlier", [1, 2])

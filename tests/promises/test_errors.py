@@ -2,7 +2,15 @@
 
 import pytest
 from mishaps import At, notices, refuse, sleep_for_ever, until_error
-from setups import COUNT, EVERY_SETUP, WITH_WORKERS, content, each_setup, items
+from setups import (
+    COUNT,
+    EACH_PLAN_WITH_WORKERS,
+    EVERY_SETUP,
+    ONE_OF_EACH_PLAN,
+    content,
+    each_setup,
+    items,
+)
 from support import is_gone
 
 from torchdata_ext import WorkerError
@@ -26,7 +34,7 @@ def test_an_exception_comes_after_the_batches_before_it_with_its_traceback(setup
     assert not setup.is_ours or (is_whole(loader) and not loader.stats().restarts)
 
 
-@WITH_WORKERS
+@EACH_PLAN_WITH_WORKERS
 def test_a_timeout_shows_the_stack_and_ends_the_worker(setup, tmp_path):
     stuck = At(setup.item_in(0), sleep_for_ever, tmp_path / "met")
     batches = iter(setup.loader(stuck, timeout=0.3))
@@ -43,8 +51,7 @@ def damage(index):
 
 def can_skip(setup):
     """`mode="torch"` refuses `on_error`, and a generator that has raised cannot go on."""
-    is_a_generator = setup.front in ("new workers", "persistent") and not setup.is_indexed
-    return setup.front != "installed" and setup.options.get("mode") != "torch" and not is_a_generator
+    return setup.front != "installed" and setup.options.get("mode") != "torch" and not setup.is_a_generator
 
 
 @each_setup(can_skip)
@@ -58,7 +65,7 @@ def test_on_error_leaves_out_the_bad_samples_alone_and_counts_them(setup):
     assert len(said) == 1 and "is damaged" in said[0]
 
 
-@each_setup(can_skip)
+@each_setup(can_skip, ONE_OF_EACH_PLAN)
 def test_past_max_errors_the_error_names_the_limit_and_has_the_last_traceback(setup):
     _, text = until_error(setup.loader(damage, on_error="skip", max_errors=3), WorkerError)
     assert "max_errors=3" in text and "is damaged" in text and "in damage" in text

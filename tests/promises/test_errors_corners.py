@@ -51,7 +51,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*It is replaced")
 # ---- exceptions
 
 
-@pytest.mark.always_spawned
 def test_an_exception_comes_in_order_with_its_traceback_stage_and_item(make_loader, tmp_path, start_method):
     loader = make_loader(
         graph_for("pooled", At(9, refuse, tmp_path / "met")), multiprocessing_context=start_method
@@ -171,7 +170,6 @@ def test_an_exception_in_the_release_of_a_wrapped_item_does_not_hang(make_loader
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-@pytest.mark.always_spawned
 def test_a_module_that_fails_to_import_in_a_worker_shows_that_traceback(
     make_loader, tmp_path, monkeypatch, method
 ):
@@ -252,6 +250,7 @@ def all_outcomes(batches, steps=None):
     return outcomes(batches, steps, list)
 
 
+@pytest.mark.each_value_once
 @MODES
 @WORKERS
 @pytest.mark.parametrize(

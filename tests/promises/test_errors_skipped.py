@@ -81,6 +81,7 @@ def test_skip_gives_shorter_batches_and_leaves_out_an_empty_one(load):
     assert len(texts) == 2 and "file 1 is damaged" in texts[0] and "epoch 1" in texts[1]
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
 def test_the_result_is_the_same_on_any_workers_and_across_a_resume(load, on_error):
     load = functools.partial(load, mode="auto")
@@ -104,6 +105,7 @@ def test_replace_keeps_shapes_and_steps(load):
     assert not {1, 9, 10, 22} & set(found) and loader.stats().epochs[-1].failed_samples == 4
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("workers", [0, 2])
 def test_past_the_limit_the_error_names_it_and_has_the_last_traceback(load, workers):
     before, text = until_error(load(workers, on_error="skip", max_errors=5), WorkerError)
@@ -111,6 +113,7 @@ def test_past_the_limit_the_error_names_it_and_has_the_last_traceback(load, work
     assert "max_errors=5" in text and "file 22 is damaged" in text and "in __getitem__" in text
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
 def test_an_epoch_in_which_all_fails_ends(load, on_error):
     loader = load(2, on_error=on_error, max_errors=None, bad=range(40))
@@ -118,6 +121,7 @@ def test_an_epoch_in_which_all_fails_ends(load, on_error):
     assert (loader.stats().epochs[-1].failed_samples, len(loader.stats().epochs[-1].failures)) == (40, 10)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.filterwarnings("ignore:Worker")
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("mode", [None, "auto"])
@@ -194,6 +198,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("front", ["loader", "service"])
 def test_the_same_rows_and_counts_on_any_workers_and_across_a_resume(make_loader, front, source):

@@ -6,6 +6,7 @@ The fixture `nothing_is_left` then checks for processes, threads, descriptors an
 import itertools
 import multiprocessing
 import os
+import resource
 import sys
 
 import numpy as np
@@ -14,13 +15,22 @@ import pytest
 import support
 import torch
 from mishaps import BOTH_MODES
-from setups import COUNT, EVERY_SETUP, WITH_WORKERS, content, each_setup, items
+from setups import (
+    COUNT,
+    ONE_OF_EACH_PLAN,
+    WITH_WORKERS,
+    content,
+    each_setup,
+    items,
+    make,
+)
 from support import (
     MIB,
     Filled,
     Log,
     anonymous_bytes,
     assert_filled,
+    in_forked_child,
     indices,
     is_gone,
     numbers,
@@ -86,14 +96,14 @@ VIEWS = [
 ]
 
 
-@EVERY_SETUP
+@each_setup(quick=ONE_OF_EACH_PLAN)
 def test_kept_views_never_change(setup):
     keeps_buffers = {"between_epochs": "keep"} if setup.plan == "pooled" else {}
     loader, kept = setup.loader(count=120, prefetch_batches=2, **keeps_buffers), []
     for _ in range(2):
-        for batch, make in zip(loader, itertools.cycle(VIEWS)):
-            if make:
-                kept.append((view := make(batch["data"]), np.asarray(view).copy()))
+        for batch, view_of in zip(loader, itertools.cycle(VIEWS)):
+            if view_of:
+                kept.append((view := view_of(batch["data"]), np.asarray(view).copy()))
     del loader, batch
     assert len(kept) == 52 and all(np.array_equal(view, copy) for view, copy in kept)
 
@@ -227,27 +237,22 @@ def test_a_forked_child_keeps_its_view_while_the_parent_goes_on(make_loader):
     os.close(reader), os.close(writer)
 
 
-def test_keeping_labels_or_whole_batches_needs_no_descriptors(tmp_path):
-    script = """
-        import resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        from support import Filled, assert_filled, numbers, shared_bytes
-        from torchdata_ext import DataLoader2, MemoryAwareReadingService
+def test_keeping_labels_or_whole_batches_needs_no_descriptors():
+    def loader(size):
+        pipe = numbers(2000).sharding_filter().map(Filled(size))
+        return make("service", pipe, 2, prefetch_batches=500)
 
-        def loader(size):
-            pipe = numbers(4000).sharding_filter().map(Filled(size)).batch(2).collate()
-            return DataLoader2(pipe, reading_service=MemoryAwareReadingService(2, prefetch_batches=500))
-
-        labels = [batch["index"] for batch in loader(500_000)]
-        assert [int(label[0]) for label in labels] == list(range(0, 4000, 2))
-        print(shared_bytes())
+    def check():
+        most = psutil.Process().num_fds() + 240
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        labels = [batch["index"] for batch in loader(100_000)]
+        assert [int(label[0]) for label in labels] == list(range(0, 2000, 2)) and shared_bytes() < NOTHING
         kept = list(loader(40_000))
         for batch in kept:
             assert_filled(batch)
-        print(len(kept))
-    """
-    held, kept = map(int, support.run_script(tmp_path, script).split())
-    assert (held < NOTHING, kept) == (True, 2000)
+        assert len(kept) == 1000
+
+    in_forked_child(check)
 
 
 def test_large_batches_use_no_dev_shm(make_loader):

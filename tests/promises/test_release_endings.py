@@ -41,8 +41,11 @@ from torchdata.dataloader2 import ReadingServiceInterface, SequentialReadingServ
 
 import torchdata_ext
 from torchdata_ext import DataLoader2, MemoryAwareReadingService
+from torchdata_ext._engine.coordinator import teardown
+from torchdata_ext._engine.processes import pool
 
 BOTH_LOADERS = pytest.mark.parametrize("cls", [DataLoader2, StockLoader], ids=["ours", "torchdata"])
+START_METHODS = pytest.mark.parametrize("start_method", ["fork", slow("forkserver"), "spawn"])
 PACKAGE = os.path.dirname(torchdata_ext.__file__)
 
 
@@ -131,7 +134,7 @@ def in_dev_shm(program):
     return [path for path in found if path.startswith("/dev/shm/")]
 
 
-@pytest.mark.parametrize("start_method", ["fork", slow("forkserver"), "spawn"])
+@START_METHODS
 def test_ctrl_c_twice_and_then_an_end_mid_epoch_without_shutdown(tmp_path, start_method):
     with running(tmp_path, PROGRAM, start_method) as program:
         for state in ("waiting", "idle"):
@@ -144,6 +147,7 @@ def test_ctrl_c_twice_and_then_an_end_mid_epoch_without_shutdown(tmp_path, start
         assert program.finish() == (0, "")
 
 
+@START_METHODS
 def test_workers_go_when_the_parent_is_killed(tmp_path, start_method):
     with running(tmp_path, PROGRAM, start_method) as program:
         program.expect("waiting")
@@ -183,6 +187,7 @@ def test_ctrl_c_while_workers_are_spawned_is_one_traceback(tmp_path):
 
 
 def several_stuck_loaders(folder, handler):
+    teardown.STOP_GRACE_S = pool.STOP_GRACE_S = 0.2
     os.setsid()
     signal.signal(signal.SIGTERM, handler)
     stuck = [At(0, hold_the_gil_for_ever, folder / f"stuck-{index}") for index in range(len(PLANS))]
@@ -198,6 +203,7 @@ def exit_with_3(*_):
     sys.exit(3)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["process", "group"])
 @pytest.mark.parametrize(
     ("handler", "code"), [(signal.SIG_DFL, -signal.SIGTERM), (exit_with_3, 3)], ids=["default", "handled"]
@@ -342,7 +348,8 @@ def test_epochs_that_are_left_at_every_step(make_loader, plan):
 @pytest.mark.parametrize("mode", ["pooled", "replicas"])
 def test_a_break_does_not_wait_for_ever_for_a_stuck_worker(make_loader, tmp_path, monkeypatch, mode):
     """A worker outside a pool gets longer, since it may keep something."""
-    monkeypatch.setattr("torchdata_ext._engine.coordinator.teardown._RELEASE_S", 1.0)
+    monkeypatch.setattr(teardown, "_RELEASE_S", 1.0)
+    monkeypatch.setattr(teardown, "STOP_GRACE_S", 1.0)
     stuck = At(4, hold_the_gil_for_ever, tmp_path / "stuck")
     loader = make_loader(graph_for(mode, stuck), mode=mode)
     with notices() as said:
@@ -355,6 +362,7 @@ def test_a_break_does_not_wait_for_ever_for_a_stuck_worker(make_loader, tmp_path
     assert is_gone(pid) and len(said) == (mode == "replicas")
 
 
+@pytest.mark.each_value_once
 @BOTH_LOADERS
 @pytest.mark.parametrize("steps", [0, 3, None], ids=["untouched", "mid-epoch", "after the epoch"])
 @pytest.mark.parametrize("in_a_cycle", [False, True], ids=["dropped", "collected"])
@@ -504,10 +512,13 @@ LEAVES_THEM_RUNNING = """
 """
 
 
-@pytest.mark.parametrize("imports", ["", "import numpy, torch, unittest.mock"], ids=["alone", "after others"])
+@pytest.mark.parametrize(
+    "imports", [slow(""), "import numpy, torch, unittest.mock"], ids=["alone", "after others"]
+)
 def test_loaders_without_workers_need_no_shutdown(tmp_path, imports):
     assert run_script(tmp_path, LEAVES_THEM_RUNNING.format(imports=imports), 0, "fork") == "19\n"
 
 
+@START_METHODS
 def test_loaders_with_workers_need_no_shutdown(tmp_path, start_method):
     assert run_script(tmp_path, LEAVES_THEM_RUNNING.format(imports=""), 1, start_method) == "7\n"

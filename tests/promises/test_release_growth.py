@@ -22,6 +22,7 @@ from support import (
     anonymous_bytes,
     assert_same,
     numbers,
+    slow,
 )
 from toys import KINDS, Leaks, Samples, Stream, noisy
 
@@ -51,7 +52,7 @@ class Leak:
         return found
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver"])
+@pytest.mark.parametrize("method", ["fork", slow("forkserver")])
 def test_a_leaking_pooled_worker_is_replaced_mid_epoch(make_loader, tmp_path, method):
     leak = Leak(tmp_path / "log")
     loader = make_loader(
@@ -104,6 +105,7 @@ def renewals(loader):
     return found, loader.stats().restarts, said
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("front", ["service", "service, replicas"])
 @pytest.mark.parametrize("mode", [None, "torch"])
 def test_the_service_replaces_a_worker_that_keeps_growing_and_loads_nothing_on_trial(tmp_path, front, mode):

@@ -7,10 +7,8 @@ import pickle
 import pytest
 import torch
 from mishaps import notices
-from setups import COUNT, content, each_setup, items
+from setups import COUNT, ONE_OF_EACH_PLAN, content, each_setup, items
 from support import Log, slow, stored
-
-WITH_A_STATE = each_setup(lambda setup: setup.has_state)
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +31,7 @@ def resumed(setup, state, **options):
     return loader
 
 
-@WITH_A_STATE
+@each_setup(lambda setup: setup.has_state)
 @pytest.mark.parametrize("stride", [None, slow(1)], ids=["in and between epochs", "at every step"])
 def test_items_and_draws_go_on_as_in_the_unbroken_run(setup, stride):
     epochs, loader = setup.unbroken(), setup.loader()
@@ -54,7 +52,7 @@ def test_items_and_draws_go_on_as_in_the_unbroken_run(setup, stride):
         assert [content(second), content(second)] == future
 
 
-@WITH_A_STATE
+@each_setup(lambda setup: setup.has_state, [*ONE_OF_EACH_PLAN, "persistent", "stream"])
 def test_a_state_from_after_a_break_goes_on_and_can_be_saved_again(setup):
     first = setup.loader()
     first_of(first, 3)

@@ -53,6 +53,7 @@ def states_and_futures(loader, epochs=2):
     return [(s, [seen[e][step:], *seen[e + 1 : e + 3]]) for s, e, step in places if e < epochs]
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("cls", [DataLoader2, StockLoader], ids=["ours", "torchdata"])
 @pytest.mark.parametrize("seed", [None, slow(5)])
 @pytest.mark.parametrize("name", GRAPHS)
@@ -217,6 +218,7 @@ RESUMABLE = {
 }
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", RESUMABLE)
 def test_a_data_loader_resumes_at_every_step(name, workers):
@@ -236,6 +238,7 @@ def test_a_data_loader_resumes_at_every_step(name, workers):
         assert_same([list(loader) for _ in range(3)], future)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("step", [1, 3, None])
 @pytest.mark.parametrize("training_draws", [False, True])
 def test_resuming_a_shuffle_on_the_global_generator(step, training_draws):

@@ -37,6 +37,7 @@ def check_resume(build, before, steps):
     first.shutdown(), second.shutdown()
 
 
+@pytest.mark.each_value_once
 @LOADERS
 @AS_TORCH
 @pytest.mark.parametrize("kind", STYLES)
@@ -45,6 +46,7 @@ def test_each_style_of_stream_goes_on_with_its_draws(front, mode, kind, before, 
     check_resume(lambda: make(front, kind(read=noisy), mode=mode), before, steps)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("before", [[25], [1], [1, 1, 2], [25, 0]], ids=str)
 @pytest.mark.parametrize("steps", [0, 1, 2])
 def test_a_stream_that_goes_on_after_a_break_repeats_nothing(before, steps):
@@ -82,6 +84,7 @@ def test_without_workers_a_stream_draws_from_the_callers_generators_and_still_re
     assert sorted(int(row) for _, batch in before + found for row in batch) == list(range(40))
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("front", ["new workers", "service", "service, head"])
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", [FromEntropy, PopsAQueue])
@@ -132,6 +135,7 @@ def test_and_one_of_a_sampler_with_more_draws_than_a_state_holds(workers):
 STREAM_READERS = ["DataLoader", "no workers", "head", "head, no workers", "replicas", "in the caller"]
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("front", STREAM_READERS)
 @pytest.mark.parametrize("seed", [None, 1], ids=["entropy", "seeded"])
 def test_a_resumed_stream_is_whole_or_warned_of_without_exact_resume(front, seed):
@@ -161,6 +165,7 @@ def train(batches, steps=None):
     return rows(batch for batch in itertools.islice(batches, steps) if torch.rand(50).sum() > 0)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("mode", ["auto", "torch"])
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("restored", [False, True], ids=["other generator", "restored generator"])

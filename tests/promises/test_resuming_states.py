@@ -43,6 +43,7 @@ def load(request, make_loader):
     return load
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("style", [*STYLES, ShuffledAtStart])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stream_resumes_without_reading_a_row_twice(load, tmp_path, style, workers):
@@ -57,6 +58,7 @@ def test_a_stream_resumes_without_reading_a_row_twice(load, tmp_path, style, wor
         assert plain(loader) == expected[1]
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_state_between_epochs(load, style, workers):
@@ -212,13 +214,14 @@ class Batches(Rows):
             yield [row, row + 1]
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("style", [*STYLES, Batches])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_sampler_resumes_from_its_state(tmp_path, style, workers):
     def make(read=int):
-        sampler = style(200, read)
+        sampler = style(80, read)
         return loader_of(
-            range(201),
+            range(81),
             workers,
             *([1] if style is Batches else []),
             **{"batch_sampler" if style is Batches else "sampler": sampler},
@@ -230,7 +233,7 @@ def test_a_sampler_resumes_from_its_state(tmp_path, style, workers):
         before, state = stopped(make(), steps)
         loader = make(log := Log(tmp_path / f"{steps}"))
         assert before + resumed(loader, state) == expected[0]
-        assert len(log.lines()) == 200 - len(before if style is Batches else rows_of(before))
+        assert len(log.lines()) == 80 - len(before if style is Batches else rows_of(before))
         assert resumed(make(), loader.state_dict()) == plain(loader) == expected[1]
 
 

@@ -55,6 +55,7 @@ def global_states():
     return random.getstate(), state[1].tolist(), state[2:], torch.get_rng_state().tolist()
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("cls", [DataLoader2, StockLoader], ids=["ours", "torchdata"])
 @pytest.mark.parametrize("mode", ["pooled", "replicas"])
 @pytest.mark.parametrize("seed", [None, 7])

@@ -140,6 +140,7 @@ class WithTable(Samples):
         return slowly({"index": index, "table": self.table})
 
 
+@pytest.mark.each_value_once
 @FRONTS
 @pytest.mark.parametrize("make", [np.ones, lambda size: dict.fromkeys(range(size))], ids=["array", "dict"])
 def test_a_table_that_each_sample_refers_to_is_not_copied(load, make):

@@ -157,6 +157,7 @@ def with_the_callers_epochs(owner, dataset, front, epochs, early, **more):
     return found, said
 
 
+@pytest.mark.each_value_once
 @EVERY_FRONT
 @pytest.mark.parametrize(
     ("epochs", "early"), [([7, 3, 3, 3], True), ([0, 0, 5], False)], ids=["early", "late"]
@@ -326,6 +327,7 @@ def test_with_hooks_every_kind_is_counted(front, kind):
     loader.shutdown()
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("front", ["persistent", "service"])
 @pytest.mark.parametrize("mode", [None, "torch", "auto"])
 def test_the_count_survives_a_checkpoint(front, mode):
@@ -564,6 +566,7 @@ class AddsTheDifference(InATensor):
         self.cell += difference
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("front", ["new workers", "persistent", "service", "service, replicas"])
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_workers_take_turns_to_set_an_epoch_in_shared_memory(front, wrapped):

@@ -33,6 +33,7 @@ TABLES = {
 }
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", TABLES)
 @pytest.mark.parametrize("mode", [None, "pooled"])

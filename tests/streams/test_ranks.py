@@ -1,12 +1,12 @@
-"""`num_shards` with `distributed=True`, under a real torchrun on gloo. The programs are in on_ranks.py."""
+"""`num_shards` with `distributed=True`, on several ranks over gloo. The programs are in on_ranks.py."""
 
 import pickle
 
 import pytest
 import torch
-from epochs.test_distributed import Launch
+from launches import Forked
 
-from streams.on_ranks import CASES, SHARDS, interrupted, load, two_epochs
+from streams.on_ranks import CASES, SHARDS, four_ranks, interrupted, load, two_epochs, two_ranks
 
 pytestmark = [
     pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch has no torch.distributed"),
@@ -18,9 +18,7 @@ pytestmark = [
 def launches(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     (folder / "alone.pickle").write_bytes(pickle.dumps({case: interrupted(load(*case), 7) for case in CASES}))
-    return {
-        n: Launch(folder, name, n, "streams.on_ranks") for n, name in [(4, "four_ranks"), (2, "two_ranks")]
-    }
+    return {4: Forked(folder, four_ranks, 4), 2: Forked(folder, two_ranks, 2)}
 
 
 @pytest.fixture(scope="module", params=CASES, ids=" ".join)

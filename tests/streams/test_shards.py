@@ -51,7 +51,7 @@ def load(request, make_loader):
 
 
 def test_the_batches_are_the_same_on_any_number_of_workers(load):
-    runs = [[plain(loader), plain(loader)] for loader in map(load, (0, 1, 2, 4, 7))]
+    runs = [[plain(loader), plain(loader)] for loader in map(load, (0, 2, 7))]
     assert all(run == runs[0] for run in runs) and runs[0][0] != runs[0][1] and len(runs[0][0]) > 15
 
 

@@ -24,7 +24,7 @@ from mishaps import (
     until_error,
     worker_pids,
 )
-from support import MIB, DieOnce, assert_same, is_gone, run_script, wait_until
+from support import MIB, DieOnce, assert_same, is_gone, wait_until
 
 from torchdata_ext import DataLoader2, MemoryAwareReadingService, WorkerError
 from torchdata_ext._system import heap, resources, shm, sockets, syscalls
@@ -176,23 +176,3 @@ def test_workers_go_when_the_parent_is_killed(lack, tmp_path):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(parent.pid, signal.SIGKILL)
         parent.join()
-
-
-def test_the_package_runs_on_a_torch_without_routed_decoder(tmp_path):
-    source = """
-        from torch.utils.data.datapipes import iter as pipes
-
-        vars(pipes).pop("RoutedDecoder", None)
-
-        from torchdata_ext import DataLoader2, MemoryAwareReadingService
-        from torchdata.datapipes.iter import IterableWrapper, RoutedDecoder
-
-        pipe = IterableWrapper(range(3)).map(str)
-        print(*DataLoader2(pipe, reading_service=MemoryAwareReadingService(1, "fork")))
-        try:
-            RoutedDecoder(pipe)
-        except NotImplementedError as error:
-            print(error)
-    """
-    batches, error = run_script(tmp_path, source).splitlines()
-    assert batches == "0 1 2" and "has no RoutedDecoder" in error

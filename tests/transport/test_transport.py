@@ -97,6 +97,7 @@ def slowly(make):
     return load
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("plan", ["whole", "shared", "replicas"])
 @pytest.mark.parametrize("name", COLLATED)
 def test_default_collation_equals_torchs(make_loader, name, plan):
