@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import gc
 import itertools
 import os
 import pickle
@@ -13,6 +12,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import forks
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -482,7 +482,6 @@ def a_death():
     batches = iter(loader)
     next(batches)
     yield "processes", tree
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun would end the survivor before it has noticed
     dist.barrier()
     if dist.get_rank() == 1:
         os.kill(os.getpid(), signal.SIGKILL)
@@ -504,7 +503,7 @@ def read(launch, rank, folder="."):
 def main(launch, scenarios):
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.0 warns of its own torch.load
-    gc.freeze()  # spares the many short-lived workers a walk through torch's objects
+    forks.make_cheap()
     rank = dist.get_rank()
     random.seed(rank), np.random.seed(rank), torch.manual_seed(rank)
     with open(f"{launch}-{rank}.pickle", "wb", buffering=0) as file:

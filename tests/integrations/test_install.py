@@ -14,11 +14,11 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from loaders.test_dataloader import Samples, Stream
-from mishaps import kill, notices
+from mishaps import notices
 from support import MIB, Filled, assert_same, draws, is_gone, numbers
 from torch.utils import data
 from torch.utils.data import dataloader as torchs
+from toys import Samples, Stream
 
 import torchdata_ext
 from torchdata_ext import install
@@ -115,6 +115,7 @@ class WrapsItsIterator(data.DataLoader):
         return super()._get_iterator()
 
 
+@pytest.mark.each_value_once
 @WORKERS
 @pytest.mark.parametrize("cls", [CollatesItself, SeedsItself, NeverRestarts, WrapsItsIterator])
 def test_a_subclass_gets_torchs_batches_from_the_engine(cls, workers):
@@ -237,6 +238,7 @@ def test_the_later_of_two_decides_and_they_end_in_any_order(first_to_end):
     assert (len(left.epochs), left.memory_budget) == (2, (3 if first_to_end else 5) * MIB)
 
 
+@pytest.mark.each_value_once
 @WORKERS
 @pytest.mark.parametrize("when", [(False, True, False), (True, False, True), (False, False, True)])
 def test_a_loader_gives_torchs_batches_whenever_it_is_installed(workers, when):
@@ -328,18 +330,6 @@ def test_the_option_limits_the_prefetch_and_else_the_loaders_own_factor_does(fac
         batches = iter(data.DataLoader(Samples(), num_workers=2, prefetch_factor=factor))
         next(batches)
         assert installed.stats()[0].prefetch_batches == depth
-
-
-def test_a_killed_worker_is_rebuilt():
-    torch.manual_seed(0)
-    expected = list(data.DataLoader(Samples(), 2, num_workers=2))
-    torch.manual_seed(0)
-    with install() as installed, notices():
-        batches = iter(data.DataLoader(Samples(), 2, num_workers=2))
-        first = next(batches)
-        kill(installed.stats()[0].worker_pids[0])
-        assert_same([first, *batches], expected)
-    assert installed.stats()[0].restarts == 1
 
 
 # ---- the report

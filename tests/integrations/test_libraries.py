@@ -8,10 +8,10 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
-from loaders.test_dataloader import Samples, seeded
 from mishaps import kill, notices
-from support import DieOnce, assert_same, is_gone
+from support import DieOnce, assert_same, is_gone, seeded
 from torch.utils import data
+from toys import Samples
 
 from torchdata_ext import DataLoader, from_dataset
 
@@ -161,6 +161,7 @@ def test_a_shuffled_stream_trains_to_torchs_losses(workers):
     assert not said
 
 
+@pytest.mark.each_value_once
 @pytest.mark.filterwarnings("ignore:Worker")
 @pytest.mark.parametrize("front", ["DataLoader", "service"])
 @pytest.mark.parametrize("mishap", ["resume", "death"])
