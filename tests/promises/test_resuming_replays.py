@@ -16,7 +16,7 @@ from toys import FromEntropy, PopsAQueue, SavesItsPlace, Stream, noisy
 
 from promises.stateless import Shuffled, of_losses, reader_of
 from torchdata_ext import DataLoader
-from torchdata_ext._plan.digest import digest
+from torchdata_ext._objects.digest import digest
 
 LOADERS = pytest.mark.parametrize("front", ["new workers", "persistent"])
 AS_TORCH = pytest.mark.parametrize("mode", [None, "torch"])
