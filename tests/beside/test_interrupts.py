@@ -53,6 +53,17 @@ def loader_of(dataset, workers, **options):
     return DataLoader(dataset, 2, num_workers=workers, generator=torch.Generator(), **options)
 
 
+def resumed(workers):
+    """Its sampler draws from copies of the global generators, since the caller has not restored them."""
+    first, second = (DataLoader(Indexed(False), 2, shuffle=True, num_workers=workers) for _ in range(2))
+    torch.manual_seed(1)
+    next(iter(first)), rows_of(first)
+    state = first.state_dict()
+    torch.manual_seed(2)
+    second.load_state_dict(state)
+    return second
+
+
 def service_of(pipe, workers, **options):
     loader = DataLoader2(
         pipe.batch(2).collate(), reading_service=MemoryAwareReadingService(workers, **options)
@@ -65,6 +76,11 @@ def service_of(pipe, workers, **options):
 LOADERS = {
     "lanes": lambda n: loader_of(Indexed(n), n, shuffle=True),
     "persistent lanes": lambda n: loader_of(Indexed(n), n, persistent_workers=bool(n)),
+    "resumed": resumed,
+    "guessing": lambda n: loader_of(Indexed(n), n, shuffle=True, mode="auto", between_epochs="prefetch"),
+    "cached": lambda n: service_of(
+        from_dataset(range(ROWS)).sharding_filter().cached_map(abs, max_bytes="1MiB"), n
+    ),
     "pool": lambda n: loader_of(Indexed(True), n, shuffle=True, mode="pooled"),
     "stream": lambda n: loader_of(Stream(n), n),
     "shards": lambda n: loader_of(Stream(True), n, num_shards=4),
@@ -132,10 +148,12 @@ def interrupt(make, line):
     assert running() <= at_first
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::ResourceWarning")
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", LOADERS)
-def test_an_interrupt_at_any_line_leaves_the_caller_and_the_loader_sound(name, workers):
+def test_an_interrupt_at_any_line_leaves_the_caller_and_the_loader_sound(name, workers, monkeypatch):
+    # Python drops an interrupt that comes in a finalizer. Pytest would keep it, and with it the loader.
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
     lines, loader = set(), LOADERS[name](workers)
     with tracing(lines.add):
         rows_of(loader), rows_of(loader)

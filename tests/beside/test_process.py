@@ -136,3 +136,8 @@ def test_run_leaves_the_script_all_cpus_under_omp_proc_bind(tmp_path):
     command = [sys.executable, "-m", "torchdata_ext", "run", str(script)]
     output = subprocess.check_output(command, env={**os.environ, "OMP_PROC_BIND": "true"}, text=True)
     assert output.splitlines()[0] == str(sorted(os.sched_getaffinity(0)))
+
+
+def test_a_prefetch_factor_of_a_billion_is_refused():
+    with pytest.raises(ValueError, match="prefetch_factor=1000000000 is too many"):
+        DataLoader(range(8), num_workers=1, prefetch_factor=10**9)

@@ -5,7 +5,7 @@ from torch's global generator, which training moves too and no checkpoint of our
 those seeds is taken, and the first after each ``torch.manual_seed``; otherwise the generator carries on.
 """
 
-from torchdata_ext._borrowing import Kept
+from torchdata_ext._borrowing import Kept, guarded
 from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._compat.torchdata_compat import SeedGenerator, SeedGeneratorState
 from torchdata_ext._rng import reseed_watch, seeding
@@ -32,6 +32,7 @@ class SeedChain:
         self._watch = ReseedWatch()
         self._made_at: int | None = None  # a checksum of torch's generator, if ``saved`` made the first state
 
+    @guarded
     def saved(self) -> SeedGeneratorState:
         if self.state is None:
             with Kept(SavedStates().restore):

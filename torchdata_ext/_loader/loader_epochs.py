@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
+from torchdata_ext._borrowing import Kept, guarded
 from torchdata_ext._compat import torch_compat
 from torchdata_ext._compat.torch_compat import TorchIterator
 from torchdata_ext._engine.consumer import devices
@@ -108,6 +109,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             else seed
         )
 
+    @guarded
     def start(self, loader: DataLoader, settings: Settings, last: LoaderPass | None) -> LoaderPass:
         """``last`` is the latest epoch of an iterator whose workers may go on."""
         devices.require(settings.device)
@@ -237,8 +239,8 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             return
         sampler = sampler_copies.stand_in(torch_compat.index_sampler(loader), torch_loader.dataset_of(loader))
         self._sampler_epoch_at_guess = _epoch_of(_with_epoch(loader))
-        with self._sampler_draws(loader).rehearsal():
-            queue = None if sampler is None else self._try_sampler(sampler, loader, engine)
+        trial = functools.partial(self._try_sampler, sampler, loader, engine)
+        queue = None if sampler is None else self._sampler_draws(loader).rehearse(trial)
         if queue is None:
             engine.no_guess_because = "the sampler cannot be tried out unnoticed"
         else:
@@ -371,9 +373,8 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             self._seed = torch_iterator.base_seed if self._seed is None else self._seed
             return torch_iterator, not settings.num_workers
         # The saved run's workers had their seed already, so this epoch must not draw one.
-        before = SavedStates([_generator(loader)])
-        torch_iterator = TorchIterator(loader, lambda: iter(()))
-        before.restore()
+        with Kept(SavedStates([_generator(loader)]).restore):
+            torch_iterator = TorchIterator(loader, lambda: iter(()))
         torch_iterator.reset(loader, read_sampler)
         if not self._has_same_draws(saved, settings.num_workers, settings.policy(for_graphs=False)):
             # Or they would repeat the first epoch's draws.
@@ -381,6 +382,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         torch_iterator.base_seed = torch_iterator.fields["_base_seed"] = self._seed
         return torch_iterator, True
 
+    @guarded
     def save(self, loader: DataLoader, settings: Settings, progress: TrainerProgress) -> Fields:
         current = self._unfinished(progress)
         read = current.entries_read if current else 0

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from torchdata_ext._engine.settings import NAMES, Settings
+from torchdata_ext._engine.settings import NAMES, Settings, count
 from torchdata_ext._loader import torch_loader
 
 _OF_TORCH = "num_workers", "multiprocessing_context", "pin_memory", "timeout", "worker_init_fn"
@@ -55,6 +55,7 @@ def checked(
                 f"prefetch_batches={settings.prefetch_batches!r} conflicts with prefetch_factor="
                 f"{prefetch_factor!r}, which sets the same limit for each worker. Give one of them."
             )
+        count(prefetch_factor, "prefetch_factor", 0)
         settings.prefetch_batches = max(1, prefetch_factor * loader.num_workers)
         settings.prefetch_each = prefetch_factor
     return settings

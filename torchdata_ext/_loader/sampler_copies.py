@@ -40,7 +40,7 @@ def stand_in(sampler: Any, dataset: object) -> Any:
         twin = copy.deepcopy(sampler, memo)
     except Exception:  # it holds a queue, a file or a running generator
         return None
-    return twin if all(id(generator) in memo for generator in scan.generators) else None
+    return twin if all(id(generator) in memo for generator in scan.all_generators) else None
 
 
 def _is_data(name: str, value: object) -> bool:

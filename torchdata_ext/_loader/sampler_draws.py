@@ -8,15 +8,15 @@ states are saved too, each with the number of the entry that it was used for. A 
 reads in the calling process is replayed in the same way.
 """
 
-import contextlib
 import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from torchdata_ext._borrowing import Borrowing, Kept, PutBack, guarded
 from torchdata_ext._loader import torch_samplers
 from torchdata_ext._objects.object_scan import UserObjectScan
 from torchdata_ext._rng import generators
@@ -25,12 +25,13 @@ from torchdata_ext._state import checkpoint
 from torchdata_ext._state.checkpoint import Position, SavedDraws
 from torchdata_ext._state.ledger import Ledger
 
+_T = TypeVar("_T")
 _NAMES = "python", "numpy", "torch"
 _MOST_UNUSED = 4  # batches that a trainer has taken beyond the place that it saves
 _MOST_LATE_STATES = 512  # of about 3 KB each. A replay that needs more differs, and is refused
 
 
-class SamplerDraws:
+class SamplerDraws(Borrowing):
     """A sampler's generators, which the loader's epochs own. Every use of the sampler is ``with`` this."""
 
     def __init__(self, owners: Sequence[object] = (), dataset: object = None) -> None:
@@ -64,31 +65,38 @@ class SamplerDraws:
 
     def _search(self) -> None:
         """Find all that a sampler can reach. Checkpoints know each by its number in this order."""
-        named = {f"{n} {type(g).__name__}": g for n, g in enumerate(UserObjectScan(self._owners).generators)}
-        apart = set(map(id, UserObjectScan(self._owners, without=[self._dataset]).generators))
+        named = {
+            f"{n} {type(g).__name__}": g for n, g in enumerate(UserObjectScan(self._owners).all_generators)
+        }
+        apart = set(map(id, UserObjectScan(self._owners, without=[self._dataset]).all_generators))
         self._of_dataset = {name for name, generator in named.items() if id(generator) not in apart}
         self._add(named)
 
-    def _swap(self, *_: object) -> None:
-        for name, state in self._copies.items():
-            self._copies[name] = get_state(self._generators[name])
+    def _how_to_put_back(self) -> PutBack:
+        return functools.partial(self._set, self._states_of(self._copies))
+
+    def _take(self) -> None:
+        self._set(self._copies)
+
+    def _before_putting_back(self) -> None:
+        self._copies = self._states_of(self._copies)
+
+    def _set(self, states: dict[str, State]) -> None:
+        for name, state in states.items():
             set_state(self._generators[name], state)
 
-    __enter__ = __exit__ = _swap
+    def _states_of(self, names: Iterable[str]) -> dict[str, State]:
+        return {name: get_state(self._generators[name]) for name in names}
 
     def _states(self) -> dict[str, State]:
         with self:
-            return {name: get_state(generator) for name, generator in self._generators.items()}
+            return self._states_of(self._generators)
 
-    @contextlib.contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        """Afterwards all the sampler's generators are as they were."""
-        with self:
-            saved = generators.SavedStates(list(self._own.values()))
-            try:
-                yield
-            finally:
-                saved.restore()
+    @guarded
+    def rehearse(self, read: Callable[[], _T]) -> _T:
+        """Return ``read()``, and leave all the sampler's generators as they were."""
+        with self, Kept(generators.SavedStates(list(self._own.values())).restore):
+            return read()
 
     def before_epoch(self, resumed: bool) -> None:
         if not resumed:
@@ -125,8 +133,10 @@ class SamplerDraws:
         self.has_drawn = False
         if number == self._real_from:
             self.go_on_with_real_generators()
-        if not (may_draw or self._copies):
-            return read()
+        return self._read_watched(read, number) if may_draw or self._copies else read()
+
+    @guarded
+    def _read_watched(self, read: Callable[[], Any], number: int) -> Any:
         with self:
             if number == 0:
                 self._note_shared()
@@ -174,10 +184,10 @@ class SamplerDraws:
             self.has_drawn = True
             moved_by_others, self._left_at[index] = old != self._left_at[index], new
             if moved_by_others and len(self._late) < _MOST_LATE_STATES:
-                before.restore()
-                encode = functools.partial(generators.encode_state, get_state(self._generators[name]))
+                with Kept(after.restore):
+                    before.restore()
+                    encode = functools.partial(generators.encode_state, get_state(self._generators[name]))
                 self._late.setdefault(str(number), {})[name] = functools.cache(encode)
-                after.restore()
 
     def save(self, mid_epoch: bool, entries_read: int = 0) -> SavedDraws:
         states = self._at_start if mid_epoch else self._states()

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from torchdata_ext._borrowing import Kept, guarded
 from torchdata_ext._calls.pool import CallPool, running_pool
 from torchdata_ext._objects.object_scan import NotUserData, UserObjectScan
 from torchdata_ext._pipes import graph
@@ -38,6 +39,7 @@ class Isolation(NotUserData):
         """To be held around ``call``, so that a ``bounded_prefetch``'s consumer draws nothing meanwhile."""
         return contextlib.nullcontext() if self._draws_in_threads is False else read_ahead.turn()
 
+    @guarded
     def call(self, fn: Callable[[Any], Any], item: Any, seed: int) -> Any:
         if (pool := running_pool()) is not None:
             return self._call_beside_others(pool, fn, item, seed)
@@ -52,8 +54,8 @@ class Isolation(NotUserData):
             return fn(item)
         if self._owned is None:
             self._owned = UserObjectScan([fn]).generators
-        owned, saved = self._owned, generators.SavedStates(self._owned)
-        try:
+        owned = self._owned
+        with Kept(generators.SavedStates(owned).restore):
             self._seed(seeding.mix(seed, self._salt), owned)
             if not background or self._draws_in_threads:
                 return fn(item)
@@ -61,8 +63,6 @@ class Isolation(NotUserData):
             result = fn(item)
             self._draws_in_threads = bool(watch.moved())
             return result
-        finally:
-            saved.restore()
 
     def _call_beside_others(self, pool: CallPool, fn: Callable[[Any], Any], item: Any, seed: int) -> Any:
         """Under ``concurrency`` other samples share the generators, so only ``rng()`` can be isolated."""
