@@ -38,6 +38,7 @@ class AsyncInBulk(Store):
         return [self[index] for index in indices]
 
 
+@pytest.mark.each_value_once
 @either_store
 @pytest.mark.parametrize(
     ("workers", "options"),

@@ -130,6 +130,7 @@ def test_variable_frame_rate_and_a_late_start(tmp_path, suffix):
     assert times(assert_exact(path)) == pytest.approx(offsets / 1000)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("name", ["h264", "h264-open", "hevc-open", "mpeg4"])
 @pytest.mark.parametrize(
     "spans", [[(3, 4), (5, 4)], [(5, 35)], [(17, 12)], [(3, 10), (25, 10)], [(14, 15), (2, 20)]], ids=str
@@ -145,6 +146,7 @@ def test_an_edit_list_that_jumps_into_an_open_group_of_pictures(tmp_path):
     assert_exact(videos.set_edit_list(path, [(38, 14), (62, 10)]))
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("name", ["h264", "h264-open", "hevc-open", "mpeg2", "mpeg4"])
 @pytest.mark.parametrize("suffix", ["ts", "mkv"])
 @pytest.mark.parametrize("at_keyframe", [True, False])

@@ -40,6 +40,7 @@ def drop_other_files(worker):
     del data.get_worker_info().dataset.files[1 - worker :: 2]
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("divide", [bind_own_files, drop_other_files])
 @pytest.mark.parametrize("persistent", [False, True])
 def test_set_epoch_never_undoes_how_worker_init_fn_has_divided_the_data(divide, persistent):

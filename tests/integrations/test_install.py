@@ -51,6 +51,7 @@ def here():
     return f"{__file__}:{inspect.currentframe().f_back.f_lineno}"
 
 
+@pytest.mark.each_value_once
 @WORKERS
 @pytest.mark.parametrize("dataset", [Samples, Stream])
 def test_the_batches_and_the_callers_generators_are_torchs(workers, dataset):

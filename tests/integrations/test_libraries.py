@@ -9,7 +9,7 @@ import PIL.Image
 import pytest
 import torch
 from mishaps import kill, notices
-from support import DieOnce, assert_same, is_gone, seeded
+from support import DieOnce, assert_same, is_gone, seeded, slow
 from torch.utils import data
 from toys import Samples
 
@@ -161,9 +161,8 @@ def test_a_shuffled_stream_trains_to_torchs_losses(workers):
     assert not said
 
 
-@pytest.mark.each_value_once
 @pytest.mark.filterwarnings("ignore:Worker")
-@pytest.mark.parametrize("front", ["DataLoader", "service"])
+@pytest.mark.parametrize("front", [slow("DataLoader"), "service"])
 @pytest.mark.parametrize("mishap", ["resume", "death"])
 def test_a_shuffled_stream_loses_no_row_late_in_a_long_epoch(make_loader, tmp_path, front, mishap):
     def make(see=int):

@@ -26,6 +26,7 @@ def slow(index):
     return index
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("workers", [0, 3])
 @pytest.mark.parametrize("plan", ["pooled", "head", "replicas"])
 def test_probes_are_summed_over_workers(make_loader, workers, plan):

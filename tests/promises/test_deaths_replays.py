@@ -116,6 +116,7 @@ def test_unless_exact_resume_is_off(tmp_path, front):
     assert len(said) == 2 and "lost or repeated" in said[1]
 
 
+@pytest.mark.each_value_once
 @STAYING
 @pytest.mark.parametrize("kind", [Mixes, KeepsItsPlace])
 def test_so_does_a_death_between_epochs_if_the_worker_had_kept_something(front, kind):
@@ -151,6 +152,7 @@ class DiesLate(DieOnce):
         return super().__call__(item)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("front", ["DataLoader", "head", "replicas"])
 @pytest.mark.parametrize("seed", [None, 1], ids=["entropy", "seeded"])
 def test_a_replaced_workers_stream_is_whole_or_warned_of_without_exact_resume(tmp_path, front, seed):

@@ -237,6 +237,7 @@ def test_a_sampler_resumes_from_its_state(tmp_path, style, workers):
         assert resumed(make(), loader.state_dict()) == plain(loader) == expected[1]
 
 
+@pytest.mark.each_value_once
 @pytest.mark.filterwarnings("ignore:Worker")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_map_style_datasets_state_is_kept_for_each_worker(load, tmp_path, workers):

@@ -34,6 +34,7 @@ def values(loader):
     return [value for batch in loader for value in batch.tolist()]
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("own", [False, True], ids=["global", "generator"])
 def test_seeding_again_repeats_a_pass(workers, own):

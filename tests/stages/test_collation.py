@@ -121,6 +121,7 @@ def large(index):
     return slowly(np.full(100_000, index, np.int32))
 
 
+@pytest.mark.each_value_once
 @FRONTS
 def test_samples_that_a_collate_function_keeps_never_change(load):
     assert list(load(Samples(large, 160), Keeps(), mode="pooled")) == [0] * 20

@@ -237,6 +237,7 @@ def test_a_state_from_between_epochs_does_not_undo_it(front):
     first.shutdown(), second.shutdown()
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("front", ["no workers", "persistent", "service"])
 @pytest.mark.parametrize("sets", ["subset's dataset", "wrapper", "wrapper's dataset"])
 def test_also_inside_a_wrapper(front, sets):
@@ -319,6 +320,7 @@ def test_an_object_that_is_never_set_is_left_alone(front):
     assert not said
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("front", ["no workers", "persistent", "service, no workers"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_with_hooks_every_kind_is_counted(front, kind):
@@ -346,6 +348,7 @@ class Logs(Staged):
         self.log("release")
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("front", ["no workers", "persistent", "service"])
 @pytest.mark.parametrize(("hooks", "epochs"), [(True, [0, 1]), (False, [0, 0]), (None, [0, 0])])
 def test_the_argument_settles_it(tmp_path, front, hooks, epochs):
@@ -436,6 +439,7 @@ class RanksHalf(data.IterableDataset):
         return iter(order[self.rank :: 2][info.id :: info.num_workers])
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("by_epoch", [True, False], ids=["by its epoch", "by its generator"])
 @pytest.mark.parametrize("front", ["new workers", "persistent"])
 def test_a_look_on_one_rank_does_not_part_the_ranks(front, by_epoch):
