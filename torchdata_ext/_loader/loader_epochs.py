@@ -412,7 +412,8 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             for one in checkpoint.decode_all(_KIND, state)
         ]
         self._loader = weakref.ref(loader)
-        saved = self._load(every, _signature(loader), settings_in(every[0].mode))
+        settings = settings_in(every[0].mode)  # first, since a mode may add a shuffle to the dataset
+        saved = self._load(every, _signature(loader), settings)
         if not _is_stream(loader):
             self._sampler_state(loader).load_between_epochs(saved.sampler_state)
         self._sender = UpdateSender()

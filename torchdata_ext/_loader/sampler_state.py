@@ -1,5 +1,7 @@
 """The state protocol of a sampler, a batch sampler and their iterators."""
 
+import contextlib
+import functools
 import pickle
 from collections import deque
 from collections.abc import Iterator
@@ -16,6 +18,12 @@ from torchdata_ext._state.sources import HAS_STATE, Keeper, Source, may_have_sta
 _BEHIND = 64  # entries that a trainer may have taken and not used
 
 
+def _keep_state(states: list[bytes], sampler: Any, iterator: Any) -> None:
+    with contextlib.suppress(Unsavable):
+        if not has_state(sampler) and (frozen := snapshots.frozen_state_of(iterator)):
+            states.append(frozen)
+
+
 class SamplerState:
     """Takes a sampler's state as it is read, which is well before its batches are used. The epochs own it."""
 
@@ -26,6 +34,7 @@ class SamplerState:
         self._deferred, self._keeper, self._pacer = deferred, Keeper(0), Pacer()
         self._source: Source | None = None  # None while no state is taken
         self._snapshots: deque[Snapshot] = deque()
+        self._at_end: list[bytes] = []  # the state of the pass's iterator, once that has run out
         self.is_between_passes = True  # the last has been read to its end
 
     def iterate(self, saved: list[Any] | None) -> tuple[Iterator[Any], Snapshot | None]:
@@ -33,10 +42,13 @@ class SamplerState:
         fits = saved is not None and saved[0] == type(self._owner).__name__
         start = places.snapshot_of(*saved[1:]) if saved and fits else None
         self._keeper.objects, self._snapshots = [self._owner], deque(filter(None, [start]))
-        place, finished = pickle.loads(start.data) if start else (None, {})
+        place, finished, *at_end = pickle.loads(start.data) if start else (None, {})
+        if at_end:  # loading it may set the sampler's generator, as under torchdata's ``RandomSampler``
+            snapshots.load(iter(self._owner), at_end[0])
         self._keeper.restore(finished)
         self._source = source = Source(self._owner, place, self._keeper, watches_draws=False)
-        self.is_between_passes = False
+        source.on_end = functools.partial(_keep_state, at_end, self._owner)
+        self._at_end, self.is_between_passes = at_end, False
         if self._owner is not self._sampler:
             return torch_samplers.in_batches(self._sampler, lambda: source), start
         source.open()
@@ -46,11 +58,10 @@ class SamplerState:
         """``count`` entries have been read, and the batches of ``used`` have been handed over."""
         if (source := self._source) is None:
             return
-        # An iterator that has ended has no state. A replay of its last entry leaves the sampler right.
-        if source.has_ended and not self._keeper.finished:
-            return
         try:
-            data = self._pacer.take(lambda: pickle.dumps((source.save(), self._keeper.finished), 4))
+            data = self._pacer.take(
+                lambda: pickle.dumps((source.save(), self._keeper.finished, *self._at_end), 4)
+            )
         except Unsavable as error:
             self._source, data = None, None
             if has_state(self._owner) or HAS_STATE in self._keeper.findings:

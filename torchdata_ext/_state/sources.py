@@ -86,6 +86,7 @@ class Source:
         self._owner, self._saved, self._keeper = owner, saved, keeper
         self._number, self._watches_draws = keeper.number_of(owner), watches_draws
         self._items: Any = None
+        self.on_end: Callable[[Any], None] = lambda _: None  # gets the iterator before that is dropped
         self._ended, self._count = saved == _ENDED, 0
         self._at_start: draws.States = {}  # of the generators that it drew from up to its first item
         self._drawn_later: set[int] = set()
@@ -98,10 +99,6 @@ class Source:
 
     def _draws_now(self) -> tuple[draws.DrawWatch | None, draws.States]:
         return (draws.DrawWatch(), draws.states(draws.COMMON)) if self._watches_draws else (None, {})
-
-    @property
-    def has_ended(self) -> bool:
-        return self._ended
 
     def savable_items(self) -> SavableItems:
         return SavableItems(iter(self), self.save)
@@ -125,6 +122,7 @@ class Source:
         with contextlib.suppress(Unsavable):
             if self._number >= 0 and (frozen := snapshots.frozen_state_of(self._owner)):
                 self._keeper.finished[self._number] = frozen
+        self.on_end(self._items)
         self._items = None
 
     def _forget_loaded_states(self) -> None:
