@@ -179,7 +179,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as plain data."""
-        return self.__resumption.saved(self, self._state_at(lightning.progress()))
+        return self.__resumption.saved(self, lambda: self._state_at(lightning.progress()))
 
     def load_state_dict(self, state_dict: dict[str, Any] | list[dict[str, Any]]) -> None:
         """Make the next ``iter()`` go on from a state, or from the list of all ranks' states."""

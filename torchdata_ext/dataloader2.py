@@ -92,12 +92,15 @@ class DataLoader2(dataloader2_compat.DataLoader2Base):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed over, as small, plain data."""
+        return self._resumption.saved(self, self._own_state)
+
+    def _own_state(self) -> dict[str, Any]:
         service: Any = self.reading_service
         saved = self._unused_service_state()
         if saved is None and hasattr(service, "checkpoint"):
             saved = service.checkpoint()
         body = {"service": saved and saved.decode("latin-1"), **self._seeding()._asdict()}
-        return self._resumption.saved(self, checkpoint.encode("DataLoader2", body))
+        return checkpoint.encode("DataLoader2", body)
 
     def load_state_dict(self, state_dict: dict[str, Any] | list[dict[str, Any]]) -> None:
         """Make the next ``iter()`` go on from a state, or from all ranks' states. Its own graph is kept."""

@@ -65,7 +65,9 @@ def seeded(seed=0):
 
 
 def indexed(batches, **arguments):
-    rows = Rows(2 * batches * (1 + has_ranks()), arguments.pop("bad", ()), "num_workers" in arguments)
+    # Persistent workers that are left early load on, and a checkpoint lacks those draws.
+    draws = "num_workers" in arguments and "persistent_workers" not in arguments
+    rows = Rows(2 * batches * (1 + has_ranks()), draws=draws)
     return DataLoader(rows, 2, True, generator=seeded(batches + rank()), **arguments)
 
 

@@ -38,16 +38,6 @@ def case(*values, is_quick):
 )
 def test_lightning_resumes_from_every_step(tmp_path, name, way):
     steps, differences = lightning_differences(name, way, tmp_path)
-    if way == "max_size_cycle" and name in (
-        "streams",
-        "streams with states",
-        "mixed",
-        "graphs without lengths",
-    ):
-        # Within an epoch's last step, a loader that is being cycled goes on one batch later.
-        for step in (steps // 2 - 1, steps - 1):
-            resumed, whole = differences.pop(f"{IN_STEP}-{step}", ([], []))
-            assert len(resumed) == len(whole) and resumed[1:] == whole[1:]
     assert steps >= 2 and differences == {}
 
 

@@ -26,7 +26,8 @@ class Fit:
         fetcher = loop._data_fetcher  # it goes when the fit ends
         self.lacks_length = trainer.num_training_batches == math.inf
         self.has_read_ahead = self.lacks_length if fetcher is None else bool(getattr(fetcher, "batches", ()))
-        self.is_reading_ahead = occasion == "cycle" and self.lacks_length and fetcher.fetched > 0
+        reads_ahead = self.lacks_length and hasattr(fetcher, "batches")
+        self.is_reading_ahead = occasion == "cycle" and reads_ahead and fetcher.fetched > 0
 
         # ``estimated_stepping_batches`` starts the loaders before the loop has got its part of a checkpoint.
         unread = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")

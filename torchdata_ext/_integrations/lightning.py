@@ -1,7 +1,8 @@
 """Where Lightning's fit loop and a loader disagree on how far training has come."""
 
+import contextvars
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from torchdata_ext._compat import lightning_compat
@@ -13,6 +14,8 @@ from torchdata_ext._state import checkpoint
 from torchdata_ext._state.checkpoint import Fields
 
 _END: Any = object()
+# For the loader that is being saved. A reading service is asked for its state with no argument.
+_first_step_of_pass = contextvars.ContextVar("first step of the pass", default=0)
 
 
 class _Loader(Protocol):
@@ -36,7 +39,7 @@ def progress() -> TrainerProgress:
     if fit is None or fit.occasion != "save":
         return TrainerProgress()
     # Reading ahead of this step may have found one loader at its end, and taken a batch from another.
-    used = fit.steps_in_epoch if fit.is_in_step and fit.lacks_length else None
+    used = fit.steps_in_epoch - _first_step_of_pass.get() if fit.is_in_step and fit.lacks_length else None
     return TrainerProgress(fit.epoch_is_over, fit.has_read_ahead + fit.is_in_step, used_batches=used)
 
 
@@ -46,32 +49,37 @@ class Resumption:
     # Each of these two is a step of the trainer's, and the loader's state for that step.
     _start: tuple[int, Fields] | None = None  # where a fit has resumed between epochs
     _last_of_pass: tuple[int, Fields] | None = None  # where reading ahead has begun the next pass
-    _cycled = False  # Lightning has begun it again within this epoch, which has no known length
+    _cycled_at = 0  # in an epoch without a length, the step for which Lightning has begun it again
+    _only_seemed_to_end = False
     _busy = False
 
-    def saved(self, loader: _Loader, state: Fields) -> Fields:
+    def saved(self, loader: _Loader, make: Callable[[], Fields]) -> Fields:
         """Lightning stores only the first rank's checkpoint, so that gets the states of all."""
         fit = _fit_with(loader)
         if fit is None or fit.occasion != "save":
-            return state
+            return make()
         if self._start is not None and self._start[0] == fit.step:
             state = self._start[1]
         elif fit.is_in_step and self._last_of_pass is not None and self._last_of_pass[0] == fit.step:
             state = self._last_of_pass[1]
         else:
-            state = self._marked(state)
+            state = self._marked(make)
         first, *later = ranks.gather_all(state) if fit.ranks_save_together else [state]
         return checkpoint.with_fields(first, later_ranks=later) if later else first
 
-    def _marked(self, state: Fields) -> Fields:
-        return checkpoint.with_fields(state, cycled=True) if self._cycled else state
+    def _marked(self, make: Callable[[], Fields]) -> Fields:
+        token = _first_step_of_pass.set(self._cycled_at)
+        try:
+            return checkpoint.with_fields(make(), cycled_at=self._cycled_at) if self._cycled_at else make()
+        finally:
+            _first_step_of_pass.reset(token)
 
     def loaded(self, state: Any) -> Any:
         """This rank's part of what ``saved`` has given, or on another world size the list of all."""
         if isinstance(state, dict) and isinstance(state.get("later_ranks"), list):
             every = [state, *state["later_ranks"]]
             state = every[ranks.own_of(len(every))] if len(every) == ranks.total() else every
-        self._start, self._cycled = None, isinstance(state, dict) and "cycled" in state
+        self._start, self._cycled_at = None, state.get("cycled_at", 0) if isinstance(state, dict) else 0
         return state
 
     def before_epoch(self, loader: _Loader) -> Iterator[Any] | None:
@@ -81,14 +89,16 @@ class Resumption:
             return None
         if fit.occasion == "cycle":
             if fit.is_reading_ahead:
-                self._last_of_pass = fit.step + 1, self._marked(loader.state_dict())
-            self._cycled = fit.lacks_length
+                self._last_of_pass = fit.step + 1, self._marked(loader.state_dict)
+            if fit.lacks_length and not self._only_seemed_to_end:
+                self._cycled_at = fit.steps_in_epoch + fit.is_reading_ahead
+            self._only_seemed_to_end = False
             return None
         start, self._start, self._last_of_pass = self._start, None, None
         if start is not None and start[0] == fit.step:  # it dropped an iterator, perhaps with a batch
             loader.load_state_dict(start[1])
         if not (fit.occasion == "setup" and fit.is_resuming):
-            self._cycled = False
+            self._cycled_at = 0
             return None
         self._busy = True
         try:
@@ -108,13 +118,14 @@ class Resumption:
                 "Give it two loaders, or resume from the end of an epoch."
             )
         _load_withheld(fit, loader)
-        if not self._cycled:
+        if not self._cycled_at:
             return None
         # Without lengths, Lightning ends an epoch once every loader has run out, and it forgets which have.
         # An empty iterator tells it again. It then asks for another, which must have a batch.
-        state = loader.state_dict()
+        state = self._marked(loader.state_dict)
         if next(iter(loader), _END) is not _END:
             loader.load_state_dict(state)
+            self._only_seemed_to_end = True
         return iter(())
 
     def _resume_between(self, fit: Fit, loader: _Loader) -> None:
@@ -129,7 +140,7 @@ class Resumption:
         state = loader.state_dict()
         if loader is not fit.loaders[0]:  # on equal copies of the global generators, all would shuffle alike
             loader.load_state_dict(state := on_real_generators(state))
-        self._start, self._cycled = (fit.step, state), False
+        self._start, self._cycled_at = (fit.step, state), 0
 
 
 def _fit_with(loader: _Loader) -> Fit | None:
