@@ -3,10 +3,13 @@ VENV ?= .venv
 PROGRAMS ?= 500
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
+BY_FILE := --dist loadfile --no-loadscope-reorder
+PARALLEL := --numprocesses 3 $(BY_FILE)
 
 # These import large libraries, which make every later fork slower, so they get test processes of their own.
-HEAVY := tests/integrations tests/compat tests/streams/test_hugging_face.py
+HEAVY := tests/integrations tests/compat tests/streams/test_hugging_face.py tests/project/test_benchmarks.py
+# The others run as if datasets and pandas were not installed, since torchdata and torch would import them.
+LIGHT := PYTHONPATH="$(CURDIR)/tests/hidden$${PYTHONPATH:+:$$PYTHONPATH}"
 
 # Otherwise each process that a test starts compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -17,8 +20,9 @@ demo: $(READY)
 	$(BIN)/python -m torchdata_ext demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(PARALLEL) -m "not slow" $(or $(ARGS),$(addprefix --ignore=,$(HEAVY)))
-	$(if $(ARGS),,$(BIN)/python -m pytest $(PARALLEL) -m "not slow" $(HEAVY))
+	$(if $(ARGS),,$(LIGHT)) $(BIN)/python -m pytest --numprocesses 4 $(BY_FILE) -m "not slow" \
+		$(or $(ARGS),$(addprefix --ignore=,$(HEAVY)))
+	$(if $(ARGS),,$(BIN)/python -m pytest --numprocesses 2 $(BY_FILE) -m "not slow" $(HEAVY))
 
 test-all: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
@@ -31,7 +35,7 @@ test-matrix:
 	PYTHON=$(PYTHON) ENVS="$(ENVS)" bash .ci/matrix $(PARALLEL) -m "not slow" $(ARGS)
 
 soak: $(READY)
-	$(BIN)/python -m benchmarks.soak $(ARGS)
+	$(BIN)/python -m benchmarks soak $(ARGS)
 	ORACLE_PROGRAMS=$(PROGRAMS) $(BIN)/python -m pytest --numprocesses 2 --quiet tests/loaders/test_oracle.py \
 		tests/loaders/test_graph_oracle.py
 
@@ -42,9 +46,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/other/peers -r requirements-bench.txt
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.real)
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.video.twelve_frames)
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks real)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks twelve_frames)
+	$(BIN)/python -m benchmarks $(if $(filter-out -%,$(firstword $(ARGS))),,synthetic) $(ARGS)
 
 $(READY): requirements-dev.txt setup.cfg
 	$(PYTHON) -m venv $(VENV)

@@ -9,9 +9,9 @@ import weakref
 
 import pytest
 import torch
-from loaders.test_dataloader import Samples
 from mishaps import At, assert_whole, graph_for, notices, refuse, until_error
 from support import MIB, DieOnce, Filled, assert_same, indices, numbers, wait_until
+from toys import Samples
 
 from torchdata_ext import DataLoader
 from torchdata_ext._compat import torch_compat
@@ -199,6 +199,7 @@ SIZES = {  # of batch n, in KiB
 }
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.parametrize("mode", ["auto", "torch"])
 def test_pinned_memory_counts_as_the_allocator_takes_it(allocator, mode, sizes):

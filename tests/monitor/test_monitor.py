@@ -85,7 +85,7 @@ def test_pss_is_split_into_heap_files_and_shared_memory(kernel, tmp_path, monkey
         pytest.skip("the temporary folder is itself shared memory")
     if kernel != "this":
         read = smaps.read
-        monkeypatch.setattr(smaps, "read", lambda pid, name: b"" if "rollup" in name else read(pid, name))
+        monkeypatch.setattr(smaps, "read", lambda pid, name: "" if "rollup" in name else read(pid, name))
     with running(THREE_KINDS.format(path=str(path))) as process:
         (row,) = MemoryMonitor(process.pid).snapshot().processes
         assert row.rss == pytest.approx(psutil.Process(process.pid).memory_info().rss, abs=8 * MIB)

@@ -11,11 +11,11 @@ import gzip
 import json
 import os
 import uuid
-import zlib
 from typing import NamedTuple
 
 from torchdata_ext.datapipes._video.container import import_av
 from torchdata_ext.datapipes._video.index import FORMAT as INDEX_FORMAT
+from torchdata_ext.datapipes._video.index import VideoIndex
 from torchdata_ext.datapipes._video.orientation import Orientation
 from torchdata_ext.datapipes._video.scan import Scan
 
@@ -25,7 +25,7 @@ _VERSION = 1
 Stamp = tuple[int, int]  # a file's size, and its time of change in nanoseconds
 
 
-class Entry(NamedTuple):
+class SavedScan(NamedTuple):
     """The scan of one video, and the video's stamp from just before that scan."""
 
     stamp: Stamp
@@ -45,7 +45,7 @@ def stamp(path: str) -> Stamp | None:
     return status.st_size, status.st_mtime_ns
 
 
-def load(cache: str) -> dict[str, Entry]:
+def load(cache: str) -> dict[str, SavedScan]:
     """Return the entries by path. A cache that is missing, empty or from other versions has none."""
     try:
         with open(cache, "rb") as file:
@@ -68,15 +68,20 @@ def load(cache: str) -> dict[str, Entry]:
         saved = json.loads(gzip.decompress(data))
         if saved["versions"] != _versions():
             return {}
-        return {
-            path: Entry((size, changed), Scan(base64.b64decode(index), Orientation(*orientation)))
+        entries = {
+            path: SavedScan((size, changed), Scan(base64.b64decode(index), Orientation(*orientation)))
             for path, (size, changed, index, orientation) in saved["videos"].items()
         }
-    except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
+        for entry in entries.values():
+            VideoIndex.unpack(entry.scan.packed_index)
+    except MemoryError:
+        raise
+    except Exception as error:
         raise DamagedError(str(error)) from error
+    return entries
 
 
-def add(cache: str, entries: dict[str, Entry]) -> None:
+def add(cache: str, entries: dict[str, SavedScan]) -> None:
     """Add to what the file holds by now. It is replaced in one step, so no reader sees half of it."""
     with contextlib.suppress(DamagedError):
         entries = load(cache) | entries
