@@ -122,6 +122,35 @@ def test_a_trainer_can_be_pickled_and_copied_during_a_fit(make):
     gc.collect()
 
 
+class Module(lightning.LightningDataModule):
+    def collate(self, rows):
+        return torch.tensor(rows)
+
+    def train_dataloader(self):
+        return data.DataLoader(Rows(4), 2)
+
+    def val_dataloader(self):
+        return data.DataLoader(
+            Rows(2), 2, num_workers=1, collate_fn=self.collate, multiprocessing_context="spawn"
+        )
+
+
+class Validating(Copying):
+    def validation_step(self, batch):
+        self.steps.append(batch.tolist())
+
+
+@pytest.mark.slow
+def test_spawned_validation_workers_get_a_data_modules_method_and_with_it_the_trainer():
+    model = Validating()
+    with torchdata_ext.install():
+        trainer = lightning.Trainer(max_epochs=1, enable_checkpointing=False, num_sanity_val_steps=0, **QUIET)
+        trainer.fit(model, Module())
+    assert model.steps == [[0, 0], [1, 1], [0, 1]]
+    del model, trainer
+    gc.collect()
+
+
 # ---- Accelerate
 
 
