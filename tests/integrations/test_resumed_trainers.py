@@ -38,16 +38,6 @@ def case(*values, is_quick):
 )
 def test_lightning_resumes_from_every_step(tmp_path, name, way):
     steps, differences = lightning_differences(name, way, tmp_path)
-    if way == "max_size_cycle" and name in (
-        "streams",
-        "streams with states",
-        "mixed",
-        "graphs without lengths",
-    ):
-        # Within an epoch's last step, a loader that is being cycled goes on one batch later.
-        for step in (steps // 2 - 1, steps - 1):
-            resumed, whole = differences.pop(f"{IN_STEP}-{step}", ([], []))
-            assert len(resumed) == len(whole) and resumed[1:] == whole[1:]
     assert steps >= 2 and differences == {}
 
 
@@ -129,6 +119,35 @@ def test_a_trainer_can_be_pickled_and_copied_during_a_fit(make):
         lightning.Trainer(max_epochs=1, enable_checkpointing=False, **QUIET).fit(model, make())
     assert model.steps == [[0, 0], [1, 1]]
     del model
+    gc.collect()
+
+
+class Module(lightning.LightningDataModule):
+    def collate(self, rows):
+        return torch.tensor(rows)
+
+    def train_dataloader(self):
+        return data.DataLoader(Rows(4), 2)
+
+    def val_dataloader(self):
+        return data.DataLoader(
+            Rows(2), 2, num_workers=1, collate_fn=self.collate, multiprocessing_context="spawn"
+        )
+
+
+class Validating(Copying):
+    def validation_step(self, batch):
+        self.steps.append(batch.tolist())
+
+
+@pytest.mark.slow
+def test_spawned_validation_workers_get_a_data_modules_method_and_with_it_the_trainer():
+    model = Validating()
+    with torchdata_ext.install():
+        trainer = lightning.Trainer(max_epochs=1, enable_checkpointing=False, num_sanity_val_steps=0, **QUIET)
+        trainer.fit(model, Module())
+    assert model.steps == [[0, 0], [1, 1], [0, 1]]
+    del model, trainer
     gc.collect()
 
 
