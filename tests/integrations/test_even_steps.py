@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support import slow
 from torch.utils import data
 
 from integrations.resumes import Rows
@@ -14,9 +15,10 @@ WAYS = [
     {},
     {"mode": "auto"},
     {"concurrency": 2},
-    {"num_workers": 2},
-    {"num_workers": 2, "mode": "pooled"},
-    {"num_workers": 1, "between_epochs": "prefetch"},
+    {"num_workers": 1},
+    slow({"num_workers": 2}),
+    slow({"num_workers": 2, "mode": "pooled"}),
+    slow({"num_workers": 1, "between_epochs": "prefetch"}),
 ]
 
 

@@ -21,7 +21,7 @@ accelerate = pytest.importorskip("accelerate")
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:(?s).*on_error")
 
 IN_STEP, *BETWEEN_STEPS = MOMENTS
-QUICK = [("2 and 5", WAYS[0]), ("streams", WAYS[0]), ("streams with states", WAYS[1]), ("mixed", WAYS[2])]
+QUICK = [("streams", WAYS[0]), ("streams with states", WAYS[1]), ("mixed", WAYS[2])]
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 
 
@@ -256,9 +256,8 @@ def timeouts_of_our_groups():
 
 
 def on_each_rank(everything):
-    fits = [("one stream", WAYS[0]), ("2 and 5", WAYS[0]), ("bad samples", WAYS[0])]
-    trains = [("dispatched with a rest", True), ("dispatched pipe", True), ("bad samples", True)]
-    trains += [("bad samples", False)]
+    fits = [("bad samples", WAYS[0])]
+    trains = [("dispatched with a rest", True), ("bad samples", True), ("workers", False)]
     if everything:
         fits = itertools.product(resumes.LOADERS, WAYS)
         trains = itertools.product(resumes.PREPARED, [True, False])
