@@ -15,7 +15,7 @@ _CPUS_BEFORE_TORCH = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity")
 
 # ruff: noqa: E402
 from torchdata_ext import _moved
-from torchdata_ext._compat import patches, torchdata_compat
+from torchdata_ext._compat import datapipe_types, patches, torchdata_compat
 from torchdata_ext._engine.errors import WorkerError
 from torchdata_ext._rng.generators import rng
 from torchdata_ext.dataloader import DataLoader
@@ -50,13 +50,14 @@ if torchdata_compat.has_dataloader2():
 # These need torchdata, so each is imported on first use.
 _LAZY_MODULES = {"DataLoader2": "dataloader2", "MemoryAwareReadingService": "reading_service"}
 
-patches.TORCHDATA_IMPORTS.apply()
-patches.OUR_FUNCTIONAL_FORMS.apply(
-    bounded_prefetch=bounded_prefetch.BoundedPrefetch,
-    bounded_shuffle=bounded_shuffle.BoundedShuffle,
-    cached_map=cached_map.CachedMap,
-    probe=probe.Probe,
-)
+if datapipe_types.HAS_DATAPIPES:
+    patches.TORCHDATA_IMPORTS.apply()
+    patches.OUR_FUNCTIONAL_FORMS.apply(
+        bounded_prefetch=bounded_prefetch.BoundedPrefetch,
+        bounded_shuffle=bounded_shuffle.BoundedShuffle,
+        cached_map=cached_map.CachedMap,
+        probe=probe.Probe,
+    )
 _moved.register()
 
 

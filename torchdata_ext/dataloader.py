@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 import torch.utils.data
 
 from torchdata_ext._compat import pipes_compat
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.settings import Settings, as_number
 from torchdata_ext._epochs.epochs import TrainerProgress
@@ -82,7 +83,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
     ) -> None:
         options = {name: value for name, value in locals().items() if name in OPTIONS}
         # Torch says that it adds a shuffle to a pipe that has none, but keeps the pipe without it.
-        is_pipe = isinstance(dataset, torch.utils.data.IterDataPipe)
+        is_pipe = isinstance(dataset, IterDataPipe)
         self.__lacks_shuffle = bool(shuffle and is_pipe and not graph.shuffles(dataset))
         super().__init__(
             dataset,

@@ -1,6 +1,7 @@
 """Ctrl-C at any line of the package on the calling thread. `INTERRUPTS=500` tries more lines."""
 
 import contextlib
+import functools
 import os
 import random
 import signal
@@ -12,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from support import wait_until
 from torch.utils import data
 
 import torchdata_ext
@@ -162,3 +164,29 @@ def test_an_interrupt_at_any_line_leaves_the_caller_and_the_loader_sound(name, w
     for line in random.Random(name).sample(sorted(lines), tries):
         print("Interrupting at", line)
         interrupt(lambda: LOADERS[name](workers), line)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_interrupt_while_a_fork_server_is_replaced_leaves_the_loader_sound():
+    def after_a_loss(on_line):
+        loader = loader_of(Indexed(False), 1, persistent_workers=True, mode="pooled")
+        rows_of(loader)
+        worker = psutil.Process(loader._iterator._workers[0].pid)
+        for process in (worker.parent(), worker):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        wait_until(lambda: not any(one.is_alive() for one in loader._iterator._workers))
+        with contextlib.suppress(KeyboardInterrupt), tracing(on_line):
+            rows_of(loader)
+        assert rows_of(loader) == list(range(ROWS))
+
+    def interrupt_at(line, here):
+        if here == line:
+            raise KeyboardInterrupt
+
+    lines = set()
+    after_a_loss(lines.add)
+    lines = sorted(line for line in lines if "/launcher.py" in line)
+    assert lines
+    for line in lines:
+        after_a_loss(functools.partial(interrupt_at, line))

@@ -137,3 +137,15 @@ def test_draws_on_the_gpu_do_not_depend_on_the_worker():
 
     expected = epoch(1)
     assert epoch(2) == expected and len(set(expected)) == 22
+
+
+def row_of_a_large_tensor(index):
+    return torch.full((1024, 1024), float(index), device="cuda")[0]
+
+
+def test_a_spawned_worker_sends_only_the_row_of_a_cuda_tensor():
+    rows = list(
+        DataLoader(Samples(row_of_a_large_tensor), None, num_workers=1, multiprocessing_context="spawn")
+    )
+    assert [row[0].item() for row in rows] == list(range(len(rows)))
+    assert all(row.is_cuda and row.untyped_storage().nbytes() == 4096 for row in rows)

@@ -18,7 +18,7 @@ DataLoader(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None
         pin_memory_device='', in_order=True, memory_budget='auto', prefetch_batches='auto',
         between_epochs=None, worker_memory_limit='auto', mode=None, max_restarts=3, hooks=None,
         device=None, num_shards=None, distributed=False, even_ranks=True, on_error='raise', max_errors=100,
-        concurrency=None, exact_resume=True)
+        concurrency=None, exact_resume=True, **newer_arguments)
     .__iter__
     .check_worker_number_rationality()
     .diagnose()

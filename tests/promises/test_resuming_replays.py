@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 
 import numpy as np
 import PIL.Image
@@ -12,6 +13,7 @@ from programs import Buckets
 from setups import make, rows, take
 from streams.sources import STYLES, Rows, ShuffledAtStart
 from support import numbers, restored, same, seeded, stored
+from torchdata.datapipes.iter import IterableWrapper
 from toys import FromEntropy, PopsAQueue, SavesItsPlace, Stream, noisy
 
 from promises.stateless import Shuffled, of_losses, reader_of
@@ -259,3 +261,19 @@ def test_a_resume_neither_repeats_nor_forgets_a_samplers_exception(steps):
     )
     before = outcomes(iter(first), steps)
     assert before + outcomes(iter(restored(second, first.state_dict()))) == outcomes(iter(whole))
+
+
+@pytest.mark.filterwarnings("ignore:.*(replica|pickle)")
+def test_an_epoch_that_has_moved_to_replicas_is_checked(make_loader):
+    def loader_adding(offset):
+        rows = [(index, threading.Lock()) for index in range(24)]
+        return make_loader(
+            IterableWrapper(rows, deepcopy=False).sharding_filter().map(lambda row: row[0] + offset), 2
+        )
+
+    first, second = loader_adding(0), loader_adding(100)
+    batches = iter(first)
+    assert [next(batches) for _ in range(3)] == [0, 1, 2]
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match="exact_resume=False"):
+        list(second)

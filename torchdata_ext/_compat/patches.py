@@ -13,13 +13,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
+from torch.utils.data import DataLoader
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import worker as _worker
-from torch.utils.data.datapipes import iter as torch_pipes
-from torch.utils.data.datapipes.utils import common as torch_pipe_utils
 
 from torchdata_ext._compat import accelerate_compat, torch_compat
+from torchdata_ext._compat.datapipe_types import IterDataPipe, MapDataPipe
 from torchdata_ext._compat.torchdata_forms import FUNCTIONAL_FORMS
 
 Around = Callable[..., Any]  # is called in a method's place, with that method before its arguments
@@ -109,6 +108,8 @@ def import_torchdata(module: str) -> None:
 
 def _let_torchdata_import(patch: Patch) -> None:
     """Add to torch what torchdata 0.6.1 to 0.9.0 needs to import on it, and what imports it on demand."""
+    torch_pipes = importlib.import_module("torch.utils.data.datapipes.iter")
+    torch_pipe_utils = importlib.import_module("torch.utils.data.datapipes.utils.common")
     if not hasattr(torch_pipes, "RoutedDecoder"):
         patch.set_item(vars(torch_pipes), "RoutedDecoder", _RoutedDecoder)
     if not hasattr(torch_pipe_utils, "DILL_AVAILABLE"):

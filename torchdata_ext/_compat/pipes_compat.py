@@ -8,19 +8,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import IterDataPipe, MapDataPipe
-from torch.utils.data.datapipes.datapipe import (
-    _DataPipeSerializationWrapper,
-    _IterDataPipeSerializationWrapper,
-    _MapDataPipeSerializationWrapper,
-)
-from torch.utils.data.datapipes.iter import sharding
-from torch.utils.data.datapipes.iter.grouping import BatcherIterDataPipe
-
 from torchdata_ext._compat import frames
-
-SHARDING_PRIORITIES = sharding.SHARDING_PRIORITIES
-
+from torchdata_ext._compat.datapipe_types import Batcher, IterDataPipe, IterWrapper, MapDataPipe, MapWrapper
 
 _KINDS = {
     "iter.callable.MapperIterDataPipe": "map",
@@ -211,18 +200,18 @@ def empty_pipe(pipe: Any, only_known: bool = False) -> None:
 
 def unwrap_pipe(dataset: Any) -> Any:
     """Torch's DataLoader wraps a pipe that it is given."""
-    return vars(dataset)["_datapipe"] if isinstance(dataset, _DataPipeSerializationWrapper) else dataset
+    return vars(dataset)["_datapipe"] if isinstance(dataset, (IterWrapper, MapWrapper)) else dataset
 
 
 def wrap_pipe(dataset: Any) -> Any:
     """What torch's DataLoader holds in the place of this dataset."""
     if isinstance(dataset, IterDataPipe):
-        return _IterDataPipeSerializationWrapper(dataset)
-    return _MapDataPipeSerializationWrapper(dataset) if isinstance(dataset, MapDataPipe) else dataset
+        return IterWrapper(dataset)
+    return MapWrapper(dataset) if isinstance(dataset, MapDataPipe) else dataset
 
 
 def makes_batches(pipe: object) -> bool:
-    return kind(pipe) in ("batch", "groups") or isinstance(pipe, BatcherIterDataPipe)
+    return kind(pipe) in ("batch", "groups") or isinstance(pipe, Batcher)
 
 
 def is_sample_multiplexer(pipe: object) -> bool:

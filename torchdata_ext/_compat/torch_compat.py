@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import importlib
 import operator
 import sys
 from collections import OrderedDict
@@ -13,11 +14,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data import DataLoader
 from torch.utils.data import dataloader as _loader
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import pin_memory as _pin
 from torch.utils.data._utils import worker as _worker
+
+from torchdata_ext._compat.datapipe_types import IterDataPipe, MapDataPipe
 
 # ---- collation
 
@@ -162,9 +165,13 @@ def numpy_seed(base_seed: int, worker_id: int) -> list[int]:
     return _worker._generate_state(base_seed, worker_id)
 
 
+def _graph_settings() -> Any:
+    return importlib.import_module("torch.utils.data.graph_settings")  # it is part of the DataPipes
+
+
 def seed_pipes_as_torch(dataset: Any, shared_seed: int) -> None:
     if isinstance(dataset, IterDataPipe):
-        graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(shared_seed))
+        _graph_settings().apply_random_seed(dataset, torch.Generator().manual_seed(shared_seed))
 
 
 def with_pipe_sharding(dataset: Any, init_fn: Any, world_size: int, rank: int) -> Any:
@@ -231,7 +238,7 @@ class TorchIterator:
         self.fields.update(_collate_fn=None, _index_sampler=None, _sampler_iter=None)
         self.base_seed = int(self._inner._base_seed)
         if not loader.num_workers and isinstance(loader.dataset, (IterDataPipe, MapDataPipe)):
-            graph_settings.apply_sharding(loader.dataset, self._inner._world_size, self._inner._rank)
+            _graph_settings().apply_sharding(loader.dataset, self._inner._world_size, self._inner._rank)
 
     @property
     def pipe_seed(self) -> int:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchdata_ext._compat import frames, patches
+from torchdata_ext._compat.datapipe_types import HAS_DATAPIPES
 
 SeedGenerator = Any  # torchdata's class, which is not imported here
 SeedGeneratorState = list[list[Any]]
@@ -24,10 +25,15 @@ _PHILOX = ("_seed", "_ctr", "_generated_seeds", "_spawn_seed")  # the fields of 
 def has_dataloader2() -> bool:
     spec = importlib.util.find_spec("torchdata")
     folders = spec and spec.submodule_search_locations
-    return any(os.path.isdir(os.path.join(folder, "dataloader2")) for folder in folders or ())
+    return HAS_DATAPIPES and any(os.path.isdir(os.path.join(one, "dataloader2")) for one in folders or ())
 
 
 def require_dataloader2(name: str) -> None:
+    if not HAS_DATAPIPES:
+        raise ImportError(
+            f"torchdata_ext.{name} needs DataPipes, which this torch no longer has. "
+            "Use torchdata_ext.DataLoader, or an earlier torch."
+        )
     try:
         patches.import_torchdata("dataloader2")
     except ImportError as error:

@@ -56,6 +56,7 @@ class Pass(Iterator[Any], Generic[_P]):
             raise
 
     def _next(self) -> Any:
+        """``SampledPass`` replaces this. What holds for every pass goes into ``__next__``."""
         if self.ended:
             raise StopIteration
         batch = next(self.batches)

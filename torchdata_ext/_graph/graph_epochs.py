@@ -149,7 +149,6 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         if not self._one_to_one:  # all is replayed through the caller's pipes
             ledger = Ledger(Delivered(position.batches, position.digest))
         current = Pass(engine, position, ledger, self._begin_early)
-        current.is_replayed = not (self._one_to_one and engine.plan.head and engine.plan.head.is_cheap)
         self._current, self.pending = current, None
         lengths = self._agree(position, generator)
         epoch = self._count.numbered(engine.settings.hooks, position.shared, position.local)
@@ -304,6 +303,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
 
     def save(self, progress: TrainerProgress) -> Fields:
         plan, seeds = self.engine.plan, self.seeds.saved()
+        if self._current is not None:  # only now, since an epoch may move to replicas at its first batch
+            self._current.is_replayed = not (self._one_to_one and plan.head and plan.head.is_cheap)
         own: Fields = {
             "graph": self._signature,
             "plan": _stored_name(plan),

@@ -3,9 +3,8 @@
 import dataclasses
 from typing import Any
 
-from torch.utils.data import IterDataPipe, MapDataPipe
-
 from torchdata_ext._compat import pipes_compat
+from torchdata_ext._compat.datapipe_types import IterDataPipe, MapDataPipe
 from torchdata_ext._graph import rank_shares, tails
 from torchdata_ext._pipes import graph, indices, multiplexers, pipes, resumable, rewrite, sharding
 from torchdata_ext._pipes.graph import Pipe

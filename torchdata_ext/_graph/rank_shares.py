@@ -1,7 +1,7 @@
 """Divides a graph's items among the ranks."""
 
 from torchdata_ext._compat import pipes_compat
-from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES
+from torchdata_ext._compat.datapipe_types import SHARDING_PRIORITIES
 from torchdata_ext._graph import tails
 from torchdata_ext._pipes import graph, sharding
 from torchdata_ext._pipes.graph import Pipe

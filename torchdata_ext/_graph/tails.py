@@ -1,8 +1,7 @@
 """Finds the tail of a graph: the longest ending of maps, one batch and more maps."""
 
-from torch.utils.data import DataChunk
-
 from torchdata_ext._compat import pipes_compat, torch_compat
+from torchdata_ext._compat.datapipe_types import DataChunk
 from torchdata_ext._pipes import graph
 from torchdata_ext._pipes.graph import Pipe
 from torchdata_ext._pipes.pipes import PerItem

@@ -3,8 +3,9 @@
 import dataclasses
 from typing import Literal
 
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
+from torch.utils.data import DataLoader, IterableDataset
 
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._epochs import ranks
 from torchdata_ext._loader import torch_loader

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sized
 from typing import Any, cast
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
+from torch.utils.data import DataLoader, IterableDataset
 
 from torchdata_ext._borrowing import Kept, guarded
 from torchdata_ext._compat import torch_compat
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._compat.torch_compat import TorchIterator
 from torchdata_ext._engine.consumer import devices
 from torchdata_ext._engine.consumer.engine import Engine

@@ -7,9 +7,10 @@ import weakref
 from typing import Any, cast
 
 from torch.utils import data
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
+from torch.utils.data import DataLoader, IterableDataset
 
 from torchdata_ext._compat import pipes_compat, torch_compat
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._compat.pipes_compat import is_pipe
 from torchdata_ext._graph import rank_shares
 from torchdata_ext._pipes import coroutines, graph, multiplexers, resumable, runs, sharding

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe
 
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._objects.digest import digest
 from torchdata_ext._objects.object_scan import UserObjectScan, in_library, is_shared_memory
 from torchdata_ext._rng.generators import GENERATORS, state_digest

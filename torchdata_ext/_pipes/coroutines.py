@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from torchdata_ext._compat import pipes_compat
-from torchdata_ext._pipes.datasets import Held, is_plain, loads_many
+from torchdata_ext._pipes.datasets import Held, innermost, is_plain, loads_many
 from torchdata_ext._pipes.timer import Timer
 
 
@@ -29,10 +29,8 @@ def is_async(fn: Any) -> bool:
 
 def has_async(dataset: Any, in_bulk: bool) -> bool:
     """Whether a look-up in this dataset, or in a part of it, is an ``async def``."""
-    if is_plain(dataset, Subset):
-        return has_async(dataset.dataset, in_bulk)
-    if is_plain(dataset, ConcatDataset):
-        return any(has_async(part, in_bulk) for part in dataset.datasets)
-    cls = type(dataset)
-    many = getattr(cls, "__getitems__", None) if in_bulk else None
-    return inspect.iscoroutinefunction(many or getattr(cls, "__getitem__", None))
+    for cls in set(map(type, innermost(dataset))):
+        many = getattr(cls, "__getitems__", None) if in_bulk else None
+        if inspect.iscoroutinefunction(many or getattr(cls, "__getitem__", None)):
+            return True
+    return False

@@ -8,7 +8,8 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 from torchdata_ext._compat import pipes_compat, torch_compat, worker_info
-from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES, is_pipe
+from torchdata_ext._compat.datapipe_types import SHARDING_PRIORITIES
+from torchdata_ext._compat.pipes_compat import is_pipe
 from torchdata_ext._pipes import graph
 from torchdata_ext._pipes.resumable import Resumable
 from torchdata_ext._state.sources import Keeper, SavableItems, Source
@@ -30,13 +31,24 @@ def is_plain(dataset: Any, cls: type) -> bool:
     return plain_kind(type(dataset)) is cls
 
 
+def innermost(dataset: Any, through_concat: bool = True) -> Iterator[Any]:
+    """The datasets inside plain ``Subset``s and ``ConcatDataset``s, however deeply they are nested."""
+    found = {id(dataset): dataset}
+    pending = [dataset]
+    while pending:
+        kind = plain_kind(type(one := pending.pop()))
+        if kind is Subset or (kind is ConcatDataset and through_concat):
+            parts = [one.dataset] if kind is Subset else one.datasets
+            new = {id(part): part for part in parts if id(part) not in found}
+            found.update(new)
+            pending += new.values()
+        else:
+            yield one
+
+
 def loads_many(dataset: Any, through_concat: bool) -> bool:
     """Whether there is a ``__getitems__`` that is more than ``Subset``'s loop."""
-    if is_plain(dataset, Subset):
-        return loads_many(dataset.dataset, through_concat)
-    if through_concat and is_plain(dataset, ConcatDataset):
-        return any(loads_many(part, True) for part in dataset.datasets)
-    return callable(getattr(dataset, "__getitems__", None))
+    return any(callable(getattr(one, "__getitems__", None)) for one in innermost(dataset, through_concat))
 
 
 class Held:

@@ -14,7 +14,8 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from torchdata_ext._compat import pipes_compat, torch_compat
-from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES, is_pipe
+from torchdata_ext._compat.datapipe_types import SHARDING_PRIORITIES
+from torchdata_ext._compat.pipes_compat import is_pipe
 from torchdata_ext._objects import set_epoch_updates
 from torchdata_ext._pipes.traits import traits
 
@@ -22,6 +23,7 @@ Pipe = Any
 _Copies = dict[int, tuple[Pipe, Pipe]]  # by id: a pipe, which keeps that id its own, and its copy
 _CONTAINERS = (list, tuple, set, dict, deque)
 _RUN_BY_DEPTH = (100, 16, 4)  # elements without a pipe after which a container counts as data
+MOST_DEPTH = 250  # docs/api.md states it. Iterating takes two or three frames for each pipe
 _COPY_UP_TO = 1024  # a longer container is data, and copies of the graph share it
 
 
@@ -86,9 +88,33 @@ def replace_input(pipe: Pipe, old: Pipe, new: Pipe) -> None:
     state.update({k: _swapped(v, lambda p: new if p is old else p) for k, v in state.items()})
 
 
-def clone(pipe: Pipe, copies: _Copies | None = None) -> Pipe:
+def _sources_first(root: Pipe) -> list[Pipe]:
+    """Every pipe once, after those that it reads. A graph that is too deep to run is refused."""
+    path, seen, done = [(root, iter(inputs(root)))], {id(root)}, []
+    while path:
+        if len(path) > MOST_DEPTH:
+            raise ValueError(
+                f"This graph is over {MOST_DEPTH} pipes deep, which is near Python's recursion limit. Join "
+                "maps into one function, and give all sources to one call, as in first.concat(*others)."
+            )
+        source = next((one for one in path[-1][1] if id(one) not in seen), None)
+        if source is None:
+            done.append(path.pop()[0])
+        else:
+            seen.add(id(source))
+            path.append((source, iter(inputs(source))))
+    return done
+
+
+def clone(root: Pipe) -> Pipe:
     """Copy the pipes as pickling would, but share their functions, datasets and long containers."""
-    copies = {} if copies is None else copies
+    copies: _Copies = {}
+    for pipe in _sources_first(root):  # in this order, the recursion stays shallow
+        _clone(pipe, copies)
+    return copies[id(root)][1]
+
+
+def _clone(pipe: Pipe, copies: _Copies) -> Pipe:
     if id(pipe) in copies:
         return copies[id(pipe)][1]
     attribute = functools.partial(_clone_attribute, copies)
@@ -111,8 +137,8 @@ def clone(pipe: Pipe, copies: _Copies | None = None) -> Pipe:
 
 def _clone_attribute(copies: _Copies, value: Any) -> Any:
     if isinstance(value, types.MethodType) and is_pipe(value.__self__):
-        return types.MethodType(value.__func__, clone(value.__self__, copies))
-    swapped = _swapped(value, functools.partial(clone, copies=copies))
+        return types.MethodType(value.__func__, _clone(value.__self__, copies))
+    swapped = _swapped(value, functools.partial(_clone, copies=copies))
     if swapped is value and type(value) in (list, set, dict, deque) and len(value) <= _COPY_UP_TO:
         return value.copy()
     return swapped

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterDataPipe
 
 from torchdata_ext._compat import pipes_compat
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._pipes import graph, savable
 from torchdata_ext._pipes.graph import Pipe
 from torchdata_ext._pipes.pipes import Elements, SameLength

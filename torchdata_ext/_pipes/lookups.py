@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from torchdata_ext._objects.object_scan import Derived
-from torchdata_ext._pipes.datasets import Held, is_plain, plain_kind
+from torchdata_ext._pipes.datasets import Held, innermost, is_plain, plain_kind
 from torchdata_ext._pipes.pipes import copied
 
 _SPAN_BITS = 11
@@ -44,11 +44,7 @@ def _locate(dataset: ConcatDataset, index: Any) -> tuple[int, int]:
 
 
 def _holds_a_list(dataset: Any) -> bool:
-    if is_plain(dataset, Subset):
-        return _holds_a_list(dataset.dataset)
-    if is_plain(dataset, ConcatDataset):
-        return any(map(_holds_a_list, dataset.datasets))
-    return type(dataset) in _LISTS
+    return any(type(one) in _LISTS for one in innermost(dataset))
 
 
 def _load_many(dataset: Any, indices: list[Any]) -> Any:

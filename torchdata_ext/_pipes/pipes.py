@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe, MapDataPipe
 
+from torchdata_ext._compat.datapipe_types import IterDataPipe, MapDataPipe
 from torchdata_ext._objects.object_scan import NotUserData
 from torchdata_ext._pipes import graph, savable
 from torchdata_ext._pipes.resumable import open_source
@@ -176,13 +176,20 @@ class Elements(IterDataPipe, PipeTraits):
 
 def copied(item: Any, share_maps: bool = False) -> Any:
     """A deep copy. With ``share_maps``, a memory map in its plain containers becomes a read-only view."""
+    try:
+        return item if type(item) in ATOMS else _copied(item, share_maps)
+    except RecursionError:  # it holds itself
+        return copy.deepcopy(item)
+
+
+def _copied(item: Any, share_maps: bool) -> Any:
     cls = type(item)
     if cls in ATOMS:
         return item
     if cls in (list, tuple):
-        return cls([copied(value, share_maps) for value in item])
+        return cls([_copied(value, share_maps) for value in item])
     if cls is dict:
-        return {key: copied(value, share_maps) for key, value in item.items()}
+        return {key: _copied(value, share_maps) for key, value in item.items()}
     if cls is np.memmap and share_maps and item.filename is not None:
         view = item.view()
         view.flags.writeable = False

@@ -5,8 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import IterDataPipe
-
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._objects.object_scan import NotUserData
 from torchdata_ext._pipes import graph, savable
 from torchdata_ext._pipes.graph import Pipe

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe
 
 from torchdata_ext._compat import pipes_compat
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._compat.pipes_compat import is_pipe
 from torchdata_ext._objects.object_scan import NotUserData, UserObjectScan
 from torchdata_ext._pipes import graph
@@ -58,7 +58,7 @@ def _holds_more_than_inputs(pipe: Pipe) -> bool:
 def obstacle(root: Pipe) -> str | None:
     """Words for the first pipe whose place cannot be saved."""
     for pipe in graph.pipes(root, stop=_holds_more_than_inputs):
-        inputs = [one for one in graph.inputs(pipe) if isinstance(one, torch.utils.data.IterDataPipe)]
+        inputs = [one for one in graph.inputs(pipe) if isinstance(one, IterDataPipe)]
         if (owner := iterated_by(pipe)) is not None:
             known = may_have_state(owner) and not isinstance(owner, (set, frozenset))
         else:
@@ -364,7 +364,7 @@ class Tracked(IterDataPipe, PipeTraits):
 
 def _users(pipe: Pipe, saved: Any, keeper: Keeper) -> SavableItems:
     """Its state is its own part. Its inputs, which are ``Tracked``, are saved beside that."""
-    inputs: list[Any] = [one for one in graph.inputs(pipe) if isinstance(one, torch.utils.data.IterDataPipe)]
+    inputs: list[Any] = [one for one in graph.inputs(pipe) if isinstance(one, IterDataPipe)]
     if not all(isinstance(one, Tracked) for one in inputs):
         return unsavable(pipe, f"only a loader can save the inputs of {graph.name(pipe)}")
     own, inner = saved or (None, [None] * len(inputs))

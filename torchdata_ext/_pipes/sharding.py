@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Container
 
 from torchdata_ext._compat import pipes_compat
-from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES
+from torchdata_ext._compat.datapipe_types import SHARDING_PRIORITIES
 from torchdata_ext._pipes import graph, rewrite
 from torchdata_ext._pipes.datasets import Divided, SelfSharded, Streamed
 from torchdata_ext._pipes.graph import Pipe

@@ -2,9 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterDataPipe
-
 from torchdata_ext._compat import datasets_compat
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._pipes import graph, resumable, savable
 from torchdata_ext._pipes.graph import Pipe
 from torchdata_ext._pipes.pipes import Junction

@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import IterDataPipe
-
 from torchdata_ext._compat import pipes_compat
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._pipes import graph, pipes
 from torchdata_ext._pipes.datasets import Divided

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from torchdata_ext._engine import messages as m
-from torchdata_ext._engine.errors import CannotPool, WorkerError, unsendable
+from torchdata_ext._engine.errors import CannotPool, WorkerError, unsendable, with_text_of_traceback
 from torchdata_ext._engine.order import Order, Taken
 from torchdata_ext._pipes import graph, pipes
 from torchdata_ext._pipes.indices import items_from
@@ -76,7 +76,8 @@ class CheapOrder(Order):
         try:
             return next(self._entries, m.Exhausted())
         except Exception as error:
-            return error
+            error.__context__ = None  # frames hold their callers, which will hold the error
+            return with_text_of_traceback(error)
 
     def reading(self) -> Reading:
         self._runner.look_at_buffers()

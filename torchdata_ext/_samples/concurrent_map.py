@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import get_worker_info
-from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata_ext._calls.event_loop import LoopLease
 from torchdata_ext._calls.pool import Call, CallPool
 from torchdata_ext._compat import worker_info
+from torchdata_ext._compat.datapipe_types import StreamWrapper
 from torchdata_ext._compat.pipes_compat import Raised
 from torchdata_ext._pipes.pipes import copied
 from torchdata_ext._samples.ordered_map import OrderedMap, Samples, Waiter, Work

@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataChunk
-
+from torchdata_ext._compat.datapipe_types import DataChunk
 from torchdata_ext._pipes.pipes import GETITEMS_CHUNK
 from torchdata_ext._rng.policy import SEEDS_ALL, Policy
 from torchdata_ext._samples.stages import Stage

@@ -3,9 +3,8 @@
 import itertools
 from collections.abc import Callable
 
-from torch.utils.data import IterDataPipe
-
 from torchdata_ext._compat import pipes_compat, torch_compat, torchdata_compat
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._compat.torchdata_compat import SeedGenerator
 from torchdata_ext._objects.object_scan import UserObjectScan
 from torchdata_ext._pipes import graph, multiplexers, rewrite, sharding

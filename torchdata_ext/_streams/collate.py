@@ -4,8 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import IterDataPipe
-
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._pipes import pipes
 from torchdata_ext._pipes.datasets import Divided
 from torchdata_ext._pipes.pipes import PerItem

@@ -72,6 +72,9 @@ def tensor_bytes(tensor: torch.Tensor) -> bytes:
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     cls = type(tensor)
+    if tensor.is_cuda and cls is torch.Tensor and not vars(tensor):
+        # Torch's own pickle would have all of a view's storage.
+        return _on_device, (tensor.detach().cpu(), tensor.device, tensor.requires_grad)
     if not is_dense(tensor):
         return NotImplemented
     if cls is not torch.Tensor or vars(tensor):
@@ -105,6 +108,10 @@ def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...], order: Any, g
     if order is not None:
         tensor = tensor.permute(order).detach()
     return tensor.requires_grad_() if grad else tensor
+
+
+def _on_device(tensor: torch.Tensor, device: torch.device, grad: bool) -> torch.Tensor:
+    return tensor.to(device).requires_grad_(grad)
 
 
 def _repeating(

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import DataChunk
 
+from torchdata_ext._compat.datapipe_types import DataChunk
 from torchdata_ext._transport import payloads, rows
 from torchdata_ext._transport.buffers import Claim, ReturnQueue
 from torchdata_ext._transport.payloads import Payload

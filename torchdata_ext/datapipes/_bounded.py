@@ -2,8 +2,9 @@
 
 from typing import Any, ClassVar
 
-from torch.utils.data import IterDataPipe, get_worker_info
+from torch.utils.data import get_worker_info
 
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._pipes.pipes import SameLength
 from torchdata_ext._pipes.resumable import Resumable
 from torchdata_ext._system.sizes import format_size, parse_size

@@ -9,8 +9,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import IterDataPipe
-
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._objects.object_scan import NotUserData
 from torchdata_ext._pipes.resumable import open_source
 from torchdata_ext._rng import generators, seeding

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import IterDataPipe
 
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._pipes import graph
 from torchdata_ext._pipes.pipes import PerItem
 from torchdata_ext._pipes.resumable import Resumable

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.utils.data import IterableDataset, IterDataPipe
+from torch.utils.data import IterableDataset
 
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._pipes.datasets import Streamed, loads_many
 from torchdata_ext._pipes.indices import Indices, Permutation
 from torchdata_ext._pipes.lookups import Indexed

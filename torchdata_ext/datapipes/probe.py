@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
-from torch.utils.data import IterDataPipe
-
+from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._pipes.pipes import PerItem
 from torchdata_ext._samples.meter import Count, ProbeStats
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataChunk
 
 from torchdata_ext._compat import torch_compat
+from torchdata_ext._compat.datapipe_types import DataChunk
 from torchdata_ext._transport.attributes import attributes
 from torchdata_ext._transport.codec import ATOMS
 

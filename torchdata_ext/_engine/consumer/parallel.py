@@ -200,6 +200,7 @@ def _close(scheduler: SchedulerThread, pinning: deque[PinMemoryThread]) -> None:
     if scheduler.thread.ident is None:  # its start did not come so far
         scheduler.pool.close()
         scheduler.waker.close()
+        scheduler.thread = threading.Thread()  # one that has never run keeps its target, in a cycle
     elif threading.current_thread() is not scheduler.thread:
         for thread in (scheduler.thread, *(one.thread for one in pinning)):
             if thread is not threading.current_thread():

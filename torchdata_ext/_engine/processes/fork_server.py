@@ -46,6 +46,7 @@ class ForkServer:
         ours, self._far_end = socket.socketpair()
         self._channel = Channel(ours, blocking=True)
         ours.settimeout(_NUDGE_S)
+        self._pid = 0  # until it has started
         self._process = multiprocessing.get_context("fork").Process(
             target=_serve,
             args=(self._far_end, jobs, handlers, open_files.offsets()),
@@ -75,7 +76,7 @@ class ForkServer:
 
     @property
     def lost(self) -> bool:
-        return self._channel.socket.fileno() < 0
+        return not self._pid or self._channel.socket.fileno() < 0
 
     def _ask(self, request: tuple[str, Role | int], files: list[HasFileno]) -> int:
         if self.lost:

@@ -107,6 +107,8 @@ class ForkLauncher(Launcher):
 
     def start_server(self) -> None:
         self.may_start_server = False
+        if self._server is not None:  # an interrupt may have left it half started
+            self._server.close()
         self._server = ForkServer(self._jobs, self._handlers)
         with worker_signals.Blocked():
             self._server.start()

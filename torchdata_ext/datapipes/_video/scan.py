@@ -28,7 +28,6 @@ from torchdata_ext.datapipes._video.index import (
     or_missing,
 )
 from torchdata_ext.datapipes._video.orientation import AS_STORED, Orientation, orientation_of
-from torchdata_ext.datapipes._video.rgb import to_rgb
 
 if TYPE_CHECKING:
     from av import Packet, VideoCodecContext, VideoFrame
@@ -152,7 +151,7 @@ class _PacketScan:
     def _require_rgb(self, frame: VideoFrame) -> None:
         try:
             if frame.colorspace not in _COMMON_COLORSPACES:
-                to_rgb(frame, AS_STORED, None)
+                frame.reformat(format="rgb24", threads=1)
         except import_av().FFmpegError as error:
             raise ValueError(
                 f"{self._path} has colours that this FFmpeg cannot turn into RGB (matrix {frame.colorspace}, "
