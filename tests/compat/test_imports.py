@@ -40,7 +40,7 @@ def test_torchdata_imports_in_silence_and_registers_the_forms_that_are_listed(tm
     source = """
     import json, torchdata_ext
     from torch.utils.data import IterDataPipe, MapDataPipe
-    from torchdata_ext._compat.torchdata_compat import FUNCTIONAL_FORMS
+    from torchdata_ext._compat.torchdata_forms import FUNCTIONAL_FORMS
 
     def forms():
         return {(cls, name) for cls in (IterDataPipe, MapDataPipe) for name in cls.functions}
