@@ -133,20 +133,25 @@ class SamplerDraws(Borrowing):
         self.has_drawn = False
         if number == self._real_from:
             self.go_on_with_real_generators()
-        return self._read_watched(read, number) if may_draw or self._copies else read()
+        if self._copies:
+            return self._read_on_copies(read, number)
+        return self._read_watched(read, number) if may_draw else read()
 
     @guarded
-    def _read_watched(self, read: Callable[[], Any], number: int) -> Any:
+    def _read_on_copies(self, read: Callable[[], Any], number: int) -> Any:
         with self:
-            if number == 0:
-                self._note_shared()
-            if self._copies or number == 0:
-                self.set_as_at(number)
-            before = generators.SavedStates()
-            try:
-                return read()
-            finally:
-                self._note_draws(before, number)
+            return self._read_watched(read, number)
+
+    def _read_watched(self, read: Callable[[], Any], number: int) -> Any:
+        if number == 0:
+            self._note_shared()
+        if self._copies or number == 0:
+            self.set_as_at(number)
+        before = generators.SavedStates()
+        try:
+            return read()
+        finally:
+            self._note_draws(before, number)
 
     def around_stream(self, batches: Iterator[Any], position: Position, ledger: Ledger) -> Iterator[Any]:
         """The batches of a stream that draws from the caller's generators, each read as an entry is."""
@@ -184,10 +189,14 @@ class SamplerDraws(Borrowing):
             self.has_drawn = True
             moved_by_others, self._left_at[index] = old != self._left_at[index], new
             if moved_by_others and len(self._late) < _MOST_LATE_STATES:
-                with Kept(after.restore):
-                    before.restore()
-                    encode = functools.partial(generators.encode_state, get_state(self._generators[name]))
+                encode = functools.partial(generators.encode_state, self._state_in(before, name))
                 self._late.setdefault(str(number), {})[name] = functools.cache(encode)
+
+    @guarded
+    def _state_in(self, earlier: generators.SavedStates, name: str) -> State:
+        with Kept(generators.SavedStates().restore):
+            earlier.restore()
+            return get_state(self._generators[name])
 
     def save(self, mid_epoch: bool, entries_read: int = 0) -> SavedDraws:
         states = self._at_start if mid_epoch else self._states()

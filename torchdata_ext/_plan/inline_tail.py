@@ -101,8 +101,10 @@ class InlineTailRunner(InlineRunner):
             length = len(items) if type(items) is list else tail.batch_size
             if (selection := self._runner.select(items)) is not None:
                 return _Started(number, entry, length, selection)
-            others = list(map(pipes.copied, items)) if tail.replaces_within_batch else []
-            items = list(map(pipes.copied, others)) if tail.replaces_within_batch else items
+            others = []
+            if tail.replaces_within_batch:
+                others = list(map(pipes.copied, items))
+                items = list(map(pipes.copied, others))
             work = Work(items, tail.start_of(number, length), length, others)
             waiter = self._waiter_for(number) if self._reads_ahead else None
             return _Started(number, entry, length, self._runner.samples(work, waiter))

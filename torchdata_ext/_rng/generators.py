@@ -263,7 +263,8 @@ class PrivateRng(Borrowing):
         self._own: RngSource = None
 
     def _how_to_put_back(self) -> PutBack:
-        return functools.partial(seed_rng, rng_source())
+        running = _of_context.get()
+        return functools.partial(running.__setitem__, 0, running[0])
 
     def _take(self) -> None:
         seed_rng(self._own)
