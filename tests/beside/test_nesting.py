@@ -4,6 +4,7 @@ import functools
 import operator
 
 import pytest
+from support import slow
 from torch.utils import data
 from torchdata.datapipes.iter import IterableWrapper
 
@@ -24,7 +25,7 @@ def chain(depth, stage):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", ["map", "filter", slow("concat")])
 def test_the_deepest_graph_runs_and_resumes(make_loader, stage, workers):
     first, second = (make_loader(chain(250, stage), workers) for _ in range(2))
     taken = next(iter(first))

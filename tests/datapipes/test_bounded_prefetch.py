@@ -18,7 +18,7 @@ from support import MIB, StockLoader, keep_all, numbers, run_script, same, wait_
 from torch.utils.data import IterDataPipe
 from torchdata.dataloader2 import MultiProcessingReadingService
 
-from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES
+from torchdata_ext._compat.datapipe_types import SHARDING_PRIORITIES
 
 ITEM = 100_000
 

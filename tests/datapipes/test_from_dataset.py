@@ -17,7 +17,7 @@ from torchdata.dataloader2.adapter import Shuffle
 
 import torchdata_ext
 from torchdata_ext import from_dataset
-from torchdata_ext._compat.pipes_compat import SHARDING_PRIORITIES
+from torchdata_ext._compat.datapipe_types import SHARDING_PRIORITIES
 from torchdata_ext._rng.permutation import FeistelPermutation
 
 BOTH_MODES = pytest.mark.parametrize("mode", ["pooled", "replicas"])
