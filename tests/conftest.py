@@ -7,6 +7,7 @@ import os
 import signal
 import sysconfig
 import threading
+import time
 import types
 from pathlib import Path
 
@@ -86,6 +87,14 @@ def pytest_collection_modifyitems(items):
         for item in thinning.spare(cases, strength):
             item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item.path.stem not in _LONG)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node, error):
+    """Xdist does not say how a test process has ended."""
+    if error:
+        time.sleep(1)
+        print(f"\n{node.gateway.id} has the exit code {node.gateway._io.popen.poll()}.", flush=True)
 
 
 @pytest.hookimpl(wrapper=True)
