@@ -165,7 +165,14 @@ class Soak:
         return number >= self.epochs and self._killer.kills >= self.kills
 
     def run(self) -> list[str]:
-        """Return the report, or raise."""
+        """Return the report, or raise. The watchdog would end the process, so it must not outlast this."""
+        faulthandler.dump_traceback_later(HANG_S, exit=True, file=sys.__stderr__)
+        try:
+            return self._run()
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+    def _run(self) -> list[str]:
         started, number, order = time.monotonic(), 0, self._cases()
         levels = {"start, with a loader": self._levels_with_a_loader(), "start, without": Levels.read()}
         while not self._finished(number):

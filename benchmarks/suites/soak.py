@@ -20,7 +20,7 @@ from benchmarks.soak.run import HANG_S, Soak
 
 def _measure(epochs: int, kills: int, seed: int, method: str) -> Figures:
     multiprocessing.set_forkserver_preload(["torchdata_ext"])
-    faulthandler.dump_traceback_later(HANG_S, exit=True, file=sys.__stderr__)
+    faulthandler.dump_traceback_later(HANG_S, exit=True, file=sys.__stderr__)  # for the set-up
     warnings.filterwarnings("ignore", ".*It is replaced|In epoch|.*workers idle")
     return {"text": "\n".join(Soak(epochs, kills, seed, method).run())}
 
