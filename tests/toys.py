@@ -135,3 +135,20 @@ KINDS = {
     "stream": lambda load: Stream(load, 40),
     "state": lambda load: Rows(read=load),
 }
+
+
+class CountsAtItsEnd(data.IterableDataset):
+    def __init__(self):
+        self.passes = 0
+
+    def __iter__(self):
+        info = data.get_worker_info()
+        order = random.Random(self.passes).sample(range(96), 96)
+        yield from order[4:] if info.id else order[:4]
+        self.passes += 1
+
+
+def unreadable_eighths(index):
+    if index % 8 == 7:
+        raise OSError(f"cannot read {index}")
+    return np.full(20_000, index)

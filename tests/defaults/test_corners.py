@@ -14,7 +14,7 @@ from mishaps import At
 from setups import make, rows, take
 from support import restored, wait_until
 from torch.utils import data
-from toys import KeepsItsPlace, Samples, Stream
+from toys import CountsAtItsEnd, KeepsItsPlace, Samples, Stream
 
 from torchdata_ext import DataLoader, from_dataset
 from torchdata_ext._engine.coordinator import teardown
@@ -136,17 +136,6 @@ def ring():
 def test_odd_samples_can_be_digested(kind, value):
     loader = DataLoader(kind(lambda _: value(), 2), 1, num_workers=1, collate_fn=list)
     assert [type(batch[0]) for batch in loader] == [type(value())] * 2
-
-
-class CountsAtItsEnd(data.IterableDataset):
-    def __init__(self):
-        self.passes = 0
-
-    def __iter__(self):
-        info = data.get_worker_info()
-        order = random.Random(self.passes).sample(range(96), 96)
-        yield from order[4:] if info.id else order[:4]
-        self.passes += 1
 
 
 class CountsAtItsStart(CountsAtItsEnd):

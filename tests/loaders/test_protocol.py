@@ -5,25 +5,18 @@ import itertools
 import pickle
 import tracemalloc
 
-import numpy as np
 import pytest
 import torch
 from programs import outcomes
 from support import assert_same, is_gone, seeded
 from torch.utils import data
-from toys import Samples, Stream
+from toys import Samples, Stream, unreadable_eighths
 
 from torchdata_ext import DataLoader
 from torchdata_ext._loader import torch_samplers
 
 MODES = pytest.mark.parametrize("mode", ["auto", "torch"])
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
-
-
-def unreadable_eighths(index):
-    if index % 8 == 7:
-        raise OSError(f"cannot read {index}")
-    return np.full(20_000, index)
 
 
 def all_outcomes(batches, steps=None):

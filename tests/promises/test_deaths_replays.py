@@ -19,6 +19,7 @@ from support import (
 from torch.utils import data
 from toys import (
     KINDS,
+    CountsAtItsEnd,
     Dies,
     FromEntropy,
     KeepsItsPlace,
@@ -211,17 +212,6 @@ def test_a_stream_with_state_of_its_own_outlives_a_death_only_if_a_replay_rebuil
             assert rows(batches) == rows(whole)
         else:
             assert "exact_resume=False" in until_error(batches, WorkerError)[1]
-
-
-class CountsAtItsEnd(data.IterableDataset):
-    def __init__(self):
-        self.passes = 0
-
-    def __iter__(self):
-        info = data.get_worker_info()
-        order = random.Random(self.passes).sample(range(96), 96)
-        yield from order[4:] if info.id else order[:4]
-        self.passes += 1
 
 
 @pytest.mark.parametrize("mode", [None, "auto", "torch"])

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 
-import numpy as np
 import pytest
 import torch
 from mishaps import (
@@ -41,7 +40,7 @@ from support import (
     start_script,
 )
 from torch.utils import data
-from toys import Samples, SavesItsPlace, Stream
+from toys import Samples, SavesItsPlace, Stream, unreadable_eighths
 
 from torchdata_ext import DataLoader, WorkerError
 
@@ -238,12 +237,6 @@ MODES = pytest.mark.parametrize("mode", ["auto", "torch"])
 
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
-
-
-def unreadable_eighths(index):
-    if index % 8 == 7:
-        raise OSError(f"cannot read {index}")
-    return np.full(20_000, index)
 
 
 def all_outcomes(batches, steps=None):
