@@ -13,7 +13,7 @@ from torchdata_ext import DataLoader, from_dataset
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 CYCLES = 100_000_000  # of the GPU's clock, so about 50 ms
-FRONTS = pytest.mark.parametrize("front", ["auto", "torch", "service"])
+FRONTS = pytest.mark.parametrize("front", [None, "auto", "torch", "service"])
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -130,9 +130,11 @@ def drawn_on_the_gpu(_):
 
 
 @pytest.mark.always_spawned
-def test_draws_on_the_gpu_do_not_depend_on_the_worker():
+@pytest.mark.parametrize("init", [None, torch.manual_seed])
+def test_pooled_draws_on_the_gpu_do_not_depend_on_the_worker(init):
     def epoch(workers):
         arguments = {"num_workers": workers, "multiprocessing_context": "spawn", "generator": seeded()}
+        arguments |= {"mode": "pooled", "worker_init_fn": init}
         return list(DataLoader(Samples(drawn_on_the_gpu), None, **arguments))
 
     expected = epoch(1)
@@ -149,3 +151,33 @@ def test_a_spawned_worker_sends_only_the_row_of_a_cuda_tensor():
     )
     assert [row[0].item() for row in rows] == list(range(len(rows)))
     assert all(row.is_cuda and row.untyped_storage().nbytes() == 4096 for row in rows)
+
+
+def expanded(samples):
+    return torch.tensor(samples).unsqueeze(1).expand(-1, MIB)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_batch_that_expand_has_made_arrives(workers):
+    loader = DataLoader(range(22), 2, num_workers=workers, collate_fn=expanded, device="cuda")
+    assert_every_value_was_right([extremes(batch) for batch in loader])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_cuda_generator_that_the_dataset_holds_is_left_alone(workers):
+    dataset = Samples(int)
+    dataset.generator = torch.Generator("cuda").manual_seed(7)
+    state = dataset.generator.get_state()
+    assert list(DataLoader(dataset, None, num_workers=workers, mode="pooled")) == list(range(22))
+    assert torch.equal(dataset.generator.get_state(), state)
+
+
+def test_the_end_of_an_epoch_leaves_the_pinned_blocks_of_a_loader_in_mid_epoch(load):
+    training = iter(load("torch", pin_memory=True))
+    for _ in range(6):
+        next(training)
+    freed = torch.cuda.host_memory_stats()["num_host_free"]
+    assert len(list(DataLoader(range(4), num_workers=2, pin_memory=True))) == 4
+    assert torch.cuda.host_memory_stats()["num_host_free"] == freed
+    assert sum(1 for _ in training) == 5
+    assert torch.cuda.host_memory_stats()["num_host_free"] > freed
