@@ -34,3 +34,5 @@ def register() -> None:
         vars(_module(old)).update({name: present[name] for name in names.split()})
     warnings = importlib.import_module("torchdata_ext._report.deferred_warnings")
     vars(_module("_engine.notices"))["Notices"] = warnings.DeferredWarnings
+    records = importlib.import_module("torchdata_ext.monitor._records")
+    vars(records)["Snapshot"] = records.MemorySnapshot

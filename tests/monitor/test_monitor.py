@@ -21,7 +21,7 @@ from support import MIB, Filled, is_gone, numbers, wait_until
 
 from torchdata_ext._system import resources, smaps
 from torchdata_ext.monitor import _history, _table
-from torchdata_ext.monitor._records import ProcessMemory, Snapshot, footprint
+from torchdata_ext.monitor._records import MemorySnapshot, ProcessMemory, footprint
 from torchdata_ext.monitor.memory_monitor import MemoryMonitor
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -46,7 +46,7 @@ def pids(snapshot):
 
 def made_up(time, sizes):
     processes = tuple(ProcessMemory(n + 1, 1, "p", size, size) for n, size in enumerate(sizes))
-    return Snapshot(time, processes, sum(sizes), 0, None, None, None, None)
+    return MemorySnapshot(time, processes, sum(sizes), 0, None, None, None, None)
 
 
 @pytest.fixture
@@ -325,7 +325,7 @@ def test_both_files_hold_the_whole_history(grown, tmp_path):
     assert document["marks"] == [mark._asdict() for mark in grown.marks]
     for saved, snapshot in zip(document["snapshots"], grown.history, strict=True):
         processes = tuple(ProcessMemory(**fields) for fields in saved.pop("processes"))
-        assert Snapshot(processes=processes, **saved) == snapshot
+        assert MemorySnapshot(processes=processes, **saved) == snapshot
 
     grown.save(str(tmp_path / "m.csv"))
     with (tmp_path / "m.csv").open(newline="") as file:

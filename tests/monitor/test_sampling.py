@@ -16,7 +16,7 @@ from torchdata_ext import DataLoader, MemoryMonitor
 from torchdata_ext._system import pacing, process_tree, smaps
 from torchdata_ext.cli import main
 from torchdata_ext.monitor import _history, _sampler
-from torchdata_ext.monitor._records import Mark, Snapshot, footprint
+from torchdata_ext.monitor._records import Mark, MemorySnapshot, footprint
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -169,7 +169,7 @@ def test_each_mark_takes_a_sample_and_walks_no_pages(monkeypatch):
 def test_thinning_keeps_the_samples_of_marks_unless_they_are_too_many(every):
     history = _history.History(1)
     for second in range(5000):
-        history.add(Snapshot(second, (), second % 7, 0, None, None, None, None))
+        history.add(MemorySnapshot(second, (), second % 7, 0, None, None, None, None))
         history.marks.extend([Mark(second, "")] * (second % every == 0))
     kept = {snapshot.time for snapshot in history.snapshots}
     assert len(kept) == len(history.snapshots) <= _history.MAX_SNAPSHOTS

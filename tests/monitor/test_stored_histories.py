@@ -8,7 +8,7 @@ import pytest
 
 from torchdata_ext.monitor import _formats
 from torchdata_ext.monitor._history import History
-from torchdata_ext.monitor._records import Mark, ProcessMemory, Snapshot
+from torchdata_ext.monitor._records import Mark, MemorySnapshot, ProcessMemory
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -43,7 +43,7 @@ def history(stored):
     history.started = document["started"]
     for fields in document["snapshots"]:
         processes = tuple(ProcessMemory(**process) for process in fields.pop("processes"))
-        history.add(Snapshot(processes=processes, **fields))
+        history.add(MemorySnapshot(processes=processes, **fields))
     history.marks.extend(Mark(**fields) for fields in document["marks"])
     return history
 

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -112,3 +113,10 @@ def test_the_consumer_and_the_scheduler_share_no_lock():
     assert not [
         name for name, source in SOURCES.items() if name.startswith(prefixes) and locks.search(source)
     ]
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(
+        name for source in SOURCES.values() for name in re.findall(r"(?m)^class ([A-Z]\w*)", source)
+    )
+    assert names["Snapshot"] == 1 and [name for name, count in names.items() if count > 1] == []

@@ -7,7 +7,7 @@ from typing import TextIO
 
 from torchdata_ext._system import signals
 from torchdata_ext.monitor import _table
-from torchdata_ext.monitor._records import Snapshot, footprint
+from torchdata_ext.monitor._records import MemorySnapshot, footprint
 
 _LINE_INTERVAL_S = 1.0
 _MIN_ROWS = 12
@@ -25,7 +25,7 @@ class LineDisplay:
         self._stream = stream
         self._shown_at = -math.inf
 
-    def show(self, snapshot: Snapshot) -> None:
+    def show(self, snapshot: MemorySnapshot) -> None:
         if snapshot.time >= self._shown_at + _LINE_INTERVAL_S:
             self._shown_at = snapshot.time
             self._write(f"memory at {_table.line(snapshot)}\n")
@@ -33,7 +33,7 @@ class LineDisplay:
     def clear(self) -> None:
         """Restore the terminal. Plain lines leave nothing to restore."""
 
-    def summarise(self, snapshots: list[Snapshot]) -> None:
+    def summarise(self, snapshots: list[MemorySnapshot]) -> None:
         if not snapshots:
             self._write("The process ended before its memory could be read.\n")
             return
@@ -63,7 +63,7 @@ class LiveTable(LineDisplay):
         self._size = (0, 0)
         self._height = 0
 
-    def show(self, snapshot: Snapshot) -> None:
+    def show(self, snapshot: MemorySnapshot) -> None:
         if signals.in_foreground() is False:
             return
         columns = rows = 0
@@ -90,7 +90,7 @@ class LiveTable(LineDisplay):
             self._height = 0
             self._write(_RELEASE)
 
-    def summarise(self, snapshots: list[Snapshot]) -> None:
+    def summarise(self, snapshots: list[MemorySnapshot]) -> None:
         self._write("\n")  # the cursor may follow a ^C or a progress bar
         super().summarise(snapshots)
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from torchdata_ext._system.process_tree import Member
 from torchdata_ext.monitor._reading import Surroundings, Walk, has_ended
-from torchdata_ext.monitor._records import ProcessMemory, Snapshot, column_sum
+from torchdata_ext.monitor._records import MemorySnapshot, ProcessMemory, column_sum
 
 
 @dataclasses.dataclass
@@ -43,7 +43,7 @@ class Estimator:
 
     def snapshot(
         self, members: Sequence[Member], jobs: Mapping[int, str | None], machine_shared: int, time: float
-    ) -> Snapshot:
+    ) -> MemorySnapshot:
         living = {member.pid: member for member in members if not has_ended(member)}
         self._follow(living)
         pairs = [(self._bases[pid], now) for pid, now in living.items() if self._bases[pid].has_pss]
@@ -55,7 +55,7 @@ class Estimator:
         )
         total = sum(map(sum, parts.values())) if parts or not rows else None
         limits = self.surroundings.limits
-        return Snapshot(time, rows, total, None if total is None else unmapped, *limits, estimated=True)
+        return MemorySnapshot(time, rows, total, None if total is None else unmapped, *limits, estimated=True)
 
     def _follow(self, living: Mapping[int, Member]) -> None:
         """Take in the processes that have started, and pass on what those that have ended had shared."""

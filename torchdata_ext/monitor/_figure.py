@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torchdata_ext._report.notebook import printable
 from torchdata_ext._system.sizes import format_size
-from torchdata_ext.monitor._records import Mark, Snapshot, column_sum, footprint
+from torchdata_ext.monitor._records import Mark, MemorySnapshot, column_sum, footprint
 
 try:
     from matplotlib.axes import Axes
@@ -44,7 +44,7 @@ def file_types() -> list[str]:
     return sorted(FigureCanvasBase.get_supported_filetypes())
 
 
-def draw(snapshots: Sequence[Snapshot], marks: Sequence[Mark]) -> Figure:
+def draw(snapshots: Sequence[MemorySnapshot], marks: Sequence[Mark]) -> Figure:
     figure = _NotebookFigure(figsize=(9, 6), layout="constrained")
     if not snapshots:
         figure.text(0.5, 0.5, "The process ended before its memory could be read.", ha="center")
@@ -74,7 +74,7 @@ def draw(snapshots: Sequence[Snapshot], marks: Sequence[Mark]) -> Figure:
     return figure
 
 
-def _draw_whole(axes: Axes, snapshots: Sequence[Snapshot], measure: str, dot: str) -> None:
+def _draw_whole(axes: Axes, snapshots: Sequence[MemorySnapshot], measure: str, dot: str) -> None:
     def series(field: str) -> list[float]:
         return [(column_sum(snapshot.processes, field) or 0) / _MIB for snapshot in snapshots]
 
@@ -97,7 +97,7 @@ def _draw_whole(axes: Axes, snapshots: Sequence[Snapshot], measure: str, dot: st
     axes.set_title(title, loc="left")
 
 
-def _draw_each(axes: Axes, snapshots: Sequence[Snapshot], measure: str, dot: str) -> None:
+def _draw_each(axes: Axes, snapshots: Sequence[MemorySnapshot], measure: str, dot: str) -> None:
     curves: dict[int, dict[float, float]] = defaultdict(dict)
     names = {}
     for snapshot in snapshots:

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from itertools import groupby
 
-from torchdata_ext.monitor._records import Mark, Snapshot, footprint
+from torchdata_ext.monitor._records import Mark, MemorySnapshot, footprint
 
 MAX_SNAPSHOTS = 2_000
 MAX_PROCESS_ROWS = 20_000  # about 7 MB
@@ -20,7 +20,7 @@ class History:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.started = time.time()
-        self.snapshots: list[Snapshot] = []
+        self.snapshots: list[MemorySnapshot] = []
         self.marks: deque[Mark] = deque(maxlen=MAX_MARKS)
         self._origin = time.monotonic()
         self._rows = 0
@@ -28,7 +28,7 @@ class History:
     def now(self) -> float:
         return time.monotonic() - self._origin
 
-    def add(self, snapshot: Snapshot) -> None:
+    def add(self, snapshot: MemorySnapshot) -> None:
         """A page walk may end after a later snapshot has been added."""
         bisect.insort(self.snapshots, snapshot, key=lambda each: each.time)
         self._rows += len(snapshot.processes)

@@ -9,7 +9,7 @@ import psutil
 
 from torchdata_ext._system import process_tree, resources, shared_files, smaps
 from torchdata_ext._system.process_tree import UNREADABLE, Member, ProcessTree
-from torchdata_ext.monitor._records import PROCESS_SIZES, ProcessMemory, Snapshot
+from torchdata_ext.monitor._records import PROCESS_SIZES, MemorySnapshot, ProcessMemory
 
 _SHMEM = re.compile(rb"\nShmem:\s*(\d+)")
 _SAME_SHARED_BYTES = 1 << 20
@@ -20,13 +20,13 @@ class Surroundings(NamedTuple):
 
     files: Mapping[smaps.FileId, int]  # the bytes of each shared-memory file that the tree keeps alive
     machine_shared: int  # all the shared memory of the machine, when those were listed
-    limits: tuple[int | None, int | None, int | None, int | None]  # the last four sizes of a ``Snapshot``
+    limits: tuple[int | None, int | None, int | None, int | None]  # the last four sizes of a snapshot
 
 
 class Walk(NamedTuple):
     """An exact snapshot, with what later estimates start from."""
 
-    snapshot: Snapshot
+    snapshot: MemorySnapshot
     counted: Mapping[int, Member]  # by pid: the kernel's counters when each process was walked
     surroundings: Surroundings
 
@@ -67,7 +67,7 @@ def walk(tree: ProcessTree, members: Sequence[Member], jobs: Mapping[int, str | 
     if shared_pss or not processes:
         total_pss = sum(process.pss or 0 for process in processes)
         unmapped = shared_files.unmapped_bytes(around.files, shared_pss, tmpfs) if processes else 0
-    return Walk(Snapshot(time, tuple(processes), total_pss, unmapped, *around.limits), counted, around)
+    return Walk(MemorySnapshot(time, tuple(processes), total_pss, unmapped, *around.limits), counted, around)
 
 
 def has_ended(member: Member) -> bool:

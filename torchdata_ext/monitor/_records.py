@@ -24,7 +24,7 @@ class _Growing:
 
 @dataclass(frozen=True, slots=True)
 class ProcessMemory(_Growing):
-    """One process in a ``Snapshot``; ``anonymous``, ``file`` and ``shared`` add up to ``pss``."""
+    """One process in a ``MemorySnapshot``; ``anonymous``, ``file`` and ``shared`` add up to ``pss``."""
 
     pid: int
     ppid: int | None
@@ -40,7 +40,7 @@ class ProcessMemory(_Growing):
 
 
 @dataclass(frozen=True, slots=True)
-class Snapshot(_Growing):
+class MemorySnapshot(_Growing):
     """The monitor's reading of a process tree, which holds ``total_pss + unmapped`` bytes of RAM."""
 
     time: float
@@ -64,7 +64,7 @@ def column_sum(processes: Iterable[ProcessMemory], field: str) -> int | None:
     return sum(known) if known else None
 
 
-def footprint(snapshot: Snapshot) -> int:
+def footprint(snapshot: MemorySnapshot) -> int:
     """The one figure by which snapshots are compared: RAM held or, without PSS, summed RSS."""
     if snapshot.total_pss is None:
         return column_sum(snapshot.processes, "rss") or 0

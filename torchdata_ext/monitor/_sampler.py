@@ -17,7 +17,7 @@ from torchdata_ext.monitor import _reading
 from torchdata_ext.monitor._estimate import Estimator
 from torchdata_ext.monitor._history import History
 from torchdata_ext.monitor._jobs import Jobs
-from torchdata_ext.monitor._records import Mark, Snapshot
+from torchdata_ext.monitor._records import Mark, MemorySnapshot
 
 _WALKS_SHARE, _SURROUNDINGS_SHARE = 0.005, 0.003  # of a core
 
@@ -36,7 +36,7 @@ class Sampler:
         self.stopping = threading.Event()
         self.is_recording = False
 
-    def start(self, interval_s: float) -> Snapshot:
+    def start(self, interval_s: float) -> MemorySnapshot:
         """Record from now on, and return the first snapshot."""
         walks, looks = CpuAllowance(_WALKS_SHARE, interval_s), CpuAllowance(_SURROUNDINGS_SHARE, interval_s)
         self.stopping.clear()
@@ -59,7 +59,7 @@ class Sampler:
         finally:
             self._thread, self.is_recording = None, False
 
-    def walk(self) -> Snapshot:
+    def walk(self) -> MemorySnapshot:
         with self.lock:
             time, members = self._history.now(), self._tree.members()
             jobs = self._jobs.of(members)
@@ -69,7 +69,7 @@ class Sampler:
                 self._estimator, self._walked_at = Estimator(walk), time
             return self._recorded(walk.snapshot)
 
-    def estimate(self) -> Snapshot:
+    def estimate(self) -> MemorySnapshot:
         with self.lock:
             if self._estimator is None or self._tree.hidden:
                 return self.walk()
@@ -82,7 +82,7 @@ class Sampler:
             time = self.estimate().time if self.is_recording else self._history.now()
             self._history.marks.append(Mark(time, label))
 
-    def _recorded(self, snapshot: Snapshot) -> Snapshot:
+    def _recorded(self, snapshot: MemorySnapshot) -> MemorySnapshot:
         self._pids = [process.pid for process in snapshot.processes]
         if self.is_recording and snapshot.processes:
             self._history.add(snapshot)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchdata_ext._report import notebook
 from torchdata_ext._system.sizes import format_size
-from torchdata_ext.monitor._records import PROCESS_SIZES, ProcessMemory, Snapshot, column_sum
+from torchdata_ext.monitor._records import PROCESS_SIZES, MemorySnapshot, ProcessMemory, column_sum
 
 _HEADER = ["pid", "MiB", "RSS", "PSS", "USS", "anon", "file", "shared", "swap"]
 _NAME_COLUMN = 1  # its heading gives the unit of the other columns
@@ -30,14 +30,14 @@ class Table(str):
         printer.text(str(self))
 
 
-def render(snapshot: Snapshot) -> Table:
+def render(snapshot: MemorySnapshot) -> Table:
     table = Table("\n".join(lines(snapshot)))
     header, *rows = _rows(snapshot)
     table._html = notebook.table(header, rows, text_columns=[_NAME_COLUMN]) + notebook.notes(_notes(snapshot))
     return table
 
 
-def lines(snapshot: Snapshot, max_lines: int | None = None) -> list[str]:
+def lines(snapshot: MemorySnapshot, max_lines: int | None = None) -> list[str]:
     """Return the table's lines. To fit ``max_lines``, the smallest processes are folded into one row."""
     notes = _notes(snapshot)
     rows = _rows(snapshot, None if max_lines is None else max(1, max_lines - len(notes) - 2))
@@ -50,13 +50,13 @@ def lines(snapshot: Snapshot, max_lines: int | None = None) -> list[str]:
     return ["  ".join(pad(*cell) for cell in enumerate(row)) for row in rows] + notes
 
 
-def line(snapshot: Snapshot) -> str:
+def line(snapshot: MemorySnapshot) -> str:
     sizes = zip(PROCESS_SIZES, _sums(snapshot.processes), strict=True)
     figures = " ".join(f"{name}={mib}" for name, mib in [*sizes, ("unmapped", _mib(snapshot.unmapped))])
     return f"{snapshot.time:.1f} s: processes={len(snapshot.processes)} {figures} (MiB)"
 
 
-def _rows(snapshot: Snapshot, max_processes: int | None = None) -> list[list[str]]:
+def _rows(snapshot: MemorySnapshot, max_processes: int | None = None) -> list[list[str]]:
     shown, folded = _as_tree(snapshot.processes), []
     if max_processes is not None and len(shown) > max_processes:
         folded = sorted(snapshot.processes, key=lambda p: -(p.pss or p.rss or 0))[max_processes - 1 :]
@@ -89,7 +89,7 @@ def _sums(processes: Sequence[ProcessMemory]) -> list[str]:
     return [_mib(column_sum(processes, name)) for name in PROCESS_SIZES]
 
 
-def _notes(snapshot: Snapshot) -> list[str]:
+def _notes(snapshot: MemorySnapshot) -> list[str]:
     if not snapshot.processes:
         return ["The process has ended."]
     notes = []

@@ -12,7 +12,7 @@ from torchdata_ext._system.pacing import Metronome
 from torchdata_ext._system.process_tree import ProcessTree
 from torchdata_ext.monitor import _formats, _table
 from torchdata_ext.monitor._history import History
-from torchdata_ext.monitor._records import Mark, Snapshot
+from torchdata_ext.monitor._records import Mark, MemorySnapshot
 from torchdata_ext.monitor._sampler import Sampler
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class MemoryMonitor:
         self._threads: dict[int, threading.Thread] = {}
 
     @property
-    def history(self) -> tuple[Snapshot, ...]:
+    def history(self) -> tuple[MemorySnapshot, ...]:
         """The recorded snapshots, oldest first. A long history is thinned, and keeps its peaks."""
         return tuple(self._history.snapshots)
 
@@ -78,7 +78,7 @@ class MemoryMonitor:
         """The ``(time, label)`` of each mark."""
         return tuple(self._history.marks)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> MemorySnapshot:
         """Read the tree now, page by page. Inside ``with``, the reading also joins the history."""
         return self._sampler().walk()
 
