@@ -145,7 +145,7 @@ diagnose()[n] has cause, summary, evidence, change
 cache_info() has entries, bytes, max_bytes
 snapshot() has time, processes, total_pss, unmapped, shm_used, shm_size, cgroup_used, cgroup_limit,
         estimated
-snapshot().processes[n] has pid, ppid, name, rss, pss, uss, anonymous, file, shared, swap, job
+snapshot().processes[n] has pid, ppid, name, rss, pss, uss, anonymous, file, shared, swap, job, loader
 marks[n] has time, label
 locate(index) has video, path, frame, time
 """

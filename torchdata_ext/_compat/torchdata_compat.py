@@ -94,8 +94,12 @@ def _calling(method: str) -> Any:
     return None
 
 
+def loader_being_iterated() -> Any:
+    return _calling("__iter__")
+
+
 def called_by_unseeded_loader() -> bool:
-    loader = _calling("__iter__")
+    loader = loader_being_iterated()
     return loader is not None and loader._seed is None
 
 

@@ -9,7 +9,7 @@ import os
 
 from torchdata_ext._system.process_tree import ProcessTree
 from torchdata_ext.monitor._reading import walk
-from torchdata_ext.monitor._records import Snapshot, footprint
+from torchdata_ext.monitor._records import MemorySnapshot, footprint
 
 # Every reading walks the page tables; `MemoryMonitor` would estimate between its walks.
 INTERVAL_S = 0.5
@@ -31,5 +31,5 @@ def tree_bytes(tree: ProcessTree) -> int:
     return mapped + (snapshot.unmapped or 0)
 
 
-def _snapshot(tree: ProcessTree) -> Snapshot:
+def _snapshot(tree: ProcessTree) -> MemorySnapshot:
     return walk(tree, tree.members(), {}, 0.0).snapshot

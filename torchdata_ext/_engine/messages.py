@@ -259,6 +259,7 @@ class Reply(NamedTuple):
     memory: int = 0
     usage: Usage | None = None  # twice a second at most
     cost: TaskCost | None = None
+    at: float = 0.0  # by ``perf_counter``: when the task was done
 
 
 class Diverged(NamedTuple):

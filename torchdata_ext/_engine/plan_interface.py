@@ -34,6 +34,7 @@ class Job(NamedTuple):
     handler: Callable[..., Any]  # makes the ``TaskHandler`` there, of a ``Host``, the part and a ``Setup``
     streams: UserStreams
     is_head: bool = False
+    loader: int = 1
 
 
 class EpochStart(NamedTuple):
@@ -60,6 +61,7 @@ class PlanInterface(abc.ABC):
     workers: int
     mode: str  # as ``stats()`` and ``explain()`` name it
     warnings: list[str] = dataclasses.field(default_factory=list)
+    loader: int = 1  # the number of the one that runs it, which its engine sets
     in_order: bool = True
     survives_errors: bool = False  # a batch's exception does not end the epoch
     interchangeable: bool = False  # any worker can do any other's work

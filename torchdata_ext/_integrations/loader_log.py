@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._engine.settings import AutoWorkers, Settings
 from torchdata_ext._epochs import ranks
 from torchdata_ext._graph.graph_epochs import GraphEpochs
@@ -33,9 +35,10 @@ class Attachment(NotUserData):
     A table of all loaders would keep those alive whose datasets refer to them.
     """
 
-    def __init__(self, loader: DataLoader) -> None:
+    def __init__(self, loader: object) -> None:
         self._loader = weakref.ref(loader)
         self.origin = origin.find(loader, lambda other: getattr(Attachment.find(other), "origin", None))
+        self.made_at = time.perf_counter()
         self.epochs = LoaderEpochs()
         self.left_to_torch: str | None = None  # the reason
 
@@ -45,7 +48,7 @@ class Attachment(NotUserData):
         return found if found is not None and found._loader() is loader else None
 
     @staticmethod
-    def of(loader: DataLoader) -> Attachment:
+    def of(loader: object) -> Attachment:
         found = vars(loader)[_ATTRIBUTE] = Attachment.find(loader) or Attachment(loader)
         return found
 
@@ -58,6 +61,7 @@ class LoaderRecord:
     """One loader's entry in a ``LoaderLog``."""
 
     origin: Origin
+    made_at: float  # by ``perf_counter``
     description: str
     owner: Callable[[], LoaderEpochs | GraphEpochs | None]  # weakly
     history: list[Counters]
@@ -68,7 +72,12 @@ class LoaderRecord:
 
     @property
     def epochs(self) -> list[Counters]:
-        return self.history[self.first :]
+        return [counters.so_far() for counters in self.history[self.first :]]
+
+    @property
+    def number(self) -> int | None:
+        """None for a loader that has not run on the engine."""
+        return next((counters.loader for counters in self.history[-1:]), None)
 
     def add_to(self, totals: Totals) -> None:
         totals.add(self.totals)
@@ -130,7 +139,7 @@ def note_loader(
     loader: DataLoader, epochs: LoaderEpochs, settings: Settings | None, left_to_torch: str | None = None
 ) -> None:
     """Call this before each epoch."""
-    for record in _records(epochs, lambda: (Attachment.of(loader).origin, _describe(loader))):
+    for record in _records(epochs, loader, lambda: _describe(loader)):
         record.left_to_torch = left_to_torch
         if settings is not None:
             is_ours = epochs is not Attachment.of(loader).epochs
@@ -149,17 +158,21 @@ def forget_old_epochs(history: list[Counters]) -> None:
 def note_service(epochs: GraphEpochs) -> None:
     plan = epochs.engine.plan
     workers = "'auto'" if epochs.engine.settings.auto_workers else plan.workers
-    for record in _records(epochs, lambda: (origin.find(epochs), f"DataLoader2, num_workers={workers}")):
+    loader = torchdata_compat.loader_being_iterated()
+    for record in _records(
+        epochs, epochs if loader is None else loader, lambda: f"DataLoader2, num_workers={workers}"
+    ):
         record.traits = loader_traits.of_service(plan, epochs.engine.settings)
 
 
 def _records(
-    epochs: LoaderEpochs | GraphEpochs, introduce: Callable[[], tuple[Origin, str]]
+    epochs: LoaderEpochs | GraphEpochs, loader: object, describe: Callable[[], str]
 ) -> list[LoaderRecord]:
     logs, history = open_logs.copy() if latest() else [], epochs.history
     for log in logs:
         if id(history) not in log.records:
-            log.add(LoaderRecord(*introduce(), weakref.ref(epochs), history, len(history)))
+            made, owner = Attachment.of(loader), weakref.ref(epochs)
+            log.add(LoaderRecord(made.origin, made.made_at, describe(), owner, history, len(history)))
             log.rank = rank.number if (rank := ranks.current()) and rank.total > 1 else log.rank
     return [log.records[id(history)] for log in logs]
 

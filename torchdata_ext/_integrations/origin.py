@@ -3,12 +3,14 @@
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
+from itertools import islice
 from types import FunctionType
 from typing import NamedTuple
 
 from torchdata_ext._compat import accelerate_compat, frames
 
 _NEVER_THE_MAKER = "torchdata_ext", "torchdata", "torch"
+_MOST_CALLERS = 8
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -18,6 +20,7 @@ class Origin(NamedTuple):
     file: str
     line: int
     through: str | None = None  # the line of a library that made it for the user
+    callers: tuple[str, ...] = ()  # the user's lines that have led there, innermost first
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" + (f", through {self.through}" if self.through else "")
@@ -28,12 +31,13 @@ def find(loader: object, known: Callable[[object], Origin | None] = lambda _: No
     in_a_library = through = None
     # Up to Python 3.12, a look at a frame's ``self`` would keep all its variables alive until it returns.
     methods = set(_codes_of(type(loader)))
-    for module, _, frame in frames.callers():
+    for module, _, frame in (stack := frames.callers()):
         code = frame.f_code
         if module.partition(".")[0] in _NEVER_THE_MAKER or id(code) in methods:
             continue
-        if module == "__main__" or not _is_installed(module):
-            return Origin(code.co_filename, frame.f_lineno, through)
+        if _is_the_users(module):
+            calls = (f"{f.f_code.co_filename}:{f.f_lineno}" for name, _, f in stack if _is_the_users(name))
+            return Origin(code.co_filename, frame.f_lineno, through, tuple(islice(calls, _MOST_CALLERS)))
         source = accelerate_compat.loader_being_rebuilt(frame)
         if source is not None and (origin := known(source)) is not None:
             return origin
@@ -42,9 +46,10 @@ def find(loader: object, known: Callable[[object], Origin | None] = lambda _: No
     return in_a_library or Origin("<unknown>", 0)
 
 
-def _is_installed(module: str) -> bool:
+def _is_the_users(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module in sys.builtin_module_names or file.startswith(_INSTALLED)
+    is_installed = module in sys.builtin_module_names or file.startswith(_INSTALLED)
+    return module == "__main__" or not (is_installed or module.partition(".")[0] in _NEVER_THE_MAKER)
 
 
 def _codes_of(cls: type) -> Iterator[int]:

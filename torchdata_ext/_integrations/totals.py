@@ -20,7 +20,7 @@ class Totals:
 
     def add_epochs(self, epochs: Iterable[Counters]) -> None:
         for one in epochs:
-            if one.batches:
+            if one.batches or (one.wait_seconds and not one.complete):  # its first batch may never come
                 peak = one.freeze().peak_memory + one.used().copied if one.workers else None
                 seconds = one.start_seconds + one.first_wait_seconds + one.steady_seconds
                 waited = one.start_seconds + one.wait_seconds

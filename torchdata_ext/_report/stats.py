@@ -1,5 +1,6 @@
 """What ``stats()`` returns, and the counters behind it."""
 
+import copy
 import dataclasses
 import time
 from collections import Counter
@@ -124,11 +125,13 @@ class Counters:
 
     epoch: int
     workers: int = 0
+    loader: int = 0  # its number in this process, from 1, in the order of the loaders' first epochs
     complete: bool = False
     batches: int = 0
     bytes: int = 0
     latest: int = -1  # the number of the batch that was handed over last
     wait_seconds: float = 0.0
+    waiting_since: float | None = None  # by ``perf_counter``, during a wait that is not counted yet
     start_seconds: float = 0.0  # that ``iter()`` waited for the workers to start
     first_wait_seconds: float = 0.0
     first_batch_seconds: float = 0.0  # from the epoch's start, so with the workers' start-up
@@ -173,6 +176,7 @@ class Counters:
         return (self.at_end or usage.outlook()).since(self.at_start)
 
     def note_wait(self, seconds: float) -> None:
+        self.waiting_since = None
         self.wait_seconds += seconds
         self.last_batch_seconds = time.perf_counter() - self.started
         if not self.batches:
@@ -181,7 +185,18 @@ class Counters:
         elif seconds > self.longest_wait_seconds:
             self.longest_wait_seconds = seconds
 
+    def so_far(self) -> "Counters":
+        """With the wait that is going on, if there is one. Any thread may ask."""
+        if self.waiting_since is None:
+            return self
+        now = copy.copy(self)
+        if now.waiting_since is not None:
+            now.note_wait(time.perf_counter() - now.waiting_since)
+        return now
+
     def note_end(self) -> None:
+        if (since := self.waiting_since) is not None:  # an interrupt or an error has cut a wait short
+            self.note_wait(time.perf_counter() - since)
         if self.ended is None:
             self.ended = time.perf_counter()
             self.at_end = usage.outlook()

@@ -8,6 +8,7 @@ worker, so the tree gains only as much as is certain. An estimate may thus be lo
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from torchdata_ext._engine.process_names import Duty
 from torchdata_ext._system.process_tree import Member
 from torchdata_ext.monitor._reading import Surroundings, Walk, has_ended
 from torchdata_ext.monitor._records import MemorySnapshot, ProcessMemory, column_sum
@@ -42,7 +43,7 @@ class Estimator:
                 self._bases[row.pid] = _Base(member, row.uss, *shares, has_pss=row.pss is not None)
 
     def snapshot(
-        self, members: Sequence[Member], jobs: Mapping[int, str | None], machine_shared: int, time: float
+        self, members: Sequence[Member], jobs: Mapping[int, Duty], machine_shared: int, time: float
     ) -> MemorySnapshot:
         living = {member.pid: member for member in members if not has_ended(member)}
         self._follow(living)
@@ -51,7 +52,7 @@ class Estimator:
         shares = zip(_anonymous_shares(pairs), _file_shares(pairs), shared, strict=True)
         parts = dict(zip((now.pid for _, now in pairs), shares, strict=True))
         rows = tuple(
-            _row(self._bases[pid], now, parts.get(pid), jobs.get(pid)) for pid, now in living.items()
+            _row(self._bases[pid], now, parts.get(pid), jobs.get(pid, Duty())) for pid, now in living.items()
         )
         total = sum(map(sum, parts.values())) if parts or not rows else None
         limits = self.surroundings.limits
@@ -120,9 +121,9 @@ def _file_shares(pairs: Sequence[tuple[_Base, Member]]) -> list[int]:
     ]
 
 
-def _row(base: _Base, now: Member, parts: tuple[int, int, int] | None, job: str | None) -> ProcessMemory:
+def _row(base: _Base, now: Member, parts: tuple[int, int, int] | None, duty: Duty) -> ProcessMemory:
     uss = None if base.uss is None else max(0, base.uss + _heap(now) - _heap(base.counted))
     if parts is None:
-        return ProcessMemory(now.pid, now.ppid, now.name, now.rss or None, None, uss, job=job)
+        return ProcessMemory(now.pid, now.ppid, now.name, now.rss or None, None, uss, **duty._asdict())
     pss, swap = sum(parts), _moved(base.swap, base.counted.swap, now.swap)
-    return ProcessMemory(now.pid, now.ppid, now.name, now.rss, pss, min(pss, uss or 0), *parts, swap, job)
+    return ProcessMemory(now.pid, now.ppid, now.name, now.rss, pss, min(pss, uss or 0), *parts, swap, *duty)

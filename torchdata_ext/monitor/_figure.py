@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torchdata_ext._report.notebook import printable
 from torchdata_ext._system.sizes import format_size
-from torchdata_ext.monitor._records import Mark, MemorySnapshot, column_sum, footprint
+from torchdata_ext.monitor._records import Mark, MemorySnapshot, column_sum, footprint, titles
 
 try:
     from matplotlib.axes import Axes
@@ -99,12 +99,11 @@ def _draw_whole(axes: Axes, snapshots: Sequence[MemorySnapshot], measure: str, d
 
 def _draw_each(axes: Axes, snapshots: Sequence[MemorySnapshot], measure: str, dot: str) -> None:
     curves: dict[int, dict[float, float]] = defaultdict(dict)
-    names = {}
+    names = titles([process for snapshot in snapshots for process in snapshot.processes])
     for snapshot in snapshots:
         for process in snapshot.processes:
             if (size := getattr(process, measure)) is not None:
                 curves[process.pid][snapshot.time] = size / _MIB
-                names[process.pid] = printable(process.job or process.name)[:20]
     largest = sorted(curves, key=lambda pid: -max(curves[pid].values()))[:_MAX_PROCESSES]
     for rank, pid in enumerate(largest):
         named = rank < _NAMED_PROCESSES
@@ -116,7 +115,7 @@ def _draw_each(axes: Axes, snapshots: Sequence[MemorySnapshot], measure: str, do
             linewidth=1.2,
             marker=dot if len(curves[pid]) > 1 else ".",
             zorder=3 if named else 2,
-            label=f"{pid} {names[pid]}" if named else others,
+            label=f"{pid} {printable(names[pid])[:24]}" if named else others,
         )
     axes.set_title(f"{measure.upper()} of each process", loc="left")
 

@@ -9,8 +9,8 @@ from torchdata_ext._report.notebook import printable
 from torchdata_ext.monitor._history import History
 from torchdata_ext.monitor._records import PROCESS_SIZES, TREE_SIZES
 
-_JSON_VERSION = 2  # it has added "job" and "estimated"
-_COLUMNS = ("time", "kind", "pid", "ppid", "name", *PROCESS_SIZES, *TREE_SIZES, "job", "estimated")
+_JSON_VERSION = 2  # it has added "job" and "estimated"; "loader" came later
+_COLUMNS = ("time", "kind", "pid", "ppid", "name", *PROCESS_SIZES, *TREE_SIZES, "job", "estimated", "loader")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 

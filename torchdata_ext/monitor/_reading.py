@@ -3,10 +3,11 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
+from torchdata_ext._engine.process_names import Duty
 from torchdata_ext._system import process_tree, resources, shared_files, smaps
 from torchdata_ext._system.process_tree import UNREADABLE, Member, ProcessTree
 from torchdata_ext.monitor._records import PROCESS_SIZES, MemorySnapshot, ProcessMemory
@@ -48,16 +49,15 @@ def look_around(pids: Sequence[int], last: Surroundings | None = None) -> Surrou
     return Surroundings(files, shared, (shm_used, shm_size, cgroup_used, cgroup_limit))
 
 
-def walk(tree: ProcessTree, members: Sequence[Member], jobs: Mapping[int, str | None], time: float) -> Walk:
+def walk(tree: ProcessTree, members: Sequence[Member], jobs: Mapping[int, Duty], time: float) -> Walk:
     first = members[0].pid if members else tree.pid
     tmpfs = smaps.tmpfs_devices(first)
     processes, counted = [], {}
     for member in members:
         if found := _read(member, tmpfs):
             counted[member.pid], sizes = found
-            processes.append(
-                ProcessMemory(member.pid, member.ppid, member.name, **sizes, job=jobs.get(member.pid))
-            )
+            fields: dict[str, Any] = sizes | jobs[member.pid]._asdict()
+            processes.append(ProcessMemory(member.pid, member.ppid, member.name, **fields))
     if tree.hidden and tree.root_is_alive():
         processes.append(ProcessMemory(tree.pid, None, "?"))
 

@@ -1,6 +1,6 @@
 """What the monitor records. Sizes are bytes, and None is a figure that the system does not give."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import MISSING, dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -37,6 +37,7 @@ class ProcessMemory(_Growing):
     shared: int | None = None
     swap: int | None = None
     job: str | None = None  # such as "training", "worker 3" or "fork server"
+    loader: int | None = None  # the number of the one that it does that for, among its training process's
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,15 @@ class MemorySnapshot(_Growing):
 class Mark(NamedTuple):
     time: float
     label: str
+
+
+def titles(processes: Collection[ProcessMemory]) -> dict[int, str]:
+    """What a table or a plot calls each pid. It names the loaders if there are several."""
+    are_several = len({process.loader for process in processes} - {None}) > 1
+    return {
+        one.pid: f"loader {one.loader} {one.job}" if are_several and one.loader else one.job or one.name
+        for one in processes
+    }
 
 
 def column_sum(processes: Iterable[ProcessMemory], field: str) -> int | None:

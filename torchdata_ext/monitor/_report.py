@@ -3,19 +3,16 @@
 import dataclasses
 import json
 import textwrap
-from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
-from torchdata_ext._integrations.loader_log import LoaderLog, LoaderRecord
-from torchdata_ext._integrations.totals import Totals
+from torchdata_ext._integrations.entries import ReportEntry, entries
+from torchdata_ext._integrations.loader_log import LoaderLog
 from torchdata_ext._report.notebook import printable
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext.monitor._diagnosis import diagnose
 from torchdata_ext.monitor._findings import Diagnosis
 
 _VERSION = 1
-_ENTRIES_FOR_A_LINE = 8  # more come from a dataset that changes, such as a replay buffer
 _GROWN_RATIO, _GROWN_BYTES = 1.5, 32 << 20
 
 
@@ -29,7 +26,8 @@ class Report(str):
 class _Summary:
     """The figures of the loaders that one line has made alike, as for each evaluation."""
 
-    def __init__(self, records: list[LoaderRecord], forgotten: Totals) -> None:
+    def __init__(self, entry: ReportEntry) -> None:
+        self.label, records, forgotten = entry
         self.last = records[-1]
         self.totals = totals = dataclasses.replace(forgotten)
         for record in records:
@@ -42,6 +40,7 @@ class _Summary:
 
     def fields(self) -> dict[str, Any]:
         return {
+            "label": self.label,
             **self.last.origin._asdict(),
             "description": self.last.description,
             "left_to_torch": self.last.left_to_torch,
@@ -75,32 +74,19 @@ def _counted(count: int, noun: str, plural: str = "s") -> str:
     return f"{count:,} {noun}{'' if count == 1 else plural}"
 
 
-def _summaries(log: LoaderLog) -> Iterator[_Summary]:
-    by_place = defaultdict(list)
-    for record in list(log.records.values()):
-        by_place[record.origin, record.left_to_torch].append(record)
-    for place, records in by_place.items():
-        alike = defaultdict(list)
-        for record in records:
-            alike[record.description].append(record)
-        is_one = place in log.forgotten or len(alike) > _ENTRIES_FOR_A_LINE
-        for some in [records] if is_one else alike.values():
-            yield _Summary(some, log.forgotten.get(place, Totals()))
-
-
 def as_text(log: LoaderLog) -> Report:
     on_rank = "" if log.rank is None else f" on rank {log.rank}"
-    summaries = list(_summaries(log))
+    summaries = list(map(_Summary, entries(log)))
     loaders = sum(summary.totals.loaders for summary in summaries)
     count = _counted(loaders, "loader") if summaries else "no loader"
     parts = [f"torchdata-ext: {count} ran{on_rank}."]
     for summary in summaries:
         details = "\n".join([summary.last.description, *summary.lines()])
-        parts.append(f"{summary.last.origin}\n{textwrap.indent(details, '  ')}")
+        parts.append(f"{summary.label}\n{textwrap.indent(details, '  ')}")
     return Report("\n".join(map(printable, "\n\n".join(parts).split("\n"))))
 
 
 def as_json(log: LoaderLog) -> str:
-    loaders = [summary.fields() for summary in _summaries(log)]
+    loaders = [summary.fields() for summary in map(_Summary, entries(log))]
     report = {"format": "torchdata_ext.report", "version": _VERSION, "rank": log.rank, "loaders": loaders}
     return json.dumps(report, indent=2) + "\n"

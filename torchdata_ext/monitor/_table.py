@@ -7,11 +7,11 @@ from typing import Any
 
 from torchdata_ext._report import notebook
 from torchdata_ext._system.sizes import format_size
-from torchdata_ext.monitor._records import PROCESS_SIZES, MemorySnapshot, ProcessMemory, column_sum
+from torchdata_ext.monitor._records import PROCESS_SIZES, MemorySnapshot, ProcessMemory, column_sum, titles
 
 _HEADER = ["pid", "MiB", "RSS", "PSS", "USS", "anon", "file", "shared", "swap"]
 _NAME_COLUMN = 1  # its heading gives the unit of the other columns
-_MAX_NAME_CHARS = 24
+_MAX_NAME_CHARS = 28
 _MAX_INDENT = 4
 
 
@@ -62,9 +62,9 @@ def _rows(snapshot: MemorySnapshot, max_processes: int | None = None) -> list[li
         folded = sorted(snapshot.processes, key=lambda p: -(p.pss or p.rss or 0))[max_processes - 1 :]
         pids = {process.pid for process in folded}
         shown = [(depth, process) for depth, process in shown if process.pid not in pids]
-    rows = [_HEADER]
+    rows, names = [_HEADER], titles(snapshot.processes)
     for depth, process in shown:
-        name = " " * min(depth, _MAX_INDENT) + notebook.printable(process.job or process.name)
+        name = " " * min(depth, _MAX_INDENT) + notebook.printable(names[process.pid])
         rows.append([str(process.pid), name[:_MAX_NAME_CHARS], *_sums([process])])
     if folded:
         rows.append(["", f"{len(folded)} more", *_sums(folded)])

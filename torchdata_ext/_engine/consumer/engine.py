@@ -26,6 +26,7 @@ from torchdata_ext._engine.scheduling.worker_count import ShardWorkerCount, Work
 from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._objects.object_scan import NotUserData, UserObjectScan
 from torchdata_ext._objects.set_epoch_updates import UpdateSender
+from torchdata_ext._report import trace
 from torchdata_ext._report.deferred_warnings import DeferredWarnings
 from torchdata_ext._report.stats import Counters, Stats
 from torchdata_ext._state.cursor import OnReplay
@@ -36,7 +37,7 @@ from torchdata_ext._system.sizes import format_size
 
 _BRIEF_EPOCH_S = 2.0
 _NOT_PINNED = "pin_memory=True, but no accelerator was found, so nothing is pinned."
-
+_loader_numbers = itertools.count(1)
 
 _Plan = TypeVar("_Plan", bound=PlanInterface)
 
@@ -130,14 +131,21 @@ class Engine(NotUserData, Generic[_Plan]):
             start.counters.started, start.counters.prefetched = time.perf_counter(), True
         else:
             start = EpochStart(epoch, Counters(epoch.number, self.plan.workers), ledger, sampler, on_replay)
-        self._history.append(start.counters)
+        counters = start.counters
+        counters.loader = self._history[-1].loader if self._history else next(_loader_numbers)
+        self._history.append(counters)
         self.current = start
         try:
+            counters.waiting_since = counters.started
             self._start(start)
+            counters.waiting_since = None
         except BaseException as error:
             self._abort(start, error)
             raise
-        start.counters.start_seconds = start.counters.seconds
+        finally:
+            if trace.recording is not None:
+                trace.recording.note_wait(counters.loader, counters.epoch, counters.started, "start")
+        counters.start_seconds = counters.seconds
         return start
 
     @property
@@ -171,6 +179,7 @@ class Engine(NotUserData, Generic[_Plan]):
 
     def _start(self, start: EpochStart) -> None:
         if self._runner is None:
+            self.plan.loader = start.counters.loader
             self.watch_objects()
             for warning in self.plan.warnings:
                 self._deferred.warn_once(warning, warning)
@@ -239,8 +248,10 @@ class Engine(NotUserData, Generic[_Plan]):
         if start is not self.current or runner is None or counters.ended is not None:
             raise RuntimeError(STOPPED)
         self._check_process()
+        asked_at = time.perf_counter()
         try:
             try:
+                counters.waiting_since = asked_at
                 batch = runner.next()
                 while type(batch) is LeftOut and start.sampler is None:  # a sampler's pass must read on first
                     batch = runner.next()
@@ -260,6 +271,10 @@ class Engine(NotUserData, Generic[_Plan]):
             if start is self.current:
                 self._abort(start, error)
             raise
+        finally:
+            counters.waiting_since = None
+            if trace.recording is not None:
+                trace.recording.note_wait(counters.loader, counters.epoch, asked_at)
 
     def _abort(self, start: EpochStart, error: BaseException) -> None:
         """End an epoch that may have lost a batch. After an interrupt, nothing is waited for."""
@@ -327,7 +342,7 @@ class Engine(NotUserData, Generic[_Plan]):
     def stats(self) -> Stats:
         now, epochs = self._runner.stats() if self._runner else Stats(), self._history
         budget = epochs[-1].budget_bytes if epochs else 0
-        rows = tuple(counters.freeze() for counters in epochs)
+        rows = tuple(counters.so_far().freeze() for counters in epochs)
         return dataclasses.replace(now, mode=self.plan.mode, memory_budget=budget, epochs=rows)
 
     def describe_limits(self) -> str:

@@ -15,6 +15,7 @@ from torchdata_ext._engine.scheduling.interfaces import TaskSource
 from torchdata_ext._engine.scheduling.remote_order import RemoteOrder
 from torchdata_ext._engine.scheduling.scheduler import Scheduler
 from torchdata_ext._engine.settings import Settings
+from torchdata_ext._report import trace
 from torchdata_ext._report.deferred_warnings import DeferredWarnings
 from torchdata_ext._state.cursor import CannotResume, replay_differs
 from torchdata_ext._system.sizes import format_size
@@ -74,7 +75,7 @@ class Supervisor:
         self._under_way = not self._plan.policy.seeds_globals
         self._timeout_from = 0.0  # the timeout counts from no earlier than this
         self._progress: tuple[object, float] = None, 0.0  # a mark of it, and when to look again
-        self._moved_at = 0.0
+        self._moved_at, self._made_at = 0.0, self._counters.started
 
     def _source(self, worker: WorkerHandle) -> TaskSource:
         return (self._head_order if worker.role is Role.HEAD else None) or self._scheduler
@@ -157,6 +158,12 @@ class Supervisor:
             self._timeout_from = time.monotonic()
         if reply.usage is not None:
             self._counters.parts[worker.pid] = reply.usage
+        if trace.recording is not None:
+            row = trace.HEAD if worker.role is Role.HEAD else trace.FIRST_WORKER + worker.slot
+            joined, epoch = max(worker.started_at, self._made_at), self._counters.epoch
+            trace.recording.note_task(
+                self._plan.loader, epoch, row, joined, reply.idle_s, reply.busy_s, reply.at
+            )
         is_in_pool = self._plan.interchangeable and worker.role is Role.WORKER and not worker.leaving
         if is_in_pool and (event := growth_past_limit(worker, self._shared)):
             retire_for_limit(worker, event, self._deferred)

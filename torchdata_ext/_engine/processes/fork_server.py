@@ -106,7 +106,7 @@ def _serve(
 ) -> None:
     channel = Channel(sock, blocking=True)
     inherited_pages.freeze()
-    process_names.take(process_names.FORK_SERVER)
+    process_names.take(process_names.FORK_SERVER, jobs[Role.WORKER].loader)
     sock.recv(1, socket.MSG_PEEK)  # a server that is only kept in reserve does no work at all
     loop.prepare_fork(handlers)
     _fillers = inherited_pages.plug_holes()

@@ -42,6 +42,7 @@ class WorkerPool:
         jobs: dict[Role, Job] = {Role.WORKER: plan.worker_job()}
         if (head_job := plan.head_job()) is not None:
             jobs[Role.HEAD] = head_job
+        jobs = {role: job._replace(loader=plan.loader) for role, job in jobs.items()}
         self._has_head = head_job is not None
         # Workers that come from a server share more pages, which matters more if they are many or stay long.
         self._is_direct = for_one_epoch and (self._as_torch or self.wanted <= _MOST_DIRECT)

@@ -56,7 +56,6 @@ def main(sock: socket.socket, job: Job | bytes | None) -> None:
     channel = Channel(sock, blocking=True)
     with contextlib.suppress(EOFError):
         setup, (status_file, line_file, lock_file, *job_file) = channel.receive()
-        process_names.take(setup.name if setup.name.startswith("worker") else process_names.HEAD)
         line = forks.private(as_socket(line_file))
         lifeline.die_with(line)
         page = status.StatusPage.open(status_file)
@@ -69,6 +68,7 @@ def main(sock: socket.socket, job: Job | bytes | None) -> None:
             if not isinstance(job, Job):
                 job = job_pickling.load(job or job_file[0])
                 threads.limit_native_pools()  # again, for the libraries that the job has imported
+            process_names.take(process_names.HEAD if job.is_head else setup.name, job.loader)
             worker = WorkerLoop(channel, page, setup, job, forked)
         except BaseException as error:
             channel.send(m.StartFailed(ExceptionWrapper.capture(error, f"{setup.name}, while it started")))
@@ -190,7 +190,7 @@ class WorkerLoop:
         memory = self._stats.recent_memory(now)
         cost = self._load.take(memory) if self._load else None
         usage = self._stats.report_if_due(now, self.handler.meter)
-        reply, self._idle_s = m.Reply(result, now - started, self._idle_s, memory, usage, cost), 0.0
+        reply, self._idle_s = m.Reply(result, now - started, self._idle_s, memory, usage, cost, now), 0.0
         self.page.position = status.NOWHERE
         self._connection.send(reply, files)
         close_all(files)
