@@ -19,7 +19,9 @@ from torchdata_ext._compat import datapipe_types, patches, torchdata_compat
 from torchdata_ext._engine.errors import WorkerError
 from torchdata_ext._rng.generators import rng
 from torchdata_ext.dataloader import DataLoader
-from torchdata_ext.datapipes import bounded_prefetch, bounded_shuffle, cached_map, probe
+from torchdata_ext.datapipes import block_shuffle, bounded_prefetch, bounded_shuffle, cached_map, probe
+from torchdata_ext.datapipes.block_shuffle import BlockShuffleSampler
+from torchdata_ext.datapipes.cached_dataset import CachedDataset
 from torchdata_ext.datapipes.from_dataset import from_dataset
 from torchdata_ext.datapipes.handle_cache import HandleCache
 from torchdata_ext.datapipes.memmap_array import MemmapArray
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
     from torchdata_ext.reading_service import MemoryAwareReadingService
 
 __all__ = [
+    "BlockShuffleSampler",
+    "CachedDataset",
     "DataLoader",
     "HandleCache",
     "MemmapArray",
@@ -53,6 +57,7 @@ _LAZY_MODULES = {"DataLoader2": "dataloader2", "MemoryAwareReadingService": "rea
 if datapipe_types.HAS_DATAPIPES:
     patches.TORCHDATA_IMPORTS.apply()
     patches.OUR_FUNCTIONAL_FORMS.apply(
+        block_shuffle=block_shuffle.BlockShuffle,
         bounded_prefetch=bounded_prefetch.BoundedPrefetch,
         bounded_shuffle=bounded_shuffle.BoundedShuffle,
         cached_map=cached_map.CachedMap,

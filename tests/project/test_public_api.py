@@ -12,6 +12,16 @@ import torchdata_ext
 from torchdata_ext import DataLoader, MemoryMonitor, VideoFrames, from_dataset
 
 API = """
+BlockShuffleSampler(dataset, block_size=256, window=32, ordered=False, seed=None, num_replicas=1, rank=0)
+    .__iter__
+    .__len__
+    .load_state_dict(state_dict)
+    .set_epoch(epoch)
+    .state_dict()
+CachedDataset(dataset, max_bytes, folder=None)
+    .__getitem__
+    .__len__
+    .cache_info()
 DataLoader(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None, num_workers=0,
         collate_fn=None, pin_memory=False, drop_last=False, timeout=0, worker_init_fn=None,
         multiprocessing_context=None, generator=None, *, prefetch_factor=None, persistent_workers=False,
@@ -78,6 +88,8 @@ SharedList(iterable=())
     .__iter__
     .__len__
     .nbytes
+    .open(path)
+    .save(path)
 VideoFrames(paths, *, num_frames=None, random_frames=False, pad=False, labels=None, clip_length=None,
         clip_step=None, stride=1, fps=None, size=None, rotate=True, max_open=8, on_error='raise',
         scan_cache=None)
@@ -92,6 +104,13 @@ WorkerError: RuntimeError
 from_dataset(dataset)
 install(**options)
 rng()
+pipe.block_shuffle(block_size=256, window=32, ordered=False)
+    .__iter__
+    .__len__
+    .load_state_dict(state_dict)
+    .sharding_filter(sharding_group_filter=None)
+    .shuffle(*, buffer_size=None, unbatch_level=0)
+    .state_dict()
 pipe.bounded_prefetch(max_bytes)
     .__iter__
     .__len__
@@ -108,7 +127,7 @@ pipe.bounded_shuffle(max_bytes)
     .set_seed(seed)
     .set_shuffle(shuffle=True)
     .state_dict()
-pipe.cached_map(fn, max_bytes, key=None)
+pipe.cached_map(fn, max_bytes, key=None, folder=None)
     .__iter__
     .__len__
     .cache_info()

@@ -18,6 +18,13 @@ from torchdata_ext._state.sources import HAS_STATE, Keeper, Source, may_have_sta
 _BEHIND = 64  # entries that a trainer may have taken and not used
 
 
+class KnowsNextPass:
+    """Marks a sampler of ours that can say how its next pass begins, also after one that was left early."""
+
+    def _state_for_next_pass(self) -> Any:
+        raise NotImplementedError
+
+
 def _keep_state(states: list[bytes], sampler: Any, iterator: Any) -> None:
     with contextlib.suppress(Unsavable):
         if not has_state(sampler) and (frozen := snapshots.frozen_state_of(iterator)):
@@ -45,6 +52,10 @@ class SamplerState:
         place, finished, *at_end = pickle.loads(start.data) if start else (None, {})
         if at_end:  # loading it may set the sampler's generator, as under torchdata's ``RandomSampler``
             snapshots.load(iter(self._owner), at_end[0])
+        if start is None:  # for a checkpoint from before the first batch
+            with contextlib.suppress(Unsavable):
+                if frozen := self._state_for_next_pass():
+                    self._snapshots.append(Snapshot(0, 0, pickle.dumps((None, {0: frozen}), 4)))
         self._keeper.restore(finished)
         self._source = source = Source(self._owner, place, self._keeper, watches_draws=False)
         source.on_end = functools.partial(_keep_state, at_end, self._owner)
@@ -83,10 +94,15 @@ class SamplerState:
         found = next((one for one in reversed(self._snapshots) if one.at <= entries), None)
         return None if found is None else [type(self._owner).__name__, *places.snapshot_fields(found)]
 
-    def saved_between_epochs(self) -> str | None:
+    def _state_for_next_pass(self) -> bytes | None:
         """After a pass that was left early, a state would be taken for a place to go on from."""
+        if isinstance(self._owner, KnowsNextPass):
+            return snapshots.freeze(self._owner._state_for_next_pass(), "the sampler")
+        return snapshots.frozen_state_of(self._owner) if self.is_between_passes else None
+
+    def saved_between_epochs(self) -> str | None:
         try:
-            frozen = snapshots.frozen_state_of(self._owner) if self.is_between_passes else None
+            frozen = self._state_for_next_pass()
         except Unsavable as error:
             self._deferred.warn_once("state", f"The sampler's state is not saved, because {error}.")
             frozen = None

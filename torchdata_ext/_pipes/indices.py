@@ -14,14 +14,12 @@ from torchdata_ext._pipes import graph, savable
 from torchdata_ext._pipes.graph import Pipe
 from torchdata_ext._pipes.pipes import Elements, SameLength
 from torchdata_ext._pipes.traits import PipeTraits
-from torchdata_ext._rng import seeding
+from torchdata_ext._rng import permutation, seeding
+from torchdata_ext._rng.blocks import BlockOrder, Blocks
 from torchdata_ext._rng.permutation import FeistelPermutation
 from torchdata_ext._state.sources import Keeper, SavableItems
 
-_BLOCK = 1024  # indices that are Python objects at one time
-_MOST_STORED = 1 << 20  # a longer order would keep the first batch waiting, so it is computed as it is read
-
-_Order = range | np.ndarray | FeistelPermutation  # a range starts at 0
+_Order = range | np.ndarray | FeistelPermutation | BlockOrder  # a range starts at 0
 
 
 class Indices(IterDataPipe, PipeTraits):
@@ -66,17 +64,18 @@ class Permutation(SameLength):
 
     def _order(self) -> _Order:
         order = _whole(self.source)
-        if order is None or isinstance(order, FeistelPermutation):
+        if not isinstance(order, range | np.ndarray):
             order = np.fromiter(self.source if order is None else _walk(order), np.int64)
         if not self._enabled:
             return order
         seed, self._seed = seeding.for_pass(self._seed)
-        # Checkpoints rely on this order, and NumPy freezes RandomState's algorithms but not Generator's.
-        generator = np.random.RandomState([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF])
+        return self._shuffled(order, seed)
+
+    def _shuffled(self, order: range | np.ndarray, seed: int) -> _Order:
+        """Checkpoints rely on this order."""
+        generator = np.random.RandomState(permutation.words_of(seed))
         if isinstance(order, range):
-            if len(order) > _MOST_STORED:
-                return FeistelPermutation(len(order), generator)
-            order = np.arange(len(order), dtype=np.min_scalar_type(len(order)))
+            return permutation.shuffled_range(len(order), generator)
         generator.shuffle(order)
         return order
 
@@ -99,6 +98,23 @@ class Permutation(SameLength):
         return "shuffle (all indices)"
 
 
+class BlockPermutation(Permutation):
+    """Shuffles blocks of a dataset's ``Indices``."""
+
+    def __init__(self, source: Indices, blocks: Blocks) -> None:
+        super().__init__(source)
+        self._blocks = blocks
+        # A graph's signature has these.
+        self.block_size, self.window, self.ordered = blocks.size, blocks.window, blocks.ordered
+        self._parts = blocks.checksum
+
+    def _shuffled(self, order: range | np.ndarray, seed: int) -> _Order:
+        return BlockOrder(self._blocks, seed)
+
+    def _describe(self) -> str:
+        return f"block_shuffle({self.block_size}, {self.window}{', ordered=True' if self.ordered else ''})"
+
+
 def _whole(pipe: Pipe) -> _Order | None:
     if isinstance(pipe, Indices):
         return range(pipe.length)
@@ -106,13 +122,7 @@ def _whole(pipe: Pipe) -> _Order | None:
 
 
 def _walk(order: _Order, start: int = 0, step: int = 1) -> Iterator[int]:
-    if isinstance(order, FeistelPermutation):
-        return itertools.chain.from_iterable(order.blocks(start, step))
-    if isinstance(order, range):
-        return iter(order[start::step])
-    share = order[start::step]
-    blocks = (share[first : first + _BLOCK].tolist() for first in range(0, len(share), _BLOCK))
-    return itertools.chain.from_iterable(blocks)
+    return order.walk(start, step) if isinstance(order, BlockOrder) else permutation.walk(order, start, step)
 
 
 def _bare(pipe: Pipe) -> Iterator[Any]:

@@ -14,6 +14,7 @@ from torchdata_ext._pipes.traits import traits
 _MOST_PIPES = 32
 _PASS_ON = ("prefetch", "fullsync", "pin")
 _NUMBERS = ("batch_size", "drop_last", "buffer_size", "limit", "length", "max_bytes", "_enabled")
+_OF_BLOCKS = ("block_size", "window", "ordered", "_parts")
 
 
 def signature(root: Pipe) -> list[str]:
@@ -31,7 +32,8 @@ def passes_on(pipe: Pipe) -> bool:
 
 def _entry(pipe: Pipe) -> str:
     state, kind = vars(pipe), pipes_compat.kind(pipe)
-    details = [f"{key.strip('_')}={state[key]}" for key in _NUMBERS if type(state.get(key)) in (int, bool)]
+    keys = _NUMBERS + _OF_BLOCKS if kind is None else _NUMBERS
+    details = [f"{key.strip('_')}={state[key]}" for key in keys if type(state.get(key)) in (int, bool)]
     if kind in ("map", "collate"):
         details = [graph.function_name(pipe.fn)]
     elif kind == "wrapper":

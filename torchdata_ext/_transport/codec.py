@@ -151,14 +151,14 @@ class View:
 
 
 class _ArrayPickler(pickle.Pickler):
-    writable = False
+    writable = lasting = False
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) in (np.ndarray, np.memmap):
             return _reduce_array(obj, self.writable)
         if isinstance(obj, torch.Tensor):
             return _reduce_tensor(obj)
-        if isinstance(obj, type) and obj in _tokens:
+        if isinstance(obj, type) and obj in _tokens and not self.lasting:
             return _shared_class, (_tokens[obj],)
         if isinstance(obj, View):
             return obj._visible().__reduce_ex__(5)
@@ -193,18 +193,23 @@ class Packed(NamedTuple):
     arrays: list[memoryview]
 
 
-def pack(obj: object, apart_from: float = COPY_BELOW_BYTES, writable: bool = False) -> Packed:
+def pack(
+    obj: object, apart_from: float = COPY_BELOW_BYTES, writable: bool = False, lasting: bool = False
+) -> Packed:
     """Pickle ``obj``, leaving arrays of ``apart_from`` bytes or more where they are.
 
-    With ``writable``, read-only arrays open as writable ones, at the cost of a copy.
+    With ``writable``, read-only arrays open as writable ones, at the cost of a copy. A ``lasting`` pickle
+    opens in other programs too. A cache on disk keeps those, so the functions that they name must stay here.
     """
     try:
-        return _pack(_ArrayPickler, obj, apart_from, writable)
+        return _pack(_ArrayPickler, obj, apart_from, writable, lasting)
     except (pickle.PicklingError, AttributeError):
-        return _pack(_LambdaPickler, obj, apart_from, writable)
+        return _pack(_LambdaPickler, obj, apart_from, writable, lasting)
 
 
-def _pack(cls: Callable[..., Any], obj: object, apart_from: float, writable: bool = False) -> Packed:
+def _pack(
+    cls: Callable[..., Any], obj: object, apart_from: float, writable: bool = False, lasting: bool = False
+) -> Packed:
     arrays = []
 
     def in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -216,7 +221,7 @@ def _pack(cls: Callable[..., Any], obj: object, apart_from: float, writable: boo
 
     stream = io.BytesIO()
     pickler = cls(stream, 5, buffer_callback=in_band)
-    pickler.writable = writable
+    pickler.writable, pickler.lasting = writable, lasting
     try:
         pickler.dump(obj)
     except Exception as error:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchdata_ext._objects.digest import whole_digest
 from torchdata_ext._transport import codec
 
 DIGEST_BYTES = 16
@@ -28,6 +29,13 @@ def digest(value: Any) -> bytes:
         pickler.fast = True  # no memo, so it does not matter which parts are the same object
         pickler.dump(value)
     return hasher.digest()
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    try:
+        return digest(one) == digest(other)
+    except Exception:  # they hold a lambda, or themselves
+        return whole_digest(one) == whole_digest(other)
 
 
 class _KeyPickler(pickle.Pickler):

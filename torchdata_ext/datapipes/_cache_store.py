@@ -20,11 +20,12 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import io
 import os
 import struct
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,10 +36,11 @@ from torchdata_ext.datapipes._cache_key import DIGEST_BYTES
 
 _CHILDREN = 4
 _WORD_BYTES = 8
-_NODE = struct.Struct(f"={_CHILDREN * _WORD_BYTES}x{DIGEST_BYTES}sQQ")  # digest, value offset, part count
-_NODE_WORDS = _NODE.size // _WORD_BYTES
+LINKS_BYTES = _CHILDREN * _WORD_BYTES
+NODE = struct.Struct(f"<{_CHILDREN}Q{DIGEST_BYTES}sQQ")
+_NODE_WORDS = NODE.size // _WORD_BYTES
 _TOTALS = struct.Struct("=QQ")  # nodes, bytes of values
-_TOTALS_OFFSET = _CHILDREN * _WORD_BYTES
+_TOTALS_OFFSET = LINKS_BYTES
 _MAX_SIZE_BYTES = 1 << 42  # of address space; only what is written takes memory
 _WRITER_LOCK_BYTE = 0
 
@@ -55,6 +57,42 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
+class Entry(NamedTuple):
+    """What a node holds after its links."""
+
+    digest: bytes
+    offset: int
+    part_count: int
+
+
+def find(digest: bytes, node_at: Callable[[int], Any]) -> tuple[int, int, Entry | None]:
+    """Return the number of the digest's node, the index of the word that links to its place, and its entry.
+
+    ``node_at`` unpacks a node, or gives None. A child is younger than its parent, so no damage makes a loop.
+    """
+    path, number, node = int.from_bytes(digest, "little"), 0, node_at(0)
+    while True:
+        path, branch = divmod(path, _CHILDREN)
+        link, child = number * _NODE_WORDS + branch, node[branch] if node else 0
+        if child <= number or (node := node_at(child)) is None:
+            return 0, link, None
+        if node[_CHILDREN] == digest:
+            return child, link, Entry(*node[_CHILDREN:])
+        number = child
+
+
+def read_parts(file: io.FileIO, sizes: Sequence[int], offset: int) -> list[np.ndarray]:
+    """Unlike a mapping, pread costs no page faults and keeps the cache out of each worker's RSS."""
+    parts = [np.empty(size, np.uint8) for size in sizes]
+    for part in parts:
+        rest = part.data
+        while rest:
+            if not (done := os.preadv(file.fileno(), [rest], offset)):
+                raise EOFError
+            rest, offset = rest[done:], offset + done
+    return parts
+
+
 class Store(NotUserData):
     """One process's handle on the shared cache of a ``cached_map``."""
 
@@ -68,7 +106,7 @@ class Store(NotUserData):
     def open(max_bytes: int, token: bytes | None = None) -> Store:
         """Return the store that ``token`` names if this process has it, and otherwise an empty one."""
         segment = segments.find(token) if token else None
-        size = min(max(max_bytes, _NODE.size), _MAX_SIZE_BYTES)
+        size = min(max(max_bytes, NODE.size), _MAX_SIZE_BYTES)
         return Store(segment or segments.Segment(shm.create(size), token))
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -80,53 +118,39 @@ class Store(NotUserData):
         """Return the number of entries, and the bytes that they and the index take."""
         with self._writing():
             nodes, value_bytes = _TOTALS.unpack_from(self._segment.view, _TOTALS_OFFSET)
-        return nodes, nodes * _NODE.size + value_bytes
+        return nodes, nodes * NODE.size + value_bytes
 
     def get(self, digest: bytes) -> list[np.ndarray] | None:
         """Return fresh copies of an entry's pickle stream and arrays, or None if there is no entry."""
-        node, _ = self._find(digest)
-        if not node:
+        *_, entry = find(digest, self._node_at)
+        if entry is None:
             return None
-        _, offset, count = _NODE.unpack_from(self._segment.view, node * _NODE.size)
-        # Unlike the mapping, pread costs no page faults and keeps the cache out of each worker's RSS.
-        sizes = struct.unpack(f"={count}Q", os.pread(self._file.fileno(), count * _WORD_BYTES, offset))
-        offset += count * _WORD_BYTES
-        parts = [np.empty(size, np.uint8) for size in sizes]
-        for part in parts:
-            rest = part.data
-            while rest:
-                done = os.preadv(self._file.fileno(), [rest], offset)
-                rest, offset = rest[done:], offset + done
-        return parts
+        head = os.pread(self._file.fileno(), entry.part_count * _WORD_BYTES, entry.offset)
+        return read_parts(self._file, struct.unpack(f"={entry.part_count}Q", head), entry.offset + len(head))
 
-    def put(self, digest: bytes, value: Packed) -> None:
-        """Add an entry if it fits. Nothing is ever evicted."""
+    def put(self, digest: bytes, value: Packed) -> bool:
+        """Add an entry if it is new and fits, and say whether it was added. Nothing is ever evicted."""
         sizes = [len(value.stream), *map(len, value.arrays)]
         parts = [memoryview(struct.pack(f"={len(sizes)}Q", *sizes) + value.stream), *value.arrays]
         with self._writing():
-            found, link = self._find(digest)
+            found, link, _ = find(digest, self._node_at)
             nodes, value_bytes = _TOTALS.unpack_from(self._segment.view, _TOTALS_OFFSET)
             node, value_bytes = nodes + 1, value_bytes + sum(map(len, parts))
             start = offset = self._size - value_bytes
-            self._refused = not found and start < (node + 1) * _NODE.size
+            self._refused = not found and start < (node + 1) * NODE.size
             if found or self._refused:
-                return
+                return False
             for part in parts:
                 shm.write(self._file, part, offset)
                 offset += len(part)
             # These calls also order the writes for a reader on another core.
-            shm.write(self._file, _NODE.pack(digest, start, len(sizes)), node * _NODE.size)
+            shm.write(self._file, NODE.pack(0, 0, 0, 0, digest, start, len(sizes)), node * NODE.size)
             shm.write(self._file, _TOTALS.pack(node, value_bytes), _TOTALS_OFFSET)
             self._words[link] = node
+        return True
 
-    def _find(self, digest: bytes) -> tuple[int, int]:
-        """Return the digest's node (0 if it has none), and the index of the word that links to that place."""
-        words, view, path, node = self._words, self._segment.view, int.from_bytes(digest, "little"), 0
-        while True:
-            link = node * _NODE_WORDS + path % _CHILDREN
-            node, path = words[link], path // _CHILDREN
-            if not node or _NODE.unpack_from(view, node * _NODE.size)[0] == digest:
-                return node, link
+    def _node_at(self, number: int) -> tuple[Any, ...]:
+        return NODE.unpack_from(self._segment.view, number * NODE.size)
 
     @contextlib.contextmanager
     def loading(self, digest: bytes) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """The buffer behind ``SharedList``: one pickle for each record, then a table of where they start.
 
-This is a stored format (docs/pipes.md). Pickles name ``_restore`` and ``_tensor``, so neither may be moved or
-changed.
+This is a stored format (docs/formats.md). Pickles name ``_restore`` and ``_tensor``, so neither may be moved
+or changed.
 """
 
 from __future__ import annotations
@@ -40,11 +40,17 @@ Names = dict[tuple[str, str], object]
 class Records(NotUserData):
     """The pickled records and their offsets, shared by a ``SharedList`` and all its slices and copies."""
 
-    def __init__(self, count: int, memory: segments.Segment | bytes) -> None:
+    name = "a SharedList"
+
+    def __init__(self, count: int, memory: segments.Segment | bytes | memoryview) -> None:
         self.count = count
         self._memory = memory
-        self.view = memoryview(memory) if isinstance(memory, bytes) else memory.view
+        self.view = memory.view if isinstance(memory, segments.Segment) else memoryview(memory)
         self._table = len(self.view) - _OFFSET_BYTES * (count + 1)
+
+    def fills_its_buffer(self) -> bool:
+        last_offset = int.from_bytes(self.view[-_OFFSET_BYTES:], "little")
+        return self.count >= 0 and last_offset == self._table
 
     def load(self, index: int, names: Names) -> Any:
         start, end = _SPAN.unpack_from(self.view, self._table + _OFFSET_BYTES * index)
@@ -56,8 +62,8 @@ class Records(NotUserData):
             return unpickler.load()
         except Exception as error:
             raise TypeError(
-                f"Record {index} of a SharedList cannot be unpickled ({type(error).__name__}: {error}). Make "
-                "its classes importable here, or store plain data."
+                f"Record {index} of {self.name} cannot be unpickled ({type(error).__name__}: {error}). Make "
+                "its classes importable here, or store plain data. If a file is damaged, save it again."
             ) from error
 
     def _spans(self, indices: range) -> tuple[np.ndarray, np.ndarray]:
@@ -83,12 +89,20 @@ class Records(NotUserData):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[object, ...]:
         memory = self._memory
-        if isinstance(memory, bytes):
+        if not isinstance(memory, segments.Segment):
             return _restore, (_VERSION, None, self.count, memory)
-        if segments.can_send() or pipes_compat.pickle_stays_in_this_call():
+        if stays_with_us():
             return Records, (self.count, memory)
+        return self._with_all_bytes(protocol, memory.token)
+
+    def _with_all_bytes(self, protocol: int, token: bytes) -> tuple[object, ...]:
         data = pickle.PickleBuffer(self.view.toreadonly()) if protocol >= 5 else self.view.tobytes()
-        return _restore, (_VERSION, memory.token, self.count, data)
+        return _restore, (_VERSION, token, self.count, data)
+
+
+def stays_with_us() -> bool:
+    """Whether what this thread is pickling will be opened only in this process, or in one that it starts."""
+    return segments.can_send() or pipes_compat.pickle_stays_in_this_call()
 
 
 def _restore(version: int, *fields: Any) -> Records:

@@ -1,13 +1,36 @@
-"""What the sources have in common: how they take a path, and the stored form of their pickles."""
+"""What the sources have in common: how they take a path, write a file, and store their pickles."""
 
+import contextlib
 import os
-from collections.abc import Collection
-from typing import Any
+import uuid
+from collections.abc import Collection, Iterator
+from typing import Any, BinaryIO
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """An absolute path survives a chdir, and FFmpeg does not read "name:" in it as a protocol."""
     return os.path.join(os.getcwd(), os.fsdecode(path))
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[BinaryIO]:
+    """Give a new file that takes this one's place in one step, so that no reader sees half of it."""
+    target = os.path.realpath(path)
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise ValueError(f"{path} is a folder or a device. Give the path of a file.")
+    temporary = f"{target}.{uuid.uuid4().hex}"  # tempfile would make it unreadable for other users
+    try:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        with open(temporary, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
 
 
 def state_of(source: object, own: Collection[str], **fields: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A map whose results are kept in one cache for all workers and epochs."""
 
 import contextlib
+import os
 import pickle
 import reprlib
 from collections.abc import Callable
@@ -14,8 +15,9 @@ from torchdata_ext._pipes.pipes import PerItem
 from torchdata_ext._pipes.resumable import Resumable
 from torchdata_ext._system.sizes import format_size, parse_size
 from torchdata_ext._transport import codec
-from torchdata_ext.datapipes import _cache_key
+from torchdata_ext.datapipes import _cache_key, _sources
 from torchdata_ext.datapipes._bounded import check_source
+from torchdata_ext.datapipes._cache_folder import FolderStore
 from torchdata_ext.datapipes._cache_store import Store
 from torchdata_ext.datapipes._isolation import Isolation
 
@@ -28,8 +30,20 @@ class CacheInfo(NamedTuple):
     max_bytes: int
 
 
+def open_store(max_bytes: float | str, folder: Any) -> tuple[int, Store | FolderStore]:
+    """Check the two arguments, and return the size with the store."""
+    size = parse_size(max_bytes, "max_bytes")
+    if folder is None:
+        return size, Store.open(size)
+    if not isinstance(folder, str | bytes | os.PathLike) or not os.fspath(folder):
+        raise TypeError(f"folder={reprlib.repr(folder)} is not a path. Give one such as '/scratch/cache'.")
+    if isinstance(max_bytes, str) and "%" in max_bytes:
+        raise ValueError(f"max_bytes={max_bytes!r} is a share of the memory. Give a size, such as '50GiB'.")
+    return size, FolderStore.open(_sources.absolute(os.fsdecode(folder)), size)
+
+
 class CachedMap(Resumable, PerItem):
-    """Applies ``fn`` to each item and keeps the results in shared memory (functional name: ``cached_map``).
+    """Applies ``fn`` to each item and keeps the results (functional name: ``cached_map``).
 
     One cache serves all workers, all epochs and all copies of the pipe. It fills and then holds: nothing is
     evicted. Each result is a fresh copy, so changing it does not change the cache.
@@ -42,6 +56,8 @@ class CachedMap(Resumable, PerItem):
         fn: Loads one item. Its results must be picklable.
         max_bytes: The size of the cache: a number, ``"2GiB"`` or ``"25%"``. Only what is filled takes memory.
         key: ``key(item)`` identifies an item's result. By default the item itself does.
+        folder: A folder of its own on a local disk, where the cache serves all ranks and later runs.
+            Delete it when the data or the code changes.
     """
 
     def __init__(
@@ -50,6 +66,7 @@ class CachedMap(Resumable, PerItem):
         fn: Callable[[Any], Any],
         max_bytes: float | str,
         key: Callable[[Any], Any] | None = None,
+        folder: str | os.PathLike[str] | None = None,
     ) -> None:
         check_source(source, "cached_map")
         if not callable(fn):
@@ -60,8 +77,8 @@ class CachedMap(Resumable, PerItem):
                 "such as operator.itemgetter('path')."
             )
         super().__init__(source)
-        self.max_bytes = parse_size(max_bytes, "max_bytes")
-        self._cached = _Cached(fn, key, Store.open(self.max_bytes))
+        self.max_bytes, store = open_store(max_bytes, folder)
+        self._cached = _Cached(fn, key, store, Isolation.of(fn), "cached_map")
 
     def cache_info(self) -> CacheInfo:
         """How full the cache is, whichever processes filled it."""
@@ -75,11 +92,19 @@ class CachedMap(Resumable, PerItem):
 
 
 class _Cached:
-    """The function that a ``CachedMap`` applies to each item: a look-up, and on a miss the user's ``fn``."""
+    """The function that a cache applies to each item: a look-up, and on a miss the user's ``fn``."""
 
-    def __init__(self, fn: Callable[[Any], Any], key: Callable[[Any], Any] | None, store: Store) -> None:
-        self.fn, self.key, self.store = fn, key, store
-        self._isolation = Isolation.of(fn)
+    _name = "cached_map"  # older pickles lack it
+
+    def __init__(
+        self,
+        fn: Callable[[Any], Any],
+        key: Callable[[Any], Any] | None,
+        store: Store | FolderStore,
+        isolation: Isolation,
+        name: str,
+    ) -> None:
+        self.fn, self.key, self.store, self._isolation, self._name = fn, key, store, isolation, name
 
     def __call__(self, item: Any) -> Any:
         digest = self._digest(item if self.key is None else self.key(item))
@@ -89,16 +114,32 @@ class _Cached:
             with self._isolation.turn(), self.store.loading(digest):
                 result = self._look_up(digest)
                 if result is _MISSING:
-                    result = self._load(item, digest)
+                    result, packed = self._load(item, digest)
+                    self.store.put(digest, packed)
+                    return result
+        if isinstance(self.store, FolderStore) and self.store.trusted_by != os.getpid():
+            self._check_first_hit(self.store, item, digest, result)
         return result
+
+    def _check_first_hit(self, store: FolderStore, item: Any, digest: bytes, hit: Any) -> None:
+        if not store.is_stale:  # under ``on_error`` later hits follow, and none of them may be used
+            with self._isolation.turn():
+                store.is_stale |= not _cache_key.are_equal(hit, self._load(item, digest)[0])
+        if store.is_stale:
+            raise ValueError(
+                f"The cache in {store.folder} differs from what loading gives now, so {reprlib.repr(item)} "
+                "cannot be taken from it. If the data or the code has changed, delete the folder. Give each "
+                "dataset a folder of its own, and cache only results that are the same in every run."
+            )
+        store.trusted_by = os.getpid()
 
     def _digest(self, key: Any) -> bytes:
         try:
             return _cache_key.digest(key)
         except Exception as error:
             raise TypeError(
-                f"cached_map cannot use {reprlib.repr(key)} as a key ({type(error).__name__}: {error}). Pass "
-                "key=, a function that gives each item's index, path or other plain identity."
+                f"{self._name} cannot use {reprlib.repr(key)} as a key ({type(error).__name__}: {error}). "
+                "Pass key=, a function that gives each item's index, path or other plain identity."
             ) from error
 
     def _look_up(self, digest: bytes) -> Any:
@@ -109,17 +150,16 @@ class _Cached:
                 return pickle.loads(parts[0].data, buffers=parts[1:])
         return _MISSING
 
-    def _load(self, item: Any, digest: bytes) -> Any:
+    def _load(self, item: Any, digest: bytes) -> tuple[Any, codec.Packed]:
         result = self._isolation.call(self.fn, item, int.from_bytes(digest[:8], "little"))
         try:
-            packed = codec.pack(result, writable=True)
+            packed = codec.pack(result, writable=True, lasting=isinstance(self.store, FolderStore))
             # Return a copy, so that a miss has the same strides as a hit and shares no memory with ``fn``.
             copy = pickle.loads(packed.stream, buffers=[np.array(part) for part in packed.arrays])
         except Exception as error:
             raise TypeError(
-                f"cached_map cannot store what {graph.function_name(self.fn)} returned for "
+                f"{self._name} cannot store what {graph.function_name(self.fn)} returned for "
                 f"{reprlib.repr(item)} ({type(error).__name__}: {error}). Return tensors, arrays or other "
                 "data that can be pickled."
             ) from error
-        self.store.put(digest, packed)
-        return copy
+        return copy, packed

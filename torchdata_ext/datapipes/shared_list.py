@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import operator
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, TypeVar, overload
 
 from torchdata_ext._pipes.traits import PipeTraits
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport.codec import View
-from torchdata_ext.datapipes import _records, _sources
+from torchdata_ext.datapipes import _records, _records_file, _sources
 
 _T_co = TypeVar("_T_co", covariant=True)
 _OWN_ATTRIBUTES = ("_records", "_names", "_indices")
@@ -44,6 +45,23 @@ class SharedList(Sequence[_T_co], View, PipeTraits):
             ) from error
         self._records, self._names = _records.build(records)
         self._indices = range(self._records.count)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the records to a file for ``open``. It appears whole, or not at all."""
+        is_all = self._indices == range(self._records.count)
+        records = self._records if is_all else self._records.only(self._indices)
+        _records_file.save(_sources.absolute(path), records, self._names)
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> SharedList[Any]:
+        """Map a file that ``save`` has written. All processes of a machine that do so share one copy.
+
+        The records are pickles, so open only a file that you trust.
+        """
+        opened = cls.__new__(cls)
+        opened._records, opened._names = _records_file.load(_sources.absolute(path))
+        opened._indices = range(opened._records.count)
+        return opened
 
     @property
     def nbytes(self) -> int:

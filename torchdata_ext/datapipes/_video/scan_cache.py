@@ -10,9 +10,9 @@ import contextlib
 import gzip
 import json
 import os
-import uuid
 from typing import NamedTuple
 
+from torchdata_ext.datapipes import _sources
 from torchdata_ext.datapipes._video.container import import_av
 from torchdata_ext.datapipes._video.index import FORMAT as INDEX_FORMAT
 from torchdata_ext.datapipes._video.index import VideoIndex
@@ -82,7 +82,7 @@ def load(cache: str) -> dict[str, SavedScan]:
 
 
 def add(cache: str, entries: dict[str, SavedScan]) -> None:
-    """Add to what the file holds by now. It is replaced in one step, so no reader sees half of it."""
+    """Add to what the file holds by now."""
     with contextlib.suppress(DamagedError):
         entries = load(cache) | entries
     videos = {
@@ -90,16 +90,8 @@ def add(cache: str, entries: dict[str, SavedScan]) -> None:
         for path, (stamp, scan) in entries.items()
     }
     text = json.dumps({"versions": _versions(), "videos": videos})
-    target = os.path.realpath(cache)
-    os.makedirs(os.path.dirname(target), exist_ok=True)
-    temporary = f"{target}.{uuid.uuid4().hex}"  # tempfile would make it unreadable for other users
-    try:
-        with open(temporary, "xb") as file:
-            file.write(_FIRST_LINE + gzip.compress(text.encode(), compresslevel=1))
-        os.replace(temporary, target)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(temporary)
+    with _sources.replacing(cache) as file:
+        file.write(_FIRST_LINE + gzip.compress(text.encode(), compresslevel=1))
 
 
 def _versions() -> list[object]:
