@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
 from typing import Any, Literal, TypeVar
 
 import torch.utils.data
 
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._compat.datapipe_types import IterDataPipe
+from torchdata_ext._engine import executors
 from torchdata_ext._engine.consumer.engine import Engine
 from torchdata_ext._engine.settings import Settings, as_number
 from torchdata_ext._epochs.epochs import TrainerProgress
@@ -79,6 +81,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         max_errors: int | None = 100,
         concurrency: int | None = None,
         exact_resume: bool = True,
+        executor: Executor | None = None,
         **newer_arguments: Any,
     ) -> None:
         options = {name: value for name, value in locals().items() if name in OPTIONS}
@@ -218,13 +221,14 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
     # ---- copies
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_DataLoader__epochs": copy.copy(self.__epochs), "_iterator": None}
+        state = {**vars(self), "_DataLoader__epochs": copy.copy(self.__epochs), "_iterator": None}
+        return executors.by_reference({**state, "_DataLoader__given": executors.by_reference(self.__given)})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         own = vars(self)
-        own.update(state)
+        own.update(executors.resolved(state))
         if isinstance(own.get("_epochs"), LoaderEpochs):  # format version 1
             self.__epochs, self.__resumption = own.pop("_epochs"), own.pop("_resumption")
             self.__given = {name: own[name] for name in OPTIONS if name in own}
         own.setdefault("_DataLoader__lacks_shuffle", False)
-        self.__keep_options({**OPTIONS, **self.__given})  # an older pickle has fewer
+        self.__keep_options({**OPTIONS, **executors.resolved(self.__given)})  # an older pickle has fewer

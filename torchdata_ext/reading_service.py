@@ -6,13 +6,14 @@ import json
 import pickle
 import sys
 from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import Any, Literal
 
 import cloudpickle
 import torch
 
 from torchdata_ext._compat import torchdata_compat
-from torchdata_ext._engine import settings
+from torchdata_ext._engine import executors, settings
 from torchdata_ext._graph.graph_epochs import GraphEpochs
 from torchdata_ext._graph.planner import STOCK_PREFETCH
 from torchdata_ext._graph.seed_chain import SeedChain
@@ -75,8 +76,10 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
             ``async def`` look-up or map.
         exact_resume: With False, go on with a warning where a resume or a worker's replacement could lose or
             repeat items.
+        executor: Load each batch in a call to this ``concurrent.futures.Executor``, such as Dask's, and start
+            no workers. ``num_workers`` is then the number of calls in flight.
 
-    ``concurrency``, an ``async def``, ``num_workers="auto"``, ``num_shards`` and
+    ``concurrency``, an ``async def``, ``executor``, ``num_workers="auto"``, ``num_shards`` and
     ``between_epochs="prefetch"`` each select ``mode="auto"``, unless a mode is given.
     """
 
@@ -111,6 +114,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         max_errors: int | None = 100,
         concurrency: int | None = None,
         exact_resume: bool = True,
+        executor: Executor | None = None,
     ) -> None:
         self.__dict__.update({name: value for name, value in locals().items() if name in _ARGUMENTS})
         checked = self._settings()
@@ -237,7 +241,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        state = self._arguments()
+        state = executors.by_reference(self._arguments())
         functions = [state.pop(name) for name in _FUNCTIONS]
         try:
             return {**state, "_functions": pickle.dumps(functions)}
@@ -248,5 +252,5 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         # An older pickle lacks some arguments, and format version 2 keeps some under other names.
         older = {"device": state.pop("_device", None), **state.pop("_options", {})}
         self.__dict__.update({name: getattr(settings.Settings, name) for name in settings.NAMES}, **older)
-        self.__dict__.update(state)
+        self.__dict__.update(executors.resolved(state))
         self.__dict__.update(zip(_FUNCTIONS, pickle.loads(self.__dict__.pop("_functions")), strict=True))

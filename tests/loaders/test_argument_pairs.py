@@ -1,7 +1,9 @@
 """Every pair of this package's own options: it works, or the constructor refuses it by name."""
 
+import contextlib
 import itertools
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -27,6 +29,7 @@ OPTIONS = [
     ("hooks", True),
     ("exact_resume", False),
     ("device", "cpu"),
+    ("executor", "processes"),
 ]
 PAIRS = [dict(pair) for pair in itertools.combinations(OPTIONS, 2) if len(dict(pair)) == 2]
 SETTINGS = list(itertools.product(["DataLoader", "service"], ["indexed", "stream"]))
@@ -39,6 +42,12 @@ REFUSED_EVERYWHERE = [
     {"mode": "torch", "on_error": "skip"},
     {"mode": "torch", "on_error": "replace"},
     {"mode": "torch", "between_epochs": "prefetch"},
+    {"executor": "processes", "mode": "torch"},
+    {"executor": "processes", "mode": "replicas"},
+    {"executor": "processes", "num_workers": "auto"},
+    {"executor": "processes", "num_workers": 0},
+    {"executor": "processes", "num_shards": 3},
+    {"executor": "processes", "between_epochs": "prefetch"},
 ]
 REFUSED_WITHOUT_SHARDS = {
     ("DataLoader", "indexed"): [{"num_workers": "auto", "mode": "replicas"}, {"distributed": True}],
@@ -50,6 +59,8 @@ REFUSED_WITHOUT_SHARDS = {
 
 def is_to_be_refused(setting, options):
     if "num_shards" in options and setting == ("DataLoader", "indexed"):
+        return True
+    if "executor" in options and setting[1] == "stream":
         return True
     refused = REFUSED_EVERYWHERE + ([] if "num_shards" in options else REFUSED_WITHOUT_SHARDS[setting])
     return any(some.items() <= options.items() for some in refused)
@@ -117,9 +128,19 @@ def build(front, data, pair):
     return loader
 
 
+@contextlib.contextmanager
+def with_real_executor(pair):
+    if "executor" not in pair:
+        yield pair
+        return
+    with ProcessPoolExecutor(2) as executor:
+        yield {**pair, "executor": executor}
+
+
 def is_accepted(setting, pair):
     try:
-        build(*setting, pair).shutdown()
+        with with_real_executor(pair) as options:
+            build(*setting, options).shutdown()
     except ValueError as error:
         assert any(name in str(error) for name in pair), (setting, error)
         return False
@@ -127,8 +148,8 @@ def is_accepted(setting, pair):
 
 
 def check(setting, pair):
-    loaders = whole, first, second = [build(*setting, pair) for _ in range(3)]
-    with notices() as texts:
+    with with_real_executor(pair) as options, notices() as texts:
+        loaders = whole, first, second = [build(*setting, options) for _ in range(3)]
         epochs = [plain(whole), plain(whole)]
         before, state = stopped(first, 3)
         assert before + resumed(second, state) == epochs[0], setting

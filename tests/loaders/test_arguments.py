@@ -51,6 +51,7 @@ WRONG = {  # argument: (a word of the fix, values)
     "pin_memory": ("True", ["cuda", None]),
     "timeout": ("None", [0, -1, "5", True, float("nan")]),
     "max_restarts": ("whole number", [-1, None, 1.5]),
+    "executor": ("get_executor", ["dask", 4, True]),
     "device": ("'cuda:0'", ["gpu", "cuda:x", 1.5, ["cpu"]]),
 }
 

@@ -28,7 +28,7 @@ DataLoader(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None
         pin_memory_device='', in_order=True, memory_budget='auto', prefetch_batches='auto',
         between_epochs=None, worker_memory_limit='auto', mode=None, max_restarts=3, hooks=None,
         device=None, num_shards=None, distributed=False, even_ranks=True, on_error='raise', max_errors=100,
-        concurrency=None, exact_resume=True, **newer_arguments)
+        concurrency=None, exact_resume=True, executor=None, **newer_arguments)
     .__iter__
     .check_worker_number_rationality()
     .diagnose()
@@ -63,7 +63,8 @@ MemoryAwareReadingService(num_workers=None, multiprocessing_context=None, worker
         main_prefetch_cnt=None, worker_init_fn=None, worker_reset_fn=None, *, memory_budget='auto',
         prefetch_batches='auto', between_epochs='release', worker_memory_limit='auto', mode=None,
         pin_memory=False, timeout=None, max_restarts=3, distributed=False, even_ranks=True, hooks=None,
-        device=None, num_shards=None, on_error='raise', max_errors=100, concurrency=None, exact_resume=True)
+        device=None, num_shards=None, on_error='raise', max_errors=100, concurrency=None, exact_resume=True,
+        executor=None)
     .checkpoint()
     .diagnose()
     .explain()

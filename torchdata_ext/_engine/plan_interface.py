@@ -62,6 +62,7 @@ class PlanInterface(abc.ABC):
     mode: str  # as ``stats()`` and ``explain()`` name it
     warnings: list[str] = dataclasses.field(default_factory=list)
     loader: int = 1  # the number of the one that runs it, which its engine sets
+    remote_calls: int = 0  # that an executor has in flight, in the place of workers
     in_order: bool = True
     survives_errors: bool = False  # a batch's exception does not end the epoch
     interchangeable: bool = False  # any worker can do any other's work

@@ -4,10 +4,12 @@ import dataclasses
 import multiprocessing
 import numbers
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from typing import Any
 
 import torch
 
+from torchdata_ext._engine import executors
 from torchdata_ext._rng.policy import OF_GRAPHS, OF_LOADERS, SEEDS_ALL, Policy
 from torchdata_ext._system import resources
 from torchdata_ext._system.sizes import parse_size
@@ -85,6 +87,7 @@ class Settings:
     max_errors: int | None = 100
     concurrency: int | None = None
     exact_resume: bool = True
+    executor: Executor | None = None
     mode_because: str | None = dataclasses.field(init=False, default=None)  # unless it was passed
 
     auto_workers: bool = dataclasses.field(init=False)  # then ``num_workers`` is the most that there can be
@@ -136,6 +139,8 @@ class Settings:
             raise ValueError(
                 f"device={self.device!r} is not valid. Give a torch.device, a name such as 'cuda:0', or None."
             ) from None
+        if self.executor is not None:
+            self._check_executor()
         declaring = {
             f"concurrency={self.concurrency}": self.concurrency is not None,
             "num_workers='auto'": self.auto_workers,
@@ -154,6 +159,22 @@ class Settings:
                 f"on_error={self.on_error!r} conflicts with mode='torch', which gives torch's batches and "
                 "errors. Pass mode=None."
             )
+
+    def _check_executor(self) -> None:
+        executors.check(self.executor)
+        calls = "Give the number of calls to keep in flight"
+        conflicts = {
+            f"mode={self.mode!r}": self.mode in ("torch", "replicas") and "Leave mode out",
+            "num_workers=0": not self.num_workers and calls,
+            "num_workers='auto'": self.auto_workers and calls,
+            "num_shards": self.num_shards and "It is for streams, which an executor cannot run",
+            "worker_memory_limit": self.limits_growth and "Let the executor limit its own processes",
+            "between_epochs='prefetch'": self.between_epochs == "prefetch" and "Leave between_epochs out",
+        }
+        for argument, fix in conflicts.items():
+            if fix:
+                raise ValueError(f"{executors.name_of(self.executor)} conflicts with {argument}. {fix}.")
+        self.select_auto("executor")
 
     def select_auto(self, cause: str) -> None:
         """For something that cannot work without that mode, unless the user has chosen one."""

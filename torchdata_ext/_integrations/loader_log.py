@@ -157,7 +157,7 @@ def forget_old_epochs(history: list[Counters]) -> None:
 
 def note_service(epochs: GraphEpochs) -> None:
     plan = epochs.engine.plan
-    workers = "'auto'" if epochs.engine.settings.auto_workers else plan.workers
+    workers = "'auto'" if epochs.engine.settings.auto_workers else plan.workers or plan.remote_calls
     loader = torchdata_compat.loader_being_iterated()
     for record in _records(
         epochs, epochs if loader is None else loader, lambda: f"DataLoader2, num_workers={workers}"

@@ -71,7 +71,7 @@ def of_service(plan: Plan, settings: Settings) -> LoaderTraits:
         mode=plan.mode,
         keeps_workers=settings.keeps_workers,
         asks_for_restarts=settings.between_epochs == "restart",
-        refuses_workers=bool(settings.num_workers and not plan.workers),
+        refuses_workers=bool(settings.num_workers and not (plan.workers or plan.remote_calls)),
         fixed_depth=settings.fixed_prefetch(),
         cacheable=_cacheable(plan),
         num_shards=plan.num_shards,

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
+from torchdata_ext._engine import executors
 from torchdata_ext._engine.settings import NAMES, Settings, count
 from torchdata_ext._loader import torch_loader
 
@@ -40,6 +41,11 @@ def checked(
         raise ValueError(
             f"between_epochs={settings.between_epochs!r} conflicts with persistent_workers="
             f"{loader.persistent_workers!r}, which decides the batches under mode='torch'. Make them agree."
+        )
+    if settings.executor is not None and isinstance(loader.dataset, IterableDataset):
+        raise ValueError(
+            f"{executors.name_of(settings.executor)} cannot run an IterableDataset, since a stream has no "
+            "indices for any process to load. Use a map-style dataset, or leave executor out."
         )
     if settings.mode is None and torch_loader.awaits(loader):
         settings.select_auto("An async def")

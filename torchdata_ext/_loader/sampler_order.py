@@ -41,7 +41,7 @@ class SamplerOrder:
     def __init__(self, loader: DataLoader, engine: Engine[Plan], position: LoaderPosition) -> None:
         self.queue, self._plan, self._position = QueuedOrder(), engine.plan, position
         self.empty: set[int] = set()  # where the loader seeds, an entry of no indices needs no worker
-        self.length = math.inf
+        self.length, self._loaders = math.inf, engine.plan.workers or engine.plan.remote_calls
         self.padding = Padding.of(loader, engine.settings, position)
         self._is_whole, self._is_exhausted = torch_loader.fetches_whole_batches(loader), False
         # A sampler may draw when it ends, so its end is read no further ahead than torch would read it.
@@ -53,7 +53,7 @@ class SamplerOrder:
 
     def _usually_ahead(self) -> int:
         plan = self._plan
-        for_workers = (_READ_AHEAD_IF_RESIZED if plan.is_resized else _READ_AHEAD) * plan.workers
+        for_workers = (_READ_AHEAD_IF_RESIZED if plan.is_resized else _READ_AHEAD) * self._loaders
         return max(for_workers, 2 * plan.batches_for_all_workers + 2 if plan.concurrency else 0)
 
     def read_from(self, cursor: SamplerCursor, sampler: Any) -> None:
@@ -73,7 +73,7 @@ class SamplerOrder:
 
     def fill(self) -> None:
         """Read what the epoch's start needs. Without workers, that is the first entry."""
-        self.read_ahead(coming=0 if self._plan.workers else 1)
+        self.read_ahead(coming=0 if self._loaders else 1)
 
     def before_batch(self) -> None:
         self.read_ahead(coming=1)
@@ -126,7 +126,7 @@ class SamplerOrder:
         return self._entry(keys)
 
     def _entry(self, keys: list[Any]) -> m.Entry:
-        return m.Entry(items.box_all(keys) if self._plan.workers else keys, 0)
+        return m.Entry(items.box_all(keys) if self._loaders else keys, 0)
 
 
 class TorchSamplerOrder(SamplerOrder):

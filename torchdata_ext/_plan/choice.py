@@ -6,6 +6,7 @@ from typing import Any
 
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._compat.datapipe_types import IterDataPipe
+from torchdata_ext._engine import executors
 from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._pipes import graph, pipes
 from torchdata_ext._pipes.datasets import Divided
@@ -14,6 +15,7 @@ from torchdata_ext._plan import concurrency
 from torchdata_ext._plan.lanes.plan import LanePlan
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._plan.pool.plan import PooledPlan
+from torchdata_ext._plan.remote.plan import RemotePlan
 from torchdata_ext._rng.policy import Policy
 from torchdata_ext._samples.tail import Tail
 from torchdata_ext._state.epoch import Rank
@@ -52,6 +54,8 @@ def with_tail(ending: Tail, datasets: list[Any], why_pooled: str, request: Reque
         reason = WHY_LANES[mode]
     elif ending.stateful:
         reason = f"{type(ending.stateful[0]).__name__} has a state_dict()"
+    elif request.settings.executor is not None and request.workers:
+        return RemotePlan(reason=why_pooled, remote_calls=request.workers, job=ending)
     elif mode == "auto" and ending.collates_itself and not request.settings.auto_workers:
         reason = _OWN_COLLATION
     else:
@@ -90,6 +94,7 @@ def in_shards(replica: Branch, request: Request) -> LanePlan:
 
 def completed(plan: Plan, request: Request) -> Plan:
     """Add to a plan of either front what the other arguments ask for."""
+    _refuse_idle_executor(plan, request)
     for part in plan.parts:
         part.policy = request.policy
     if not request.policy.seeds_globals:
@@ -102,6 +107,20 @@ def completed(plan: Plan, request: Request) -> Plan:
     _allow_resizing(plan, request)
     _warn_of_idle_workers(plan, request.settings)
     return plan
+
+
+def _refuse_idle_executor(plan: Plan, request: Request) -> None:
+    if request.settings.executor is None or plan.remote_calls:
+        return
+    reason, fix = plan.reason, "End the graph with maps, batch and collate right after one sharding_filter()"
+    if not request.workers:
+        reason, fix = "one of its pipes cannot be replicated", "Move that pipe to the end of the graph"
+    elif plan.tail is not None and plan.tail.stateful:
+        fix = "Pass mode='pooled', which does not save that state"
+    raise ValueError(
+        f"{executors.name_of(request.settings.executor)} needs batches that any process can load, unlike "
+        f"those of a stream, but {reason}. {fix}, or leave executor out."
+    )
 
 
 def _survive_failures(plan: Plan, request: Request) -> None:

@@ -56,7 +56,7 @@ def _add_to_tail(plan: Plan, tail: Tail, asked: int | None) -> None:
     if tail.concurrency is not None:
         _refuse_state(tail.stateful, tail.concurrency, ", or pass mode='pooled', which does not save it")
         noun = "calls of __getitems__" if tail.takes_batches or tail.item_stages[0].many else "samples"
-        what = f"{noun} at once{' in each worker' * bool(plan.workers)}"
+        what = f"{noun} at once{' in each worker' * bool(plan.workers or plan.remote_calls)}"
         plan.overlap.append(_describe(tail.concurrency, stages, what))
 
 

@@ -64,7 +64,7 @@ def _obstacle(
         return "a wrong guess would change a state that is carried from one epoch into the next"
     has_stream = not all(branch.is_cheap for branch in branches)
     for key, obj in scan.objects.items():
-        if key not in watched and _is_writable_by_all(obj):
+        if key not in watched and is_writable_by_all(obj):
             return f"a {type(obj).__name__} in shared memory may change unnoticed"
         is_log = issubclass(type(obj), io.IOBase) and (obj.closed or not obj.readable())
         if has_stream and issubclass(type(obj), _USED_UP_BY_READING) and not is_log:
@@ -72,7 +72,7 @@ def _obstacle(
     return None
 
 
-def _is_writable_by_all(obj: Any) -> bool:
+def is_writable_by_all(obj: Any) -> bool:
     if not issubclass(type(obj), np.ndarray):
         return is_shared_memory(obj)
     if not obj.flags.writeable or getattr(obj, "mode", None) == "c":

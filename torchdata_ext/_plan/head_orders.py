@@ -95,8 +95,8 @@ class StreamOrder(Order):
     through the maps or, if the tail reads ahead, is copied.
     """
 
-    def __init__(self, head: Stream, tail: Tail) -> None:
-        self._head, self._size, self._is_read_ahead = head, tail.batch_size, tail.concurrency is not None
+    def __init__(self, head: Stream, tail: Tail, is_read_ahead: bool) -> None:
+        self._head, self._size, self._is_read_ahead = head, tail.batch_size, is_read_ahead
         self._least = tail.batch_size if tail.drop_last else 1  # items that make a batch
         self._count, self._has_failed = 0, False  # the count is of the latest entry's items
         self._at_limit: Receipt | None = None

@@ -67,11 +67,12 @@ class InlineTailRunner(InlineRunner):
         device: Accelerator | None,
     ) -> None:
         super().__init__(plan, None if head is None or head.is_cheap else head, settings, deferred, device)
-        self._head_order = StreamOrder(self._streams.all[0], tail) if self._streams else plan.local_order()
+        self._reads_ahead = ahead = tail.concurrency is not None
+        streams = self._streams
+        self._head_order = StreamOrder(streams.all[0], tail, ahead) if streams else plan.local_order()
         self._tail, self._runner = tail, TailRunner(tail, deferred.warn_once)
         self._own_map(self._runner.ordered_map)
         self._own_draws = PrivateRandomState(0) if plan.policy.seeds_globals else PrivateRng()
-        self._reads_ahead = tail.concurrency is not None
         self._depth = settings.fixed_prefetch() or plan.batches_for_all_workers + 1
         self._ahead: deque[_Started] = deque()
         self._sample_bytes = SizeEstimate()

@@ -97,7 +97,7 @@ class Plan(PlanInterface):
     def local_order(self) -> Order | None:
         if self.head is None or self.tail is None or not self.head.is_cheap:
             return None
-        return CheapOrder(self.head, self.tail, for_workers=bool(self.workers))
+        return CheapOrder(self.head, self.tail, for_workers=bool(self.workers or self.remote_calls))
 
     def inline_runner(
         self, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
@@ -141,7 +141,10 @@ class Plan(PlanInterface):
             where = "a process of its own" if self.workers and not self.head.is_cheap else _HERE
             places.append((f"Once, in {where}", pipes.flow(self.head.root)))
         where, stages, remark = self._describe_workers()
-        places += [(f"In {where if self.workers else _HERE}", stages), (f"Then in {_HERE}", afterwards)]
+        places += [
+            (f"In {where if self.workers or self.remote_calls else _HERE}", stages),
+            (f"Then in {_HERE}", afterwards),
+        ]
         lines = [f"Plan: {self.mode}, because {self.reason}.", *filter(None, [self.mode_because])]
         for place, names in places:
             lines += [f"{place}:", *(f"    {name}" for name in names)] if names else []

@@ -24,8 +24,12 @@ class Deadline:
     def clear(self) -> None:
         self._at = float("inf")
 
+    @property
+    def has_passed(self) -> bool:
+        return time.monotonic() >= self._at
+
     def check(self, item: Any, batch: int | None = None) -> None:
-        if time.monotonic() >= self._at:
+        if self.has_passed:
             where = "" if batch is None else f" of batch {batch}"
             raise WorkerError(
                 f"No batch came within timeout={self._timeout:g} s. Fix the item, or raise timeout.\n"

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import mmap
 import os
+import platform
 
 from torchdata_ext._system import smaps
 
@@ -24,15 +25,18 @@ class Region:
     def __reduce__(self) -> tuple[object, ...]:
         status = os.stat(self.path)
         size = min(self.size, status.st_size - self.offset)
-        return _map_again, (self.path, status.st_ino, self.offset, size, self.access)
+        return _map_again, (self.path, platform.node(), status.st_ino, self.offset, size, self.access)
 
 
-def _map_again(path: str, inode: int, offset: int, size: int, access: int) -> mmap.mmap:
+def _map_again(path: str, machine: str, inode: int, offset: int, size: int, access: int) -> mmap.mmap:
     fix = "Keep it as it is while the loader lives, or pass multiprocessing_context='fork'."
+    if machine != platform.node():
+        fix = f"It must be the same file under the same path on {platform.node()} as on {machine}."
     try:
         with open(path, "r+b" if access == mmap.ACCESS_WRITE else "rb") as file:
             status = os.fstat(file.fileno())
-            if status.st_ino == inode and status.st_size >= offset + size:
+            is_same = status.st_ino == inode or machine != platform.node()  # which may have its own copy
+            if is_same and status.st_size >= offset + size:
                 return mmap.mmap(file.fileno(), size, access=access, offset=offset)
     except FileNotFoundError:
         raise FileNotFoundError(f"{path}, which the graph has memory-mapped, is gone. {fix}") from None

@@ -19,6 +19,7 @@ from torchdata_ext._engine.consumer.uploader import Uploader
 from torchdata_ext._engine.coordinator.resizer import memory_room
 from torchdata_ext._engine.coordinator.thread import Experience
 from torchdata_ext._engine.errors import CannotPool, FailedBatch
+from torchdata_ext._engine.executors import BATCHES_FOR_EACH_CALL
 from torchdata_ext._engine.order import QueuedOrder
 from torchdata_ext._engine.plan_interface import EpochStart, Part, PlanInterface
 from torchdata_ext._engine.processes.handle import WorkerHandle
@@ -356,6 +357,7 @@ class Engine(NotUserData, Generic[_Plan]):
             workers = "\n" + textwrap.fill(
                 choice.describe(settings.keeps_workers), 100, subsequent_indent="  "
             )
+        depth = depth or self.plan.remote_calls * BATCHES_FOR_EACH_CALL
         batches = f"{depth} batches" if depth else "the fewest batches that keep the consumer fed"
         budget = format_size(self.stats().memory_budget or settings.budget_bytes(free_memory()))
         between = settings.between_epochs

@@ -3,8 +3,17 @@
 import dataclasses
 from collections import deque
 
+from torchdata_ext._system.sizes import format_size
+
 DEEPEST_QUEUE = 16  # tasks for one worker
 _RECENT = 32
+
+
+def oversize_warning(nbytes: int, limit: int) -> str:
+    return (
+        f"One batch takes {format_size(nbytes)}, more than the whole memory_budget of {format_size(limit)}, "
+        "so batches load one at a time. Raise memory_budget or lower the batch size."
+    )
 
 
 class SizeEstimate:

@@ -20,11 +20,10 @@ from typing import Any, Generic, TypeVar
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import FailedBatch, WorkerError
 from torchdata_ext._engine.order import Order
-from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE
+from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE, oversize_warning
 from torchdata_ext._engine.scheduling.interfaces import Handed, Outcome, SchedulerContext, TaskSource, Worker
 from torchdata_ext._state.cursor import Warn
 from torchdata_ext._state.ledger import NO_RECEIPT, LeftOut, Receipt
-from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport import payloads, rows
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES, Buffer, Claim
 from torchdata_ext._transport.channel import Files
@@ -312,12 +311,7 @@ class Scheduler(TaskSource, Generic[_Batch]):
             nbytes += rows.layout(in_rows.layout).row_bytes * sum(part.length for part in content)
         batch.outcome = Delivery(content, in_rows, batch.claims, nbytes, batch.index, batch.receipt)
         if self.budget.cost(nbytes) > self.budget.limit:
-            self.context.warn_once(
-                "oversize",
-                f"One batch takes {format_size(self.budget.cost(nbytes))}, more than the whole "
-                f"memory_budget of {format_size(self.budget.limit)}, so batches load one at a time. "
-                "Raise memory_budget or lower the batch size.",
-            )
+            self.context.warn_once("oversize", oversize_warning(self.budget.cost(nbytes), self.budget.limit))
 
 
 def _warn_of_error(warn_once: Warn, outcome: object) -> None:

@@ -7,6 +7,7 @@ import io
 import operator
 import pickle
 from collections import ChainMap
+from multiprocessing.connection import Connection
 from typing import IO, Any, ClassVar, NamedTuple
 
 import cloudpickle
@@ -51,6 +52,32 @@ class _SpawningPickler(_JobPickler):
     dispatch_table: ClassVar[Any] = ChainMap(
         multiprocessing_compat.START_REDUCERS, _JobPickler.dispatch_table
     )
+
+
+class _CopyingPickler(_JobPickler):
+    """The same for a process that shares no memory and no descriptor with this one."""
+
+    def __init__(self, file: IO[bytes], job: Job) -> None:
+        super().__init__(file, job)
+        self._reducers = MemoryMaps().reduce, _refuse_pipe, proxies.reduce
+
+
+def _refuse_pipe(obj: Any) -> Any:
+    if issubclass(type(obj), Connection):  # its pickle is a descriptor's number
+        raise TypeError("it holds a multiprocessing pipe")
+    return NotImplemented
+
+
+def for_other_machines(job: Job) -> bytes:
+    stream = io.BytesIO()
+    try:
+        _CopyingPickler(stream, job).dump_job()
+    except Exception as error:
+        raise TypeError(
+            f"The dataset or one of its functions cannot be pickled for the executor ({error}). Open files "
+            "and connections on first use instead of in __init__, and share no locks or queues with it."
+        ) from error
+    return stream.getvalue()
 
 
 class PickledJob(NamedTuple):

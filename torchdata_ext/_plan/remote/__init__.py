@@ -1,0 +1,1 @@
+"""A pool whose batches are loaded by the processes of the user's executor."""
