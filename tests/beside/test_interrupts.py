@@ -7,6 +7,7 @@ import random
 import signal
 import sys
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -154,16 +155,31 @@ def interrupt(make, line):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", LOADERS)
 def test_an_interrupt_at_any_line_leaves_the_caller_and_the_loader_sound(name, workers, monkeypatch):
+    interrupt_some_lines(lambda: LOADERS[name](workers), name, 3 if workers else 30, monkeypatch)
+
+
+@pytest.mark.parametrize("front", ["DataLoader", "service"])
+def test_so_does_one_of_a_loader_on_an_executor(front, monkeypatch):
+    def make():
+        if front == "DataLoader":
+            return loader_of(Indexed(True), 2, shuffle=True, executor=executor)
+        return service_of(from_dataset(Stream(True)).sharding_filter().map(abs), 2, executor=executor)
+
+    with ProcessPoolExecutor(2) as executor:
+        interrupt_some_lines(make, front, 10, monkeypatch, "/remote/")
+
+
+def interrupt_some_lines(make, seed, tries, monkeypatch, within="/"):
     # Python drops an interrupt that comes in a finalizer. Pytest would keep it, and with it the loader.
     monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
-    lines, loader = set(), LOADERS[name](workers)
+    lines, loader = set(), make()
     with tracing(lines.add):
         rows_of(loader), rows_of(loader)
     del loader
-    tries = min(len(lines), TRIES or (3 if workers else 30))
-    for line in random.Random(name).sample(sorted(lines), tries):
+    lines = sorted(line for line in lines if within in line)
+    for line in random.Random(seed).sample(lines, min(len(lines), TRIES or tries)):
         print("Interrupting at", line)
-        interrupt(lambda: LOADERS[name](workers), line)
+        interrupt(make, line)
 
 
 @pytest.mark.filterwarnings("ignore")

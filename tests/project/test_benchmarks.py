@@ -360,6 +360,7 @@ def test_the_loaders_that_are_installed_are_measured(only, tmp_path, capsys):
         ("streams --rows 200000 --turns 1 --only With", 2),
         ("scaling --loaders ours --workers 2 --scale 0.01 --only workers", 2),
         ("concurrency --workloads http --scale 0.02 --ours --only coroutines", 2),
+        ("executor --workers 2 --scale 0.2", 2),
         ("twelve_frames --videos 1 --turns 1", 1),
         ("video_memory --videos 9 --epochs 2 --small", 1),
     ],

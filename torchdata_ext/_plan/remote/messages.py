@@ -4,7 +4,7 @@ Each call is ``serve(task, *parcels)`` for one whole batch, and may land in any 
 bytes, so that no executor looks into them. The parcels are the pickles of the ``Epoch`` and of the job, in
 this order. A large one is left out until a process answers that it ``Lacks`` it.
 
-Whatever goes wrong in a call comes back in its ``Reply``. So a future that fails means a lost process.
+Whatever goes wrong in a call comes back in its ``Response``. So a future that fails means a lost process.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from torchdata_ext._state.failures import Failures
 EPOCH, EPOCH_AND_JOB = 1, 2  # how many parcels a call has
 
 
-class Source(NamedTuple):
+class Header(NamedTuple):
     """What all the calls of one epoch have in common."""
 
     origin: str  # the training process
@@ -30,7 +30,7 @@ class Source(NamedTuple):
 
 
 class Task(NamedTuple):
-    source: Source
+    header: Header
     number: int  # of the batch
     items: list[Any]  # boxed
     allowance: int | None  # the most bytes that may come back
@@ -64,7 +64,7 @@ class InCaller(NamedTuple):
 Result = Made | Lacks | TooLarge | CannotStart | InCaller | None  # None is for an epoch that is over
 
 
-class Reply(NamedTuple):
+class Response(NamedTuple):
     process: str
     result: Result
     warnings: tuple[tuple[str, str], ...] = ()  # each with its topic

@@ -27,7 +27,7 @@ from torchdata_ext._plan.head_orders import StreamOrder
 from torchdata_ext._plan.inline import InlineRunner
 from torchdata_ext._plan.pool.plan import PooledPlan
 from torchdata_ext._plan.remote import messages as m
-from torchdata_ext._plan.remote.dispatcher import Call, Dispatcher
+from torchdata_ext._plan.remote.submitter import OpenCall, Submitter
 from torchdata_ext._report.deferred_warnings import DeferredWarnings
 from torchdata_ext._report.stats import Stats, Usage, total
 from torchdata_ext._state.failures import FAILED, describe_item, joined
@@ -42,9 +42,9 @@ _open_sessions: set[int] = set()
 
 
 class RemoteRunner(InlineRunner):
-    """Gives each epoch's entries to a ``Dispatcher``, and opens the batches that come back."""
+    """Gives each epoch's entries to a ``Submitter``, and opens the batches that come back."""
 
-    _dispatcher: Dispatcher  # the latest epoch's
+    _submitter: Submitter  # the latest epoch's
 
     def __init__(
         self, plan: PooledPlan, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
@@ -57,16 +57,16 @@ class RemoteRunner(InlineRunner):
         self._depth = settings.fixed_prefetch() or executors.BATCHES_FOR_EACH_CALL * plan.remote_calls
         self._sizes = SizeEstimate()
         # Finalizers, so that dropping the runner does the same.
-        self._stop_dispatcher: Callable[[], object] = lambda: None
+        self._stop_submitter: Callable[[], object] = lambda: None
         self._close_session: Callable[[], object] = lambda: None
         self._session, self._pickle, self._digest = 0, b"", b""
 
     def _begin(self, start: EpochStart) -> None:
         settings, setup, counters = self._settings, self._tail.setup, start.counters
-        self._stop_dispatcher()
+        self._stop_submitter()
         self._renew_session()
         counters.workers, counters.budget_bytes = settings.num_workers, settings.budget_bytes(free_memory())
-        source = m.Source(
+        header = m.Header(
             identity.of_this_process(),
             self._session,
             frozenset(_open_sessions),
@@ -76,10 +76,10 @@ class RemoteRunner(InlineRunner):
             settings.between_epochs,
         )
         parcels = pickle.dumps(start.epoch), self._pickle
-        self._dispatcher = Dispatcher(
-            source, parcels, settings, self._depth, self._sizes, counters, self._deferred
+        self._submitter = Submitter(
+            header, parcels, settings, self._depth, self._sizes, counters, self._deferred
         )
-        self._stop_dispatcher = weakref.finalize(self, self._dispatcher.stop)
+        self._stop_submitter = weakref.finalize(self, self._submitter.stop)
         in_batches = functools.partial(pipes.groups, size=self._tail.batch_size, drop_last=False)
         self._begin_streams(start, {0: start.ledger.head_place}, in_batches)
         self._order, self._order_has_ended = cast(Order, self._head_order or start.sampler), False
@@ -105,41 +105,41 @@ class RemoteRunner(InlineRunner):
     # ---- starting batches
 
     def _read_ahead(self) -> None:
-        dispatcher, order = self._dispatcher, self._order
-        while not (self._order_has_ended or dispatcher.is_stopped) and self._has_room():
+        submitter, order = self._submitter, self._order
+        while not (self._order_has_ended or submitter.is_stopped) and self._has_room():
             if (entry := order.take()) is None:
                 return
             if isinstance(entry, Entry):
-                dispatcher.add(self._call_for(entry))
+                submitter.add(self._call_for(entry))
             elif isinstance(entry, Exception):
-                dispatcher.add(Call(order.number, _NO_ITEMS, Raised(entry)))
+                submitter.add(OpenCall(order.number, _NO_ITEMS, Raised(entry)))
             else:
                 self._order_has_ended = True
                 if entry.receipt is not None:
-                    dispatcher.add(Call(order.number, _NO_ITEMS, entry))
+                    submitter.add(OpenCall(order.number, _NO_ITEMS, entry))
 
     def _has_room(self) -> bool:
-        calls = list(self._dispatcher.calls)
+        calls = list(self._submitter.calls)
         held = sum(call.entry.nbytes for call in calls)
         return len(calls) < self._depth and 2 * held <= self._counters.budget_bytes
 
-    def _call_for(self, entry: Entry) -> Call:
+    def _call_for(self, entry: Entry) -> OpenCall:
         try:
             boxed = [item if type(item) is items.Boxed else items.box(item) for item in entry.items]
         except Exception as error:
             fix = "Move sharding_filter() before the stage that makes it."
             problem = CannotPool(unsendable(entry.items[0], "the graph", error, fix))
-            return Call(self._order.number, _NO_ITEMS, Raised(problem))
-        return Call(self._order.number, Entry(boxed, items.size(boxed), entry.receipt))
+            return OpenCall(self._order.number, _NO_ITEMS, Raised(problem))
+        return OpenCall(self._order.number, Entry(boxed, items.size(boxed), entry.receipt))
 
     # ---- taking one
 
     def _make(self) -> tuple[Any, Receipt]:
         self._read_ahead()
-        if not (self._dispatcher.calls or self._dispatcher.is_stopped):
+        if not (self._submitter.calls or self._submitter.is_stopped):
             raise StopIteration
         call = self._await_one()
-        self._dispatcher.remove(call)
+        self._submitter.remove(call)
         self._read_ahead()
         if isinstance(call.outcome, Exhausted):
             return FAILED, call.outcome.receipt or NO_RECEIPT
@@ -153,9 +153,9 @@ class RemoteRunner(InlineRunner):
         finally:
             call.outcome = None  # or the error's traceback would hold the error, and with it the loader
 
-    def _await_one(self) -> Call:
-        dispatcher = self._dispatcher
-        while (calls := list(dispatcher.calls)) and dispatcher.is_running:
+    def _await_one(self) -> OpenCall:
+        submitter = self._submitter
+        while (calls := list(submitter.calls)) and submitter.is_running:
             for call in calls[:1] if self._plan.in_order else calls:
                 if call.outcome is not None:
                     return call
@@ -166,7 +166,7 @@ class RemoteRunner(InlineRunner):
                     f"{calls[0].number}, of items {describe_item(items.unbox_all(calls[0].entry.items))}. "
                     "Fix the item, check that the executor has processes that are free, or raise timeout."
                 )
-            dispatcher.consumer.nap()
+            submitter.consumer.nap()
         raise RuntimeError(STOPPED)
 
     def _open(self, made: m.Made, receipt: Receipt) -> tuple[Any, Receipt]:
@@ -192,21 +192,21 @@ class RemoteRunner(InlineRunner):
         self._counters.local_parts["source"] = Usage(reading)
 
     def stats(self) -> Stats:
-        in_flight = self._dispatcher.in_flight() if self._in_epoch else (0, 0)
+        in_flight = self._submitter.in_flight() if self._in_epoch else (0, 0)
         return Stats(None, (), 0, self._depth, *in_flight)
 
     def _stop_loading(self) -> None:
         super()._stop_loading()
-        self._dispatcher.stop(wait=False)
+        self._submitter.stop(wait=False)
 
     def _end(self, release: bool) -> None:
-        self._dispatcher.stop()
+        self._submitter.stop()
         super()._end(release)
         self._order.end(release)
 
     def _stop(self) -> None:
         super()._stop()
-        self._stop_dispatcher()
+        self._stop_submitter()
         self._close_session()
 
 

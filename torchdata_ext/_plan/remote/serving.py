@@ -36,17 +36,17 @@ _pickles: dict[bytes, bytes] = {}  # of jobs that are copied anew for each epoch
 _warnings: list[tuple[str, str]] = []
 
 
-def serve(pickled_task: bytes, epoch: bytes | None = None, job: bytes | None = None) -> m.Reply:
+def serve(pickled_task: bytes, epoch: bytes | None = None, job: bytes | None = None) -> m.Response:
     task, here = pickle.loads(pickled_task), identity.of_this_process()
-    if task.source.origin == here:
-        return m.Reply(here, m.InCaller())
+    if task.header.origin == here:
+        return m.Response(here, m.InCaller())
     with _one_at_a_time:
         _warnings.clear()
         try:
             result = _answer(task, epoch, job)
         except BaseException as error:
             result = m.CannotStart(ExceptionWrapper.capture(error, f"{_name()}, while it started"))
-        return m.Reply(here, result, tuple(_warnings))
+        return m.Response(here, result, tuple(_warnings))
 
 
 def _name() -> str:
@@ -54,36 +54,34 @@ def _name() -> str:
 
 
 def _answer(task: m.Task, epoch: bytes | None, job: bytes | None) -> m.Result:
-    source = task.source
-    copy = _copies.get(key := (source.origin, source.session))
-    if copy is not None and copy.serial > source.serial:
+    header = task.header
+    copy = _copies.get(key := (header.origin, header.session))
+    if copy is not None and copy.serial > header.serial:
         return None
-    if copy is None or copy.serial < source.serial:
-        job = job or _pickles.get(source.digest)
+    if copy is None or copy.serial < header.serial:
+        job = job or _pickles.get(header.digest)
         if copy is None and job is None:
             return m.Lacks(m.EPOCH_AND_JOB)
         if epoch is None:
             return m.Lacks(m.EPOCH)
         _copies.pop(key, None)  # one that fails to begin is in no state to be used again
         copy = copy or _new_copy(task, cast(bytes, job))
-        copy.begin(source, epoch)
+        copy.begin(header, epoch)
         _copies[key] = copy
     return copy.load(task)
 
 
 def _new_copy(task: m.Task, job: bytes) -> "_Copy":
-    source = task.source
-    if source.between_epochs == "restart":
-        _pickles.pop(source.digest, None)
-        _pickles[source.digest] = job
+    header = task.header
+    if header.between_epochs == "restart":
+        _pickles.pop(header.digest, None)
+        _pickles[header.digest] = job
         for digest in list(_pickles)[:-_KEPT_PICKLES]:
             del _pickles[digest]
     copy = _Copy(task, job)  # first, so that it takes over the caches in memory that an earlier one has
     for (origin, session), other in list(_copies.items()):
-        is_closed = (
-            origin == source.origin and session < source.serial and session not in source.open_sessions
-        )
-        if is_closed or time.monotonic() - other.used_at > _IDLE_S:
+        is_known = origin == header.origin and session < header.serial
+        if (is_known and session not in header.open_sessions) or time.monotonic() - other.used_at > _IDLE_S:
             _copies.pop((origin, session)).close()
     return copy
 
@@ -99,7 +97,7 @@ class _Copy:
         with self._as_a_worker():
             tail, worker = cast(Tail, job_pickling.load(job).part), 0
             if tail.setup is not None:
-                tail.setup.base_seed, worker = task.source.base_seed, task.number % tail.setup.workers
+                tail.setup.base_seed, worker = task.header.base_seed, task.number % tail.setup.workers
             generators.seed_devices_too()
             self._runner = TailRunner(tail, lambda topic, text: _warnings.append((topic, text)), worker)
             self._worker_info = get_worker_info()
@@ -111,14 +109,14 @@ class _Copy:
             torch_compat.set_worker_info(self._worker_info)
             yield
 
-    def begin(self, source: m.Source, epoch: bytes) -> None:
+    def begin(self, header: m.Header, epoch: bytes) -> None:
         with self._as_a_worker():
-            if self.serial and source.between_epochs != "keep":  # no call says that an epoch has ended
+            if self.serial and header.between_epochs != "keep":  # no call says that an epoch has ended
                 self.close()
                 self._runner.ordered_map.join(None)
                 self._runner.release()
             self._runner.begin(pickle.loads(epoch))
-        self.serial = source.serial
+        self.serial = header.serial
 
     def load(self, task: m.Task) -> m.Made | m.TooLarge:
         runner, started = self._runner, time.monotonic()

@@ -1,6 +1,6 @@
 """Keeps an executor busy with one epoch's batches, within the budget, also while the consumer trains.
 
-The consumer's thread adds each ``Call`` and takes it away once it has an outcome. Only the dispatcher
+The consumer's thread adds each ``OpenCall`` and takes it away once it has an outcome. Only the submitter
 changes a call in between. They share no lock, and the executor's own threads do nothing but wake it.
 
 Every call but the first in line has an allowance, and a larger batch does not come back. So the budget holds
@@ -36,13 +36,13 @@ _JOIN_S = 1.0
 
 
 @dataclasses.dataclass(eq=False)
-class Call:
+class OpenCall:
     """One entry of the order, through all the attempts to load it."""
 
     number: int
     entry: Entry
     outcome: m.Made | Exhausted | Raised | Exception | None = None  # a bare exception ends the epoch
-    future: "Future[m.Reply] | None" = None
+    future: "Future[m.Response] | None" = None
     nbytes: int = 0  # of its batch, once that has been made
     charge: int = 0  # to the budget: its allowance, and then its batch's size
     parcels: int = 0  # that a process has lacked for it
@@ -57,12 +57,12 @@ def _wake(news: "SimpleQueue[None]", _: object = None) -> None:
     news.put(None)
 
 
-class Dispatcher:
+class Submitter:
     """Has a thread from its first call until ``stop``. It holds nothing that holds its runner."""
 
     def __init__(
         self,
-        source: m.Source,
+        header: m.Header,
         parcels: tuple[bytes, bytes],
         settings: Settings,
         depth: int,
@@ -70,9 +70,9 @@ class Dispatcher:
         counters: Counters,
         deferred: DeferredWarnings,
     ) -> None:
-        self.calls: deque[Call] = deque()
+        self.calls: deque[OpenCall] = deque()
         self.consumer, self.is_stopped = Sleeper(), False
-        self._source, self._parcels, self._settings, self._depth = source, parcels, settings, depth
+        self._header, self._parcels, self._settings, self._depth = header, parcels, settings, depth
         self._sizes, self._counters, self._deferred = sizes, counters, deferred
         self._name = executors.name_of(settings.executor)
         self._news: SimpleQueue[None] = SimpleQueue()
@@ -84,15 +84,15 @@ class Dispatcher:
 
     # ---- for the consumer
 
-    def add(self, call: Call) -> None:
+    def add(self, call: OpenCall) -> None:
         self.calls.append(call)
         if self._thread is None:
             self._advance()  # a ProcessPoolExecutor forks at its first call, while training holds no lock
-            self._thread = threading.Thread(target=self._run, name="torchdata_ext dispatcher", daemon=True)
+            self._thread = threading.Thread(target=self._run, name="torchdata_ext submitter", daemon=True)
             self._thread.start()
         _wake(self._news)
 
-    def remove(self, call: Call) -> None:
+    def remove(self, call: OpenCall) -> None:
         with contextlib.suppress(ValueError):  # another thread has just stopped the epoch
             self.calls.remove(call)
         _wake(self._news)
@@ -149,19 +149,19 @@ class Dispatcher:
         counters.peak_bytes_in_flight = max(counters.peak_bytes_in_flight, nbytes)
         counters.peak_batches_in_flight = max(counters.peak_batches_in_flight, batches)
 
-    def _allowance(self, call: Call) -> int:
+    def _allowance(self, call: OpenCall) -> int:
         """Ample where the budget is, so that a batch which is larger than the others is not loaded twice."""
         size = call.nbytes or self._sizes.value
         needed = _FIRST_ALLOWANCE_BYTES if size is None else size + size // 32
         return max(needed, self._counters.budget_bytes // (2 * self._depth))
 
-    def _submit(self, call: Call, allowance: int | None) -> None:
+    def _submit(self, call: OpenCall, allowance: int | None) -> None:
         count = call.parcels or (self._unasked.pop() if self._unasked else 0)
         parcels = [
             parcel if place < count or len(parcel) < _SMALL_PARCEL_BYTES else None
             for place, parcel in enumerate(self._parcels)
         ]
-        task = m.Task(self._source, call.number, call.entry.items, allowance, os.urandom(16))
+        task = m.Task(self._header, call.number, call.entry.items, allowance, os.urandom(16))
         try:
             call.future = cast(Any, self._settings.executor).submit(serve, pickle.dumps(task), *parcels)
             # It must not hold the future, or a result would wait for the cycle collector.
@@ -170,7 +170,7 @@ class Dispatcher:
             problem = f"{self._name} takes no more calls ({error!r}). Give the loader one that is running."
             self._settle(call, WorkerError(problem))
 
-    def _hear(self, call: Call, future: "Future[m.Reply]") -> None:
+    def _hear(self, call: OpenCall, future: "Future[m.Response]") -> None:
         call.charge = 0
         if future.cancelled() or future.exception() is not None:
             self._lose(call, "it was cancelled" if future.cancelled() else repr(future.exception()))
@@ -200,7 +200,7 @@ class Dispatcher:
         elif isinstance(result, m.InCaller):
             self._settle(call, executors.runs_here(self._settings.executor))
 
-    def _lose(self, call: Call, reason: str) -> None:
+    def _lose(self, call: OpenCall, reason: str) -> None:
         call.future, most = None, self._settings.max_restarts
         self._losses += 1
         event = f"{self._name} has lost the call for batch {call.number} ({reason})."
@@ -211,6 +211,6 @@ class Dispatcher:
             self._counters.restarts += 1
             self._deferred.warn(f"{event} It is tried again.")
 
-    def _settle(self, call: Call, outcome: m.Made | Exception) -> None:
+    def _settle(self, call: OpenCall, outcome: m.Made | Exception) -> None:
         call.outcome = outcome
         self.consumer.wake()

@@ -1,0 +1,1 @@
+"""`executor=`, on real processes. Its test on Dask is among the integrations."""
