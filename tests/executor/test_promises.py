@@ -1,5 +1,6 @@
 """The limits, errors, lost calls and endings of a loader on an executor."""
 
+import functools
 import weakref
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -144,10 +145,9 @@ def test_no_failure_of_the_users_code_breaks_the_executor(dataset, error, words,
 
 
 @BOTH_FRONTS
-def test_a_timeout_names_the_batch_and_cancels_the_calls(front):
-    _, text = until_error(loader_of(front, Samples(), executor := Silent(), timeout=0.01), WorkerError)
+def test_a_timeout_names_the_batch(front):
+    _, text = until_error(loader_of(front, Samples(), Silent(), timeout=0.01), WorkerError)
     assert "timeout=0.01 s" in text and "executor=Silent" in text and "[0, 1, 2, 3]" in text
-    wait_until(lambda: all(future.cancelled() for future in executor.futures))
 
 
 # ---- lost calls
@@ -198,6 +198,18 @@ def test_after_a_break_the_next_epoch_is_right_and_a_dropped_loader_leaves_nothi
     assert dataset() is None
     assert_same(found, run(None)[0])
     assert executor.submit(abs, -1).result() == 1
+
+
+def test_a_break_cancels_the_calls_that_have_not_begun(tmp_path):
+    gate = tmp_path / "gate"
+    with ProcessPoolExecutor(1) as pool:
+        dataset, executor = Samples(At(1, functools.partial(wait_until, gate.exists))), Watched(pool)
+        batches = iter(DataLoader(dataset, None, num_workers=8, executor=executor))
+        next(batches)
+        wait_until(lambda: len(executor.futures) == 9 and executor.futures[1].running())
+        del batches
+        gate.touch()
+    assert executor.futures[-1].cancelled()
 
 
 def copies_and_pickles():

@@ -64,7 +64,8 @@ def main():
         options["executor"] = client.get_executor()
         for make in (torchs, graphs):
             assert epochs(make(Records(), **options)) == expected[make]
-            assert next(iter(make(Records(), **options))).index.tolist() == expected[make][0][0]
+            for _ in range(5):
+                assert next(iter(make(Records(), **options))).index.tolist() == expected[make][0][0]
         print("equal")
         try:
             list(torchs(Records(), **{**options, "on_error": "raise"}))
@@ -94,4 +95,4 @@ def test_the_batches_are_those_of_a_pool_also_when_a_worker_is_killed(tmp_path):
         output, errors = process.communicate()
     expected = ["equal", "damaged True", "127.0.0.1", "survived True", "closed True"]
     assert (process.returncode, output.splitlines()) == (0, expected), errors
-    assert "not loopback" not in errors and "InvalidStateError" not in errors, errors
+    assert "not loopback" not in errors and "Exception in callback" not in errors, errors

@@ -124,11 +124,19 @@ class Submitter:
                 self._advance()
         finally:
             self.is_stopped = True
-            # Before Python 3.12, a pool that is breaking never ends if it meets a cancelled future.
-            for future in [] if self._losses else [call.future for call in list(self.calls)]:
-                if future is not None:
-                    future.cancel()
+            self._cancel_waiting()
             self.calls.clear()
+
+    def _cancel_waiting(self) -> None:
+        """Only where that is safe.
+
+        Dask marks no future as running, and logs an error if it finishes one that was cancelled. Before
+        Python 3.12, a ProcessPoolExecutor that is breaking never ends if it meets one.
+        """
+        futures = [call.future for call in list(self.calls) if call.future is not None]
+        if not self._losses and any(future.running() for future in futures):
+            for future in futures:
+                future.cancel()
 
     def _advance(self) -> None:
         calls, counters = list(self.calls), self._counters
