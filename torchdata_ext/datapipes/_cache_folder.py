@@ -34,7 +34,7 @@ from torchdata_ext._objects.object_scan import NotUserData
 from torchdata_ext._system import segments, shm
 from torchdata_ext._transport.codec import Packed
 from torchdata_ext.datapipes._cache_key import DIGEST_BYTES
-from torchdata_ext.datapipes._cache_store import LINKS_BYTES, NODE, Entry, Store, find, read_parts
+from torchdata_ext.datapipes._cache_store import LINKS_BYTES, NODE, Store, StoredValue, find, read_parts
 
 _VERSION = 1
 _INDEX, _VALUES = (f"torchdata-ext-cache-{_VERSION}.{ending}" for ending in ("index", "values"))
@@ -69,7 +69,7 @@ class FolderStore(NotUserData):
                     pass
             with store._file(_INDEX) as index:
                 root = _node_at(index, 0)
-            store._salt = store._salt if root is None else Entry(*root[4:]).digest
+            store._salt = store._salt if root is None else StoredValue(*root[4:]).digest
         except OSError as error:
             if error.errno not in _FULL:
                 message = f"Cannot keep a cache in this folder ({error.strerror}). Give another"
@@ -203,7 +203,7 @@ def _checksum(parts: list[Any]) -> int:
     return hasher.intdigest()
 
 
-def _read(values: io.FileIO, entry: Entry) -> list[np.ndarray] | None:
+def _read(values: io.FileIO, entry: StoredValue) -> list[np.ndarray] | None:
     """The head has a checksum of its own, so that no damaged size is ever allocated."""
     head_bytes = _WORD.size * (entry.part_count + 2)
     if entry.part_count > _MOST_PARTS or entry.offset + head_bytes > shm.size_of(values):

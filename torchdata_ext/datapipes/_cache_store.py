@@ -57,7 +57,7 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class Entry(NamedTuple):
+class StoredValue(NamedTuple):
     """What a node holds after its links."""
 
     digest: bytes
@@ -65,7 +65,7 @@ class Entry(NamedTuple):
     part_count: int
 
 
-def find(digest: bytes, node_at: Callable[[int], Any]) -> tuple[int, int, Entry | None]:
+def find(digest: bytes, node_at: Callable[[int], Any]) -> tuple[int, int, StoredValue | None]:
     """Return the number of the digest's node, the index of the word that links to its place, and its entry.
 
     ``node_at`` unpacks a node, or gives None. A child is younger than its parent, so no damage makes a loop.
@@ -77,7 +77,7 @@ def find(digest: bytes, node_at: Callable[[int], Any]) -> tuple[int, int, Entry 
         if child <= number or (node := node_at(child)) is None:
             return 0, link, None
         if node[_CHILDREN] == digest:
-            return child, link, Entry(*node[_CHILDREN:])
+            return child, link, StoredValue(*node[_CHILDREN:])
         number = child
 
 
