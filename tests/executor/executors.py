@@ -80,6 +80,17 @@ class TwoThreads(Executor):
         return self.executor.submit(_on_two_threads, fn, args)
 
 
+class SendsLate(TwoThreads):
+    """Sends a result only after its process has run the call once more, as Dask may."""
+
+    def submit(self, fn, /, *args):
+        return self.executor.submit(_twice, fn, args)
+
+
+def _twice(fn, args):
+    return [fn(*args), fn(*args)][0]
+
+
 def _on_two_threads(fn, args):
     results = []
     threads = [threading.Thread(target=lambda: results.append(fn(*args))) for _ in range(2)]

@@ -18,7 +18,7 @@ from support import Log, assert_same, draws, explained, indices, keep_all, numbe
 from torch.utils import data
 from toys import Samples, Stream
 
-from executor.executors import BOTH_FRONTS, EACH_FRONT, AtOnce, TwoThreads, Watched, loader_of
+from executor.executors import BOTH_FRONTS, EACH_FRONT, AtOnce, SendsLate, TwoThreads, Watched, loader_of
 from torchdata_ext import (
     DataLoader,
     DataLoader2,
@@ -105,6 +105,22 @@ def slowly_drawn(index):
 def test_two_calls_in_one_process_do_not_mix_their_draws(pool):
     expected = list(loader_of("new workers", Samples(slowly_drawn), None))
     assert_same(list(loader_of("new workers", Samples(slowly_drawn), TwoThreads(pool))), expected)
+
+
+class CountsInItsBuffer(Samples):
+    def __init__(self):
+        super().__init__(length=4)
+        self.buffer = torch.zeros(100_000)
+
+    def __getitem__(self, index):
+        return self.buffer.add_(1)
+
+
+def test_a_batch_is_not_changed_by_a_later_call_and_can_be_written_to():
+    with ProcessPoolExecutor(1) as pool:
+        batches = list(DataLoader(CountsInItsBuffer(), None, num_workers=1, executor=SendsLate(pool)))
+    assert [int(batch.neg_()[-1]) % 2 for batch in batches] == [1] * 4
+    assert all(batch.numpy().flags.aligned for batch in batches)
 
 
 def state_of_the_process():

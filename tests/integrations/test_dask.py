@@ -12,7 +12,7 @@ SCRIPT = """
 import collections, os, signal, sys, time, warnings
 from pathlib import Path
 
-Sample = collections.namedtuple("Sample", "index noise")
+Sample = collections.namedtuple("Sample", "index noise image")
 
 
 class Records:
@@ -31,7 +31,7 @@ class Records:
         if index == 50:
             raise OSError("damaged")
         time.sleep(0.002)
-        return Sample(index, torch.rand(()))
+        return Sample(index, torch.rand(()), torch.full((9999,), index))
 
 
 def hosts():
@@ -55,6 +55,8 @@ def main():
     def epochs(loader):
         batches = [*loader, *loader]
         assert {type(batch) for batch in batches} == {Sample}
+        assert all((batch.image.neg_() == -batch.index[:, None]).all() for batch in batches)
+        assert all(batch.image.numpy().flags.aligned for batch in batches)
         return [(batch.index.tolist(), batch.noise.tolist()) for batch in batches]
 
     warnings.filterwarnings("ignore", "In epoch")
@@ -75,10 +77,8 @@ def main():
         in_mid_epoch = expected[torchs][8][0][1]
         assert epochs(torchs(Records(in_mid_epoch), **options)) == expected[torchs]
         print("survived", Path("died").exists())
-        batches = iter(torchs(Records(), **options))
-        next(batches)
     try:
-        list(batches)
+        list(torchs(Records(), **options))
     except WorkerError as error:
         print("closed", "executor=ClientExecutor" in str(error))
 
