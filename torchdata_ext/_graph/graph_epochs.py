@@ -258,7 +258,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
             return None
         self._ranks = self._ranks or ranks.Ranks()
         even, length = settings.distributed and settings.even_ranks and not self._synced, None
-        with contextlib.suppress(TypeError, NotImplementedError):
+        with contextlib.suppress(TypeError, NotImplementedError, RecursionError):
             is_known = self._one_to_one and settings.on_error == "raise" and plan.num_shards is None
             length = plan.length(position.offset) if even and is_known else None
         place = self._count.epoch, position.offset, position.batches if even else 0

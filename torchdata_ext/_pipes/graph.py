@@ -7,7 +7,7 @@ taken for data, and skipped, once a run of its elements holds no pipe.
 import functools
 import inspect
 import types
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -81,6 +81,20 @@ def replace(root: Pipe, old: Pipe, new: Pipe) -> Pipe:
         if pipe is not new and any(source is old for source in inputs(pipe)):
             replace_input(pipe, old, new)
     return root
+
+
+def replace_all(root: Pipe, new_for: dict[int, Pipe]) -> Pipe:
+    """As ``replace`` for the pipes with these ids, in one walk."""
+
+    def swap(reader: Pipe, source: Pipe) -> Pipe:
+        new = new_for.get(id(source), source)
+        return source if new is reader else new
+
+    for pipe in [*pipes(root), *new_for.values()] if new_for else ():
+        if any(id(source) in new_for for source in inputs(pipe)):
+            state = pipe.__dict__
+            state.update({k: _swapped(v, functools.partial(swap, pipe)) for k, v in state.items()})
+    return new_for.get(id(root), root)
 
 
 def replace_input(pipe: Pipe, old: Pipe, new: Pipe) -> None:
@@ -158,6 +172,25 @@ def is_sharding_point(pipe: Pipe) -> bool:
 def up_to(root: Pipe, picks: Callable[[Pipe], bool]) -> dict[int, Pipe]:
     """By id, the pipes that are picked and all that they read."""
     return {id(pipe): pipe for point in filter(picks, pipes(root)) for pipe in pipes(point)}
+
+
+def readers(root: Pipe) -> dict[int, list[Pipe]]:
+    """By the id of each pipe, those that read it."""
+    found = defaultdict(list)
+    for pipe in pipes(root):
+        for source in inputs(pipe):
+            found[id(source)].append(pipe)
+    return found
+
+
+def from_on(root: Pipe, picks: Callable[[Pipe], bool]) -> set[int]:
+    """The ids of the pipes that are picked, and of all that come after one."""
+    readers_of, pending, found = readers(root), list(filter(picks, pipes(root))), set()
+    while pending:
+        if id(pipe := pending.pop()) not in found:
+            found.add(id(pipe))
+            pending += readers_of[id(pipe)]
+    return found
 
 
 def shards(pipe: Pipe) -> bool:

@@ -16,30 +16,36 @@ _CHEAP = {"shuffle", "header", "sharding_filter", "dispatch", "concat", "zip", "
 
 
 def simplify(root: Pipe) -> Pipe:
+    new_for: dict[int, Pipe] = {}
     for pipe in graph.pipes(root):
         kind = pipes_compat.kind(pipe)
         if kind == "wrapper" and (type(pipe.iterable) in _CONTAINERS or traits(pipe.iterable)._is_cheap):
             copies = pipe.deepcopy and not traits(pipe.iterable)._is_cheap
-            root = graph.replace(root, pipe, Elements(pipe.iterable, copies))
+            new_for[id(pipe)] = Elements(pipe.iterable, copies)
         elif kind in _OF_INDICES and not isinstance(pipe.datapipe, Keys):
-            lookup = Lookup(pipe, pipe.datapipe)
+            new_for[id(pipe)] = Lookup(pipe, pipe.datapipe)
             pipe.datapipe = Keys(pipe.datapipe, pipe.indices)
-            root = graph.replace(root, pipe, lookup)
+    root = graph.replace_all(root, new_for)
+    readers_of = graph.readers(root)
     for pipe in graph.pipes(root):
         if isinstance(pipe, Lookup):
-            root = _look_up_late(root, pipe)
+            root = _look_up_late(root, pipe, readers_of)
     return root
 
 
-def _look_up_late(root: Pipe, lookup: Lookup) -> Pipe:
+def _look_up_late(root: Pipe, lookup: Lookup, readers_of: dict[int, list[Pipe]]) -> Pipe:
     """Move a look-up towards the sharding point, so that keys are shuffled and dropped, not items."""
     while not any(map(graph.is_sharding_point, graph.pipes(lookup.source))):
-        readers = [pipe for pipe in graph.pipes(root) if any(p is lookup for p in graph.inputs(pipe))]
+        readers = readers_of[id(lookup)]
         if len(readers) != 1 or pipes_compat.kind(readers[0]) not in _BLIND:
             break
-        graph.replace(readers[0], lookup, lookup.source)
-        lookup.source = readers[0]
-        root = graph.replace(root, readers[0], lookup)
+        passed, source = readers[0], lookup.source
+        graph.replace_input(passed, lookup, source)
+        for reader in readers_of[id(passed)]:
+            graph.replace_input(reader, passed, lookup)
+        lookup.source, root = passed, lookup if root is passed else root
+        readers_of[id(source)] = [passed if one is lookup else one for one in readers_of[id(source)]]
+        readers_of[id(lookup)], readers_of[id(passed)] = readers_of[id(passed)], [lookup]
     return root
 
 

@@ -31,18 +31,19 @@ def dispatched(pipe: Pipe) -> bool:
 
 def free_streams(root: Pipe, trusted: bool) -> Pipe:
     """Let each ``IterableDataset`` that no sharding point follows divide itself."""
-    for stream in _streams_outside(root, graph.up_to(root, graph.shards)):
-        needy = [p for p in graph.pipes(root) if _needs_items(p) and any(s is stream for s in graph.pipes(p))]
-        needed_by = graph.name(needy[0]) if needy else None
-        root = graph.replace(root, stream, SelfSharded(stream.held.dataset, trusted, needed_by))
-    return root
+    streams = _streams_outside(root, graph.up_to(root, graph.shards))
+    needed_by: dict[int, str] = {}  # the first such pipe after each, from the output on
+    for needy in filter(_needs_items, graph.pipes(root)) if streams else ():
+        if id(needy) not in needed_by:
+            needed_by = dict.fromkeys(map(id, graph.pipes(needy)), graph.name(needy)) | needed_by
+    new_for = {id(one): SelfSharded(one.held.dataset, trusted, needed_by.get(id(one))) for one in streams}
+    return graph.replace_all(root, new_for)
 
 
 def free_streams_as_torch(root: Pipe) -> Pipe:
     """The same under a DataLoader, which gives a dataset the real worker and checks nothing."""
-    for stream in _streams_outside(root, graph.up_to(root, graph.shards_by_itself)):
-        root = graph.replace(root, stream, Divided(stream.held.dataset))
-    return root
+    streams = _streams_outside(root, graph.up_to(root, graph.shards_by_itself))
+    return graph.replace_all(root, {id(stream): Divided(stream.held.dataset) for stream in streams})
 
 
 def _streams_outside(root: Pipe, covered: dict[int, Pipe]) -> list[Streamed]:

@@ -165,7 +165,7 @@ def duplication(
     def divides(pipe: Pipe) -> bool:
         return graph.is_sharding_point(pipe) or isinstance(pipe, pipes.Junction) or divides_itself(pipe)
 
-    if not any(map(divides, graph.pipes(root))):
+    if not (divided := graph.from_on(root, divides)):
         return [
             "The graph has no sharding point and cannot be pooled, so one worker runs it. "
             "Add .sharding_filter() before its expensive stages to use them all."
@@ -173,7 +173,7 @@ def duplication(
     warnings, alone = [], False
     for pipe in graph.pipes(root, stop=divides):
         sources = [p for p in graph.inputs(pipe) if isinstance(p, IterDataPipe) and not divides(pipe)]
-        whole = [source for source in sources if not any(map(divides, graph.pipes(source)))]
+        whole = [source for source in sources if id(source) not in divided]
         if whole and len(whole) < len(sources):
             repeats = pipes_compat.kind(pipe) in ("concat", "mux")
             alone |= repeats

@@ -94,9 +94,9 @@ class OwnSeeds(BranchSeeds):
         """Give the user's code before each sharding point the same random numbers in all workers."""
         if self._branch.copies is None:
             return root
-        for point in sharding.filters(root):
-            if point.num_of_instances > 1 and not (rewrite.is_cheap(point) or sharding.dispatched(point)):
-                root = graph.replace(root, point, SharedDraws(point))
+        points = (point for point in sharding.filters(root) if point.num_of_instances > 1)
+        drawing = (point for point in points if not (rewrite.is_cheap(point) or sharding.dispatched(point)))
+        root = graph.replace_all(root, {id(point): SharedDraws(point) for point in drawing})
         for point in sharding.own_sharders(root):
             for source in (pipe for pipe in graph.inputs(point) if isinstance(pipe, IterDataPipe)):
                 if not (rewrite.is_cheap(source) or sharding.dispatched(source)):
