@@ -5,6 +5,7 @@ import torch
 from support import run_script
 
 from torchdata_ext import DataLoader
+from torchdata_ext._system import resources
 
 
 def test_a_batch_survives_all_that_torch_can_do_to_it(tmp_path):
@@ -57,11 +58,19 @@ def test_a_batch_survives_all_that_torch_can_do_to_it(tmp_path):
 
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
 def test_a_datasets_tensors_travel_as_torch_sends_them(method):
-    many = [torch.zeros(1) for _ in range(300)]  # more than a fork server passes descriptors for
-    dataset = torch.utils.data.TensorDataset(torch.zeros(4, 1))
-    dataset.many, dataset.large = many, torch.zeros(1 << 18)
-    loader = DataLoader(dataset, 4, num_workers=1, persistent_workers=True, multiprocessing_context=method)
-    assert [float(rows.sum()) for (rows,) in loader] == [0]
-    dataset.tensors[0].add_(1)
-    assert [float(rows.sum()) for (rows,) in loader] == [4]
-    assert dataset.large.is_shared()
+    many = [torch.zeros(2) for _ in range(300)]  # more than a fork server passes descriptors for
+    dataset = [tensor[1:] for tensor in many] + [tensor[:1] for tensor in many]
+    loader = DataLoader(dataset, 600, num_workers=1, persistent_workers=True, multiprocessing_context=method)
+    assert [batch.flatten().tolist() for batch in loader] == [[0] * 600]
+    for number, tensor in enumerate(many):
+        tensor.add_(number)
+    assert [batch.flatten().tolist() for batch in loader] == [[*range(300)] * 2]
+
+
+def test_more_tensors_than_descriptors_are_copied_where_torch_fails(monkeypatch):
+    monkeypatch.setattr(resources, "descriptor_limit", lambda: 1024)
+    dataset = [torch.full((1,), number) for number in range(2000)]
+    loader = DataLoader(dataset, 2000, num_workers=1, multiprocessing_context="forkserver")
+    with pytest.warns(UserWarning, match=r"gets a copy.* it has 2,000 .* raise ulimit -n"):
+        assert [batch.flatten().tolist() for batch in loader] == [[*range(2000)]]
+    assert not any(tensor.is_shared() for tensor in dataset)

@@ -96,14 +96,16 @@ def test_deep_samples_collate_as_in_torch(depth):
 
 
 def test_a_sample_that_is_too_deep_to_send_is_named(make_loader):
-    with pytest.raises(WorkerError, match=r"list from map.* nested too deeply for pickle; flatten it"):
+    with pytest.raises(
+        WorkerError, match=r"list from map.* nested too deeply for pickle.* 150 levels.* Flatten it"
+    ):
         list(make_loader(numbers(2).map(lambda _: nested(TOO_DEEP))))
 
 
 def test_a_dataset_that_is_too_deep_to_send_is_named():
     dataset = ProxyDataset([0])
     dataset.tree = nested(TOO_DEEP)
-    with pytest.raises(TypeError, match=r"nested too deeply. Flatten it, or pass .*'fork'"):
+    with pytest.raises(TypeError, match=r"nested too deeply.* 150 levels deep. Flatten it, or pass .*'fork'"):
         list(DataLoader(dataset, num_workers=1, multiprocessing_context="forkserver"))
     assert list(DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork")) == [0]
 

@@ -116,6 +116,11 @@ def is_shared_storage(storage: Any) -> bool:
     return shared and storage_descriptor(storage) != -1
 
 
+def storage_identity(storage: Any) -> int:
+    """It outlasts a move of the memory. Torch 2.0 makes a new Python object for each use of a storage."""
+    return storage._cdata
+
+
 def storage_descriptor(storage: Any) -> int | None:
     """None for a storage that is shared by name, and -1 for a mapped file, which torch has closed."""
     try:

@@ -11,7 +11,7 @@ from torchdata_ext._compat.pipes_compat import Raised
 from torchdata_ext._samples.stages import StageError
 from torchdata_ext._state.failures import Failures
 from torchdata_ext._state.ledger import NO_RECEIPT, Receipt
-from torchdata_ext._transport import codec
+from torchdata_ext._transport import codec, nesting
 
 
 class WorkerError(RuntimeError):
@@ -37,7 +37,7 @@ class FailedBatch(Raised):
 
     def __init__(self, error: Exception, number: int, receipt: Receipt = NO_RECEIPT) -> None:
         """``number`` is the batch's, in its epoch."""
-        super().__init__(error)
+        super().__init__(nesting.explained(error))
         self.number, self.receipt = number, receipt
 
 

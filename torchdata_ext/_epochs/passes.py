@@ -16,6 +16,7 @@ from torchdata_ext._state.checkpoint import Fields, Position
 from torchdata_ext._state.cursor import OnReplay
 from torchdata_ext._state.epoch import Epoch
 from torchdata_ext._state.ledger import Delivered, Ledger
+from torchdata_ext._transport import nesting
 
 _P = TypeVar("_P", bound=Position)
 
@@ -54,6 +55,9 @@ class Pass(Iterator[Any], Generic[_P]):
             self.ended = True
             self._guess_next()
             raise
+        except RecursionError as error:
+            nesting.explained(error)
+            raise
 
     def _next(self) -> Any:
         """``SampledPass`` replaces this. What holds for every pass goes into ``__next__``."""
@@ -71,7 +75,11 @@ class Pass(Iterator[Any], Generic[_P]):
                 begin_early(self)
 
     def on_device(self, batch: Any) -> Any:
-        return batch if self.engine.uploads else devices.moved(batch, self.engine.settings.device)
+        try:
+            return batch if self.engine.uploads else devices.moved(batch, self.engine.settings.device)
+        except RecursionError as error:
+            nesting.explained(error)
+            raise
 
     # ---- where it stands
 

@@ -12,7 +12,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from torchdata_ext._transport import overlaps, proxies
+from torchdata_ext._transport import nesting, overlaps, proxies
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
 
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
@@ -225,15 +225,10 @@ def _pack(
     try:
         pickler.dump(obj)
     except Exception as error:
-        if is_too_deep(error):
-            raise ValueError("it is nested too deeply for pickle; flatten it") from None
+        if nesting.is_too_deep(error):
+            raise ValueError(f"it is nested too deeply for pickle. {nesting.LIMIT}. {nesting.FIX}") from None
         raise
     return Packed(stream.getvalue(), arrays)
-
-
-def is_too_deep(error: Exception) -> bool:
-    """Whether pickling ran out of recursion. cloudpickle wraps that error in another."""
-    return isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError)
 
 
 def dumps_for_workers(obj: object) -> bytes:

@@ -4,29 +4,33 @@ These are tensors after ``share_memory_()``, and multiprocessing's values, array
 They can be pickled only while a process starts, and a job is pickled once for all workers. So the job's
 pickle refers to them by number, and they travel apart, among the arguments of each process.
 
-Torch also moves every other tensor of a dataset into shared memory. Each takes a descriptor, so here only
-so many are moved, and the rest are copied.
+Torch also moves every other tensor of a dataset into shared memory, and fails if that takes more
+descriptors than the process may have. Here all are then copied instead.
 """
 
 import atexit
-import contextlib
 import ctypes
 from multiprocessing import connection, heap, queues, sharedctypes, synchronize
 from typing import Any
 
+import psutil
 import torch
 from torch.multiprocessing import reductions
 
 from torchdata_ext._compat import torch_compat
-from torchdata_ext._system import segments
+from torchdata_ext._system import resources, segments
 
 _ALWAYS_SHARED = (connection.Connection, heap.Arena, queues.Queue, queues.SimpleQueue)
 _LOCKED = (sharedctypes.SynchronizedBase, synchronize.Condition, synchronize.SemLock)
 _C_DATA: Any = ctypes.Array.__base__  # the base of every ctypes type, which has no public name
 _CANDIDATES = (*_ALWAYS_SHARED, *_LOCKED, _C_DATA, torch.TypedStorage, torch.UntypedStorage)
 
-_MOST_MOVED, _MOST_MOVED_IF_SMALL = 160, 64  # a fork server passes at most 256 descriptors
-_SMALL_BYTES = 1 << 20
+_SPARE_DESCRIPTORS = 64  # for the workers and their buffers
+_MOST_MOVED = 60_000  # each is a mapping, of which Linux allows 65,530 by default
+_COPIED = (
+    "Each worker gets a copy of the dataset's tensors, and will not see later changes to them, because {}. "
+    "{}, or pass multiprocessing_context='fork'."
+)
 
 _received: dict[int, Any] = {}  # in a worker, for its whole life
 
@@ -37,6 +41,7 @@ class SharedObjects:
     def __init__(self, moves_tensors: bool) -> None:
         self._objects: dict[int, Any] = {}
         self._moves_tensors = moves_tensors
+        self._to_move: dict[int, torch.UntypedStorage] = {}
 
     def reduce(self, obj: Any) -> Any:
         """A value for ``reducer_override``. It is NotImplemented for what has to be copied."""
@@ -52,14 +57,34 @@ class SharedObjects:
         return _look_up, (id(obj),)
 
     def _reduce_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
-        most = _MOST_MOVED_IF_SMALL if storage.nbytes() < _SMALL_BYTES else _MOST_MOVED
-        if self._moves_tensors and storage.device.type == "cpu" and len(self._objects) < most:
-            with contextlib.suppress(RuntimeError):  # /dev/shm is full
-                storage.share_memory_()
-        if not torch_compat.is_shared_storage(storage):
+        number = torch_compat.storage_identity(storage)  # one entry, however many views it has
+        if (
+            self._moves_tensors
+            and storage.nbytes()
+            and storage.device.type == "cpu"
+            and not storage.is_shared()
+        ):
+            self._to_move[number] = storage
+        elif not torch_compat.is_shared_storage(storage):
             return NotImplemented
-        self._objects[storage.data_ptr()] = _Storage(storage)  # one entry, however many views it has
-        return _typed_storage, (storage.data_ptr(), dtype)
+        self._objects[number] = _Storage(storage)
+        return _typed_storage, (number, dtype)
+
+    def move_tensors(self) -> str | None:
+        """Call this once the pickle is made. If it returns a warning, make another that moves none."""
+        count, most = len(self._to_move), _MOST_MOVED
+        if count and torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
+            free = resources.descriptor_limit() - psutil.Process().num_fds()
+            most = min(most, max(0, free - _SPARE_DESCRIPTORS))
+        if count > most:
+            fix = "Join them into fewer" + ", raise ulimit -n" * (count <= _MOST_MOVED)
+            return _COPIED.format(f"it has {count:,} and this process can share only {most:,}", fix)
+        try:
+            while self._to_move:
+                self._to_move.popitem()[1].share_memory_()
+        except RuntimeError as error:
+            return _COPIED.format(f"shared memory has refused them ({error})", "Make /dev/shm larger")
+        return None
 
     def __reduce__(self) -> Any:
         """Valid only while a process starts."""

@@ -6,6 +6,7 @@ A job is pickled without the bulk of its data: memory maps go by path, and share
 import io
 import operator
 import pickle
+import warnings
 from collections import ChainMap
 from multiprocessing.connection import Connection
 from typing import IO, Any, ClassVar, NamedTuple
@@ -15,7 +16,7 @@ import cloudpickle
 from torchdata_ext._compat import multiprocessing_compat
 from torchdata_ext._engine.plan_interface import Job
 from torchdata_ext._system import segments, shm
-from torchdata_ext._transport import codec, proxies
+from torchdata_ext._transport import codec, nesting, proxies
 from torchdata_ext._transport.memory_maps import MemoryMaps
 from torchdata_ext._transport.shared_objects import SharedObjects
 
@@ -23,12 +24,10 @@ from torchdata_ext._transport.shared_objects import SharedObjects
 class _JobPickler(cloudpickle.CloudPickler):
     """Pickles one job, and after it the classes that it has met."""
 
-    def __init__(self, file: IO[bytes], job: Job) -> None:
+    def __init__(self, file: IO[bytes], moves_tensors: bool) -> None:
         super().__init__(file, protocol=5)
         self.classes: list[type] = []
-        self._job = job
-        # The modes that replace torch's and stock's batches send tensors as those loaders do.
-        self.shared_objects = SharedObjects(moves_tensors=not job.part.policy.seeds_owned)
+        self.shared_objects = SharedObjects(moves_tensors)
         self._reducers = MemoryMaps().reduce, self.shared_objects.reduce, proxies.reduce
 
     def reducer_override(self, obj: Any) -> Any:
@@ -39,11 +38,21 @@ class _JobPickler(cloudpickle.CloudPickler):
                 return reduced
         return super().reducer_override(obj)
 
-    def dump_job(self) -> None:
-        self.dump(self._job)
-        shared = [(id(cls), cls) for cls in self.classes]
-        self.dump(shared)
+    @classmethod
+    def dump_job(cls, file: IO[bytes], job: Job) -> SharedObjects:
+        # The modes that replace torch's and stock's batches send tensors as those loaders do.
+        pickler = cls(file, moves_tensors=not job.part.policy.seeds_owned)
+        pickler.dump(job)
+        if (problem := pickler.shared_objects.move_tensors()) is not None:
+            warnings.warn(problem, stacklevel=2)
+            file.seek(0)
+            file.truncate()
+            pickler = cls(file, moves_tensors=False)
+            pickler.dump(job)
+        shared = [(id(one), one) for one in pickler.classes]
+        pickler.dump(shared)
         codec.share_classes(shared)
+        return pickler.shared_objects
 
 
 class _SpawningPickler(_JobPickler):
@@ -57,8 +66,8 @@ class _SpawningPickler(_JobPickler):
 class _CopyingPickler(_JobPickler):
     """The same for a process that shares no memory and no descriptor with this one."""
 
-    def __init__(self, file: IO[bytes], job: Job) -> None:
-        super().__init__(file, job)
+    def __init__(self, file: IO[bytes], moves_tensors: bool) -> None:
+        super().__init__(file, moves_tensors=False)
         self._reducers = MemoryMaps().reduce, _refuse_pipe, proxies.reduce
 
 
@@ -71,7 +80,7 @@ def _refuse_pipe(obj: Any) -> Any:
 def for_other_machines(job: Job) -> bytes:
     stream = io.BytesIO()
     try:
-        _CopyingPickler(stream, job).dump_job()
+        _CopyingPickler.dump_job(stream, job)
     except Exception as error:
         raise TypeError(
             f"The dataset or one of its functions cannot be pickled for the executor ({error}). Open files "
@@ -92,20 +101,19 @@ def save(job: Job) -> PickledJob | None:
     file = shm.create(0)
     try:
         with open(file.fileno(), "wb", closefd=False) as stream, segments.listing() as listed:
-            pickler = _JobPickler(stream, job)
-            pickler.dump_job()
+            shared_objects = _JobPickler.dump_job(stream, job)
     except Exception as error:
         file.close()
         if "through inheritance" in str(error):
             return None
         fix = "Open files and connections on first use instead of in __init__"
-        if codec.is_too_deep(error):
-            fix = "Its data is nested too deeply. Flatten it"
+        if nesting.is_too_deep(error):
+            fix = f"Its data is nested too deeply. {nesting.LIMIT}. Flatten it"
         raise TypeError(
             f"The graph cannot be pickled for its workers ({error}). {fix}, "
             "or pass multiprocessing_context='fork'."
         ) from error
-    return PickledJob(file, [*listed.values(), pickler.shared_objects])
+    return PickledJob(file, [*listed.values(), shared_objects])
 
 
 class PickledAtStart:
@@ -116,9 +124,8 @@ class PickledAtStart:
 
     def __reduce__(self) -> Any:
         stream = io.BytesIO()
-        pickler = _SpawningPickler(stream, self._job)
-        pickler.dump_job()
-        return operator.getitem, ((stream.getvalue(), pickler.shared_objects), 0)  # both arrive; one is used
+        shared_objects = _SpawningPickler.dump_job(stream, self._job)
+        return operator.getitem, ((stream.getvalue(), shared_objects), 0)  # both arrive; one is used
 
 
 def load(source: io.FileIO | bytes) -> Job:
