@@ -43,9 +43,8 @@ class _Notes:
     """What a prepared loader keeps beside ours."""
 
     used: tuple[int, int] | None = None  # the batches that the caller has got of an epoch, and its number
-    own_state: Any = (
-        None  # this rank's, to load in place of the first rank's that Accelerate is about to give
-    )
+    # For each state that ``load_state()`` is about to give: this rank's own to load in its place, or None.
+    coming: list[Any] = dataclasses.field(default_factory=list)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled_notes, ()
@@ -143,12 +142,13 @@ def _state_dict(original: Any, adapter: Any, loader: Preparable) -> Fields:
 
 
 def _load_state_dict(original: Any, adapter: Any, loader: Any, state_dict: Any) -> None:
-    notes = _notes(adapter)
-    state, notes.own_state = notes.own_state or state_dict, None
+    coming = _notes(adapter).coming
+    is_in_load_state = bool(coming)
+    state = (is_in_load_state and coming.pop()) or state_dict
     if not accelerate_compat.only_receives(adapter):
         original(adapter, state)
     # It is about to restore the global generators, which training may move before this loader starts.
-    if accelerate_compat.is_in("load_state") and (pending := loader._our_epochs().pending):
+    if is_in_load_state and (pending := loader._our_epochs().pending):
         pending.random = on_real_generators(loader._state_at(TrainerProgress()))["random"]
 
 
@@ -166,26 +166,28 @@ class _RankFiles:
     def __reduce__(self) -> tuple[Any, ...]:
         return _RankFiles, (self._accelerator(), self._adapter() or _Notes(), self._name, self._is_stateful)
 
-    def _loader_and_file(self, folder: str) -> tuple[Any, Path]:
-        """No loader on the first rank, or if it does not belong into the checkpoint."""
+    def _is_registered(self) -> bool:
+        return accelerate_compat.is_registered(self._accelerator(), self._adapter())
+
+    def _own_file(self, folder: str) -> Path | None:
+        """None on the first rank, or if the loader does not belong into the checkpoint."""
         accelerator: Any = self._accelerator()
-        adapter = self._adapter()
-        is_saved = self._is_stateful or accelerate_compat.is_registered(accelerator, adapter)
-        path = Path(folder, f"{self._name}.rank{accelerator.process_index}.bin")
-        return adapter if is_saved and accelerator.process_index else None, path
+        has_one = accelerator.process_index and (self._is_stateful or self._is_registered())
+        return Path(folder, f"{self._name}.rank{accelerator.process_index}.bin") if has_one else None
 
     def save(self, models: Any, weights: Any, folder: str) -> None:
-        adapter, path = self._loader_and_file(folder)
-        if adapter is not None:
+        adapter, path = self._adapter(), self._own_file(folder)
+        if adapter is not None and path is not None:
             adapter.use_stateful_dataloader = False  # or Accelerate would write it over the first rank's
             torch.save(adapter.state_dict(), path)
 
     def load(self, models: Any, folder: str) -> None:
-        adapter, path = self._loader_and_file(folder)
+        adapter, path = self._adapter(), self._own_file(folder)
         if adapter is None:
             return
-        adapter.use_stateful_dataloader = self._is_stateful and not path.exists()
-        if path.exists():
-            adapter.load_state_dict(state := torch.load(path, weights_only=True))
-            if accelerate_compat.is_registered(self._accelerator(), adapter):
-                _notes(adapter).own_state = state
+        own = torch.load(path, weights_only=True) if path is not None and path.exists() else None
+        adapter.use_stateful_dataloader = self._is_stateful and own is None
+        has_file = own is not None or (self._is_stateful and Path(folder, f"{self._name}.bin").exists())
+        _notes(adapter).coming = [own] * (has_file + self._is_registered())
+        if own is not None:
+            adapter.load_state_dict(own)
