@@ -197,7 +197,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
         if self.__epochs.engine is not None:
             self.__epochs.engine.shut_down()
 
-    # ---- for Accelerate
+    # ---- for trainers
+
+    def _take_generators(self) -> None:
+        self.__epochs.take_generators(self)
 
     @torch.utils.data.DataLoader.multiprocessing_context.getter  # type: ignore[attr-defined]
     def multiprocessing_context(self) -> Any:

@@ -24,7 +24,12 @@ class DataLoader2(dataloader2_compat.DataLoader2Base):
     It copies the graph's pipes but not their data, takes lambdas, has a ``len()``, releases the epoch when
     a loop is left by ``break``, can be iterated again after an exception, and keeps the graph out of
     ``state_dict()``.
+
+    A pickle or a copy has the graph, the seeds and a state that is loaded and not yet used. It starts an
+    epoch of its own, also if this loader is in the middle of one.
     """
+
+    _given_service: Any = None  # one that has never run, for copies
 
     def __init__(self, datapipe: Any, datapipe_adapter_fn: Any = None, reading_service: Any = None) -> None:
         super().__init__(None, datapipe_adapter_fn, None)
@@ -36,7 +41,7 @@ class DataLoader2(dataloader2_compat.DataLoader2Base):
                 f"reading_service={reading_service!r} is not a reading service. "
                 "Pass an instance, such as MemoryAwareReadingService()."
             )
-        self.reading_service = copy.deepcopy(reading_service)
+        self.reading_service, self._given_service = (copy.deepcopy(reading_service) for _ in range(2))
         if datapipe is not None:
             self._adopt(graph.clone(planner.as_iterable(datapipe)))
 
@@ -45,18 +50,34 @@ class DataLoader2(dataloader2_compat.DataLoader2Base):
             datapipe = torchdata_compat.adapt(adapter, datapipe, graph.pipes)
         self.datapipe = datapipe
         self._set_original_graph(graph.clone(datapipe))
-        if isinstance(self.reading_service, MemoryAwareReadingService):
-            # Planning starts nothing, and a graph that cannot run should fail here.
-            self._run_service_output(self.reading_service.initialize(datapipe))
+        self._plan()  # it starts nothing, and a graph that cannot run should fail here
+
+    def _plan(self) -> None:
+        """A copy does so only when it is used, since its graph may still be incomplete while it is made."""
+        service, saved = self.reading_service, self._unused_service_state()
+        if isinstance(service, MemoryAwareReadingService) and self._is_unplanned():
+            root = self.datapipe
+            self._run_service_output(service.restore(root, saved) if saved else service.initialize(root))
+
+    def __getstate__(self) -> dict[str, Any]:
+        is_ours = isinstance(self.reading_service, MemoryAwareReadingService)  # its copy has only arguments
+        service = copy.deepcopy(
+            self.reading_service if is_ours else self._given_service or self.reading_service
+        )
+        original = self._original_graph()
+        return self._before_any_epoch(None if original is None else graph.clone(original), service)
 
     def __iter__(self) -> Iterator[Any]:
+        if (stand_in := self._resumption.before_epoch(self)) is not None:
+            return stand_in
         self._invalidate()  # first: the last iterator may be collected while this epoch starts
-        return self._resumption.before_epoch(self) or super().__iter__()
+        return super().__iter__()
 
     def __len__(self) -> int:
+        self._plan()
         try:
             return len(self.datapipe)
-        except NotImplementedError as error:
+        except (NotImplementedError, RecursionError) as error:  # torch's takes four frames for a ``concat``
             raise TypeError(f"The graph has no length: {error}") from error
 
     def __bool__(self) -> bool:
@@ -70,10 +91,18 @@ class DataLoader2(dataloader2_compat.DataLoader2Base):
             self.reading_service.finalize()  # type: ignore[union-attr]
             raise
 
+    def _our_services(self) -> list[MemoryAwareReadingService]:
+        services = getattr(self.reading_service, "reading_services", [self.reading_service])
+        return [service for service in services if isinstance(service, MemoryAwareReadingService)]
+
+    def _take_generators(self) -> None:
+        for service in self._our_services():
+            service._take_generators()
+
     def _our_service(self, method: str) -> MemoryAwareReadingService:
-        for service in getattr(self.reading_service, "reading_services", [self.reading_service]):
-            if isinstance(service, MemoryAwareReadingService):
-                return service
+        self._plan()
+        for service in self._our_services():
+            return service
         raise TypeError(
             f"{method}() needs reading_service=MemoryAwareReadingService(), which keeps the counts."
         )
@@ -95,6 +124,7 @@ class DataLoader2(dataloader2_compat.DataLoader2Base):
         return self._resumption.saved(self, self._own_state)
 
     def _own_state(self) -> dict[str, Any]:
+        self._plan()
         service: Any = self.reading_service
         saved = self._unused_service_state()
         if saved is None and hasattr(service, "checkpoint"):
@@ -127,6 +157,7 @@ class DataLoader2(dataloader2_compat.DataLoader2Base):
             )
         if saved is not None and isinstance(service, MemoryAwareReadingService):
             self._run_service_output(service.restore(datapipe, every or saved))
+            self.reading_service_state = service.checkpoint()  # for copies
         else:
             self._run_graph(datapipe, saved)
         self._set_seeding(seeding)

@@ -167,6 +167,9 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         self._seeds = self._seeds or SeedChain()
         return self._seeds
 
+    def _take_generators(self) -> None:
+        self._seed_chain().watch_anew()
+
     def checkpoint(self) -> bytes:
         """Return the place after the last batch that was handed over, as JSON."""
         if self._epochs is None:

@@ -250,18 +250,16 @@ def test_lightnings_fit_loop_calls_a_loader_from_the_methods_that_are_looked_for
     class Loader:  # it has no length, so Lightning reads ahead
         def __iter__(self):
             _, method, loop = callers("loops.fit_loop")[0]
-            if loop._combined_loader is None:  # it only checks that this can be iterated
+            if loop.trainer.train_dataloader is None:  # it only checks that this can be iterated
                 return iter(())
-            assert loop._combined_loader.flattened == [self]
+            assert loop.trainer.train_dataloader is self
             step = loop.epoch_loop.batch_progress.total.ready
             started.append((method, step, loop.is_resuming, list(loop._combined_loader_states_to_load)))
             return iter([0.0, 1.0])
 
         def state_dict(self):
             _, method, loop = callers("loops.fit_loop")[0]
-            saved.append(
-                (method, loop.epoch_loop.batch_progress.is_last_batch, len(loop._data_fetcher.batches))
-            )
+            saved.append((method, loop.trainer.is_last_batch, len(loop._data_fetcher.batches)))
             return {"saved": len(saved)}
 
         def load_state_dict(self, state):

@@ -65,10 +65,12 @@ def seeded(seed=0):
 
 
 def indexed(batches, **arguments):
-    # Persistent workers that are left early load on, and a checkpoint lacks those draws.
-    draws = "num_workers" in arguments and "persistent_workers" not in arguments
-    rows = Rows(2 * batches * (1 + has_ranks()), draws=draws)
-    return DataLoader(rows, 2, True, generator=seeded(batches + rank()), **arguments)
+    rows = Rows(2 * batches * (1 + has_ranks()), draws="num_workers" in arguments)
+    return DataLoader(rows, 2, True, **{"generator": seeded(batches + rank()), **arguments})
+
+
+def sharing(generator, *lengths, **arguments):
+    return [indexed(batches, generator=generator, **arguments) for batches in lengths]
 
 
 def stream(batches, cls=Stream, **arguments):
@@ -104,6 +106,15 @@ LOADERS = {
     "one stream": lambda: [stream(3, StatefulStream)],
     "workers": lambda: [indexed(3, num_workers=1)],
     "persistent": lambda: [indexed(4, num_workers=1, persistent_workers=True), indexed(2, num_workers=1)],
+    "one generator": lambda: sharing(seeded(), 2, 3),
+    "one generator, with workers": lambda: sharing(seeded(), 2, 5, num_workers=1),
+    "global generator": lambda: sharing(None, 2, 3),
+    "global generator, mixed": lambda: [
+        *sharing(None, 2),
+        stream(4),
+        graph(3),
+        *sharing(None, 3, num_workers=1),
+    ],
     "9 and 3": lambda: [indexed(9), indexed(3)],
     "2 and 5": lambda: [indexed(2), indexed(5)],
     "1 and 3": lambda: [indexed(1, mode="auto"), indexed(3, mode="auto")],
@@ -118,7 +129,7 @@ WAYS = "max_size_cycle", "max_size", "min_size"
 MOMENTS = "on_train_batch_start", "on_train_batch_end", "on_validation_end", "on_train_epoch_end"
 
 
-def fit(name, way, folder, checkpoint=None, moments=(), counts_steps=False, **arguments):
+def fit(name, way, folder, checkpoint=None, moments=(), counts_steps=False, validation=None, **arguments):
     """The batches that were trained on, and each checkpoint with the number of those before it."""
     from lightning import pytorch as lightning
 
@@ -135,6 +146,7 @@ def fit(name, way, folder, checkpoint=None, moments=(), counts_steps=False, **ar
 
         def training_step(self, batch):
             trained.append(plain(batch))
+            torch.rand(())  # as dropout does
             return self.weight.square()
 
         def validation_step(self, batch):
@@ -155,7 +167,9 @@ def fit(name, way, folder, checkpoint=None, moments=(), counts_steps=False, **ar
     arguments = {"max_epochs": EPOCHS, **quiet, **on_ranks, **arguments}
     trainer = lightning.Trainer(callbacks=[saving()], **arguments)
     loaders = lightning.utilities.CombinedLoader(LOADERS[name](), way)
-    trainer.fit(Model(), loaders, DataLoader(Rows(2), 2), ckpt_path=checkpoint)
+    torch.manual_seed(checkpoint is not None)
+    validation = DataLoader(Rows(2), 2, generator=seeded()) if validation is None else validation
+    trainer.fit(Model(), loaders, validation, ckpt_path=checkpoint)
     for loader in loaders.flattened:
         loader.shutdown()
     return trained, checkpoints

@@ -14,6 +14,7 @@ import torchdata_ext
 from integrations import resumes, trainings
 from integrations.resumes import MOMENTS, WAYS, Rows, accelerate_differences, lightning_differences
 from torchdata_ext import DataLoader
+from torchdata_ext._state import checkpoint
 
 lightning = pytest.importorskip("lightning.pytorch")
 accelerate = pytest.importorskip("accelerate")
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:(?s).*on_e
 
 IN_STEP, *BETWEEN_STEPS = MOMENTS
 QUICK = [("streams", WAYS[0]), ("streams with states", WAYS[1]), ("mixed", WAYS[2])]
+QUICK += [("one generator", WAYS[0]), ("global generator", WAYS[0])]
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 
 
@@ -38,6 +40,12 @@ def case(*values, is_quick):
 )
 def test_lightning_resumes_from_every_step(tmp_path, name, way):
     steps, differences = lightning_differences(name, way, tmp_path)
+    if (name, way) == ("global generator, mixed", WAYS[0]):  # a pass that reading ahead has begun draws anew
+        for moment in [moment for moment in differences if moment.startswith(IN_STEP)]:
+            rest, _ = differences.pop(moment)
+            rows = [row for first, *_ in rest[len(rest) % 2 :] for row in first]
+            assert len(rest) == steps - int(moment.split("-")[1]) and rows
+            assert all(sorted(rows[start : start + 4]) == [0, 1, 2, 3] for start in range(0, len(rows), 4))
     assert steps >= 2 and differences == {}
 
 
@@ -65,22 +73,46 @@ def test_loaders_of_9_and_3_batches_take_all_remaining_steps(tmp_path):
         assert len(rest) == 18 - step and rest == whole[step:]
 
 
-def test_loaders_on_the_global_generator_do_not_shuffle_alike_after_a_resume(tmp_path, monkeypatch):
+def test_loaders_do_not_shuffle_alike_after_a_checkpoint_without_the_global_generators(tmp_path, monkeypatch):
     monkeypatch.setitem(resumes.LOADERS, "pair", lambda: [DataLoader(Rows(16), 16, True) for _ in range(2)])
     resumes.fit("pair", WAYS[0], tmp_path, moments=["on_train_epoch_end"])
-    torch.manual_seed(1)
-    [(first, second)], _ = resumes.fit("pair", WAYS[0], tmp_path, tmp_path / "on_train_epoch_end-1.ckpt")
+    saved = torch.load(path := tmp_path / "on_train_epoch_end-1.ckpt", weights_only=True)
+    states = saved["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    states[:] = [checkpoint.with_fields(state, global_generators=None) for state in states]
+    torch.save(saved, path)
+    [(first, second)], _ = resumes.fit("pair", WAYS[0], tmp_path, path)
     assert first != second and sorted(first) == sorted(second) == list(range(16))
 
 
-def test_loaders_that_share_a_generator_finish_their_epoch(tmp_path, monkeypatch):
-    def make():
-        return [DataLoader(Rows(6), 2, True, generator=shared) for shared in [resumes.seeded()] * 2]
+def test_samples_that_draw_in_the_training_process_go_on_as_in_the_unbroken_fit(tmp_path, monkeypatch):
+    monkeypatch.setitem(resumes.LOADERS, "drawing", lambda: [DataLoader(Rows(6, draws=True), 2, True)])
+    assert lightning_differences("drawing", WAYS[0], tmp_path, BETWEEN_STEPS) == (6, {})
 
-    monkeypatch.setitem(resumes.LOADERS, "sharing", make)
-    whole, _ = resumes.fit("sharing", WAYS[0], tmp_path, moments=["on_train_batch_end"])
-    rest, _ = resumes.fit("sharing", WAYS[0], tmp_path, tmp_path / "on_train_batch_end-1.ckpt")
-    assert len(rest) == 5 and rest[:2] == whole[1:3]
+
+def test_a_validation_that_lightning_skips_changes_only_the_order_of_later_epochs(tmp_path):
+    arguments = {"validation": DataLoader(Rows(2), 2), "max_epochs": 3}
+    whole, saved = resumes.fit("global generator", WAYS[0], tmp_path, moments=BETWEEN_STEPS, **arguments)
+    for path in (path for path, step in saved.items() if step in (2, 3)):
+        rest, _ = resumes.fit("global generator", WAYS[0], tmp_path, path, **arguments)
+        assert path.stem == "on_train_batch_end-3" or rest == whole[saved[path] :]
+        assert sorted(row for _, rows in rest[-6:] for row in rows) == sorted([*range(6)] * 2)
+
+
+@pytest.mark.parametrize("workers", [2, slow(3)])
+def test_persistent_workers_that_are_left_early_draw_as_in_the_unbroken_fit(tmp_path, monkeypatch, workers):
+    arguments = {"num_workers": workers, "persistent_workers": True}
+    monkeypatch.setitem(resumes.LOADERS, "left", lambda: [resumes.indexed(4, **arguments)])
+    short = {"limit_train_batches": 1, "max_epochs": 3}
+    assert lightning_differences("left", WAYS[0], tmp_path, ["on_train_epoch_end"], **short) == (3, {})
+
+
+def test_each_loader_begins_a_whole_pass_after_an_epoch_that_lightning_closed_early(tmp_path):
+    resumes.fit("2 and 5", WAYS[1], tmp_path, moments=["on_train_epoch_end"], max_steps=1)
+    rest, _ = resumes.fit("2 and 5", WAYS[1], tmp_path, tmp_path / "on_train_epoch_end-1.ckpt")
+    assert [sorted(row for step in rest for row in step[n] or ()) for n in (0, 1)] == [
+        [*range(4)],
+        [*range(10)],
+    ]
 
 
 def test_one_loader_that_is_given_twice_is_refused_in_mid_epoch(tmp_path, monkeypatch):
@@ -110,8 +142,10 @@ class Copying(lightning.LightningModule):
         lambda: data.DataLoader(Rows(4), 2, num_workers=1),
         lambda: DataLoader(Rows(4), 2),
         lambda: DataLoader(Rows(4), 2, num_workers=1, persistent_workers=True),
+        lambda: resumes.graph(2),
+        lambda: resumes.graph(2, sized=False),
     ],
-    ids=["torch's", "ours", "persistent"],
+    ids=["torch's", "ours", "persistent", "DataLoader2", "DataLoader2 without a length"],
 )
 def test_a_trainer_can_be_pickled_and_copied_during_a_fit(make):
     model = Copying()

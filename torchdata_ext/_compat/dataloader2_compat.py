@@ -26,6 +26,7 @@ class DataLoader2Base(_stock.DataLoader2):
 
     def __iter__(self) -> Iterator[Any]:
         number = super().__iter__().iterator_id
+        self.reading_service_state: bytes | None = None  # it has been used
         if not isinstance(self._datapipe_iter, ErrorsAsResults):  # an exception would shut the loader down
             self._datapipe_iter: Any = ErrorsAsResults(self._datapipe_iter)
         iterator = _Iterator(self, number)
@@ -54,6 +55,14 @@ class DataLoader2Base(_stock.DataLoader2):
             self.reading_service.finalize()
         self._run_service_output(datapipe)
         self._adapted, self.reading_service_state = False, service_state
+
+    def _is_unplanned(self) -> bool:
+        return self.datapipe is not None and not self._adapted
+
+    def _before_any_epoch(self, datapipe: Any, service: Any) -> dict[str, Any]:
+        """The attributes of a copy that has yet to give this graph to this service."""
+        unused = {"_adapted": False, "_reset_iter": True, "_datapipe_iter": None, "_is_paused": False}
+        return {**vars(self), **unused, "datapipe": datapipe, "reading_service": service}
 
     def _unused_service_state(self) -> bytes | None:
         return None if self._adapted else self.reading_service_state
@@ -102,3 +111,7 @@ class _Iterator(_stock.DataLoader2Iterator):
         if self.dataloader.reading_service is not None:
             self.dataloader.reading_service.finalize_iteration()
         raise batch.take()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A trainer that holds it may be copied. The epoch stays here, so the copy is not valid."""
+        return _Iterator, (self.dataloader, -1)

@@ -1,5 +1,11 @@
-"""Lightning's fit loop. No hook or argument tells a loader its trainer, so that is found on the stack."""
+"""Lightning's fit loop.
 
+No argument tells a loader its trainer, or why it is called, so both are found on the stack. A callback would
+know the trainer, but a library can only add one to every trainer of every program, by an entry point.
+"""
+
+import importlib
+import inspect
 import math
 from typing import Any
 
@@ -17,18 +23,23 @@ _OCCASIONS = {
 class Fit:
     """What the loaders need to know of a fit, for the length of one call."""
 
-    def __init__(self, trainer: Any, occasion: str, in_signal_handler: bool) -> None:
+    def __init__(self, trainer: Any, package: str, occasions: list[str], in_signal_handler: bool) -> None:
+        """Lightning is installed as two packages. ``occasions`` are those on the stack, innermost first."""
         loop = trainer.fit_loop
-        self.occasion = occasion
-        self.loaders: list[Any] = getattr(loop._combined_loader, "flattened", [])
+        self.occasion = occasions[0]
+        combined = importlib.import_module(f"{package}.utilities").CombinedLoader
+        self.loaders: list[Any] = combined(trainer.train_dataloader).flattened
         self.reloads_loaders = bool(trainer.reload_dataloaders_every_n_epochs)
         self.ranks_save_together = not (trainer.interrupted or in_signal_handler)
-        fetcher = loop._data_fetcher  # it goes when the fit ends
         self.lacks_length = trainer.num_training_batches == math.inf
-        self.has_read_ahead = self.lacks_length if fetcher is None else bool(getattr(fetcher, "batches", ()))
-        reads_ahead = self.lacks_length and hasattr(fetcher, "batches")
-        self.is_reading_ahead = occasion == "cycle" and reads_ahead and fetcher.fetched > 0
+        step_reads = "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
+        reads_ahead = self.lacks_length and not step_reads
+        self.has_read_ahead = reads_ahead and not trainer.is_last_batch
+        self.is_reading_ahead = reads_ahead and set(occasions) == {
+            "cycle"
+        }  # and not for an epoch's first batch
 
+        # Only these two private fields have the loaders' states where Lightning does not hand them back.
         # ``estimated_stepping_batches`` starts the loaders before the loop has got its part of a checkpoint.
         unread = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
         if unread:
@@ -52,13 +63,14 @@ class Fit:
 
 def calling_fit() -> Fit | None:
     """The fit that is calling, if it does so on one of the occasions above."""
-    occasion, trainer, in_signal_handler = None, None, False
+    occasions, trainer, package, in_signal_handler = [], None, "", False
     for module, function, frame in frames.callers():
         if "lightning" not in module:
             continue
         name = module.rpartition(".")[2]
-        occasion = occasion or _OCCASIONS.get((name, function))
+        if (name, function) in _OCCASIONS:
+            occasions.append(_OCCASIONS[name, function])
         in_signal_handler |= name == "signal_connector"
         if name == "fit_loop" and trainer is None:
-            trainer = frame.f_locals["self"].trainer
-    return Fit(trainer, occasion, in_signal_handler) if trainer and occasion else None
+            trainer, package = frame.f_locals["self"].trainer, module.removesuffix(".loops.fit_loop")
+    return Fit(trainer, package, occasions, in_signal_handler) if trainer and occasions else None

@@ -5,6 +5,8 @@ from torch's global generator, which training moves too and no checkpoint of our
 those seeds is taken, and the first after each ``torch.manual_seed``; otherwise the generator carries on.
 """
 
+import torch
+
 from torchdata_ext._borrowing import Kept, guarded
 from torchdata_ext._compat import torchdata_compat
 from torchdata_ext._compat.torchdata_compat import SeedGenerator, SeedGeneratorState
@@ -59,6 +61,11 @@ class SeedChain:
         assert self.state is not None
         self._step()
         torchdata_compat.set_generator_state(generator, self.state)
+
+    def watch_anew(self) -> None:
+        """Torch's generator has been put where the saved run had left it, which means no new seed."""
+        self._watch = ReseedWatch()
+        self._watch.leave(torch.default_generator)
 
     def _step(self) -> bool:
         reseeded = self._watch.reseeded()

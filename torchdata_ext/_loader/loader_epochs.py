@@ -21,7 +21,7 @@ from torchdata_ext._engine.settings import Settings
 from torchdata_ext._epochs import rank_states, ranks
 from torchdata_ext._epochs.epochs import Epochs, Numbering, TrainerProgress
 from torchdata_ext._epochs.passes import Pass
-from torchdata_ext._loader import sampler_copies, torch_loader, torch_samplers
+from torchdata_ext._loader import sampler_copies, sampler_order, torch_loader, torch_samplers
 from torchdata_ext._loader.loader_settings import OPTIONS, seeds_as_torch
 from torchdata_ext._loader.sampled_pass import SampledPass
 from torchdata_ext._loader.sampler_cursor import SamplerCursor
@@ -61,6 +61,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         self._sampler_step = 1  # by how much the caller has raised the sampler's epoch between the last two
         self._sampler_epoch_at_guess: int | None = None
         self._reseeds, self._was_reseeded = ReseedWatch(), False
+        self._has_taken_generators = False  # from the pending checkpoint
         self._loader: Callable[[], DataLoader | None] = lambda: None  # weakly, since it owns this
 
     def __getstate__(self) -> Fields:
@@ -155,6 +156,13 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         at_start = LoaderPosition(ranks=total, rank=number, unchecked=False, digests="whole")
         return self._resumed_position(settings) or at_start
 
+    def take_generators(self, loader: DataLoader) -> None:
+        """Set them from the pending checkpoint. Loaders that share one must all do so before any starts."""
+        if self.pending is not None:
+            self._sampler_draws(loader).load(self.pending.random, bool(self.pending.position))
+            self._reseeds.leave(_generator(loader))
+            self._has_taken_generators = True
+
     def _follow_the_caller(self, loader: DataLoader, settings: Settings) -> None:
         """Number the epoch, after whatever the caller has loaded, set or seeded since the last one."""
         generator, saved = _generator(loader), self.pending
@@ -168,8 +176,9 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             seeds_each_epoch = saved.count is not None and (saved.reseeded or has_other_seed)
             reseeded = reseeded and seeds_each_epoch and not saved.position
             self._seed = saved.seed
-            if not reseeded:
-                self._sampler_draws(loader).load(saved.random, bool(saved.position))
+            if not (reseeded or self._has_taken_generators):
+                self.take_generators(loader)
+            self._has_taken_generators = False
             sampler = _with_epoch(loader)
             if saved.position and saved.position.sampler_epoch is not None and sampler is not None:
                 sampler.set_epoch(saved.position.sampler_epoch)
@@ -332,6 +341,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         current = self._new_pass(loader, engine, position)
         current.torch_iterator = torch_iterator
         try:
+            self._load_on(current, epoch)
             if _is_stream(loader) and not engine.plan.workers:
                 self._begin_on_callers_generators(current, epoch, draws)
             else:
@@ -347,6 +357,23 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             raise
         return current
 
+    def _load_on(self, current: LoaderPass, epoch: Epoch) -> None:
+        """Have new workers load and drop what the saved run's had been given when its last epoch was left."""
+        saved, engine = self.pending, current.engine
+        if not (saved and saved.outstanding and engine.settings.keeps_workers):
+            return
+        if self._has_same_draws(saved, engine.plan.workers, engine.plan.policy):
+            earlier = epoch._replace(number=max(0, epoch.number - 1), updates=())
+            engine.begin(earlier, Ledger(current.ledger.start), sampler_order.left_with(saved.outstanding))
+            self.history.pop()
+
+    def _outstanding(self) -> str | None:
+        """What workers that stay go on to load, if the latest epoch is left now."""
+        last = self._current
+        if not isinstance(last, SampledPass) or last.has_lost_workers:
+            return None
+        return last.order.outstanding() if last.engine.settings.keeps_workers else None
+
     def _begin_on_callers_generators(self, current: LoaderPass, epoch: Epoch, draws: SamplerDraws) -> None:
         """For a stream without workers, which draws from them as a sampler does."""
         with draws:
@@ -354,7 +381,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         current.batches = draws.around_stream(current.batches, current.position, current.ledger)
         if self._resumes_mid_epoch:
             current.engine.replay(functools.partial(draws.read, may_draw=True))
-            draws.go_on_with_real_generators()
+            draws.after_replay_of_stream()
 
     def _torchs_iterator(
         self,
@@ -400,6 +427,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
                 reseeded=self._was_reseeded,
                 trainer_epoch=progress.trainer_epoch,
                 shards=settings.num_shards,
+                outstanding=None if current else self._outstanding(),
                 sampler_state=self._sampler_state(loader).saved_between_epochs() if asks_sampler else None,
                 **common,
             )
@@ -421,7 +449,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             self._sampler_state(loader).load_between_epochs(saved.sampler_state)
         self._sender = UpdateSender()
         self._sender.watch(UserObjectScan([torch_loader.dataset_of(loader)], nearby=True).with_epochs)
-        self._reseeds = ReseedWatch()
+        self._reseeds, self._has_taken_generators = ReseedWatch(), False
         self._reseeds.leave(_generator(loader))
         engine, self.engine = self.engine, None
         if engine is not None:
@@ -430,6 +458,8 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
     def _adapted(self, saved: LoaderCheckpoint, settings: Settings) -> tuple[LoaderCheckpoint, str | None]:
         loader = cast(DataLoader, self._loader())
         is_foreign = saved.rank and saved.rank[0] != (ranks.current() or Rank()).number
+        if is_foreign:  # its sampler may draw at another pace, so only a replay finds its generators
+            saved = dataclasses.replace(saved, random={**saved.random, "now": {}}, outstanding=None)
         if saved.sampler_state and saved.rank and is_foreign and _with_epoch(loader) is None:
             problem = rank_states.only_of_rank(saved.rank[0], "sampler")
             refuse_inexact(problem, settings.exact_resume, self._deferred.warn_once)

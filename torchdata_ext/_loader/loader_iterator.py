@@ -89,6 +89,11 @@ class LoaderIterator(torch_compat.BASE_ITERATOR):
         self._handles = slot.current.engine.workers()
         return slot.current
 
+    def start(self) -> None:
+        """A resumed epoch otherwise starts when its first batch is asked for."""
+        if self._slot.current is None:
+            self._start(self._slot)
+
     def handle(self, loader: DataLoader) -> PersistentIterator:
         if (handle := self._handle()) is None:
             handle = PersistentIterator(self, self._slot, loader)

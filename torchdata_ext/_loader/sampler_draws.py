@@ -1,7 +1,8 @@
 """The random generators that a sampler draws from, saved and put back so that it can be replayed.
 
-Its own generators are simply set. The global ones are the caller's, so a resumed sampler gets private
-copies of them: for the unfinished epoch and, unless the caller has restored the real ones, from then on.
+A resumed sampler reads its earlier entries again on private copies of them. It then goes on with the real
+ones, which others may share. Its own are set to where they were at the save. The global ones are the
+caller's, so it stays on their copies unless the caller has restored them.
 
 A sampler that draws from a global generator in mid-epoch finds it wherever training has left it. Those
 states are saved too, each with the number of the entry that it was used for. A stream that torch's seeding
@@ -51,7 +52,9 @@ class SamplerDraws(Borrowing):
         self._copies_last_for: int | None = None  # while torch's initial seed is this; None for one epoch
         self._late: dict[str, dict[str, Callable[[], str]]] = {}  # encoded states, by the entry's number
         self._left_at: list[object] = []  # where a replay would find each global generator
-        self._real_from: int | None = None  # the entry from which a resumed epoch needs no copies
+        self._reads = 0  # in this epoch, with that of the sampler's end and those of the run that is resumed
+        self._real_from: int | None = None  # the entry from which a resumed epoch needs no copies of these:
+        self._restored: set[str] = set()  # the real generators that are as the saved run had left them
         self._own_after_start: dict[str, bytes] = {}  # until the first entry is read
         self.has_drawn = False  # the latest ``read`` has moved a global generator
 
@@ -100,7 +103,8 @@ class SamplerDraws(Borrowing):
 
     def before_epoch(self, resumed: bool) -> None:
         if not resumed:
-            self._late, self._real_from = {}, None
+            self._end_replay()
+            self._late, self._reads = {}, 0
             if self._copies_last_for != torch.initial_seed():
                 self._leave_globals()
         self._at_start, self._left_at, self._own_after_start = self._states(), [], {}
@@ -109,9 +113,17 @@ class SamplerDraws(Borrowing):
         """The caller has seeded the real generators, and means the sampler to follow them."""
         self._copies = {}
 
-    def go_on_with_real_generators(self) -> None:
-        self._leave_globals()
-        self._left_at = [None] * len(_NAMES)
+    def _end_replay(self) -> None:
+        if self._restored.intersection(_NAMES):
+            self._left_at = [None] * len(_NAMES)
+        self._copies = {name: state for name, state in self._copies.items() if name not in self._restored}
+        self._real_from, self._restored = None, set()
+
+    def after_replay_of_stream(self) -> None:
+        """Its later batches draw from the real generators, even if the caller has not restored them."""
+        if self._real_from is None or not self._restored.intersection(_NAMES):
+            self._restored.update(_NAMES)
+            self._end_replay()
 
     def _leave_globals(self) -> None:
         self._copies = {name: state for name, state in self._copies.items() if name in self._of_dataset}
@@ -131,8 +143,10 @@ class SamplerDraws(Borrowing):
     def read(self, read: Callable[[], Any], number: int, may_draw: bool) -> Any:
         """Return ``read()``, which takes the sampler's entry of this number."""
         self.has_drawn = False
-        if number == self._real_from:
-            self.go_on_with_real_generators()
+        if number >= self._reads:
+            self._reads = number + 1
+        if self._real_from is not None and number >= self._real_from:
+            self._end_replay()
         if self._copies:
             return self._read_on_copies(read, number)
         return self._read_watched(read, number) if may_draw else read()
@@ -199,20 +213,22 @@ class SamplerDraws(Borrowing):
             return get_state(self._generators[name])
 
     def save(self, mid_epoch: bool, entries_read: int = 0) -> SavedDraws:
-        states = self._at_start if mid_epoch else self._states()
+        states = self._at_start if mid_epoch else self._states() | self._states_of(self._restored)
         used = self._used | {name for name in self._own if not self._at_start or self._has_moved(name)}
         apart = self._copies and self._copies_last_for is not None
         saved = {
             "states": {name: generators.encode_state(states[name]) for name in used},
             "mark": None if apart else self._mark(used),
         }
-        if mid_epoch and self._late:
-            late = {
-                entry: {name: encoded() for name, encoded in states.items()}
-                for entry, states in self._late.items()
-            }
-            return {**saved, "late": late, "read": entries_read}
-        return saved
+        if not mid_epoch:
+            return saved
+        own = self._states_of(used.intersection(self._own) - self._of_dataset)
+        now = {name: generators.encode_state(state) for name, state in own.items()}
+        late = {
+            entry: {name: encoded() for name, encoded in states.items()}
+            for entry, states in self._late.items()
+        }
+        return {**saved, "now": now, "late": late, "read": max(entries_read, self._reads)}
 
     def _mark(self, names: Iterable[str]) -> int:
         used = sorted(set(_NAMES).intersection(names))
@@ -221,7 +237,9 @@ class SamplerDraws(Borrowing):
     def load(self, saved: SavedDraws, mid_epoch: bool) -> None:
         restored, self._copies = saved["mark"] == self._mark(saved["states"]), {}
         self._copies_last_for = None if restored else torch.initial_seed()
-        self._real_from = saved.get("read") if restored else None
+        self._real_from, self._reads = saved.get("read"), saved.get("read", 0)
+        now = saved.get("now", {})
+        self._restored = {*now, *(_NAMES if restored else ())}
         self._late = {
             entry: {name: functools.partial(str, text) for name, text in states.items()}
             for entry, states in saved.get("late", {}).items()
@@ -231,10 +249,23 @@ class SamplerDraws(Borrowing):
         for name in self._generators.keys() & saved["states"].keys():
             generator = self._generators[name]
             state = generators.decode_state(generator, saved["states"][name])
-            if name not in (*_NAMES, *self._of_dataset):
+            if name in now:
+                self._copies[name] = state
+                set_state(generator, generators.decode_state(generator, now[name]))
+            elif name not in (*_NAMES, *self._of_dataset):
                 set_state(generator, state)
             elif mid_epoch or not restored or name in self._of_dataset:
                 self._copies[name] = state
+        self._restored &= self._generators.keys()
+
+
+def global_states() -> dict[str, str]:
+    return {name: generators.encode_state(get_state(one)) for name, one in zip(_NAMES, GLOBALS, strict=True)}
+
+
+def set_global_states(states: dict[str, str]) -> None:
+    for name, generator in zip(_NAMES, GLOBALS, strict=True):
+        set_state(generator, generators.decode_state(generator, states[name]))
 
 
 def on_real_generators(state: Any) -> Any:

@@ -3,8 +3,11 @@
 So it draws from the caller's generators as it does under torch, and timing decides nothing.
 """
 
+import base64
 import contextlib
 import math
+import pickle
+from collections import deque
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -18,6 +21,7 @@ from torchdata_ext._loader import torch_loader, torch_samplers
 from torchdata_ext._loader.padding import Padding
 from torchdata_ext._loader.sampler_cursor import SamplerCursor
 from torchdata_ext._plan.plan import Plan
+from torchdata_ext._state import places
 from torchdata_ext._state.checkpoint import LoaderPosition
 from torchdata_ext._state.cursor import END, CannotResume
 from torchdata_ext._transport import items
@@ -87,6 +91,10 @@ class SamplerOrder:
     def after_batch(self) -> None:
         """An exception that this raises takes the batch's place."""
 
+    def outstanding(self) -> str | None:
+        """For ``left_with``: the entries that workers load even if the consumer leaves now."""
+        return None
+
     def read_ahead(self, coming: int) -> None:
         """Fill the queue for the moment at which ``coming`` more batches have been taken."""
         taken = self._position.taken + coming
@@ -132,7 +140,14 @@ class SamplerOrder:
 class TorchSamplerOrder(SamplerOrder):
     """Reads as torch's workers have it done: one entry after each batch, whose exception loses that batch."""
 
-    _outstanding = 0  # entries whose batches are yet to come
+    def __init__(self, loader: DataLoader, engine: Engine[Plan], position: LoaderPosition) -> None:
+        super().__init__(loader, engine, position)
+        self._outstanding: deque[list[Any]] = deque()  # the items of entries whose batches are yet to come
+        self._turn = position.batches  # of the first of those
+
+    def outstanding(self) -> str | None:
+        entries = self._turn % self._plan.workers, list(self._outstanding)
+        return places.as_text(pickle.dumps(entries, 4)) if self._outstanding else None
 
     def fill(self) -> None:
         for _ in range(self._plan.most_ahead or 0):
@@ -141,10 +156,12 @@ class TorchSamplerOrder(SamplerOrder):
     def before_batch(self) -> None:
         if not self._outstanding:  # the sampler has ended, or has raised at every attempt to read on
             self.queue.put(entry := self._after_the_last())
-            self._outstanding += type(entry) is m.Entry
+            if type(entry) is m.Entry:
+                self._outstanding.append(entry.items)
 
     def after_batch(self) -> None:
-        self._outstanding -= 1
+        self._outstanding.popleft()
+        self._turn += 1
         self._send_entry()
 
     def _send_entry(self) -> None:
@@ -161,5 +178,12 @@ class TorchSamplerOrder(SamplerOrder):
             if entry is not None:
                 self.queue.put(entry)
             if type(entry) is m.Entry:
-                self._outstanding += 1
+                self._outstanding.append(entry.items)
                 return
+
+
+def left_with(outstanding: str) -> QueuedOrder:
+    """An order that gives each of those entries to the worker that had it."""
+    order, (turn, entries) = QueuedOrder(), pickle.loads(base64.b64decode(outstanding))
+    order.entries += [m.Gap()] * turn + [m.Entry(boxed, 0) for boxed in entries] + [m.Exhausted()]
+    return order

@@ -123,6 +123,7 @@ class LoaderCheckpoint(Checkpoint):
     reseeded: bool = False
     trainer_epoch: int | None = None  # the number that Accelerate gives to ``set_epoch``
     sampler_state: str | None = None  # between epochs
+    outstanding: str | None = None  # likewise: the entries that persistent workers had been given, pickled
 
     def require_made_of(self, signature: list[str]) -> None:
         _require_same("loader", self.dataset, signature)
