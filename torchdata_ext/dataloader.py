@@ -167,6 +167,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], accelerate.Preparable):
             iterator._reset(self)
         return iterator.handle(self) if isinstance(iterator, LoaderIterator) else iterator
 
+    def __len__(self) -> int:
+        return self.__epochs.note_length(super().__len__())
+
     def explain(self) -> str:
         """Say which stage runs where, and why."""
         if obstacle := newer.obstacle(self):

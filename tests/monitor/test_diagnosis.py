@@ -13,8 +13,8 @@ from diagnosed import Items, findings, goes_with_the_advised_number
 from support import MIB, Filled, numbers, same
 
 from torchdata_ext import (
+    CachedDataset,
     DataLoader,
-    MemmapArray,
     MemoryAwareReadingService,
     SharedList,
     from_dataset,
@@ -171,11 +171,11 @@ def one_core(monkeypatch):
 
 def test_a_plain_dataset_that_computes_is_told_to_do_that_once(one_core, tmp_path):
     finding = findings(DataLoader(Items(24, decode_and_augment), 4, num_workers=1))["bottleneck"]
-    assert "uses up the 1 core," in finding.change and "Items[index]" in finding.evidence
-    assert "cached_map" not in finding.change and "MemmapArray" in finding.change
-    np.save(tmp_path / "decoded.npy", np.arange(24))
-    decoded = MemmapArray(tmp_path / "decoded.npy")
+    assert "uses up the 1 core," in finding.change and finding.summary.endswith("computes in decode.")
+    assert "CachedDataset(dataset, max_bytes=..., folder=...)" in finding.change
+    decoded = CachedDataset(Items(24, decode), max_bytes="1MiB", folder=tmp_path / "cache")
     loader = DataLoader(Items(24, lambda index: augment(decoded[index])), 4, num_workers=1)
+    list(loader)
     assert "bottleneck" not in findings(loader, 0.03)
 
 
@@ -189,7 +189,7 @@ def test_a_stream_that_computes_is_not_told_that_collation_is_slow(one_core, mak
         return findings(DataLoader(stream, 4, num_workers=1), step_s)
 
     finding = diagnosed(map(decode, range(16)))["bottleneck"]
-    assert "The slowest stage is reading the stream," in finding.evidence
+    assert finding.summary.endswith("computes in decode.") and "collate" not in str(finding)
     assert "once before training" in finding.change
     assert "bottleneck" not in diagnosed(list(range(16)), 0.03)
 
@@ -213,9 +213,9 @@ def test_workers_with_uneven_shares_are_not_told_to_be_more():
         stream = Stream(lambda own, count: map(slow, share(own, count)))
         return findings(DataLoader(stream, 4, num_workers=4), 0.04)
 
-    change = diagnosed(lambda own, count: range(0 if own else 32))["bottleneck"].change
-    assert "more of them will not help" in change and "share of about the same cost" in change
-    assert "bottleneck" not in diagnosed(lambda own, count: range(own, 32, count))
+    change = diagnosed(lambda own, count: range(0 if own else 32))["idle-workers"].change
+    assert "num_workers" not in change and "share of about the same cost" in change
+    assert "idle-workers" not in diagnosed(lambda own, count: range(own, 32, count))
 
 
 def test_a_small_budget(make_loader):
@@ -325,9 +325,9 @@ def test_the_report_tells_a_program_to_make_its_loader_once():
         return torch.utils.data.DataLoader(Items(4, lambda n: n + opened()), num_workers=1, **options)
 
     with install() as installed:
-        list(make())
-        assert "new workers" not in installed.report()  # one epoch has nothing to gain
-        list(make())
+        for epoch in range(2):
+            list(make())
+            assert epoch or "new workers" not in installed.report()  # one epoch has nothing to gain
     report = " ".join(installed.report().split())
     assert (
         "persistent_workers=True" in report

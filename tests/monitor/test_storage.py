@@ -3,11 +3,14 @@
 A test cannot shrink the page cache, so it has the kernel drop its files instead.
 """
 
+import itertools
 import mmap
 import os
+import re
 import resource
 import shutil
 import sys
+import threading
 import time
 
 import numpy as np
@@ -15,8 +18,8 @@ import pytest
 from diagnosed import Items, findings, goes_with_the_advised_number
 from support import MIB
 
-from torchdata_ext import DataLoader, MemmapArray, VideoFrames
-from torchdata_ext._system import resources
+from torchdata_ext import BlockShuffleSampler, DataLoader, MemmapArray, VideoFrames
+from torchdata_ext._system import activity, resources
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts reads as Linux does")
 
@@ -25,12 +28,27 @@ def read_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
 
 
+waits_on_the_disk = threading.Event()
+
+
+@pytest.fixture(autouse=True)
+def the_slow_disk_shows_as_a_disk(monkeypatch):
+    def of_thread(*arguments, **options):
+        now = real(*arguments, **options)
+        return now._replace(on_storage=now.on_storage or waits_on_the_disk.is_set())
+
+    real = activity.of_thread
+    monkeypatch.setattr(activity, "of_thread", of_thread)
+
+
 def on_a_slow_disk(count, load):
     """This machine's disk may be as quick as memory, so each byte that is really read takes its time."""
 
     def slowly(index):
         before, sample = read_bytes(), load(index)
+        waits_on_the_disk.set()
         time.sleep((read_bytes() - before) / (32 * MIB))
+        waits_on_the_disk.clear()
         return sample
 
     return Items(count, slowly)
@@ -127,4 +145,47 @@ def test_small_rows_of_a_memory_map_are_told_not_to_read_ahead(folder):
     np.save(folder / "rows.npy", np.ones((96 * 128, 4096), np.uint8))
     if "storage" not in (found := diagnosed("normal")):
         pytest.skip("this disk reads little ahead")
-    assert "advice='random'" in found["storage"].change and "storage" not in diagnosed("random")
+    assert "advice='random'" in found["storage"].change
+    assert not any("MemmapArray" in finding.change for finding in diagnosed("random").values())
+
+
+def test_waits_on_the_real_disk_are_told_from_others_in_a_job_that_reads_as_much(folder):
+    def diagnosed(pages, sleep_s):
+        def load(index):
+            with open(folder / "pages", "rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+                for start in range(index * MIB, (index + 1) * MIB, MIB // pages):
+                    os.pread(file.fileno(), MIB // pages, start)
+            time.sleep(sleep_s)
+            return index
+
+        drop(folder)
+        return findings(DataLoader(Items(count, load), num_workers=1))
+
+    count = 16
+    (folder / "pages").write_bytes(bytes(count * MIB))
+    assert "storage" not in diagnosed(1, 0.05)
+    count = 64
+    (folder / "pages").write_bytes(bytes(count * MIB))
+    (finding,) = diagnosed(256, 0.0).values()
+    on_storage, on_others = map(int, re.findall(r"(?:on storage|else) for (\d+)%", finding.evidence))
+    if on_storage + on_others < 10:
+        pytest.skip("this disk is as quick as memory")
+    assert on_storage > on_others
+
+
+def test_scattered_rows_of_a_memory_map_are_told_to_come_in_blocks(folder):
+    def diagnosed(**order):
+        drop(folder)
+        loader = DataLoader(dataset, 8, num_workers=1, **order)
+        for _ in itertools.islice(loader, 16):
+            time.sleep(0.005)
+        return findings(loader, epochs=0)
+
+    np.save(folder / "rows.npy", np.ones((4096, 16384), np.uint8))
+    rows = MemmapArray(folder / "rows.npy", advice="normal")
+    dataset = on_a_slow_disk(len(rows), rows.__getitem__)
+    if "storage" not in (found := diagnosed(shuffle=True)):
+        pytest.skip("this disk reads little ahead")
+    assert "sampler=torchdata_ext.BlockShuffleSampler(dataset, block_size=256" in found["storage"].change
+    assert "BlockShuffleSampler" not in str(diagnosed(sampler=BlockShuffleSampler(dataset)))

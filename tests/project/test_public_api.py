@@ -30,6 +30,7 @@ DataLoader(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None
         device=None, num_shards=None, distributed=False, even_ranks=True, on_error='raise', max_errors=100,
         concurrency=None, exact_resume=True, executor=None, **newer_arguments)
     .__iter__
+    .__len__
     .check_worker_number_rationality()
     .diagnose()
     .explain()

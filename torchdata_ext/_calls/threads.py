@@ -9,6 +9,13 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
+_NAME = "torchdata_ext sample"
+
+
+def idents() -> list[int]:
+    """Those of all pools' threads."""
+    return [thread.ident for thread in threading.enumerate() if thread.name == _NAME and thread.ident]
+
 
 class Threads:
     """Up to ``most`` threads, started as they are needed."""
@@ -22,7 +29,7 @@ class Threads:
     def submit(self, job: Callable[[], None]) -> None:
         """``job`` must not raise."""
         if len(self._threads) <= len(self._unfinished) and next(self._places, None) is not None:
-            thread = threading.Thread(target=self._run, name="torchdata_ext sample", daemon=True)
+            thread = threading.Thread(target=self._run, name=_NAME, daemon=True)
             try:
                 thread.start()
             except RuntimeError as error:

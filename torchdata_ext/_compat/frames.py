@@ -1,8 +1,19 @@
-"""The one place that looks at the call stack, for libraries that pass no argument to say who is calling."""
+"""The one place that looks at stacks: for the report, and for libraries that do not say who is calling."""
 
+import gc
+import inspect
 import sys
+import traceback
 from collections.abc import Iterator
-from types import FrameType
+from itertools import accumulate, chain, repeat, takewhile
+from operator import attrgetter, methodcaller
+from types import CodeType, FrameType
+from typing import Any
+
+RawFrame = tuple[CodeType, int | None, dict[str, Any]]  # with its line and its globals
+
+_CALL, _RAW = methodcaller("__call__"), attrgetter("f_code", "f_lineno", "f_globals")
+_OWN_REFERENCES = 3  # the frame's, a variable's and an argument's
 
 
 def callers() -> Iterator[tuple[str, str, FrameType]]:
@@ -12,3 +23,41 @@ def callers() -> Iterator[tuple[str, str, FrameType]]:
     while frame is not None:
         yield frame.f_globals.get("__name__", ""), frame.f_code.co_name, frame
         frame = frame.f_back
+
+
+def stack_of(thread: int) -> list[RawFrame]:
+    """Another thread's stack at one moment, innermost first. It is empty if the thread is gone.
+
+    One call of ``list`` runs all the steps in C, so the thread cannot move meanwhile, and none of its frames
+    is held when it does. Before Python 3.12 a collection could start in there, and deadlock or crash.
+    """
+    frames = _from_the_top(thread)
+    pause, resume = ([gc.disable], [gc.enable]) if gc.isenabled() else ([], [])
+    return list(filter(None, chain(map(_CALL, pause), map(_RAW, frames), map(_CALL, resume))))
+
+
+def running(thread: int) -> list[FrameType]:
+    """The frames of a thread that is not moving, innermost first."""
+    return list(_from_the_top(thread))
+
+
+def _from_the_top(thread: int) -> Iterator[Any]:
+    """This does nothing until it is iterated, and then runs no Python code."""
+    top = map(methodcaller("get", thread), map(_CALL, [sys._current_frames]))
+    return takewhile(bool, accumulate(chain(top, repeat("f_back")), getattr))
+
+
+def raised_in(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The frames that an error has passed so far, with their lines, innermost first."""
+    return list(traceback.walk_tb(error.__traceback__))[::-1]
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A function's variables, without the copy by which a look would keep them alive up to Python 3.12."""
+    found, code = frame.f_locals, frame.f_code
+    copy = dict(found)
+    is_copy = type(found) is dict and code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and sys.getrefcount(found) <= _OWN_REFERENCES:  # or the function holds its ``locals()``
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            found.pop(name, None)
+    return copy

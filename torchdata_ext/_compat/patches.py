@@ -173,10 +173,17 @@ def _preload_in_fork_server(patch: Patch, modules: list[str]) -> None:
 
 
 def _wrap_torchs_loader(
-    patch: Patch, *, init: Around, get_iterator: Around, iterator_init: Around, iterator_reset: Around
+    patch: Patch,
+    *,
+    init: Around,
+    get_iterator: Around,
+    length: Around,
+    iterator_init: Around,
+    iterator_reset: Around,
 ) -> None:
     patch.wrap(DataLoader, "__init__", init)
     patch.wrap(DataLoader, "_get_iterator", get_iterator)
+    patch.wrap(DataLoader, "__len__", length)
     patch.wrap(torch_compat.BASE_ITERATOR, "__init__", iterator_init)
     patch.wrap(torch_compat.BASE_ITERATOR, "_reset", iterator_reset)
 

@@ -184,6 +184,11 @@ def _through_buffer(items: Iterator[Any], buffer: list[Any], size: int, rng: ran
         yield buffer.pop(rng.randrange(len(buffer)))
 
 
+def is_shuffling(shuffle: Any) -> bool:
+    """Whether ``set_shuffle`` has left it on."""
+    return bool(vars(shuffle).get("_enabled"))
+
+
 def shuffle_buffer(pipe: Any) -> list[Any]:
     return pipe._buffer
 

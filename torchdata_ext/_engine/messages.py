@@ -70,6 +70,7 @@ class Begin(NamedTuple):
     serial: int
     epoch: Epoch
     start: Places
+    looks: bool = False  # at the user's objects, for the report
 
 
 class End(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from torchdata_ext._compat.torch_compat import Accelerator
 from torchdata_ext._engine.order import Order, QueuedOrder
 from torchdata_ext._engine.settings import Settings
+from torchdata_ext._objects.places import Named
 from torchdata_ext._pipes.user_streams import UserStreams
 from torchdata_ext._report.deferred_warnings import DeferredWarnings
 from torchdata_ext._report.stats import Counters
@@ -25,6 +26,13 @@ class Part(Protocol):
 
     def roots(self) -> list[Any]:
         """The user's objects, from which a ``UserObjectScan`` finds the rest."""
+
+
+def places_of(part: Part) -> list[Named]:
+    """The same with names. A DataLoader's dataset has the one by which ``worker_init_fn`` can reach it."""
+    setup = getattr(part, "setup", None)
+    dataset = [Named("the dataset", setup.dataset, "dataset")] if setup else []
+    return dataset + [Named("the dataset", root) for root in part.roots()]
 
 
 class Job(NamedTuple):

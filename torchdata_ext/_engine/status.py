@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 import time
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,8 @@ DUMP_SIGNAL = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else vars(signa
 ALL_EPOCHS = 1 << 62  # in ``cancelled``, for a worker that is to exit
 NOWHERE = -1  # in ``position``; the values below it are those of ``finishing``
 BYTES = 64 << 10
-_TEXT_AT = 64
+_TEXT_AT = 128
+_SLOW_BYTES = 8 << 10  # at the page's end
 _QUIET_S = 0.1
 
 
@@ -46,16 +48,29 @@ class StatusPage(ctypes.Structure):
         ("phase", ctypes.c_int64),
         ("position", ctypes.c_int64),  # what the worker is loading
         ("replayed", ctypes.c_int64),  # how many results it has made again
+        ("is_sampled", ctypes.c_int64),  # whether a thread of the worker's samples its stack
+        ("slow_position", ctypes.c_int64),  # of the last item that this thread has seen to take long
     )
     _text: np.ndarray  # the rest of the page, for stacks
+    _slow: np.ndarray  # the stack of that item
     _seen = 0  # bytes of that text
 
     @staticmethod
     def open(file: io.FileIO) -> StatusPage:
         memory = shm.Mapping(file).view(0, BYTES)
         page = StatusPage.from_buffer(memory.data)
-        page._text = memory[_TEXT_AT:]
+        page._text, page._slow = memory[_TEXT_AT:-_SLOW_BYTES], memory[-_SLOW_BYTES:]
         return page
+
+    def note_slow(self, position: Any, stack: str) -> None:
+        text = (stack.encode(errors="replace")[: _SLOW_BYTES - 2] or b"\n") + b"\0"
+        self._slow.data[: len(text)] = text
+        self.slow_position = position
+
+    def slow_stack(self) -> str | None:
+        """That of the item that is loading, if the worker has noted it."""
+        text = self._slow.tobytes().partition(b"\0")[0] if self.slow_position == self.position else None
+        return text.decode(errors="replace") if text else None
 
     def await_stack(self, deadline: float) -> None:
         """Wait for a requested stack. The signal handler that writes it cannot say when it is done."""

@@ -95,7 +95,19 @@ class Epochs(abc.ABC, Generic[_P, _C]):
         self.pending: _C | None = None  # a checkpoint that the next epoch starts from
         self.inherited_mode: str | None = None  # from a checkpoint, for the rest of the run
         self._current: Pass[_P] | None = None  # the latest epoch
+        self._stated_length: int | None = None
         self._count, self._deferred = Numbering(), DeferredWarnings()
+
+    def note_length(self, batches: int) -> int:
+        """The program has asked for it. It holds for the epoch that is running, or else for the next."""
+        if self.history and self.history[-1].ended is None:
+            self.history[-1].clues.stated_length = batches
+        else:
+            self._stated_length = batches
+        return batches
+
+    def _pass_on_length(self) -> None:
+        self.history[-1].clues.stated_length, self._stated_length = self._stated_length, None
 
     def _count_epoch(self) -> None:
         """Number the epoch that starts now."""

@@ -129,7 +129,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
             ):
                 other = dataclasses.replace(request, rank=rank._replace(number=number))
                 length = min(length, planner.make_plan(self._planner.root, other).length())
-        return length
+        return self.note_length(length) if self._one_to_one else length
 
     # ---- epochs
 
@@ -163,6 +163,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         # If the caller's pipes make other batches of the engine's, a resumed epoch replays through them.
         current.start = engine.begin(epoch, ledger if self._one_to_one else Ledger())
         counters = current.start.counters
+        self._pass_on_length()
         batches = iter(self._caller.root) if self._caller_pipes else engine.batches()
         if not self._one_to_one:
             batches = CallerBatches(batches, ledger, epoch, engine.settings.exact_resume, self._deferred)

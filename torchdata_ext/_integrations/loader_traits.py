@@ -1,18 +1,32 @@
 """How a loader was set up, so that advice names only what its user has and can change."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
+from torchdata_ext._compat import datasets_compat, pipes_compat
 from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._epochs import ranks
 from torchdata_ext._loader import torch_loader
 from torchdata_ext._loader.loader_settings import seeds_as_torch
+from torchdata_ext._objects.object_scan import has_hook, in_library
 from torchdata_ext._pipes import graph, runs
+from torchdata_ext._pipes.indices import Permutation
 from torchdata_ext._plan.plan import Plan
+from torchdata_ext._rng.blocks import Blocks
 from torchdata_ext._state.snapshots import has_state
+from torchdata_ext._transport.attributes import attributes
+
+_SHUFFLING = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +48,14 @@ class LoaderTraits:
     auto_workers: bool = False
     concurrency: int | None = None
     overlappable: tuple[str, ...] = ()  # how the names of the stages begin that ``concurrency`` reaches
+    has_executor: bool = False
+    may_be_remote: bool = False  # an executor could run it, since its items can be indexed
+    keeps_faults: bool = False  # it runs under ``mode="torch"``
+    shuffler: str | None = None  # the name of what should give each epoch another order
+    sampler_path: str | None = None  # an expression for that, if it has a ``set_epoch``
+    window: int | None = None  # that shuffle's, if it is one of blocks
+    shuffles_indices: bool = False  # it is a plain one of all indices, which a block shuffle can replace
+    with_set_epoch: str | None = None  # the name of a dataset that has one
 
     @property
     def workers_read_streams(self) -> bool:
@@ -63,7 +85,47 @@ def of_loader(loader: DataLoader, settings: Settings, is_ours: bool) -> LoaderTr
         auto_workers=settings.auto_workers,
         concurrency=settings.concurrency,
         overlappable=_maps_of(dataset) if is_stream else () if has_state(dataset) else ("",),
+        keeps_faults=settings.mode == "torch",
+        has_executor=settings.executor is not None,
+        may_be_remote=not (is_stream or has_state(dataset)),
+        **_what_varies(loader, dataset),
     )
+
+
+def _what_varies(loader: DataLoader, dataset: Any) -> dict[str, Any]:
+    if isinstance(dataset, IterDataPipe):
+        return _shuffle_in([dataset])
+    hubs = datasets_compat.streams_in(dataset) if isinstance(dataset, IterableDataset) else []
+    # Every stream of Hugging Face's has a ``set_epoch``, which only a shuffle heeds.
+    is_heeded = not hubs or any(map(datasets_compat.shuffles_in_a_buffer, hubs))
+    found = {"with_set_epoch": type(dataset).__name__} if is_heeded and has_hook(dataset, "set_epoch") else {}
+    batcher = loader.batch_sampler
+    inner = attributes(batcher).get("sampler")
+    samplers = {"sampler": loader.sampler, "batch_sampler": batcher, "batch_sampler.sampler": inner}
+    for path, sampler in samplers.items():
+        has_epochs, window = has_hook(sampler, "set_epoch"), _window_of(sampler)
+        is_users = not in_library(type(sampler).__module__)  # a trainer's wrapper always has a ``set_epoch``
+        may_shuffle = isinstance(sampler, _SHUFFLING) or window is not None or (has_epochs and is_users)
+        if attributes(sampler).get("shuffle", may_shuffle) is True:
+            return found | {
+                "shuffler": type(sampler).__name__,
+                "sampler_path": f"loader.{path}" if has_epochs else None,
+                "window": window,
+                "shuffles_indices": type(sampler) in (RandomSampler, DistributedSampler),
+            }
+    return found
+
+
+def _shuffle_in(roots: list[Any]) -> dict[str, Any]:
+    pipes = [pipe for root in roots for pipe in graph.pipes(root) if graph.has_method(pipe, "set_shuffle")]
+    for pipe in filter(pipes_compat.is_shuffling, pipes):
+        of_indices = type(pipe) is Permutation
+        return {"shuffler": graph.name(pipe), "window": _window_of(pipe), "shuffles_indices": of_indices}
+    return {}
+
+
+def _window_of(shuffle: object) -> int | None:
+    return next((value.window for value in attributes(shuffle).values() if type(value) is Blocks), None)
 
 
 def of_service(plan: Plan, settings: Settings) -> LoaderTraits:
@@ -79,6 +141,10 @@ def of_service(plan: Plan, settings: Settings) -> LoaderTraits:
         auto_workers=settings.auto_workers,
         concurrency=settings.concurrency,
         overlappable=_overlappable(plan),
+        keeps_faults=settings.mode == "torch",
+        has_executor=settings.executor is not None,
+        may_be_remote=bool(plan.tail and not plan.tail.stateful and plan.head and plan.head.is_cheap),
+        **_shuffle_in([branch.root for branch in plan.branches]),
     )
 
 

@@ -1,7 +1,7 @@
 """Makes torch's ``DataLoader`` iterate on this engine, for as long as any ``install()`` is in force.
 
 Only ``_get_iterator`` changes what happens. The other methods are wrapped to see where a loader is made,
-and which loaders run on an iterator of torch's all the same.
+what length it states, and which loaders run on an iterator of torch's all the same.
 """
 
 import functools
@@ -24,6 +24,7 @@ def add(log: LoaderLog) -> None:
     patches.TORCH_LOADER.apply(
         init=_init,
         get_iterator=_get_iterator,
+        length=_length,
         iterator_init=_torchs_iterator_starts,
         iterator_reset=_torchs_iterator_goes_on,
     )
@@ -57,6 +58,11 @@ def _get_iterator(original: Any, loader: DataLoader) -> Any:
     return LoaderIterator(
         loader, attached.epochs, functools.partial(_before_epoch, attached.epochs, log.options)
     )
+
+
+def _length(original: Any, loader: DataLoader) -> int:
+    attached = Attachment.find(loader)
+    return attached.epochs.note_length(original(loader)) if attached else original(loader)
 
 
 def _obstacle(loader: DataLoader, options: dict[str, Any], get_iterator: Any) -> str | None:

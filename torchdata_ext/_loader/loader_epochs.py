@@ -137,6 +137,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         seed, begin = self._seed, self._begin_as_torch if as_torch else self._begin
         current = begin(loader, settings, position, last)
         draws.after_start(only_the_sampler_draws=not draws_itself)
+        self._pass_on_length()
         self._reseeds.leave(_generator(loader))
         self._current, self._seed_at_start = current, seed
         self.pending = self._sender = None

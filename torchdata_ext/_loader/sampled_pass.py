@@ -44,6 +44,7 @@ class SampledPass(Pass[LoaderPosition]):
         self.start = start = self.engine.begin(epoch, self.ledger, self.order.queue)
         self.order.queue = start.sampler or self.order.queue  # a right guess brings its own
         self.batches, self._counters = self.engine.batches(), start.counters
+        start.counters.clues.first_items = self.order.first_items
 
     def _next(self) -> Any:
         order, position = self.order, self.position

@@ -20,7 +20,9 @@ from torchdata_ext._engine.settings import AutoWorkers
 from torchdata_ext._loader import torch_loader, torch_samplers
 from torchdata_ext._loader.padding import Padding
 from torchdata_ext._loader.sampler_cursor import SamplerCursor
+from torchdata_ext._objects.digest import digest
 from torchdata_ext._plan.plan import Plan
+from torchdata_ext._report.clues import COMPARED_ITEMS
 from torchdata_ext._state import places
 from torchdata_ext._state.checkpoint import LoaderPosition
 from torchdata_ext._state.cursor import END, CannotResume
@@ -46,6 +48,7 @@ class SamplerOrder:
         self.queue, self._plan, self._position = QueuedOrder(), engine.plan, position
         self.empty: set[int] = set()  # where the loader seeds, an entry of no indices needs no worker
         self.length, self._loaders = math.inf, engine.plan.workers or engine.plan.remote_calls
+        self.first_items: list[int] = []  # digests, by which the report tells epochs that repeat
         self.padding = Padding.of(loader, engine.settings, position)
         self._is_whole, self._is_exhausted = torch_loader.fetches_whole_batches(loader), False
         # A sampler may draw when it ends, so its end is read no further ahead than torch would read it.
@@ -129,9 +132,15 @@ class SamplerOrder:
         if not keys and self._plan.policy.seeds_globals:
             self.empty.add(number)
             return m.Gap()
+        if number < COMPARED_ITEMS and len(self.first_items) < COMPARED_ITEMS:
+            self._note_first(entry if self._is_whole and type(entry) is list else keys)
         if self.padding:
             self.padding.note_entry(number, keys)
         return self._entry(keys)
+
+    def _note_first(self, keys: list[Any]) -> None:
+        for key in keys[: COMPARED_ITEMS - len(self.first_items)]:
+            self.first_items.append(key if type(key) is int else digest(key, objects=False))
 
     def _entry(self, keys: list[Any]) -> m.Entry:
         return m.Entry(items.box_all(keys) if self._loaders else keys, 0)

@@ -13,9 +13,9 @@ from torchdata_ext._engine.consumer.runner import Runner
 from torchdata_ext._engine.errors import FailedBatch
 from torchdata_ext._engine.plan_interface import EpochStart, PlanInterface
 from torchdata_ext._engine.settings import Settings
+from torchdata_ext._plan.inline_watch import InlineWatch
 from torchdata_ext._plan.waiting import Deadline, let_samples_end
 from torchdata_ext._report.deferred_warnings import DeferredWarnings
-from torchdata_ext._report.stats import Usage
 from torchdata_ext._samples.meter import Reading
 from torchdata_ext._samples.ordered_map import OrderedMap
 from torchdata_ext._samples.stages import StageError, raised_here
@@ -26,9 +26,9 @@ from torchdata_ext._state.snapshots import Snapshot
 from torchdata_ext._streams.branch import Branch
 from torchdata_ext._streams.streams import Grouping, Streams
 from torchdata_ext._system import heap
-from torchdata_ext._system.usage import ProcessCounters
 
 _ACCOUNT_EVERY = 16  # batches
+_ACCOUNT_FROM_S = 0.01  # and after each that takes so long
 
 
 def _with_stream_of_now(retaken: Callable[[Snapshot], Snapshot], carried: Delivered) -> Delivered:
@@ -67,6 +67,7 @@ class InlineRunner(Runner):
     def begin(self, start: EpochStart) -> None:
         super().begin(start)
         self._counters, self._cpu_s, self._at_rest_in = start.counters, 0.0, None
+        self._watch = InlineWatch(start.counters, __file__, bool(self._plan.overlap))
         self._begin(start)
         self._in_epoch = True
 
@@ -81,8 +82,11 @@ class InlineRunner(Runner):
 
     def next(self) -> Any:
         try:
+            self._watch.before_batch()
             return super().next()
-        except BaseException:  # the engine gives no more of this epoch
+        except BaseException as error:  # the engine gives no more of this epoch
+            if not isinstance(error, Exception):
+                self._watch.note_interrupt(error)
             self._stop_loading()
             raise
         finally:
@@ -104,9 +108,9 @@ class InlineRunner(Runner):
         self._at_rest_in = threading.get_ident()
         if type(result) is Raised:
             return self._failed(raised_here(result.take(), self._as_torch))
-        self._counters.note_wait(time.perf_counter() - started)
+        self._counters.note_wait(waited_s := time.perf_counter() - started)
         self._cpu_s += time.thread_time() - cpu_before
-        if self._counters.batches % _ACCOUNT_EVERY == 0:
+        if self._counters.batches % _ACCOUNT_EVERY == 0 or waited_s > _ACCOUNT_FROM_S:
             self._account()
         return self._device.pin(result) if self._device and opened else result
 
@@ -127,9 +131,7 @@ class InlineRunner(Runner):
             del error  # or the error's traceback would hold the error, and with it the loader
 
     def _account(self) -> None:
-        counters = ProcessCounters(self._cpu_s)
-        usage = Usage(self._source_reading(), self._counters.wait_seconds, counters=counters)
-        self._counters.local_parts["source"] = usage
+        self._counters.local_parts["source"] = self._watch.usage(self._source_reading(), self._cpu_s)
 
     def _source_reading(self) -> Reading:
         assert self._streams is not None
@@ -157,6 +159,7 @@ class InlineRunner(Runner):
     # ---- the end
 
     def _stop_loading(self) -> None:
+        self._watch.stop()
         for ordered_map in self._maps:
             ordered_map.stop()
 

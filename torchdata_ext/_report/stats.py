@@ -2,11 +2,16 @@
 
 import copy
 import dataclasses
+import functools
 import time
-from collections import Counter
+from collections import Counter, deque
 from typing import NamedTuple
 
 from torchdata_ext._report import notebook, stats_tables
+from torchdata_ext._report.clues import Clues
+from torchdata_ext._report.decoder_use import DecoderUse
+from torchdata_ext._report.stack_sampler import Profile
+from torchdata_ext._report.worker_looks import Seen
 from torchdata_ext._samples.meter import ProbeStats, Reading, add_probe
 from torchdata_ext._state.failures import SampleFailure
 from torchdata_ext._system import usage
@@ -93,6 +98,12 @@ class Usage(NamedTuple):
     released: int = 0
     copied: int = 0
     ready_at: float = 0.0  # by ``perf_counter``: when a worker, or the last of several, began its first epoch
+    busiest_s: float = 0.0  # the most that one worker has of ``busy_s``
+    busy_squares: float = 0.0  # the sum of the squares of its tasks' times
+    profile: Profile = Profile()
+    first_profile: Profile = Profile()  # of a worker's set-up and first batch, which the other leaves out
+    seen: Seen = Seen()
+    decoders: DecoderUse = DecoderUse()
 
 
 def total(parts: list[Usage]) -> Usage:
@@ -116,6 +127,12 @@ def total(parts: list[Usage]) -> Usage:
         sum(part.released for part in parts),
         sum(part.copied for part in parts),
         max((part.ready_at for part in parts), default=0.0),
+        max((part.busiest_s for part in parts), default=0.0),
+        sum(part.busy_squares for part in parts),
+        functools.reduce(Profile.plus, (part.profile for part in parts), Profile()),
+        functools.reduce(Profile.plus, (part.first_profile for part in parts), Profile()),
+        functools.reduce(Seen.plus, (part.seen for part in parts), Seen()),
+        functools.reduce(DecoderUse.plus, (part.decoders for part in parts), DecoderUse()),
     )
 
 
@@ -143,6 +160,7 @@ class Counters:
     released_buffers: int = 0  # bytes
     refused_batches: int = 0  # that had to wait for the budget
     grown: int = 0  # the most bytes by which a worker that was replaced for it had grown
+    growing: int = 0  # until the epoch's end: the most that one has gained in the second half of its tasks
     messages: int = 0
     restarts: int = 0
     dropped_batches: int = 0
@@ -155,6 +173,7 @@ class Counters:
     ended: float | None = None
     at_start: usage.Outlook = dataclasses.field(default_factory=usage.outlook)
     at_end: usage.Outlook | None = None
+    clues: Clues = dataclasses.field(default_factory=Clues)
 
     @property
     def seconds(self) -> float:
@@ -182,21 +201,28 @@ class Counters:
         if not self.batches:
             self.first_wait_seconds += seconds
             self.first_batch_seconds = self.last_batch_seconds
-        elif seconds > self.longest_wait_seconds:
+            return
+        self.clues.waits.append(seconds)
+        if seconds > self.longest_wait_seconds:
             self.longest_wait_seconds = seconds
+
+    def _note_open_wait(self, since: float) -> None:
+        self.clues.open_wait_s = time.perf_counter() - since
+        self.note_wait(self.clues.open_wait_s)
 
     def so_far(self) -> "Counters":
         """With the wait that is going on, if there is one. Any thread may ask."""
         if self.waiting_since is None:
             return self
         now = copy.copy(self)
+        now.clues = dataclasses.replace(self.clues, waits=self.clues.waits.copy())
         if now.waiting_since is not None:
-            now.note_wait(time.perf_counter() - now.waiting_since)
+            now._note_open_wait(now.waiting_since)
         return now
 
     def note_end(self) -> None:
         if (since := self.waiting_since) is not None:  # an interrupt or an error has cut a wait short
-            self.note_wait(time.perf_counter() - since)
+            self._note_open_wait(since)
         if self.ended is None:
             self.ended = time.perf_counter()
             self.at_end = usage.outlook()
@@ -207,6 +233,17 @@ class Counters:
     def fold(self) -> None:
         """Once the workers have reported for the last time, keep only their sum."""
         self.parts = {0: total(list(self.parts.values()))}
+
+    def forget_details(self) -> None:
+        """Of an old epoch, so that a long history stays small."""
+        self.clues.waits, self.clues.levels = (
+            deque(maxlen=0),
+            self.clues.levels[:1] + self.clues.levels[1:][-1:],
+        )
+        for parts in (self.parts, self.local_parts):
+            for key, part in parts.copy().items():
+                bare = (profile._replace(spots={}) for profile in (part.profile, part.first_profile))
+                parts[key] = part._replace(profile=next(bare), first_profile=next(bare))  # type: ignore[index]
 
     def freeze(self) -> EpochStats:
         used, seconds = self.used(), self.seconds

@@ -13,6 +13,8 @@ Offsets = dict[int, int]  # by descriptor
 
 _DESCRIPTORS = "/proc/self/fd"
 
+shared: Offsets = {}  # in a child that has left them shared, where the files stood at the fork
+
 
 def offsets() -> Offsets:
     """Where the files stand now. One that can be written is left out, since writers rely on one offset."""

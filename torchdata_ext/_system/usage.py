@@ -24,6 +24,7 @@ class ProcessCounters(NamedTuple):
     read_bytes: int = 0  # from storage, not from the page cache
     copied_bytes: int = 0  # by ``read`` and its kin, from anywhere; a memory map adds nothing
     system_s: float = 0.0  # the part of ``cpu_s`` in the kernel
+    children_s: float = 0.0  # the CPU time of those that it has waited for
 
     def plus(self, other: ProcessCounters, sign: int = 1) -> ProcessCounters:
         return ProcessCounters._make(mine + sign * theirs for mine, theirs in zip(self, other, strict=True))
@@ -39,6 +40,7 @@ def counters() -> ProcessCounters:
         read_bytes=used.ru_inblock * 512,
         copied_bytes=_field("rchar:", _words("self/io")),
         system_s=used.ru_stime,
+        children_s=sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]),
     )
 
 

@@ -33,7 +33,12 @@ _PARTLY_KEPT_AFTER_BATCHES = 2  # the same, once some of its fields are gone
 _UNUSED_AFTER_TAKES = 256  # a free buffer that so many requests passed over is not needed
 _RETURN_GRACE_S = 0.01
 
-_lent: set[int] = set()  # the addresses of all pools' buffers that have a lease
+_lent: dict[int, dict[int, int]] = {}  # the leases of all pools' buffers that have one, by address
+
+
+def lent_bytes() -> int:
+    """Of the delivered batches that this process still holds."""
+    return sum(sum(leases.copy().values()) for leases in _lent.copy().values())
 
 
 def create_file(size: int) -> io.FileIO:
@@ -64,7 +69,7 @@ class Buffer:
     def lease(self, offset: int, size: int, claim: Claim) -> np.ndarray:
         if self._forks is None:
             self._forks = forks.count()
-            _lent.add(self.mapping.address)
+            _lent[self.mapping.address] = self.leases
         lease = shm.Exporter(self.mapping.address + offset, size, claim)
         self.leases[offset] = size
         self.leases_made += 1
@@ -78,7 +83,7 @@ class Buffer:
             self.mapping.punch(offset, shm.whole_pages(size))
 
     def end_claim(self) -> None:
-        _lent.discard(self.mapping.address)
+        _lent.pop(self.mapping.address, None)
         if self.exclusive:
             self._forks, self.leases_made = None, 0
             if self.disowned:

@@ -28,6 +28,8 @@ _STATE_VERSION = 2
 # A subclass may use any other name, such as `labels` or `_labels`.
 _OWN_ATTRIBUTES = ("_options", "_videos", "_ends", "_readers", "_times", "_label_of_video")
 
+_SEVERAL = 4  # samples of one video
+
 
 class Location(NamedTuple):
     """Where an item of :class:`VideoFrames` comes from. For a clip, this is its first frame."""
@@ -131,7 +133,7 @@ class VideoFrames(Dataset[Any]):
         self._videos = videos
         self._label_of_video = labels
         self._ends = np.cumsum(counts, dtype=np.int64)
-        self._readers = Decoders(videos.open, options.max_open)
+        self._readers = Decoders(videos.open, options.max_open, sum(counts) >= _SEVERAL * len(counts))
         self._times = functools.lru_cache(options.max_open)(videos.seconds)
 
     # These three are not plain properties, so that a subclass can still have attributes of the same names.

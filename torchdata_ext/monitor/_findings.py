@@ -5,6 +5,8 @@ import textwrap
 
 from torchdata_ext._report import notebook
 
+_WRAPPER = textwrap.TextWrapper(100, "  ", "    ", break_long_words=False, break_on_hyphens=False)
+
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
@@ -13,19 +15,19 @@ class Finding:
     cause: str  # a stable name that programs can test for
     summary: str
     evidence: str
-    change: str
+    change: str  # any later lines are code to paste
 
     def __str__(self) -> str:
-        details = (f"Evidence: {self.evidence}", f"Change: {self.change}")
-        indented = (textwrap.fill(t, 100, initial_indent="  ", subsequent_indent="    ") for t in details)
-        return "\n".join((self.summary, *indented))
+        change, *code = self.change.split("\n")
+        details = map(_WRAPPER.fill, (f"Evidence: {self.evidence}", f"Change: {change}"))
+        return "\n".join((self.summary, *details, *(f"  {line}" for line in code)))
 
     def _repr_html_(self) -> str:
         return Diagnosis([self])._repr_html_()
 
 
 class Diagnosis(tuple[Finding, ...]):
-    """The findings that ``diagnose()`` returns, which print as text; a healthy loader has none."""
+    """The findings that ``diagnose()`` returns, the most costly first; a healthy loader has none."""
 
     def __repr__(self) -> str:
         return "\n\n".join(map(str, self)) or "No findings."

@@ -35,7 +35,7 @@ class _Summary:
         totals.seconds = max(totals.seconds, totals.wait_seconds)
         totals.first_peak_memory = totals.first_peak_memory or totals.peak_memory
         self._wait_share = totals.wait_seconds / totals.seconds if totals.seconds else None
-        epochs = [counters for record in records for counters in record.epochs if counters.batches]
+        epochs = [counters for record in records for counters in record.epochs]
         self._findings = diagnose(epochs, self.last.traits, totals.loaders) if epochs else Diagnosis()
 
     def fields(self) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class _Summary:
         if self.last.left_to_torch is not None:
             return [f"It stayed on torch's own engine. {self.last.left_to_torch}"]
         if self._wait_share is None:
-            return ["It gave no batch."]
+            return ["It gave no batch.", *map(str, self._findings)]
         totals = self.totals
         of_loaders = f" of {totals.loaders} loaders" if totals.loaders > 1 else ""
         ran = f"{_counted(totals.epochs, 'epoch')}{of_loaders}, {_counted(totals.batches, 'batch', 'es')}."

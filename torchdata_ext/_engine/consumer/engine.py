@@ -21,13 +21,14 @@ from torchdata_ext._engine.coordinator.thread import Experience
 from torchdata_ext._engine.errors import CannotPool, FailedBatch
 from torchdata_ext._engine.executors import BATCHES_FOR_EACH_CALL
 from torchdata_ext._engine.order import QueuedOrder
-from torchdata_ext._engine.plan_interface import EpochStart, Part, PlanInterface
+from torchdata_ext._engine.plan_interface import EpochStart, Part, PlanInterface, places_of
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.scheduling.worker_count import ShardWorkerCount, WorkerCount
 from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._objects.object_scan import NotUserData, UserObjectScan
+from torchdata_ext._objects.places import Named
 from torchdata_ext._objects.set_epoch_updates import UpdateSender
-from torchdata_ext._report import trace
+from torchdata_ext._report import caller_looks, trace
 from torchdata_ext._report.deferred_warnings import DeferredWarnings
 from torchdata_ext._report.stats import Counters, Stats
 from torchdata_ext._state.cursor import OnReplay
@@ -135,6 +136,7 @@ class Engine(NotUserData, Generic[_Plan]):
         counters = start.counters
         counters.loader = self._history[-1].loader if self._history else next(_loader_numbers)
         self._history.append(counters)
+        caller_looks.begin(self._history, ledger.is_resumed)
         self.current = start
         try:
             counters.waiting_since = counters.started
@@ -257,6 +259,8 @@ class Engine(NotUserData, Generic[_Plan]):
                 while type(batch) is LeftOut and start.sampler is None:  # a sampler's pass must read on first
                     batch = runner.next()
                 counters.batches += type(batch) not in (FailedBatch, LeftOut)
+                if counters.batches >= counters.clues.note_at:
+                    caller_looks.note_batch(counters, None if self.uploads else batch, self._own_places)
                 return batch
             except CannotPool:
                 untouched = not start.ledger.skipped and not any(other.batches for other in self._history)
@@ -267,6 +271,7 @@ class Engine(NotUserData, Generic[_Plan]):
             return self._next(start)
         except StopIteration:
             counters.complete = True
+            caller_looks.note_level(counters, self._own_places, at_end=True)
             raise
         except BaseException as error:
             if start is self.current:
@@ -276,6 +281,11 @@ class Engine(NotUserData, Generic[_Plan]):
             counters.waiting_since = None
             if trace.recording is not None:
                 trace.recording.note_wait(counters.loader, counters.epoch, asked_at)
+
+    def _own_places(self) -> list[Named]:
+        """The user's objects that load in this process."""
+        parts = [*filter(None, [self._caller]), *(() if self.plan.workers else self.plan.parts)]
+        return [place for part in parts for place in places_of(part)]
 
     def _abort(self, start: EpochStart, error: BaseException) -> None:
         """End an epoch that may have lost a batch. After an interrupt, nothing is waited for."""

@@ -6,6 +6,7 @@ from torchdata_ext._engine import messages as m
 from torchdata_ext._engine import status
 from torchdata_ext._engine.coordinator.resizer import Observer
 from torchdata_ext._engine.coordinator.shared_epoch import SharedEpoch
+from torchdata_ext._engine.coordinator.stuck_watch import StuckWatch
 from torchdata_ext._engine.errors import WorkerError
 from torchdata_ext._engine.processes import exit_report
 from torchdata_ext._engine.processes.fork_server import Role
@@ -73,6 +74,7 @@ class Supervisor:
         self._mid_epoch = False  # ``iter()`` has returned, so the caller may have changed the dataset
         # Torch's workers do not wait for each other, and the start of one may depend on the others' batches.
         self._under_way = not self._plan.policy.seeds_globals
+        self._stuck = StuckWatch(self._counters)
         self._timeout_from = 0.0  # the timeout counts from no earlier than this
         self._progress: tuple[object, float] = None, 0.0  # a mark of it, and when to look again
         self._moved_at, self._made_at = 0.0, self._counters.started
@@ -98,7 +100,14 @@ class Supervisor:
     def _begin(self, worker: WorkerHandle) -> None:
         worker.begun, start = True, self._source(worker).join(worker)
         if start is not None:
-            worker.send(m.Begin(self._scheduler.context.serial, self._shared.start.epoch, start))
+            worker.send(
+                m.Begin(
+                    self._scheduler.context.serial,
+                    self._shared.start.epoch,
+                    start,
+                    self._counters.clues.is_looked_at,
+                )
+            )
 
     def hear(self, worker: WorkerHandle, dead: bool) -> None:
         """Take a worker's messages, and then its death if it has died."""
@@ -139,6 +148,7 @@ class Supervisor:
         if log is not None and log.wants_repeat and not log.has_ended:
             self._let_go(worker)
         elif log is not None and log.cannot_be_checked:
+            self._counters.clues.note_loss()
             self._scheduler.fail(None, WorkerError(f"{_LOST} {replay_differs('The stream')}"))
 
     def _on_diverged(self, worker: WorkerHandle, problem: str) -> None:
@@ -147,6 +157,7 @@ class Supervisor:
         self._let_go(worker)
         if log is not None and not log.try_from_origin():
             error = WorkerError(f"{_LOST} {problem}") if log.follows_a_loss(worker) else CannotResume(problem)
+            self._counters.clues.note_loss()
             source.give_up(worker, status.NOWHERE, error)
 
     def _note_reply(self, worker: WorkerHandle, reply: m.Reply) -> None:
@@ -158,6 +169,7 @@ class Supervisor:
             self._timeout_from = time.monotonic()
         if reply.usage is not None:
             self._counters.parts[worker.pid] = reply.usage
+            self._counters.growing = max(other.growth.lately for other in self._pool.all)
         if trace.recording is not None:
             row = trace.HEAD if worker.role is Role.HEAD else trace.FIRST_WORKER + worker.slot
             joined, epoch = max(worker.started_at, self._made_at), self._counters.epoch
@@ -180,7 +192,8 @@ class Supervisor:
         position, most = worker.status.position, self._settings.max_restarts
         # A pooled position means the same item in every worker; a replica's is within its own shard.
         place = worker.role, 0 if self._plan.interchangeable else worker.slot, position
-        event = f"{worker.name} {exit_report.how(code)} while {self._doing(worker)}."
+        when, stack, clues = f"while {self._doing(worker)}", exit_report.stack(worker), self._counters.clues
+        event = f"{worker.name} {exit_report.how(code)} {when}."
         self._deaths += 1
         self._source(worker).on_lost(worker)
         if not worker.ready and code is not None and code > 0:
@@ -190,13 +203,15 @@ class Supervisor:
         elif self._deaths > most:
             verdict = f"That is death {self._deaths} of this epoch, and max_restarts={most}."
         else:
+            clues.deaths += (exit_report.death(worker, code, when, stack, is_fatal=False),)
             self._deadly.add(place)
             self._counters.restarts += 1
             reading = exit_report.last_reading(worker)
             afresh = f" {AFRESH}" if self._source(worker).log_of(worker) else ""
             self._deferred.warn(f"{event} It is replaced and its work is done again.{afresh} {reading}")
             return
-        details = exit_report.last_reading(worker), exit_report.advice(worker, code)
+        clues.deaths += (exit_report.death(worker, code, when, stack, is_fatal=True),)
+        details = exit_report.last_reading(worker), exit_report.advice(worker, code, stack)
         error = WorkerError(" ".join([event, verdict, *details]))
         if position == status.NOWHERE:
             scheduler.fail(None, error)
@@ -217,13 +232,25 @@ class Supervisor:
         if replayed != self._replayed:  # a replay may take long, as long as it moves
             self._replayed, self._timeout_from = replayed, time.monotonic()
             return
-        busy = [worker for worker in living if not worker.ready or worker.busy]
-        stuck = [worker for worker in living if self._source(worker).is_awaited(worker)] or busy
+        stuck = self._awaited()
         event = f"No batch came within timeout={self._settings.timeout:g} s. Fix the item, or raise timeout."
         lines = [event, *self._stacks(stuck, "was")]
         for worker in stuck:
             self._pool.stop(worker)
         self._scheduler.fail(None, WorkerError("\n".join(lines)))
+
+    def _awaited(self) -> list[WorkerHandle]:
+        living = self._pool.living
+        busy = [worker for worker in living if not worker.ready or worker.busy]
+        return [worker for worker in living if self._source(worker).is_awaited(worker)] or busy
+
+    def watch_for_stuck_items(self, now: float) -> float | None:
+        """Return when to call this again at the latest."""
+        if not self._scheduler.starved:
+            return None
+        if now >= self._stuck.due:
+            self._stuck.look(now, self._awaited(), self._doing)
+        return self._stuck.due
 
     def _stacks(self, workers: list[WorkerHandle], verb: str) -> list[str]:
         doing = {worker: self._doing(worker) for worker in workers}
@@ -253,6 +280,7 @@ class Supervisor:
                 "lock, or was writing to a queue, that the others wait for. Iterating again needs a new lock "
                 "or queue."
             )
+            self._counters.clues.note_loss()
             error = WorkerError("\n".join([event, *self._stacks(busy[:2], "was")]))
             for worker in busy:
                 self._pool.stop(worker)

@@ -20,6 +20,7 @@ from torchdata_ext._engine.processes.pool import STOP_GRACE_S, WorkerPool
 from torchdata_ext._engine.processes.waker import Waker
 from torchdata_ext._engine.scheduling.worker_log import WorkerLog, WorkerLogs
 from torchdata_ext._engine.settings import Settings
+from torchdata_ext._report.clues import Clues
 from torchdata_ext._report.deferred_warnings import DeferredWarnings
 from torchdata_ext._system.sizes import format_size
 from torchdata_ext._transport.channel import close_all
@@ -48,6 +49,7 @@ class Teardown:
     deferred: DeferredWarnings
     closing: Latch
     logs: WorkerLogs | None = None  # of the latest epoch
+    clues: Clues | None = None  # likewise
 
     def _log_of(self, worker: WorkerHandle) -> WorkerLog | None:
         if self.logs is None or worker.role is Role.HEAD:
@@ -71,6 +73,9 @@ class Teardown:
         if dead:
             code = self.pool.stop(worker)
             if worker.ready and not (self.closing.is_set or worker.leaving):
+                if self.clues is not None:
+                    stack = exit_report.stack(worker)
+                    self.clues.deaths += (exit_report.death(worker, code, "between epochs", stack, False),)
                 afresh = f" {AFRESH}" if self._log_of(worker) else ""
                 self.deferred.warn(
                     f"{worker.name} {exit_report.how(code)} between epochs. {_REPLACED}{afresh}"
@@ -79,7 +84,7 @@ class Teardown:
 
     def end_workers(self, shared: SharedEpoch, serial: int) -> None:
         """Have every worker stop and release. Afterwards none writes to a buffer."""
-        pool, between = self.pool, self.settings.between_epochs
+        pool, between, self.clues = self.pool, self.settings.between_epochs, shared.start.counters.clues
         for worker in pool.living:
             worker.status.cancelled = serial
             if worker.begun:
@@ -121,7 +126,7 @@ class Teardown:
         note_ended(worker, ended, shared)
         if shared.is_guess or worker.leaving:
             return
-        growth = worker.growth.end_epoch(ended.memory)
+        growth, counters.growing = worker.growth.end_epoch(ended.memory), 0
         if not self.plan.caches:
             counters.grown = max(counters.grown, growth)
         if between == "restart":

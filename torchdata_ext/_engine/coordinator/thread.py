@@ -291,7 +291,8 @@ class SchedulerThread:
                 continue
             if shared.stopped and scheduler.done:
                 continue
-            wakes = deadline, scheduler.wake_at, supervisor.watch_for_lost_locks(now)
+            watches = supervisor.watch_for_lost_locks(now), supervisor.watch_for_stuck_items(now)
+            wakes = deadline, scheduler.wake_at, *watches
             wake_at = now if is_growing else min(filter(None, wakes), default=None)
             if naps < _MOST_NAPS and (slack_s := scheduler.slack_s):
                 self._nap(slack_s)

@@ -6,11 +6,15 @@ import signal
 from torchdata_ext._calls import threads
 from torchdata_ext._engine.processes.handle import WorkerHandle
 from torchdata_ext._engine.worker import loop
+from torchdata_ext._report import code_lines, stack_sampler
+from torchdata_ext._report.clues import Death
 from torchdata_ext._system.sizes import format_size
 
 # Below the worker's loop, a forked process still has the frames that its parent had.
 _LOOP_FILE = re.escape(loop.__name__.replace(".", "/") + ".py")
 _FROM_THE_LOOP_DOWN = re.compile(rf'(?m)^  File ".*{_LOOP_FILE}".*\n(?:  .*\n?)*')
+_SAMPLER_FILE = re.escape(stack_sampler.__name__.replace(".", "/") + ".py")
+_SAMPLER = re.compile(rf'(?m)^Thread .*\n(?:  .*\n)*?  File ".*{_SAMPLER_FILE}".*\n(?:  .*\n?)*\n?')
 _THREADS_FILE = re.escape(threads.__name__.replace(".", "/") + ".py")
 _IDLE_THREAD = re.compile(rf'(?m)^Thread .*\n  File ".*{_THREADS_FILE}".*\n(?:  .*\n?)*\n?')
 
@@ -31,7 +35,12 @@ def last_reading(worker: WorkerHandle) -> str:
     return f"Its last memory reading was {format_size(latest)}, {format_size(growth)} above its start."
 
 
-def advice(worker: WorkerHandle, code: int | None) -> str:
+def death(worker: WorkerHandle, code: int | None, when: str, its_stack: str, is_fatal: bool) -> Death:
+    """For the report."""
+    return Death(how(code), when, code_lines.lines_in(its_stack), worker.growth.latest, is_fatal)
+
+
+def advice(worker: WorkerHandle, code: int | None, its_stack: str) -> str:
     if code == -signal.SIGKILL:
         return (
             "SIGKILL usually means that the system ran out of memory: "
@@ -44,9 +53,9 @@ def advice(worker: WorkerHandle, code: int | None) -> str:
         )
     if code is None:
         return "Its parent process died too, so the cause is not known."
-    return stack(worker) or "Run with num_workers=0 to see the fault in the calling process."
+    return its_stack or "Run with num_workers=0 to see the fault in the calling process."
 
 
 def stack(worker: WorkerHandle) -> str:
-    text = _IDLE_THREAD.sub("", _FROM_THE_LOOP_DOWN.sub("", worker.status.stack())).strip()
+    text = _IDLE_THREAD.sub("", _FROM_THE_LOOP_DOWN.sub("", _SAMPLER.sub("", worker.status.stack()))).strip()
     return text and f"Its stack:\n{text}"

@@ -25,6 +25,11 @@ class MemoryGrowth:
             if len(self._readings) == _MOST_READINGS:
                 self._readings, self._every = self._readings[1::2], self._every * 2
 
+    @property
+    def lately(self) -> int:
+        """What it has gained in the second half of the epoch so far."""
+        return self.latest - self._readings[(len(self._readings) - 1) // 2] if self._readings else 0
+
     def end_epoch(self, memory: int) -> int:
         """Given the memory after the trim, return by how much the worker keeps growing, or 0."""
         readings, self._readings = self._readings, []

@@ -20,6 +20,7 @@ from torchdata_ext._engine.worker.connection import WorkerConnection
 from torchdata_ext._engine.worker.handler import Cancelled, TaskHandler
 from torchdata_ext._engine.worker.load_gauge import LoadGauge
 from torchdata_ext._engine.worker.worker_stats import WorkerStats
+from torchdata_ext._report.stack_sampler import StackSampler
 from torchdata_ext._rng import generators
 from torchdata_ext._state.cursor import CannotResume
 from torchdata_ext._system import forks, heap, inherited_pages, lifeline, open_files, threads
@@ -106,12 +107,15 @@ class WorkerLoop:
         page.phase = status.WORKING  # the user's code runs from here on
         if page.cancelled == status.ALL_EPOCHS:
             raise Cancelled
+        on_threads = getattr(job.part, "concurrency", None) is not None
+        self._sampler = StackSampler(__file__, self._position, on_threads, page.note_slow)
+        page.is_sampled = self._sampler.start()
         if job.part.policy.seeds_globals:
             generators.seed_devices_too()
         self.handler: TaskHandler = job.handler(self, job.part, setup)
         if job.part.policy.seeds_globals:  # a ``torch.manual_seed`` in worker_init_fn has cancelled that
             generators.seed_devices_too()
-        self._stats = WorkerStats(job.is_head, forked)
+        self._stats = WorkerStats(job, setup, forked, self._sampler)
         self._load = LoadGauge(reads_memory=not setup.slot) if setup.reports_costs else None
         unmeasured, works_ahead = contextlib.nullcontext(), self.handler.works_ahead
         self._around_task = self._load if self._load and not works_ahead else unmeasured
@@ -123,6 +127,9 @@ class WorkerLoop:
         self.page.position = position
         if self.page.cancelled >= self._serial and cancellable:
             raise Cancelled
+
+    def _position(self) -> int | None:
+        return self.page.position if self.page.phase == status.WORKING else None
 
     def warn(self, topic: str, text: str) -> None:
         self._connection.send(m.Caution(topic, text))
@@ -160,6 +167,8 @@ class WorkerLoop:
 
     def _work(self, message: m.Begin | m.Task) -> None:
         self.page.phase, self.page.position = status.WORKING, status.NOWHERE
+        if self._sampler.is_asleep:
+            self._sampler.wake()
         started = time.perf_counter()
         try:
             self._begin(message, started) if isinstance(message, m.Begin) else self._answer(message, started)
@@ -173,7 +182,7 @@ class WorkerLoop:
         except BaseException as error:
             self._running = False
             self._connection.send(m.StartFailed(ExceptionWrapper.capture(error, self.name)))
-        self._stats.busy_s += time.perf_counter() - started
+        self._stats.note_work(time.perf_counter() - started, message)
         self.page.phase, self.page.position = status.IDLE, status.NOWHERE
 
     def _begin(self, begin: m.Begin, now: float) -> None:
@@ -181,7 +190,7 @@ class WorkerLoop:
         self._connection.begin_epoch()
         self._stats.begin(now)
         self.handler.begin(begin.epoch, begin.start)
-        self._stats.ready_at = self._stats.ready_at or time.perf_counter()
+        self._stats.note_ready(begin.looks)
 
     def _answer(self, task: m.Task, started: float) -> None:
         with self._around_task:
@@ -215,3 +224,4 @@ def take_own_files(job: Job, at_fork: open_files.Offsets) -> None:
     """In a forked worker. A stream's workers may share a file's position on purpose."""
     if job.part.policy.mends and not job.streams.exist:
         open_files.reopen(at_fork)
+    open_files.shared = {} if job.part.policy.mends or job.streams.exist else at_fork

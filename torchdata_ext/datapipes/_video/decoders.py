@@ -25,6 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchdata_ext._objects.object_scan import NotUserData
+from torchdata_ext._report import decoder_use
 from torchdata_ext.datapipes._video.reader import VideoReader
 
 _changed = threading.Condition()
@@ -51,8 +52,11 @@ class _Loan:
 class Decoders(NotUserData):
     """One ``VideoFrames``'s part of the process's decoders. They are closed when it is collected."""
 
-    def __init__(self, open_video: Callable[[int], VideoReader], max_open: int) -> None:
-        self._open_video = open_video
+    def __init__(
+        self, open_video: Callable[[int], VideoReader], max_open: int, has_several: bool = True
+    ) -> None:
+        """``has_several`` says that a video gives several samples as a rule, so that their order matters."""
+        self._open_video, self._has_several = open_video, has_several
         self._max_open = max_open
         self._idle: list[_Idle] = []  # the oldest first
         self._lent: dict[int, _Loan] = {}  # by thread
@@ -75,6 +79,8 @@ class Decoders(NotUserData):
                     _changed.wait()
                 self._lent[threading.get_ident()] = loan
                 _active.add(self)
+                if keep and self._has_several:
+                    decoder_use.tally.note_read(loan.reader is None, self._max_open)
             _close(evicted)
             if loan.reader is None:
                 loan.reader = self._open_video(video)

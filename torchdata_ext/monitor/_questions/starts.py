@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 
 from torchdata_ext._integrations.loader_traits import LoaderTraits
-from torchdata_ext.monitor._causes.figures import EpochFigures
-from torchdata_ext.monitor._findings import Finding
+from torchdata_ext.monitor._questions import naming
+from torchdata_ext.monitor._questions.answers import Answer, Harm, answer
+from torchdata_ext.monitor._questions.figures import EpochFigures, shares_in
 
 _LOST_SHARE, _LOST_S = 0.2, 0.5
 _ONE_LOADER = "This line makes several loaders. Where they load the same data, make one and use it again."
 _SAME_DATASET = "Workers that stay do not see later changes to the dataset"
 
 
-def cause_of(epochs: Sequence[EpochFigures], traits: LoaderTraits, loaders: int | None) -> Finding | None:
+def slow_start(epochs: Sequence[EpochFigures], traits: LoaderTraits, loaders: int | None) -> Answer | None:
     epochs = [epoch for epoch in epochs if not epoch.counters.only_peeked or epoch is epochs[0]]
-    made_anew = (loaders or 1) > 1
-    restarts = bool(epochs[-1].counters.workers) and (made_anew or not traits.keeps_workers)
+    made_anew, has_workers = (loaders or 1) > 1, epochs[-1].counters.workers and not traits.has_executor
+    restarts = has_workers and (made_anew or not traits.keeps_workers)
     if restarts:
         # A report knows that a program has run one epoch only, which gains nothing from workers that stay.
         epochs = (
@@ -31,18 +32,21 @@ def cause_of(epochs: Sequence[EpochFigures], traits: LoaderTraits, loaders: int 
         f"The first batch took {waited_s / len(epochs):.2f} s, which is {waited_s / total_s:.0%} of an epoch"
         + (f", as the mean of {len(epochs)} epochs." if len(epochs) > 1 else ".")
     )
+    evidence += naming.shares(shares_in(epochs[-1].used.first_profile), "Until then, the workers")
+    cost = Harm.TIME, lost_s / total_s
     own_work = (
         "Look for work that is done anew in each epoch: in the sampler, in set_epoch, in __iter__ before its "
         "first item, or in filling a shuffle buffer. Do it once and keep the result, or make it smaller."
     )
     if not restarts:
-        return Finding("slow-start", "Each epoch waits long for its first batch.", evidence, own_work)
+        return answer("slow-start", cost, "Each epoch waits long for its first batch.", evidence, own_work)
     starting_s = min(waited_s, sum(map(_starting_workers_s, epochs)))
     change = _keep_workers(traits, made_anew)
     if starting_s < lost_s / 2:
         change += f" That saves what a new worker opens or builds on first use. If the wait stays: {own_work}"
-    return Finding(
+    return answer(
         "slow-start",
+        cost,
         "Each epoch starts new workers, and waits long for their first batch.",
         f"{evidence} The workers were ready to load after {starting_s / len(epochs):.2f} s.",
         change,

@@ -1,1 +1,0 @@
-"""The findings of ``diagnose()``, with a file for each kind of symptom."""
