@@ -65,7 +65,7 @@ def test_batches_that_suddenly_grow_do_not_come_back_before_there_is_room(pool):
     for taken, batch in enumerate(loader, 1):
         assert len(batch) == len(suddenly_large(taken - 1))
         results = [future.result().result for future in executor.futures.copy()]
-        large = sum(hasattr(result, "batch") and result.batch.nbytes > MIB for result in results)
+        large = sum(len(getattr(result, "batch", b"")) > MIB for result in results)
         assert large <= max(0, taken - 20) + 3  # two fit, and the next is always admitted
 
 

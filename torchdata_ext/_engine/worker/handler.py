@@ -11,6 +11,7 @@ from torchdata_ext._samples.meter import Metered
 from torchdata_ext._samples.ordered_map import OrderedMap
 from torchdata_ext._state.epoch import Epoch
 from torchdata_ext._transport import codec
+from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
@@ -70,9 +71,9 @@ def await_samples(ordered_map: OrderedMap, page: status.StatusPage) -> None:
     page.phase = phase
 
 
-def pack(value: Any, stage: str, shown: Any) -> codec.Packed:
+def pack(value: Any, stage: str, shown: Any, apart_from: float = COPY_BELOW_BYTES) -> codec.Packed:
     try:
-        return codec.pack(value)
+        return codec.pack(value, apart_from)
     except Exception as error:
         fix = "End the graph with a map that turns it into tensors, arrays or plain data."
         raise Unsendable(unsendable(shown, stage, error, fix)) from None

@@ -7,18 +7,13 @@ this order. A large one is left out until a process answers that it ``Lacks`` it
 Whatever goes wrong in a call comes back in its ``Response``. So a future that fails means a lost process.
 """
 
-import pickle
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from torchdata_ext._engine.errors import ExceptionWrapper
 from torchdata_ext._report.stats import Usage
 from torchdata_ext._state.failures import Failures
-from torchdata_ext._transport.codec import Packed
 
 EPOCH, EPOCH_AND_JOB = 1, 2  # how many parcels a call has
-_ALIGNMENT = 16  # of the widest element
 
 
 class Header(NamedTuple):
@@ -42,29 +37,8 @@ class Task(NamedTuple):
     attempt: bytes  # unique, since Dask gives equal calls one result
 
 
-class SentBatch(NamedTuple):
-    """A pickle and the bytes of its large arrays, which an executor may then send without a copy."""
-
-    stream: bytes
-    arrays: list[np.ndarray]
-
-    @staticmethod
-    def of(packed: Packed, is_private: bool) -> "SentBatch":
-        """It may be sent after later calls have run, so nothing of the user's must reach its memory."""
-        arrays = [np.frombuffer(array, np.uint8) for array in packed.arrays]
-        return SentBatch(packed.stream, arrays if is_private else list(map(np.copy, arrays)))
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.stream) + sum(map(len, self.arrays))
-
-    def open(self) -> Any:
-        arrays = [a.copy() if a.ctypes.data % _ALIGNMENT or not a.flags.writeable else a for a in self.arrays]
-        return pickle.loads(self.stream, buffers=arrays)
-
-
 class Made(NamedTuple):
-    batch: SentBatch | ExceptionWrapper | None  # None if ``on_error`` has skipped all its samples
+    batch: bytes | ExceptionWrapper | None  # None if ``on_error`` has skipped all its samples
     failures: Failures | None
     usage: Usage
 

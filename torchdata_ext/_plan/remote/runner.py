@@ -177,10 +177,10 @@ class RemoteRunner(InlineRunner):
         receipt = receipt._replace(failures=joined(receipt.failures, made.failures))
         if made.batch is None:
             return FAILED, receipt
-        counters.bytes += made.batch.nbytes
-        if made.batch.nbytes > counters.budget_bytes:
-            self._deferred.warn_once("oversize", oversize_warning(made.batch.nbytes, counters.budget_bytes))
-        return made.batch.open(), receipt
+        counters.bytes += len(made.batch)
+        if len(made.batch) > counters.budget_bytes:
+            self._deferred.warn_once("oversize", oversize_warning(len(made.batch), counters.budget_bytes))
+        return pickle.loads(made.batch), receipt
 
     # ---- states, counts and the end
 

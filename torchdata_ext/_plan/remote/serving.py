@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import pickle
 import platform
@@ -120,18 +121,18 @@ class _Copy:
     def load(self, task: m.Task) -> m.Made | m.TooLarge:
         runner, started = self._runner, time.monotonic()
         runner.meter.reset()
-        batch: m.SentBatch | ExceptionWrapper | None
+        batch: bytes | ExceptionWrapper | None
         with self._as_a_worker():
             try:
-                batch = self._batch(task)
+                batch = self._pickled_batch(task)
             except BaseException as error:
                 batch = ExceptionWrapper.capture(error, _name())
         failures, self.used_at = runner.failures.take(), time.monotonic()
-        if isinstance(batch, m.SentBatch) and task.allowance is not None and batch.nbytes > task.allowance:
-            return m.TooLarge(batch.nbytes)
+        if isinstance(batch, bytes) and task.allowance is not None and len(batch) > task.allowance:
+            return m.TooLarge(len(batch))
         return m.Made(batch, failures, Usage(runner.meter.read(), self.used_at - started))
 
-    def _batch(self, task: m.Task) -> m.SentBatch | None:
+    def _pickled_batch(self, task: m.Task) -> bytes | None:
         runner, tail, size = self._runner, self._runner.tail, len(task.items)
         work = Work(task.items, tail.start_of(task.number, size), size, task.items)
         runner.watch_draws()
@@ -142,7 +143,7 @@ class _Copy:
             return None
         batch = runner.join(kept, task.number)
         del kept
-        return m.SentBatch.of(handler.pack(batch, tail.last_stage, batch), runner.stacks and tail.only_joins)
+        return handler.pack(batch, tail.last_stage, batch, apart_from=math.inf).stream
 
     def close(self) -> None:
         self._runner.ordered_map.stop()

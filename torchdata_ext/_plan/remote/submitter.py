@@ -199,8 +199,8 @@ class Submitter:
             call.nbytes = result.nbytes
             self._sizes.observe(call.nbytes)
         elif isinstance(result, m.Made):
-            if isinstance(result.batch, m.SentBatch):
-                call.nbytes = call.charge = result.batch.nbytes
+            if isinstance(result.batch, bytes):
+                call.nbytes = call.charge = len(result.batch)
                 self._sizes.observe(call.nbytes)
             self._settle(call, result)
         elif isinstance(result, m.CannotStart):
