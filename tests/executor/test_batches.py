@@ -4,7 +4,9 @@ import copy
 import multiprocessing
 import os
 import pickle
+import platform
 import random
+import shutil
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -20,6 +22,7 @@ from toys import Samples, Stream
 
 from executor.executors import BOTH_FRONTS, EACH_FRONT, AtOnce, SendsLate, TwoThreads, Watched, loader_of
 from torchdata_ext import (
+    CachedDataset,
     DataLoader,
     DataLoader2,
     MemoryAwareReadingService,
@@ -251,6 +254,39 @@ def test_a_memory_map_goes_by_its_path_and_a_shared_list_by_value(pool, tmp_path
     assert not executor.larger_than(100_000)
     records = SharedList(range(30_000))
     assert torch.cat(list(loader_of("service", records, pool, 5000))).tolist() == list(records)
+
+
+class AfterReplacing(Watched):
+    def pass_on(self, executor, fn, args):
+        os.replace(shutil.copy("rows.npy", "copy.npy"), "rows.npy")
+        return super().pass_on(executor, fn, args)
+
+
+def rename_machine():
+    platform.node = lambda: "another"
+
+
+def test_only_another_machine_may_have_its_own_copy_of_a_mapped_file(pool, tmp_path, monkeypatch):
+    def rows_on(executor):
+        loader = loader_of("new workers", np.load("rows.npy", mmap_mode="c"), AfterReplacing(executor))
+        return torch.cat(list(loader)).tolist()
+
+    monkeypatch.chdir(tmp_path)
+    np.save("rows.npy", np.arange(8))
+    with pytest.raises(OSError, match="was replaced"):
+        rows_on(pool)
+    with ProcessPoolExecutor(1, initializer=rename_machine) as elsewhere:
+        assert rows_on(elsewhere) == list(range(8))
+
+
+def test_caches_on_disk_and_saved_lists_serve_the_executors_processes(pool, tmp_path):
+    SharedList(range(30_000)).save(tmp_path / "records")
+    executor, log = Watched(pool), Log(tmp_path / "log")
+    loader = loader_of("service", SharedList.open(tmp_path / "records"), executor, 5000)
+    assert torch.cat(list(loader)).tolist() == list(range(30_000)) and not executor.larger_than(100_000)
+    loader = loader_of("new workers", CachedDataset(Samples(log), "1MiB", tmp_path / "cache"), pool)
+    assert [torch.cat(epoch).tolist() for epoch in epochs(loader)] == [list(range(22))] * 2
+    assert len(log.lines()) <= 22 + 4  # each copy loads its first hit again
 
 
 def test_local_classes_and_lambdas_travel_and_come_back_as_themselves(pool):

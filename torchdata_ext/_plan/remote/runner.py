@@ -35,6 +35,7 @@ from torchdata_ext._state.ledger import NO_RECEIPT, Receipt
 from torchdata_ext._system import identity
 from torchdata_ext._transport import items
 
+_DEEPEST = 256  # batches, whatever ``prefetch_batches`` allows, since each step looks at all
 _NO_ITEMS = Entry([], 0)
 
 _numbers = itertools.count(1)  # of sessions and of epochs
@@ -54,7 +55,8 @@ class RemoteRunner(InlineRunner):
         self._job, self._tail = plan.worker_job(), plan.job
         streams = self._streams
         self._head_order = StreamOrder(streams.all[0], plan.job, True) if streams else plan.local_order()
-        self._depth = settings.fixed_prefetch() or executors.BATCHES_FOR_EACH_CALL * plan.remote_calls
+        usual = executors.BATCHES_FOR_EACH_CALL * plan.remote_calls
+        self._depth = min(settings.fixed_prefetch() or usual, max(usual, _DEEPEST))
         self._sizes = SizeEstimate()
         # Finalizers, so that dropping the runner does the same.
         self._stop_submitter: Callable[[], object] = lambda: None
@@ -105,6 +107,13 @@ class RemoteRunner(InlineRunner):
     # ---- starting batches
 
     def _read_ahead(self) -> None:
+        try:
+            self._start_batches()
+        except BaseException:  # an entry may be lost, and a sampler's pass calls this outside ``next``
+            self._stop_loading()
+            raise
+
+    def _start_batches(self) -> None:
         submitter, order = self._submitter, self._order
         while not (self._order_has_ended or submitter.is_stopped) and self._has_room():
             if (entry := order.take()) is None:

@@ -121,7 +121,8 @@ class Submitter:
     def _run(self) -> None:
         try:
             while self._news.get() is None and not self.is_stopped:
-                self._advance()
+                if self._news.empty():
+                    self._advance()
         finally:
             self.is_stopped = True
             self._cancel_waiting()
