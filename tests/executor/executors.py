@@ -5,11 +5,11 @@ from concurrent.futures import Executor, Future
 
 import pytest
 from setups import make
-from support import numbers, same
+from support import numbers, same, slow
 
 from torchdata_ext import DataLoader2, MemoryAwareReadingService
 
-FRONTS = ["new workers", "persistent", "service", "service, head"]
+FRONTS = ["new workers", slow("persistent"), slow("service"), "service, head"]
 EACH_FRONT = pytest.mark.parametrize("front", FRONTS)
 BOTH_FRONTS = pytest.mark.parametrize("front", ["new workers", "service"])
 

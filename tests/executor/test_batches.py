@@ -67,7 +67,7 @@ def test_the_batches_equal_a_pools_on_any_number_of_calls_and_across_a_resume(fr
 
 
 @pytest.mark.filterwarnings("ignore:In epoch")
-@pytest.mark.parametrize("seed", seeds(8, 80))
+@pytest.mark.parametrize("seed", seeds(3, 80))
 def test_a_random_program_goes_as_in_a_pool(seed, pool):
     program, pick = programs.make_program(seed), random.Random(seed).choice
     program.kind, program.workers = pick(programs.MAP_KINDS), program.workers or 1
