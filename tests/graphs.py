@@ -136,7 +136,9 @@ class Graph:
         """Three epochs, and a draw from each of the caller's generators."""
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(1)
-        service = service(self.workers, worker_reset_fn=add_a_reset if self.resets else None, **arguments)
+        service = service and service(
+            self.workers, worker_reset_fn=add_a_reset if self.resets else None, **arguments
+        )
         with StockLoader(self.pipe(), reading_service=service) as loader:
             if self.seed is not None:
                 loader.seed(self.seed)

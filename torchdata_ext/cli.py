@@ -11,9 +11,11 @@ from pathlib import Path
 from torchdata_ext._run.launch import launch
 from torchdata_ext.monitor._command import watch_command, watch_pid
 from torchdata_ext.monitor._outputs import CommandError, Outputs
+from torchdata_ext.monitor._publishing import reports_of
 from torchdata_ext.monitor.memory_monitor import INTERVAL_S, checked_interval
 
 _EXIT_INTERRUPTED = 130
+_EVERY_S = 0.1, 86_400
 _CONSTANTS = {"none": None, "true": True, "false": False}
 _DEMO_EXTRA = {"PIL": "pillow", "tqdm": "tqdm"}  # module: distribution
 _RUN_OPTIONS = {
@@ -48,6 +50,14 @@ def _interval(text: str) -> float:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def _every(text: str) -> float:
+    least, most = _EVERY_S
+    with contextlib.suppress(ValueError):
+        if least <= float(text) <= most:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected seconds from {least} to {most:,}, not {text!r}")
+
+
 def _demo(options: argparse.Namespace) -> int:
     missing = [name for module, name in _DEMO_EXTRA.items() if find_spec(module) is None]
     if missing:
@@ -80,7 +90,16 @@ def _run(options: argparse.Namespace) -> int:
     if not (script or options.module):
         raise CommandError("give a script, as in `run train.py`, or a module, as in `run -m train`", 2)
     given = {name: vars(options)[name] for name in _RUN_OPTIONS if name in options}
-    launch(["-m", *options.module, *options.script] if options.module else script, given, options.json)
+    program = ["-m", *options.module, *options.script] if options.module else script
+    launch(program, given, {"json": options.json, "trace": options.trace}, options.every)
+
+
+def _report(options: argparse.Namespace) -> int:
+    reports = reports_of(options.pid)
+    text = "\n\n".join(f"Process {pid}\n{text}" if len(reports) > 1 else text for pid, text in reports)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -93,20 +112,32 @@ def _parser() -> argparse.ArgumentParser:
         "run",
         help="run an unchanged training script on this engine, and report what slows its loaders",
         usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENTS...]",
-        description="Run a Python program with torch's DataLoader on this engine. At the end, standard error "
-        "gets a report: for each loader its waits, its peak memory and what to change.",
+        description="Run a Python program with torch's DataLoader and torchdata's DataLoader2 on this "
+        "engine. At the end, and at SIGTERM, standard error gets a report: for each loader its waits, its "
+        "peak memory and what to change.",
         epilog="With several ranks: torchrun --nproc-per-node 2 -m torchdata_ext run train.py",
         allow_abbrev=False,
     )
     run.set_defaults(run=_run)
     run.add_argument(
-        "--json", metavar="FILE", help="also save the report as JSON; later ranks get FILE.rankN"
+        "--json", metavar="FILE", help="keep the report in a JSON file; later ranks get FILE.rankN"
     )
+    run.add_argument("--every", type=_every, metavar="SECONDS", help="also print the report this often")
+    run.add_argument("--trace", metavar="FILE", help="save a timeline of steps and workers, for Perfetto")
     for name, (metavar, meaning) in _RUN_OPTIONS.items():
         flag = f"--{name.replace('_', '-')}"
         run.add_argument(flag, type=_value, default=argparse.SUPPRESS, metavar=metavar, help=meaning)
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
+
+    report = commands.add_parser(
+        "report",
+        help="show the report of a job of yours that is running",
+        description="Show the report of a process that runs under `torchdata-ext run` or install(), and "
+        "those of its descendants, such as the ranks of a torchrun.",
+    )
+    report.set_defaults(run=_report)
+    report.add_argument("pid", type=_count, metavar="PID", help="the job's process id")
 
     demo = commands.add_parser(
         "demo",

@@ -7,14 +7,35 @@ from typing import Any
 import torch.utils.data
 
 from torchdata_ext._integrations import torch_patch
-from torchdata_ext._integrations.loader_log import LoaderLog
+from torchdata_ext._integrations.loader_log import LoaderLog, open_logs
 from torchdata_ext._loader import loader_settings
 from torchdata_ext._report.stats import Stats
 from torchdata_ext.monitor import _report
+from torchdata_ext.monitor._publishing import Publisher
+
+_unscoped: list[LoaderLog] = []  # of the installations that no ``with`` block is going to end
+
+
+def text_of(log: LoaderLog) -> str:
+    """The report, for a thread or a moment in which an exception would harm the program."""
+    try:
+        return _report.as_text(log)
+    except Exception as error:
+        return f"torchdata-ext: the report could not be made ({error!r})."
+
+
+# The earliest installation has seen all the loaders that a later one has.
+PUBLISHER = Publisher(lambda: "".join(map(text_of, open_logs[:1])))
+
+
+def _end(log: LoaderLog) -> None:
+    torch_patch.remove(log)
+    if not open_logs:
+        PUBLISHER.stop()
 
 
 class Installation:
-    """What ``install()`` returns to its caller. Leaving a ``with`` block calls ``uninstall()``."""
+    """What ``install()`` returns to its caller. Leaving a ``with`` block ends this one installation."""
 
     def __init__(self, log: LoaderLog) -> None:
         self._log = log
@@ -28,24 +49,33 @@ class Installation:
         return _report.as_text(self._log)
 
     def uninstall(self) -> None:
-        """Give later iterators back to torch. Workers that are running stay, so that their batches do."""
-        torch_patch.remove(self._log)
+        """Give later iterators back to torch, however often ``install()`` has been called.
+
+        Another ``with`` block keeps the engine on, and so does ``torchdata-ext run``. Workers that are
+        running stay, so that their batches do.
+        """
+        while _unscoped:
+            _end(_unscoped.pop())
+        _end(self._log)
 
     def __enter__(self) -> Installation:
+        if self._log in _unscoped:
+            _unscoped.remove(self._log)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.uninstall()
+        _end(self._log)
 
 
 def install(**options: Any) -> Installation:
-    """Make torch's ``DataLoader``, with its subclasses and wrappers, iterate on this engine.
+    """Make torch's ``DataLoader`` and torchdata's ``DataLoader2``, and their subclasses, run on this engine.
 
     The options are those that ``torchdata_ext.DataLoader`` has beside torch's arguments. ``mode`` is
     ``"torch"`` unless it is given, so that the program's batches stay the same to the last bit.
     """
-    log = LoaderLog(checked(options))
+    log = LoaderLog(checked(options), PUBLISHER.start)
     torch_patch.add(log)
+    _unscoped.append(log)
     return Installation(log)
 
 

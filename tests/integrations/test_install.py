@@ -5,9 +5,12 @@ import copy
 import gc
 import inspect
 import itertools
+import json
 import multiprocessing
 import pickle
 import random
+import signal
+import threading
 import time
 import weakref
 
@@ -15,7 +18,7 @@ import numpy as np
 import pytest
 import torch
 from mishaps import notices
-from support import MIB, Filled, assert_same, draws, is_gone, numbers
+from support import MIB, Filled, assert_same, draws, is_gone, numbers, wait_until
 from torch.utils import data
 from torch.utils.data import dataloader as torchs
 from toys import Samples, Stream
@@ -23,6 +26,7 @@ from toys import Samples, Stream
 import torchdata_ext
 from torchdata_ext import install
 from torchdata_ext._integrations import loader_log
+from torchdata_ext.monitor import _report
 
 WORKERS = pytest.mark.parametrize(
     "workers", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
@@ -212,7 +216,7 @@ def patched():
 
 
 def is_served(loader):
-    return not isinstance(iter(loader), torchs._BaseDataLoaderIter)
+    return type(iter(loader)).__module__.startswith("torchdata_ext.")
 
 
 def test_an_exception_in_the_block_undoes_it_and_keeps_the_figures():
@@ -225,18 +229,30 @@ def test_an_exception_in_the_block_undoes_it_and_keeps_the_figures():
 
 
 @pytest.mark.parametrize("first_to_end", [0, 1])
-def test_the_later_of_two_decides_and_they_end_in_any_order(first_to_end):
+def test_the_later_of_two_blocks_decides_and_they_end_in_any_order(first_to_end):
     before, loader = patched(), data.DataLoader(Samples(), 4, num_workers=1)
-    two = [install(memory_budget=budget * MIB) for budget in (3, 5)]
+    two = [install(memory_budget=budget * MIB).__enter__() for budget in (3, 5)]
     list(loader)
     two[first_to_end].uninstall()
     two[first_to_end].uninstall()
     list(loader)
-    two[not first_to_end].uninstall()
+    two[not first_to_end].__exit__()
     assert patched() == before and not is_served(loader)
     ended, left = (two[n].stats()[0] for n in (first_to_end, not first_to_end))
     assert (len(ended.epochs), ended.memory_budget) == (1, 5 * MIB)
     assert (len(left.epochs), left.memory_budget) == (2, (3 if first_to_end else 5) * MIB)
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_uninstall_turns_the_engine_off_however_often_a_cell_has_installed_it(which):
+    before, loader = patched(), data.DataLoader(range(2))
+    two = [install(), install()]
+    with install():
+        pass
+    assert list(loader) and is_served(loader)
+    two[which].uninstall()
+    assert patched() == before and not is_served(loader)
+    assert [len(one.stats()) for one in two] == [1, 1]
 
 
 @pytest.mark.each_value_once
@@ -371,6 +387,60 @@ def test_loaders_that_one_line_makes_alike_share_an_entry():
             list(data.DataLoader(range(length), 2))
     assert len(installed.stats()) == 4
     assert "3 epochs of 3 loaders, 6 batches." in installed.report() and "1 epoch, 3 b" in installed.report()
+
+
+def labels(installed):
+    return [entry.partition("\n")[0] for entry in installed.report().split("\n\n")[1:]]
+
+
+def test_loaders_from_one_line_are_told_apart_by_their_callers_and_numbers():
+    def create_loader():  # as in a library that is not installed
+        return data.DataLoader(range(4), 2), here()
+
+    def through_a_helper():
+        return *create_loader(), here()
+
+    with install() as installed:
+        (train, line), train_at = create_loader(), here()
+        (valid, _, helper_at), valid_at = through_a_helper(), here()
+        (test, _, _), test_at = through_a_helper(), here()
+        splits = [data.DataLoader(range(4), 2) for _ in range(2)]
+        for loader in (train, valid, test, *splits) * 2:
+            list(loader)
+    names, numbers = zip(
+        *(label.removesuffix(")").split(" (loader ") for label in labels(installed)), strict=True
+    )
+    assert names[:3] == (
+        f"{line}, called from {train_at}",
+        f"{line}, called from {helper_at}, called from {valid_at}",
+        f"{line}, called from {helper_at}, called from {test_at}",
+    )
+    assert [int(number) - int(numbers[0]) for number in numbers] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("blocks_at", [0, 3])
+def test_a_wait_counts_while_it_lasts_and_after_ctrl_c_has_cut_it_short(workers, blocks_at, tmp_path):
+    def load(index):
+        if index == blocks_at:
+            (tmp_path / "blocks").touch()
+            wait_until((tmp_path / "goes on").exists)
+        return index
+
+    def interrupt():
+        wait_until(lambda: (tmp_path / "blocks").exists() and installed.stats()[0].wait_seconds > 0.3)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with install() as installed:
+        batches = iter(data.DataLoader(Samples(load), num_workers=workers))
+        (thread := threading.Thread(target=interrupt)).start()
+        with pytest.raises(KeyboardInterrupt):
+            list(batches)
+        thread.join()
+        (tmp_path / "goes on").touch()
+    (entry,) = json.loads(_report.as_json(installed._log))["loaders"]
+    assert entry["batches"] == blocks_at and entry["seconds"] >= entry["wait_seconds"] > 0.3
+    assert installed.stats()[0].wait_seconds == installed.stats()[0].wait_seconds > 0.3
 
 
 def test_our_own_loaders_keep_their_options_and_are_reported(make_loader):

@@ -126,6 +126,21 @@ def test_ctrl_c_ends_it_as_it_ends_python_and_the_report_still_comes(tmp_path):
     assert errors.index("KeyboardInterrupt") < errors.index("1 epoch, 1 batch.")
 
 
+@pytest.mark.slow
+def test_the_command_reports_while_the_job_runs_and_at_sigterm(tmp_path, capsys):
+    source = script("for _ in train():", "    sys.stdin.read()")
+    options = ["--json", "report.json", "--trace", "trace.json", "--every", "0.2"]
+    with start_script(tmp_path, source, launcher=[*RUN, *options]) as process:
+        assert process.stdout.readline() and any("1 epoch, 1 batch." in line for line in process.stderr)
+        assert cli.main(["report", str(process.pid)]) == 0 and "1 epoch, 1 batch." in capsys.readouterr().out
+        process.terminate()
+        assert process.wait() == -signal.SIGTERM
+    assert json.loads((tmp_path / "report.json").read_text())["loaders"][0]["batches"] == 1
+    assert "load" in {
+        event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    }
+
+
 def test_the_command_runs_a_script_that_imports_this_package_first_or_no_torch_at_all(tmp_path):
     command = [*COMMAND, "--json", "report.json"]
     source = "import torchdata_ext, torch; print(*torch.utils.data.DataLoader(range(2), None))"
@@ -163,6 +178,11 @@ def test_each_rank_under_torchrun_reports_and_has_a_file(tmp_path):
         ("--mode fast -m train", "mode='fast'"),
         ("--between-epochs prefetch train.py", "conflicts with mode='torch'"),
         ("--json nowhere/out.json train.py", "--json 'nowhere/out.json': there is no folder"),
+        ("--trace nowhere/out.json train.py", "--trace 'nowhere/out.json': there is no folder"),
+        ("--json out.json --trace ./out.json train.py", "name the same file"),
+        ("--every 0 train.py", "seconds from 0.1 to 86,400, not '0'"),
+        ("--every nan train.py", "not 'nan'"),
+        ("--every 5m train.py", "not '5m'"),
         ("--memory 1GiB train.py", "--memory"),
         ("--mode auto", "give a script"),
         ("-m", "give a script"),

@@ -165,13 +165,15 @@ def test_a_size_that_was_printed_can_be_typed_back():
 # ---- modes
 
 NOT_POOLED = {  # the reason: the graph
-    "Filter comes after the sharding point": lambda: numbers(9).sharding_filter().filter(keep_all).batch(2),
-    "FlatMapper comes after the sharding point": lambda: numbers(9).sharding_filter().flatmap(twice),
+    "filter(keep_all) comes after the sharding point": lambda: (
+        numbers(9).sharding_filter().filter(keep_all).batch(2)
+    ),
+    "flatmap(twice) comes after the sharding point": lambda: numbers(9).sharding_filter().flatmap(twice),
     "shuffle comes after the sharding point": lambda: numbers(9).sharding_filter().shuffle().map(same),
     "zip comes after the sharding point": lambda: (
         numbers(9).sharding_filter().zip(numbers(9).sharding_filter())
     ),
-    "the graph ends in Filter": lambda: numbers(9).filter(keep_all),
+    "the graph ends in filter(keep_all)": lambda: numbers(9).filter(keep_all),
     "ShardsItself does its own sharding": lambda: ShardsItself().map(same),
 }
 
@@ -179,10 +181,10 @@ NOT_POOLED = {  # the reason: the graph
 @pytest.mark.parametrize("reason", NOT_POOLED)
 def test_a_graph_that_cannot_be_pooled_says_why(make_loader, reason):
     pipe = NOT_POOLED[reason]()
-    with pytest.raises(ValueError, match=rf"mode='pooled' .* because {reason}.*mode='auto'"):
+    with pytest.raises(ValueError, match=rf"mode='pooled' .* because {re.escape(reason)}.*mode='auto'"):
         make_loader(pipe, mode="pooled")
     loader = make_loader(pipe, cls=StockLoader, mode="pooled")
-    with pytest.raises(ValueError, match=reason):
+    with pytest.raises(ValueError, match=re.escape(reason)):
         iter(loader)
     assert make_loader(pipe).reading_service.explain().startswith(f"Plan: replicas, because {reason}")
 

@@ -525,7 +525,7 @@ def test_a_map_style_dataset_is_told_a_fix_that_it_can_use():
 
 
 def test_a_graph_whose_batches_depend_on_the_count_is_refused(make_loader):
-    with pytest.raises(ValueError, match=r"num_workers='auto'.*Filter.*num_shards"):
+    with pytest.raises(ValueError, match=r"num_workers='auto'.*filter.*num_shards"):
         make_loader(numbers(8).sharding_filter().filter(keep_all), num_workers="auto")
     with pytest.raises(ValueError, match=r"num_workers='auto'.*worker_init_fn.*num_shards"):
         make_loader(numbers(8).sharding_filter(), num_workers="auto", worker_init_fn=lambda pipe, _: pipe)

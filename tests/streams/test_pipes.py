@@ -202,7 +202,7 @@ def test_a_pipe_without_state_is_named_and_the_graph_is_replayed(make_loader):
     with notices() as texts:
         before, state = stopped(load(), 5)
         assert before + resumed(load(), state) == plain(load())
-    assert texts and all("Repeater has no state_dict()" in text for text in texts)
+    assert texts and all("repeat has no state_dict()" in text for text in texts)
 
 
 # ---- without a loader
@@ -237,7 +237,7 @@ def test_a_pipe_refuses_another_graphs_state_and_names_a_source_that_has_none():
         from_dataset(range(5)).load_state_dict(from_dataset(range(6)).state_dict())
     with pytest.raises(ValueError, match="no state of"):
         from_dataset(range(5)).load_state_dict({"place": 3})
-    with pytest.raises(TypeError, match="Repeater has no state_dict"):
+    with pytest.raises(TypeError, match="repeat has no state_dict"):
         numbers(5).repeat(2).bounded_shuffle(100).state_dict()
 
 

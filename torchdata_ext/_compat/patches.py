@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib.util
 import multiprocessing.forkserver
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import worker as _worker
 
-from torchdata_ext._compat import accelerate_compat, torch_compat
+from torchdata_ext._compat import accelerate_compat, stock_services, torch_compat
 from torchdata_ext._compat.datapipe_types import IterDataPipe, MapDataPipe
 from torchdata_ext._compat.torchdata_forms import FUNCTIONAL_FORMS
 
@@ -188,6 +189,36 @@ def _wrap_torchs_loader(
     patch.wrap(torch_compat.BASE_ITERATOR, "_reset", iterator_reset)
 
 
+class _AtEachImport:
+    """A finder on ``sys.meta_path`` that finds nothing."""
+
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+
+    def find_spec(self, *_: object, **__: object) -> None:
+        self._call()
+
+
+def _wrap_torchdatas_loader(patch: Patch, *, init: Around, iterate: Around) -> None:
+    """Now, or else as soon as the class exists: its package imports another module after it."""
+    pending = [True]
+
+    def wrap_if_defined() -> None:
+        if pending and (cls := stock_services.loader_class()) is not None:
+            pending.clear()
+            patch.wrap(cls, "__init__", init)
+            patch.wrap(cls, "__iter__", iterate)
+
+    def stop_waiting() -> None:
+        pending.clear()
+        sys.meta_path[:] = [other for other in sys.meta_path if other is not finder]
+
+    wrap_if_defined()
+    if pending:
+        sys.meta_path.insert(0, finder := _AtEachImport(wrap_if_defined))
+        patch.on_undo(stop_waiting)
+
+
 def _wrap_accelerates_loaders(
     patch: Patch, module: Any, *, init: Around, save: Around, load: Around, update: Around, iterate: Around
 ) -> None:
@@ -207,4 +238,5 @@ WORKER_INFO = Patch(_route_worker_info)  # by the first stream that needs an ans
 PRIVATE_COLLATION = Patch(_collate_privately)  # in a DataLoader's worker
 FORK_SERVER_IMPORTS = Patch(_preload_in_fork_server)  # only while the server of "forkserver" starts
 TORCH_LOADER = Patch(_wrap_torchs_loader)  # by ``install()``, until ``uninstall()``
+TORCHDATA_LOADER = Patch(_wrap_torchdatas_loader)  # likewise
 ACCELERATE_LOADERS = Patch(_wrap_accelerates_loaders)  # when Accelerate is given a loader of ours

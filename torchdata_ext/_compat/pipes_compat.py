@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import random
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -41,6 +42,14 @@ _KINDS = {
     "map.util.cacheholder.InMemoryCacheHolderMapDataPipe": "cache",
     "map.util.converter.MapToIterConverterIterDataPipe": "index_order",
 }
+_DIVIDERS = {  # the functional forms give their branches, and these are behind them
+    "_DemultiplexerIterDataPipe": "demux",
+    "_ForkerIterDataPipe": "fork",
+    "_RoundRobinDemultiplexerIterDataPipe": "round_robin_demux",
+    "_UnZipperIterDataPipe": "unzip",
+    "_UnZipperMapDataPipe": "unzip",
+}
+_FUNCTION_FIELDS = "fn", "filter_fn", "classifier_fn", "group_key_fn", "key_fn"
 _GRAPH_PICKLERS = {
     ("torch.utils.data.graph", "_list_connected_datapipes"),
     ("torchdata.dataloader2.graph._serialization", "clone"),
@@ -89,6 +98,19 @@ def kind(pipe: object) -> str | None:
     """Which well-known pipe this is. A subclass may behave differently, so it is unknown."""
     cls = type(pipe)
     return _KIND_BY_NAME.get(f"{cls.__module__}.{cls.__qualname__}")
+
+
+def written_as(pipe: object) -> tuple[str, Any]:
+    """The functional form or the class by which a program makes this pipe, and the function that it gave."""
+    cls = type(pipe)
+    forms = (*IterDataPipe.functions.items(), *MapDataPipe.functions.items())
+    form = next((word for word, make in forms if getattr(make, "args", ())[:1] == (cls,)), None)
+    if not cls.__module__.startswith(("torch.", "torchdata.")):
+        return form or cls.__name__, None
+    word = form or _DIVIDERS.get(cls.__name__) or re.sub(r"(?<=.)(Iter|Map)?DataPipe$", "", cls.__name__)
+    fn = next((vars(pipe)[field] for field in _FUNCTION_FIELDS if field in vars(pipe)), None)
+    is_its_own = word == "round_robin_demux" or getattr(fn, "__name__", None) == "_no_op_fn"
+    return word, None if is_its_own else fn
 
 
 def _reset_and_chain(reference: Callable[[], Any], following: Callable[[int], int]) -> None:

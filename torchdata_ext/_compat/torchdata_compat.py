@@ -74,6 +74,15 @@ def generator_at(state: SeedGeneratorState) -> SeedGenerator:
     return generator
 
 
+def move_to_rank(generator: SeedGenerator, rank: int) -> None:
+    """Turn a generator as ``DistributedReadingService`` leaves it on any rank into that of this rank."""
+    low, high = generator._shared_rng._seed
+    theirs, own = generator._worker_rng, seed_generator(high << 32 | low, rank)._worker_rng
+    while (own._ctr[::-1], not own._generated_seeds) < (theirs._ctr[::-1], not theirs._generated_seeds):
+        own.generate()
+    generator._worker_rng = own
+
+
 def seed_globals_as_stock(generator: SeedGenerator, shared: bool) -> None:
     """What a process of ``MultiProcessingReadingService`` does to its global generators in each epoch."""
     importlib.import_module("torchdata.dataloader2.utils.worker")._set_global_random_state(generator, shared)

@@ -23,7 +23,8 @@ from torchdata_ext._graph.seed_chain import SeedChain
 from torchdata_ext._objects.set_epoch_updates import UpdateSender
 from torchdata_ext._pipes import graph, runs, sharding
 from torchdata_ext._pipes.graph import Pipe
-from torchdata_ext._pipes.pipes import Junction, flow
+from torchdata_ext._pipes.outline import outline
+from torchdata_ext._pipes.pipes import Junction
 from torchdata_ext._pipes.signature import passes_on, signature
 from torchdata_ext._plan.choice import Request
 from torchdata_ext._plan.plan import Plan
@@ -48,7 +49,7 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
     ) -> None:
         """Plan ``root``, which is left as it is. Nothing starts before the first epoch."""
         super().__init__()
-        root = graph.clone(planner.as_iterable(root))
+        given, root = root, graph.clone(planner.as_iterable(root))
         self._signature, self.seeds = signature(root), seeds
         self.inherited_mode, self._awaits = inherited_mode, runs.any_awaits(root)
         self._resolve_mode(settings)
@@ -57,9 +58,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         self._undivided = not (sharding.filters(root) or any(map(graph.is_sharding_point, graph.pipes(root))))
         self._own_shares = bool(sharding.own_sharders(root))
         # torchdata's distributed service has told such a pipe its rank, which cannot be read back from it.
-        self._by_rank = settings.distributed or (
-            self._own_shares and torchdata_compat.after_distributed_service()
-        )
+        self._after_distributed = torchdata_compat.after_distributed_service()
+        self._by_rank = settings.distributed or (self._own_shares and self._after_distributed)
         inner = Junction("batches")
         caller, rest, self._divisible = planner.split_off_caller(root, inner)
         self._caller_branch = Branch(caller, policy=settings.policy(for_graphs=True))
@@ -79,6 +79,9 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
                 "A pipe that cannot be replicated does not read exactly one replicable input, so the graph "
                 "runs in the calling process. Move that pipe to the end of the graph."
             )
+        if self._after_distributed and plan.policy.as_stock and plan.workers:
+            # That service draws a seed for each random pipe of its graph, which stock cuts its part out of.
+            planner.split_off_caller(given, Junction("batches"))
         self._ranks: ranks.Ranks | None = None
         self._caller_is_running = self._has_started = False
 
@@ -180,6 +183,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         torchdata_compat.set_generator_state(generator, state)
         if self.engine.settings.distributed and plan.rank.total > 1:
             generator.spawn(plan.rank.number, inplace=True)
+        elif self._after_distributed and plan.rank.total > 1:
+            torchdata_compat.move_to_rank(generator, plan.rank.number)
         stock_seeds.seed_pipes(self._caller.root, generator)
         for_workers = torchdata_compat.generator_state(generator)
         if plan.replica is not None and not plan.workers:
@@ -255,7 +260,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
     def _agree(self, position: GraphPosition, generator: SeedGenerator) -> Sequence[Any] | None:
         """Take the first rank's seeds. If the ranks are to end together, return each one's length or None."""
         plan, settings = self.engine.plan, self.engine.settings
-        if plan.rank.total == 1 or not (settings.distributed or self._synced):
+        follows_first = self._synced and (self._after_distributed or not plan.policy.as_stock)
+        if plan.rank.total == 1 or not (settings.distributed or follows_first):
             return None
         self._ranks = self._ranks or ranks.Ranks()
         even, length = settings.distributed and settings.even_ranks and not self._synced, None
@@ -339,7 +345,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
     def explain(self) -> str:
         self._shard()
         plan, group = self.engine.plan, ranks.current()
-        text = plan.describe(flow(self._caller.root)[1:])
+        first, *after = outline(self._caller.root)
+        text = plan.describe(after if first == "batches" else [first, *after])
         if plan.rank.total > 1:
             text += f"\nThis is share {plan.rank.number} of {plan.rank.total}, one for each rank."
         elif group is not None and group.total > 1:

@@ -17,7 +17,7 @@ from torchdata_ext._engine.settings import AutoWorkers, Settings
 from torchdata_ext._epochs import ranks
 from torchdata_ext._graph.graph_epochs import GraphEpochs
 from torchdata_ext._integrations import loader_traits, origin
-from torchdata_ext._integrations.loader_traits import LoaderTraits
+from torchdata_ext._integrations.loader_traits import Front, LoaderTraits
 from torchdata_ext._integrations.origin import Origin
 from torchdata_ext._integrations.totals import Totals
 from torchdata_ext._loader import torch_loader
@@ -40,6 +40,7 @@ class Attachment(NotUserData):
         self.origin = origin.find(loader, lambda other: getattr(Attachment.find(other), "origin", None))
         self.made_at = time.perf_counter()
         self.epochs = LoaderEpochs()
+        self.front: Front | None = None  # of a DataLoader2, if a service of ours stands in for its own
         self.left_to_torch: str | None = None  # the reason
 
     @staticmethod
@@ -97,8 +98,8 @@ class LoaderRecord:
 class LoaderLog:
     """The options of one ``install()``, and the loaders that have run since."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self.options = options
+    def __init__(self, options: dict[str, Any], before_epoch: Callable[[], None] = lambda: None) -> None:
+        self.options, self.before_epoch = options, before_epoch
         self.records: dict[int, LoaderRecord] = {}  # by the id of their history
         self.forgotten: dict[tuple[Origin, str | None], Totals] = {}  # by origin and ``left_to_torch``
         self.rank: int | None = None  # noted early, since a program ends its process group before it exits
@@ -128,6 +129,7 @@ class LoaderLog:
 
 
 open_logs: list[LoaderLog] = []  # the latest is last
+_places: dict[weakref.ref[LoaderEpochs | GraphEpochs], str] = {}
 
 
 def latest() -> LoaderLog | None:
@@ -156,24 +158,56 @@ def forget_old_epochs(history: list[Counters]) -> None:
 
 
 def note_service(epochs: GraphEpochs) -> None:
-    plan = epochs.engine.plan
-    workers = "'auto'" if epochs.engine.settings.auto_workers else plan.workers or plan.remote_calls
-    loader = torchdata_compat.loader_being_iterated()
-    for record in _records(
-        epochs, epochs if loader is None else loader, lambda: f"DataLoader2, num_workers={workers}"
-    ):
-        record.traits = loader_traits.of_service(plan, epochs.engine.settings)
+    """Call this before each epoch."""
+    plan, settings, traits = epochs.engine.plan, epochs.engine.settings, None
+    if (loader := torchdata_compat.loader_being_iterated()) is None:  # the program calls the service itself
+        loader = epochs
+    if latest():
+        front = Attachment.of(loader).front or "service"
+        traits = dataclasses.replace(loader_traits.of_service(plan, settings), front=front)
+    workers = "'auto'" if settings.auto_workers else plan.workers or plan.remote_calls
+    note_graph(loader, epochs, workers, traits)
+
+
+def note_graph(
+    loader: object,
+    epochs: LoaderEpochs | GraphEpochs,
+    workers: int | str | None,
+    traits: LoaderTraits | None,
+    left_to_torch: str | None = None,
+) -> None:
+    """The same for any ``DataLoader2``."""
+    description = "DataLoader2" if workers is None else f"DataLoader2, num_workers={workers}"
+    for record in _records(epochs, loader, lambda: description):
+        record.left_to_torch, record.traits = left_to_torch, traits or record.traits
+
+
+def places() -> dict[int, str]:
+    """By its number, where each loader of this process comes from, with or without ``install()``."""
+    alive = ((reference(), text) for reference, text in _places.copy().items())
+    return {epochs.history[-1].loader: text for epochs, text in alive if epochs and epochs.history}
+
+
+def _note_place(epochs: LoaderEpochs | GraphEpochs, loader: object) -> None:
+    if weakref.ref(epochs) not in _places and get_worker_info() is None:
+        made, kind = Attachment.find(loader), "DataLoader2"
+        if isinstance(loader, DataLoader):
+            kind = type(torch_loader.dataset_of(loader)).__name__
+        place = f"made at {made.origin}" if made else f"first read at {origin.find(loader)}"
+        _places[weakref.ref(epochs, _places.pop)] = f"{kind}, {place}"
 
 
 def _records(
     epochs: LoaderEpochs | GraphEpochs, loader: object, describe: Callable[[], str]
 ) -> list[LoaderRecord]:
+    _note_place(epochs, loader)
     logs, history = open_logs.copy() if latest() else [], epochs.history
     for log in logs:
         if id(history) not in log.records:
             made, owner = Attachment.of(loader), weakref.ref(epochs)
             log.add(LoaderRecord(made.origin, made.made_at, describe(), owner, history, len(history)))
             log.rank = rank.number if (rank := ranks.current()) and rank.total > 1 else log.rank
+        log.before_epoch()
     return [log.records[id(history)] for log in logs]
 
 

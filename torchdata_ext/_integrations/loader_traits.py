@@ -28,13 +28,16 @@ from torchdata_ext._transport.attributes import attributes
 
 _SHUFFLING = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
+# The last three run under ``install()``, which takes our options for them: torch's own loader, a DataLoader2
+# with one of torchdata's services, and one with no service.
+Front = Literal["service", "DataLoader", "installed", "stock", "unserviced"]
+
 
 @dataclasses.dataclass(frozen=True)
 class LoaderTraits:
     """Plain data about one loader, which holds none of the user's objects. A log may keep it."""
 
-    # "installed" is torch's own loader under ``install()``, which takes our options.
-    front: Literal["service", "DataLoader", "installed"] = "service"
+    front: Front = "service"
     data: Literal["pipe", "indexed", "stream"] = "pipe"
     mode: str | None = None  # the plan's
     keeps_workers: bool = True

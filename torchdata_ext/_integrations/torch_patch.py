@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from torchdata_ext._compat import accelerate_compat, patches, torch_compat
 from torchdata_ext._engine.settings import Settings
-from torchdata_ext._integrations import accelerate, loader_log, newer
+from torchdata_ext._integrations import accelerate, loader_log, newer, torchdata_patch
 from torchdata_ext._integrations.loader_log import Attachment, LoaderLog, open_logs
 from torchdata_ext._loader import loader_settings, torch_loader
 from torchdata_ext._loader.loader_epochs import LoaderEpochs
@@ -28,6 +28,7 @@ def add(log: LoaderLog) -> None:
         iterator_init=_torchs_iterator_starts,
         iterator_reset=_torchs_iterator_goes_on,
     )
+    torchdata_patch.apply()
     open_logs.append(log)
 
 
@@ -37,6 +38,7 @@ def remove(log: LoaderLog) -> None:
         log.close()
     if not open_logs:
         patches.TORCH_LOADER.undo()
+        patches.TORCHDATA_LOADER.undo()
 
 
 def _init(original: Any, loader: DataLoader, /, *args: Any, **kwargs: Any) -> None:

@@ -239,10 +239,9 @@ def name(pipe: Pipe) -> str:
     kind = pipes_compat.kind(pipe)
     if (own := traits(pipe)._describe()) is not None:
         return own
-    if kind in ("map", "collate"):
-        return f"{kind}({function_name(pipe.fn)})"
+    if kind == "branch":
+        return f"{name(pipe.main_datapipe)}[{pipe.instance_id}]"
     if kind == "batch":
         return f"batch({pipe.batch_size}{', drop_last=True' if pipe.drop_last else ''})"
-    if kind in ("shuffle", "sharding_filter", "concat", "zip", "cycle", "header", "prefetch"):
-        return kind
-    return type(pipe).__name__.removesuffix("IterDataPipe").removesuffix("MapDataPipe") or "IterDataPipe"
+    word, fn = pipes_compat.written_as(pipe)
+    return word if fn is None else f"{word}({function_name(fn)})"

@@ -14,7 +14,6 @@ from torchdata_ext._compat.datapipe_types import IterDataPipe, MapDataPipe
 from torchdata_ext._objects.object_scan import NotUserData
 from torchdata_ext._pipes import graph, savable
 from torchdata_ext._pipes.resumable import open_source
-from torchdata_ext._pipes.savable import Tracked
 from torchdata_ext._pipes.traits import PipeTraits
 from torchdata_ext._rng import draws
 from torchdata_ext._rng.generators import PrivateRandomState
@@ -276,15 +275,6 @@ class Junction(IterDataPipe, PipeTraits):
 
     def _describe(self) -> str:
         return self.port.label
-
-
-def flow(root: graph.Pipe) -> list[str]:
-    """The names of a graph's pipes, sources first."""
-    return [
-        graph.name(pipe)
-        for pipe in reversed(graph.pipes(root))
-        if not isinstance(pipe, (SharedDraws, Tracked))
-    ]
 
 
 def groups(items: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:

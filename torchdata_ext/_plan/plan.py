@@ -12,7 +12,8 @@ from torchdata_ext._engine.order import Order
 from torchdata_ext._engine.plan_interface import GuessCheck, Job, PlanInterface
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._objects.object_scan import UserObjectScan
-from torchdata_ext._pipes import graph, pipes, sharding, user_streams
+from torchdata_ext._pipes import graph, sharding, user_streams
+from torchdata_ext._pipes.outline import outline
 from torchdata_ext._plan import guess
 from torchdata_ext._plan.head_orders import CheapOrder, boxed_entries
 from torchdata_ext._plan.inline import InlineRunner
@@ -139,7 +140,7 @@ class Plan(PlanInterface):
             places.append((f"Once, in {_HERE}", [self.sampler]))
         elif self.head is not None:
             where = "a process of its own" if self.workers and not self.head.is_cheap else _HERE
-            places.append((f"Once, in {where}", pipes.flow(self.head.root)))
+            places.append((f"Once, in {where}", outline(self.head.root)))
         where, stages, remark = self._describe_workers()
         places += [
             (f"In {where if self.workers or self.remote_calls else _HERE}", stages),
@@ -154,4 +155,5 @@ class Plan(PlanInterface):
         if survived := self.survived_stages:
             lines.append(f"on_error covers {', '.join(survived)}.")
         lines += [f"Warning: {warning}" for warning in self.warnings]
-        return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+        fill = functools.partial(textwrap.fill, width=100, subsequent_indent="  ")
+        return "\n".join(line if line.startswith("    ") else fill(line) for line in lines)

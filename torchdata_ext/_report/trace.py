@@ -34,20 +34,20 @@ class Trace:
         self._origin, self._count = time.perf_counter(), 0
         self._first: list[Span] = []
         self._latest: deque[Span] = deque(maxlen=LATEST_SPANS)
-        self._ends: dict[tuple[int, int], tuple[int, float]] = {}  # by loader and row: an epoch and a time
+        self._last: dict[tuple[int, int], Span] = {}  # by loader and row
 
     def note_wait(self, loader: int, epoch: int, since: float, name: str = "wait") -> None:
         """The training loop has waited until now. Since its last wait it had been in a step."""
-        last_epoch, last = self._ends.get((loader, LOOP), (None, 0.0))
-        if last_epoch == epoch and name == "wait":
-            self._add(Span(loader, LOOP, "step", last, since, epoch))
+        last = self._last.get((loader, LOOP))
+        if last is not None and last.name == name == "wait":
+            self._add(Span(loader, LOOP, "step", last.end, since, epoch))
         self._add(Span(loader, LOOP, name, since, time.perf_counter(), epoch))
 
     def note_task(
         self, loader: int, epoch: int, row: int, joined: float, idle_s: float, busy_s: float, end: float
     ) -> None:
         """A worker that has been in the epoch since ``joined`` has been idle, and has then done a task."""
-        last = self._ends.get((loader, row), (epoch, 0.0))[1]
+        last = span.end if (span := self._last.get((loader, row))) else 0.0
         since, idle_from = max(last, joined), end - busy_s - idle_s
         if idle_from - since > _SHORTEST_S:
             self._add(Span(loader, row, "load ahead" if last > joined else "start", since, idle_from, epoch))
@@ -56,9 +56,9 @@ class Trace:
     def _add(self, span: Span) -> None:
         (self._first if len(self._first) < FIRST_SPANS else self._latest).append(span)
         self._count += 1
-        if len(self._ends) >= FIRST_SPANS:  # a program may make a loader at each step
-            self._ends.clear()
-        self._ends[span.loader, span.row] = span.epoch, span.end
+        if len(self._last) >= FIRST_SPANS:  # a program may make a loader at each step
+            self._last.clear()
+        self._last[span.loader, span.row] = span
 
     def as_json(self, labels: Mapping[int, str], unfinished: Iterable[Span] = ()) -> str:
         """Each loader shows as a process, under the label that its number has."""

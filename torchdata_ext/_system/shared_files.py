@@ -6,13 +6,16 @@ worker has unmapped it, and the consumer has not mapped it yet.
 
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
-from torchdata_ext._system import resources, smaps
+from torchdata_ext._system import process_tree, resources, shm, smaps
 
 _SHM = "/dev/shm"
 _SHARED_FILES = (f"{_SHM}/", "/memfd:")
+_OUR_FILES = f"/memfd:{shm.NAME} "
+_LARGEST_STATUS_PAGE = 64 << 10  # each worker maps one, which is not worth a walk of its pages
 _TORCH_SEGMENT = re.compile(r"torch_(\d+)_")  # the "file_system" strategy holds no descriptor, only this name
 _BLOCK_BYTES = 512  # the unit of st_blocks
 _NEGLIGIBLE_BYTES = 2**20  # multiprocessing maps a page for each lock; those are not worth a second walk
@@ -34,7 +37,22 @@ def held_files(pids: Collection[int]) -> dict[smaps.FileId, int]:
         with suppress(OSError):
             status = os.stat(path)
             files[status.st_dev, status.st_ino] = status.st_blocks * _BLOCK_BYTES
-    return files
+    return _inherited_batches(pids, set(files)) | files
+
+
+def _inherited_batches(pids: Collection[int], seen: set[smaps.FileId]) -> dict[smaps.FileId, int]:
+    """The bytes of each buffer of ours that a fork maps and no descriptor shows. The fork has marked them."""
+    found = Counter[smaps.FileId]()
+    for pid in pids:
+        if (member := process_tree.look_at(pid)) is None or not member.is_fork:
+            continue
+        ours = (area for area in smaps.areas(pid, _OUR_FILES) if area.size > _LARGEST_STATUS_PAGE)
+        if unseen := {area.file for area in ours} - seen:
+            marked = [area for area in smaps.advised_random(pid) if area.file in unseen]
+            for area in marked:
+                found[area.file] += area.size
+            seen |= {area.file for area in marked}
+    return dict(found)
 
 
 def unmapped_bytes(

@@ -153,6 +153,15 @@ class Mapping:
             start = offset - offset % PAGE
             _libc.madvise(self.address + start, offset + size - start, _MADV_POPULATE_READ)
 
+    def make_resident(self, offset: int, size: int) -> None:
+        """As ``populate``, on any kernel. The pages then count towards this process's RSS and PSS."""
+        if _libc.madvise(self.address + offset, size, _MADV_POPULATE_READ):
+            self._bytes[offset : offset + size : PAGE].max()
+
+    def mark_as_inherited(self, offset: int, size: int) -> None:
+        """Leave a flag in ``smaps`` for the monitor. The advice itself matters only for swapped pages."""
+        _libc.madvise(self.address + offset, size, mmap.MADV_RANDOM)
+
     def make_huge(self, number: int) -> bool:
         """Turn the ``number``-th range into a huge page, keeping its bytes. Return False if none is free."""
         self.populate(number * HUGE_PAGE, PAGE)  # the kernel refuses a range with no page at all

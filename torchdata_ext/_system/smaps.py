@@ -16,6 +16,7 @@ FileId = tuple[int, int]  # device, inode
 _FIELD = re.compile(r"\n(Rss|Pss\w*|Private_Clean|Private_Dirty|Anonymous|Swap|SwapPss): +(\d+) kB")
 _ENTRY = re.compile(r"\n(?=[0-9a-f]+-)")
 _AREA = re.compile(r"(\w+)-(\w+) (\S+) (\w+) (\w+):(\w+) (\d+) *(.*)")
+_RANDOM_FLAG = re.compile(r"\nVmFlags:.* rr\b")
 _NAMELESS = ("/memfd:", "/dev/zero", "/SYSV", "[anon_shmem:")  # on a tmpfs that no mount table lists
 
 
@@ -51,15 +52,23 @@ def read(pid: int | str, name: str) -> str:
     return resources.read(f"{resources.PROC}/{pid}/{name}")
 
 
-def areas(pid: int | str) -> Iterator[Area]:
-    """This walks no page table."""
-    return map(_area, _AREA.finditer(read(pid, "maps")))
+def areas(pid: int | str, named: str = "") -> Iterator[Area]:
+    """Those whose lines hold this text. This walks no page table."""
+    lines = (line for line in read(pid, "maps").split("\n") if named in line)
+    return map(_area, filter(None, map(_AREA.match, lines)))
 
 
 def areas_with_sizes(pid: int | str) -> Iterator[tuple[Area, Counter[str]]]:
     for entry in _ENTRY.split(read(pid, "smaps")):
         if match := _AREA.match(entry):
             yield _area(match), _sizes(entry)
+
+
+def advised_random(pid: int) -> Iterator[Area]:
+    """The areas that have been given ``MADV_RANDOM``."""
+    for entry in _ENTRY.split(read(pid, "smaps")):
+        if _RANDOM_FLAG.search(entry) and (match := _AREA.match(entry)):
+            yield _area(match)
 
 
 def rollup(pid: int | str) -> Counter[str]:

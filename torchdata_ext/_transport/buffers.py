@@ -28,6 +28,7 @@ from torchdata_ext._system import forks, resources, shm
 
 COPY_BELOW_BYTES = 64 << 10  # a smaller field is copied out, so that keeping it pins nothing
 _MOST_LENT = 16_000  # beyond this many kept buffers fields are copied: Linux allows 65,530 mappings
+_MOST_MARKED = 1_000  # in a forked child, where a mark may split a mapping
 _KEPT_AFTER_BATCHES = 16  # a batch that outlives this many later ones is being kept
 _PARTLY_KEPT_AFTER_BATCHES = 2  # the same, once some of its fields are gone
 _UNUSED_AFTER_TAKES = 256  # a free buffer that so many requests passed over is not needed
@@ -98,11 +99,22 @@ class Buffer:
             self.mapping.punch(start, offset - start)
             start = offset + shm.whole_pages(size)
 
+    def show_leases(self) -> None:
+        """Without a descriptor, pages that nobody has read would show in no figure of any process.
+
+        No lease may be freed meanwhile, since reading a freed page would bring it back.
+        """
+        for offset, size in self.leases.copy().items():
+            self.mapping.make_resident(offset, size)
+
     def close(self) -> None:
         """In a forked child: let go of all but the views that it inherited."""
         self.file.close()
         if self._forks is None:
             self.mapping.unmap()
+        elif len(_lent) <= _MOST_MARKED:  # it may come to hold them alone, without ever reading them
+            for offset, size in self.leases.copy().items():
+                self.mapping.mark_as_inherited(offset, size)
 
 
 class ReturnQueue:
@@ -118,6 +130,7 @@ class ReturnQueue:
         self.batches += 1
         for claim in claims:
             if claim.buffer.disowned:
+                claim.buffer.show_leases()
                 claim.buffer.free_unleased()
             elif claim.buffer.leases_made:
                 self.events.append((claim.buffer, self.batches))
@@ -238,6 +251,7 @@ class BufferPool:
         self.free_bytes -= buffer.size
 
     def _disown(self, buffer: Buffer) -> None:
+        buffer.show_leases()
         buffer.disowned = True
         if buffer in self._free:
             self._unfree(buffer)

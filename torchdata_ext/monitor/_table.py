@@ -2,7 +2,8 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from torchdata_ext._report import notebook
@@ -30,10 +31,16 @@ class Table(str):
         printer.text(str(self))
 
 
-def render(snapshot: MemorySnapshot) -> Table:
-    table = Table("\n".join(lines(snapshot)))
+def render(snapshot: MemorySnapshot, places: Mapping[int, str] = MappingProxyType({})) -> Table:
+    """``places`` says what each loader of the first process is."""
+    numbers = sorted({process.loader for process in snapshot.processes if process.loader})
+    named = [n for n in numbers if n in places] if len(numbers) > 1 else []
+    legend = [notebook.printable(f"Loader {number}: {places[number]}") for number in named]
+    table = Table("\n".join(lines(snapshot) + legend))
     header, *rows = _rows(snapshot)
-    table._html = notebook.table(header, rows, text_columns=[_NAME_COLUMN]) + notebook.notes(_notes(snapshot))
+    table._html = notebook.table(header, rows, text_columns=[_NAME_COLUMN]) + notebook.notes(
+        _notes(snapshot) + legend
+    )
     return table
 
 

@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, SupportsIndex
 
+from torchdata_ext._integrations import loader_log
 from torchdata_ext._system.pacing import Metronome
 from torchdata_ext._system.process_tree import ProcessTree
 from torchdata_ext.monitor import _formats, _table
@@ -84,7 +85,7 @@ class MemoryMonitor:
 
     def table(self) -> str:
         """Return a new snapshot as text, which a notebook shows as a table."""
-        return _table.render(self.snapshot())
+        return self._render()
 
     def mark(self, label: str) -> None:
         """Label this moment in the plot and the saved files. Inside ``with``, it also takes a sample."""
@@ -142,7 +143,10 @@ class MemoryMonitor:
         return f"MemoryMonitor(pid={self._tree.pid})"
 
     def _repr_html_(self) -> str:
-        return _table.render(self.snapshot())._repr_html_()
+        return self._render()._repr_html_()
+
+    def _render(self) -> _table.Table:
+        return _table.render(self.snapshot(), loader_log.places() if self._tree.pid == os.getpid() else {})
 
     def _sampler(self) -> Sampler:
         pid = os.getpid()

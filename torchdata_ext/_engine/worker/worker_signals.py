@@ -11,6 +11,7 @@ from collections.abc import Collection
 from typing import Any
 
 from torchdata_ext._borrowing import Borrowing, PutBack
+from torchdata_ext._system import termination
 
 Handlers = dict[int, Any]  # by signal
 
@@ -24,7 +25,8 @@ def _handled() -> set[int]:
 
 
 def meant_for_the_caller() -> set[int]:
-    return (_handled() - _FAULTS - _TIMERS) | _WARNINGS | {signal.SIGINT}
+    watched = {signal.SIGTERM} if termination.is_watched() else set()
+    return (_handled() - _FAULTS - _TIMERS) | _WARNINGS | {signal.SIGINT} | watched
 
 
 class Blocked(Borrowing):

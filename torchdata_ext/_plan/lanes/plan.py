@@ -10,6 +10,7 @@ from torchdata_ext._engine.scheduling.interfaces import SchedulerContext
 from torchdata_ext._engine.scheduling.worker_log import WorkerLog
 from torchdata_ext._pipes import graph, pipes, sharding, user_streams
 from torchdata_ext._pipes.graph import Pipe
+from torchdata_ext._pipes.outline import outline
 from torchdata_ext._pipes.user_streams import UserStreams
 from torchdata_ext._plan.lanes.handlers import FedLaneHandler, StreamHandler
 from torchdata_ext._plan.lanes.scheduler import LaneScheduler
@@ -75,6 +76,6 @@ class LanePlan(Plan):
             remark += "The order of batches depends on the number of shards, and not on that of workers."
             workers = "the workers" if self.is_resized else f"{self.workers} workers"
             where = f"{workers}, on {len(self.shards)} of {self.num_shards} shards"
-            return where, pipes.flow(self.job.root), remark
+            return where, outline(self.job.root), remark
         remark += "The order of batches depends on the number of workers."
-        return f"each of {self.workers} workers, on its own shard", pipes.flow(self.job.root), remark
+        return f"each of {self.workers} workers, on its own shard", outline(self.job.root), remark

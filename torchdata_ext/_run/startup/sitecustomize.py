@@ -52,7 +52,7 @@ class _InstallAfterImport:
         if importlib.util.find_spec("torchdata_ext") is None:  # the command was run in a clone
             sys.path.append(os.path.normpath(os.path.join(_HERE, *[os.pardir] * 3)))
         try:
-            self._report = importlib.import_module("torchdata_ext._run.exit_report").ExitReport(self._request)
+            self._report = importlib.import_module("torchdata_ext._run.reporter").Reporter(self._request).end
         except Exception as error:  # the program's ``import torch`` must not fail for it
             self._why_none = (
                 f"the engine could not be imported ({error!r}), so torch's own ran. Does a file of the "
@@ -64,9 +64,9 @@ class _InstallAfterImport:
             self._report()
         elif os.getpid() == self._request["pid"]:
             print(f"torchdata-ext: {self._why_none}", file=sys.stderr)
-            if self._request["json"] is not None:
-                with open(self._request["json"], "w") as file:
-                    file.write(self._request["empty"])
+            for path, text in self._request["empty"].items():
+                with open(path, "w") as file:
+                    file.write(text)
 
 
 def _start() -> None:
