@@ -15,12 +15,15 @@ from support import Log, StockLoader, numbers, restored, seeds, stored
 from torch.utils import data
 from torch.utils.data import ConcatDataset, DistributedSampler, Subset
 from torchdata.dataloader2 import MultiProcessingReadingService
-from torchdata.stateful_dataloader import StatefulDataLoader
 from toys import Samples
 
 from torchdata_ext import BlockShuffleSampler, CachedDataset, DataLoader, VideoFrames, from_dataset, install
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "block_states_v1.json"
+
+
+def stateful_loader(*arguments, **keywords):
+    return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(*arguments, **keywords)
 
 
 def concatenated(lengths):
@@ -227,7 +230,7 @@ def test_our_loader_and_install_give_the_epochs_of_torchs(workers):
         {"ranks": 2},
         {"num_workers": 1},
         {"num_workers": 1, "mode": "pooled", "seed": 1, "persistent_workers": True},
-        {"cls": StatefulDataLoader, "num_workers": 1},
+        {"cls": stateful_loader, "num_workers": 1},
     ],
     ids=["alone", "ranks", "workers", "pooled", "torchdata's"],
 )

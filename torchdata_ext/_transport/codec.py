@@ -12,6 +12,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from torchdata_ext._compat import storage_lifetime
 from torchdata_ext._transport import nesting, overlaps, proxies
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES
 
@@ -49,11 +50,10 @@ def tensor_over(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device="cpu")
     if type(data) is np.ndarray and dtype in _NUMPY_DTYPES:  # several times quicker
-        tensor = torch.from_numpy(data.view(_NUMPY_DTYPES[dtype]).reshape(shape))
+        tensor = torch.from_numpy(array := data.view(_NUMPY_DTYPES[dtype]).reshape(shape))
     else:
-        tensor = torch.frombuffer(data, dtype=dtype).view(shape).detach()
-    # ``share_memory_()`` gives the storage other memory, while NumPy and DLPack views still point to this.
-    vars(tensor.untyped_storage())["_torchdata_ext_data"] = data
+        tensor = torch.frombuffer(array := np.frombuffer(data, np.uint8), dtype=dtype).view(shape).detach()
+    storage_lifetime.keep(tensor, array, data)
     return tensor
 
 
