@@ -18,6 +18,8 @@ sys.modules.update({name: None for name in sys.modules if name.startswith(gone)}
 """
 
 PROGRAM = """
+import multiprocessing
+
 import pytest
 from torch.utils import data
 
@@ -35,6 +37,7 @@ def rows(loader):
     return sorted(row for batch in loader for row in batch.tolist())
 
 
+multiprocessing.set_start_method("fork")  # Python 3.14's default would run this script again
 assert not hasattr(data, "IterDataPipe")
 for dataset, more in [(SharedList(range(12)), {"concurrency": 2}), (Stream(), {"num_shards": 4})]:
     for options in [{}, more]:
