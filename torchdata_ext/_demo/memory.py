@@ -8,6 +8,7 @@ mostly libraries, and their share depends on what else runs on the machine.
 import os
 
 from torchdata_ext._system.process_tree import ProcessTree
+from torchdata_ext.monitor._jobs import Jobs
 from torchdata_ext.monitor._reading import walk
 from torchdata_ext.monitor._records import MemorySnapshot, footprint
 
@@ -32,4 +33,5 @@ def tree_bytes(tree: ProcessTree) -> int:
 
 
 def _snapshot(tree: ProcessTree) -> MemorySnapshot:
-    return walk(tree, tree.members(), {}, 0.0).snapshot
+    members = tree.members()
+    return walk(tree, members, Jobs().of(members), 0.0).snapshot
