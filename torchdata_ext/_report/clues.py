@@ -48,6 +48,7 @@ class Clues:
 
     ordinal: int = 0  # how many epochs its loader has run before
     waits: deque[float] = dataclasses.field(default_factory=lambda: deque(maxlen=_RECENT_WAITS))
+    paused_s: float = 0.0  # in steps far longer than the rest, as for validation
     open_wait_s: float = 0.0  # the last wait, if no batch has ended it
     deaths: tuple[Death, ...] = ()
     stuck: Stuck | None = None  # the longest

@@ -17,6 +17,8 @@ from torchdata_ext._state.failures import SampleFailure
 from torchdata_ext._system import usage
 from torchdata_ext._system.usage import ProcessCounters
 
+_PAUSE_S, _PAUSE_STEPS = 0.25, 10  # a step that takes so long, and as long as so many, is a pause
+
 
 @dataclasses.dataclass(frozen=True)
 class EpochStats:
@@ -197,14 +199,22 @@ class Counters:
     def note_wait(self, seconds: float) -> None:
         self.waiting_since = None
         self.wait_seconds += seconds
-        self.last_batch_seconds = time.perf_counter() - self.started
+        before, self.last_batch_seconds = self.last_batch_seconds, time.perf_counter() - self.started
         if not self.batches:
             self.first_wait_seconds += seconds
             self.first_batch_seconds = self.last_batch_seconds
             return
         self.clues.waits.append(seconds)
+        step_s = self.last_batch_seconds - before - seconds
+        if step_s > _PAUSE_S:
+            self._note_long_step(step_s)
         if seconds > self.longest_wait_seconds:
             self.longest_wait_seconds = seconds
+
+    def _note_long_step(self, step_s: float) -> None:
+        stepped_s = self.last_batch_seconds - self.wait_seconds - self.clues.paused_s - step_s
+        if self.batches > 1 and step_s > _PAUSE_STEPS * stepped_s / (self.batches - 1):
+            self.clues.paused_s += step_s
 
     def _note_open_wait(self, since: float) -> None:
         self.clues.open_wait_s = time.perf_counter() - since

@@ -47,9 +47,9 @@ class EpochFigures:
             self.stages = {**self.stages, _STREAM: max(0.0, used.busy_s - sum(self.stages.values()))}
         self.waited_s = counters.wait_seconds - counters.first_wait_seconds
         self.steady_s = max(_TINY_S, counters.steady_seconds)
-        self.stepping_s = max(_TINY_S, self.steady_s - self.waited_s)
+        self.stepping_s = max(_TINY_S, self.steady_s - self.waited_s - self.clues.paused_s)
         self.pace_s = self.steady_s / self.batches
-        self.busy = used.busy_s / (max(1, counters.workers) * self.steady_s)
+        self.busy = used.busy_s / (max(1, counters.workers) * (self.stepping_s + self.waited_s))
         self.stalled = self.waited_s > max(_STALL_S, _STALL_SHARE * self.steady_s)
         self.wait_cost = Harm.TIME, min(1.0, self.waited_s / self.steady_s)
         # A first batch may open files or fill a buffer, so it counts only where little else is known.

@@ -16,7 +16,7 @@ from torchdata_ext.monitor._questions.figures import EpochFigures
 _LARGE_BYTES = 32 << 20
 _STILL_RISING_BYTES = 2 << 20
 _DECODED_BYTES = 16 << 10
-_MUCH_SHARE = 0.15  # of the job's memory
+_MUCH_SHARE, _MUCH_BYTES = 0.1, 1 << 30  # of the job's memory, or in any job
 _RISING_EPOCHS = 3
 _NOT_NAMED = "No attribute or variable that was looked at accounts for it, so the cause is not known."
 
@@ -33,7 +33,7 @@ def _cost(nbytes: int, epoch: EpochFigures) -> tuple[Harm, float]:
     """Of memory that does not grow."""
     own = max((level.total for level in epoch.clues.levels), default=0)
     job = own + epoch.counters.peak_bytes_in_flight + epoch.used.peak_growth + epoch.used.copied
-    return Harm.MUCH_MEMORY if nbytes >= _MUCH_SHARE * job else Harm.SOME_MEMORY, nbytes
+    return Harm.MUCH_MEMORY if nbytes >= min(_MUCH_SHARE * job, _MUCH_BYTES) else Harm.SOME_MEMORY, nbytes
 
 
 def _gains(holders: Sequence[Holder]) -> str:
