@@ -33,12 +33,12 @@ waits_on_the_disk = threading.Event()
 
 @pytest.fixture(autouse=True)
 def the_slow_disk_shows_as_a_disk(monkeypatch):
-    def of_thread(*arguments, **options):
-        now = real(*arguments, **options)
+    def slowed(*arguments):
+        now = real(*arguments)
         return now._replace(on_storage=now.on_storage or waits_on_the_disk.is_set())
 
-    real = activity.of_thread
-    monkeypatch.setattr(activity, "of_thread", of_thread)
+    real = activity.WatchedThread.activity
+    monkeypatch.setattr(activity.WatchedThread, "activity", slowed)
 
 
 def on_a_slow_disk(count, load):

@@ -23,7 +23,7 @@ from torchdata_ext._calls import threads
 from torchdata_ext._compat import frames
 from torchdata_ext._report import code_lines
 from torchdata_ext._report.code_lines import Spot
-from torchdata_ext._system import activity
+from torchdata_ext._system.activity import WatchedThread
 
 _CPU_SHARE = 0.005
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.1
@@ -88,10 +88,10 @@ class StackSampler:
         A worker gives ``on_slow``, which gets the position and the stack of an item that takes long.
         """
         self._base, self._position, self._on_threads, self._on_slow = base, position, on_threads, on_slow
-        self._ident, self._native_id = threading.get_ident(), threading.get_native_id()
+        self._ident, self._watched = threading.get_ident(), WatchedThread(with_children=on_slow is not None)
         self._goes_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._faults: int | None = None
+        self._cost_s = 0.0  # of a sample
         self._own_id: int | None = None
         self.is_asleep, self.profile = False, Profile()
 
@@ -139,12 +139,12 @@ class StackSampler:
 
     def _sample_while_loading(self) -> bool:
         """Return False if it has been stopped."""
-        pause_s, cost_s, latest = _SHORTEST_PAUSE_S, 0.0, None
+        latest = None
         before = loaded_at = moved_at = time.perf_counter()
         while before - loaded_at < _SLEEP_AFTER_S:
             cpu_before = time.thread_time()
             with contextlib.suppress(queue.Empty):  # at random, so as not to keep step with a batch
-                if not self._goes_on.get(timeout=pause_s * (0.5 + _DRAWS.random())):
+                if not self._goes_on.get(timeout=self._pause_s() * (0.5 + _DRAWS.random())):
                     return False
             now, position = time.perf_counter(), self._position()
             if position != latest:
@@ -153,10 +153,12 @@ class StackSampler:
                 loaded_at = now
                 self._sample(now - before, position if now - moved_at > _SLOW_S else None)
             before = now
-            cost_s += (time.thread_time() - cpu_before - cost_s) / 8
-            slower = min(_LONGEST_PAUSE_S, _SHORTEST_PAUSE_S * self.profile.samples / _ENOUGH_SAMPLES)
-            pause_s = max(_SHORTEST_PAUSE_S, slower, cost_s / _CPU_SHARE)
+            self._cost_s += (time.thread_time() - cpu_before - self._cost_s) / 8
         return True
+
+    def _pause_s(self) -> float:
+        slower = min(_LONGEST_PAUSE_S, _SHORTEST_PAUSE_S * self.profile.samples / _ENOUGH_SAMPLES)
+        return max(_SHORTEST_PAUSE_S, slower, self._cost_s / _CPU_SHARE)
 
     def _sample(self, seconds: float, slow_position: object) -> None:
         """One sample stands for all the time since the last, since a call may have held the GIL for long."""
@@ -164,8 +166,7 @@ class StackSampler:
         if slow_position is not None and self._on_slow is not None:
             self._on_slow(slow_position, code_lines.as_text(stack))
         spot = code_lines.spot_of(stack)
-        now = activity.of_thread(self._native_id, _samplers.copy(), with_children=self._on_slow is not None)
-        has_faulted, self._faults = self._faults not in (None, now.major_faults), now.major_faults
+        now = self._watched.activity(seconds, _samplers.copy())
         _shorten_switches(not (self._on_threads or now.helper_runs))
         if self._on_threads and spot is None:  # that thread had no sample to load
             return
@@ -173,7 +174,7 @@ class StackSampler:
         spots = dict(old.spots)
         if spot is not None and (spot in spots or len(spots) < _MOST_SPOTS):
             spots[spot] = spots.get(spot, 0.0) + seconds
-        shares = now.on_storage or has_faulted, now.helper_runs, now.runs
+        shares = now.on_storage, now.helper_runs, now.runs
         sums = (total + seconds * share for total, share in zip(old[3:], shares, strict=True))
         new = Profile(old.samples + 1, old.seconds + seconds, spots, *sums)
         if self.profile is old:  # or it has been taken meanwhile

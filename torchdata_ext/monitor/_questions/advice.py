@@ -13,10 +13,10 @@ _MARGIN = 1.25  # of workers beyond those that would just keep up
 _ONLY_COPIES = "MemmapArray[", "TensorDataset[", "collate(default_collate)"
 _MANY_WORKERS = 32  # more are advised only by doubling, since a storage may not keep up with them
 _MANY_THREADS = 64  # likewise
-BLOCKED_SHARE = 0.5  # of the time that loading would take with a core always free
 CROWDED_SHARE = 0.3  # of loading's time, spent in line for a core
 _INSTALLED = "installed", "stock", "unserviced"
 _DECLARES = "declares that a sample depends only on its index and its random draws, and changes those draws"
+_IDLE_CALLS_SHARE = 0.5
 _MANY_CALLS = 512  # more would be needed only by a loop without a step
 _NETWORK_BYTES_A_S = 1 << 30
 _NO_CORE = "Workers that wait need no core, so their waits overlap."
@@ -134,7 +134,7 @@ def more_calls(epoch: EpochFigures) -> str:
     """Under an executor, whose processes report only how long they take."""
     workers = epoch.counters.workers
     needed = min(max(workers + 1, math.ceil(_MARGIN * epoch.used.busy_s / epoch.stepping_s)), 4 * workers)
-    if epoch.busy < BLOCKED_SHARE:
+    if epoch.busy < _IDLE_CALLS_SHARE:
         return "Give the executor as many processes as num_workers, or make batches smaller for the network."
     return f"Raise num_workers to {needed}, and give the executor as many processes."
 

@@ -29,6 +29,11 @@ class TimeSplit(NamedTuple):
     on_storage: float
     on_others: float
 
+    @property
+    def mostly_waits(self) -> bool:
+        """Time in line counts against it, since more at once would then only lengthen the line."""
+        return self.on_storage + self.on_others >= self.computing + self.in_line
+
     def __str__(self) -> str:
         return (
             f"it computed for {self.computing:.0%}, was in line for a core for {self.in_line:.0%}, waited on "

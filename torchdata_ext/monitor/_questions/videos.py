@@ -25,7 +25,7 @@ def reopened(epoch: EpochFigures, traits: LoaderTraits) -> Answer | None:
             f"Pass window={max_open} to the shuffle. Or pass max_open={traits.window} to VideoFrames, which "
             "keeps that many decoders in each worker's memory.",
         )
-    is_computing = epoch.stalled and epoch.blocked < advice.BLOCKED_SHARE
+    is_computing = epoch.stalled and not epoch.split.mostly_waits
     change = advice.block_shuffle(traits, f"block_size={_BLOCK_FRAMES}, window={max_open}, ordered=True")
     if not (is_computing and change):
         return None

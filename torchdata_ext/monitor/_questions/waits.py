@@ -151,12 +151,12 @@ def _loading(epoch: EpochFigures, traits: LoaderTraits) -> Answer:
     every, periodic = periods.describe(epoch, takes_turns=traits.mode != "pooled")
     cause, evidence, spot = "bottleneck", _figures(epoch, periodic), naming.main_spot(epoch.spots())
     split = epoch.split
-    if split.on_storage >= max(_STORAGE_SHARE * (1 - split.in_line), split.on_others):
+    if split.on_storage >= max(_STORAGE_SHARE, split.on_others):
         cause, does = "storage", "waits on storage"
         evidence += f" {storage.reads(epoch)}." * bool(epoch.kernel.read_bytes)
         change = f"{advice.overlap_waits(epoch, traits)} Or move the data to faster storage."
         change += storage.read_better(epoch, traits)
-    elif epoch.blocked >= advice.BLOCKED_SHARE:
+    elif split.mostly_waits:
         does, change = "mostly waits", advice.overlap_waits(epoch, traits)
         change += advice.disk_cache(traits) * (epoch.clues.ordinal > 0)  # it has waited in a later epoch too
     else:
