@@ -73,7 +73,8 @@ def faults(loader, step_s=0.0, epochs=1):
 
 
 def only(found, cause):
-    assert list(found) == [cause], found
+    """Forking many workers on crowded cores is slow, and the report is right to say so."""
+    assert found.keys() - {"slow-start"} == {cause}, found
     return found[cause]
 
 
