@@ -4,6 +4,8 @@ import inspect
 import itertools
 import multiprocessing
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,12 +13,11 @@ import torch
 import torch.distributed as dist
 from graphs import make_graph
 from launches import Forked
-from support import StockLoader, assert_same, draws, keep_all, numbers, seeds, slow, start_script
+from support import StockLoader, assert_same, draws, keep_all, numbers, seeds, slow, start_script, wait_until
 from torch.utils.data import IterDataPipe
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torchdata.dataloader2 import (
     DistributedReadingService,
-    InProcessReadingService,
     MultiProcessingReadingService,
     ReadingServiceInterface,
     SequentialReadingService,
@@ -26,6 +27,8 @@ from torchdata.dataloader2 import (
 import torchdata_ext
 from torchdata_ext import install
 
+# Torchdata 0.6.1 has only the second.
+InProcessReadingService = getattr(reading_service, "InProcessReadingService", MultiProcessingReadingService)
 pytestmark = [
     pytest.mark.torchdata_makes_cycles,
     pytest.mark.filterwarnings("ignore:Please use `InProcessReadingService`", "ignore:Some child DataPipes"),
@@ -57,7 +60,7 @@ def epochs(pipe, service, cls=StockLoader):
 
 
 def in_process(workers, worker_reset_fn):
-    return InProcessReadingService(reset_fn=worker_reset_fn)
+    return InProcessReadingService()
 
 
 @pytest.mark.parametrize("service", [MultiProcessingReadingService, in_process, None])
@@ -98,6 +101,9 @@ def test_our_loader_with_stock_and_a_subclass_that_only_sets_arguments_are_serve
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_limit_and_a_break_work_as_before(workers):
+    if not workers and InProcessReadingService is MultiProcessingReadingService:
+        pytest.skip("it cannot pause without workers")
+
     def program():
         service = MultiProcessingReadingService(workers) if workers else InProcessReadingService()
         with StockLoader(shuffled(), reading_service=service) as loader:
@@ -161,6 +167,45 @@ def test_the_options_reach_it(service):
         assert epochs(shuffled(), service)[0][0]["index"].device.type == "meta"
 
 
+class ReadsAhead(IterDataPipe):
+    """Like ``fullsync``, it stays in the training process, and reads the next batch during a step."""
+
+    def __init__(self, source):
+        self.source = source
+
+    def is_replicable(self):
+        return False
+
+    def __iter__(self):
+        batches = iter(self.source)
+        with ThreadPoolExecutor(1) as pool:
+            coming = pool.submit(next, batches, None)
+            while (batch := coming.result()) is not None:
+                coming = pool.submit(next, batches, None)
+                yield batch
+
+
+def slowly(index):
+    time.sleep(0.02)
+    return index
+
+
+def test_a_wait_of_a_pipe_that_reads_ahead_is_not_the_steps():
+    pipe, asked_s = ReadsAhead(numbers(8).sharding_filter().map(slowly)), 0.0
+    with (
+        install() as installed,
+        StockLoader(pipe, reading_service=MultiProcessingReadingService(1)) as loader,
+    ):
+        batches = iter(loader)
+        for step in range(8):
+            started = time.perf_counter()
+            assert next(batches) == step
+            asked_s += time.perf_counter() - started
+            wait_until(lambda step=step: installed.stats()[0].epochs[0].batches >= min(8, step + 2))
+        assert 0 < installed.stats()[0].wait_seconds <= asked_s
+        assert not list(batches)
+
+
 # ---- what stays torchdata's
 
 
@@ -185,7 +230,7 @@ def one_worker():
         (Doubles, "Its reading service, Doubles, has code of its own"),
         (lambda: CountsItsWorkers(1), "Its reading service, CountsItsWorkers, has code of its own"),
         (lambda: SequentialReadingService(Doubles(), one_worker()), "Doubles, has code of its own"),
-        (lambda: SequentialReadingService(one_worker(), InProcessReadingService()), "followed by InProcess"),
+        (lambda: SequentialReadingService(one_worker(), InProcessReadingService()), "Service followed by"),
         (lambda: MultiProcessingReadingService(1, main_prefetch_cnt=-1), "refuses it: main_prefetch_cnt=-1"),
     ],
     ids=["its own", "a subclass", "in a chain", "another order", "an argument"],

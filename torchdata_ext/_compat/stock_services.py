@@ -26,15 +26,19 @@ def loader_class() -> type | None:
     return getattr(sys.modules.get("torchdata.dataloader2.dataloader2"), "DataLoader2", None)
 
 
-def service_class(name: str) -> Any:
-    return getattr(sys.modules["torchdata.dataloader2.reading_service"], name)
+def _service_class(name: str) -> Any:
+    return getattr(sys.modules["torchdata.dataloader2.reading_service"], name, None)
+
+
+def without_workers() -> Any:
+    """A new service. Torchdata 0.6.1 has only the second of these."""
+    return (_service_class(IN_PROCESS) or _service_class(MULTIPROCESSING))()
 
 
 def kind(service: object) -> str | None:
     """The name of torchdata's class whose behaviour this service has. A subclass may override none of it."""
     for name in (MULTIPROCESSING, IN_PROCESS, DISTRIBUTED, SEQUENTIAL):
-        cls = service_class(name)
-        if isinstance(service, cls):
+        if (cls := _service_class(name)) is not None and isinstance(service, cls):
             own = (getattr(getattr(service, method, None), "__func__", None) for method in METHODS)
             return name if list(own) == [getattr(cls, method, None) for method in METHODS] else None
     return None

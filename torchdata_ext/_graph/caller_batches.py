@@ -1,13 +1,29 @@
 """Batches that the caller's own pipes make of the engine's. No lane knows where they stand."""
 
+import math
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext._report.deferred_warnings import DeferredWarnings
+from torchdata_ext._report.stats import Counters
 from torchdata_ext._state.batch_cursor import BatchCursor
 from torchdata_ext._state.epoch import Epoch
 from torchdata_ext._state.ledger import Ledger, Receipt
 from torchdata_ext._streams.digesting import DigestingIterator
+
+
+class AskedFor(Iterator[Any]):
+    """Notes when the step asks. A pipe such as ``fullsync`` waits for the engine on a thread of its own."""
+
+    def __init__(self, batches: Iterator[Any], counters: Counters) -> None:
+        self._batches, self._counters = batches, counters
+
+    def __next__(self) -> Any:
+        self._counters.asked_since = time.perf_counter()
+        batch = next(self._batches)  # no ``finally``: a wait that is cut short is yet to be counted
+        self._counters.asked_since = math.inf
+        return batch
 
 
 class CallerBatches(Iterator[Any]):

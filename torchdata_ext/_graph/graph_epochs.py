@@ -17,7 +17,7 @@ from torchdata_ext._epochs import ranks
 from torchdata_ext._epochs.epochs import Epochs, TrainerProgress
 from torchdata_ext._epochs.passes import Pass
 from torchdata_ext._graph import planner, seed_chain
-from torchdata_ext._graph.caller_batches import CallerBatches
+from torchdata_ext._graph.caller_batches import AskedFor, CallerBatches
 from torchdata_ext._graph.planner import GraphPlanner
 from torchdata_ext._graph.seed_chain import SeedChain
 from torchdata_ext._objects.set_epoch_updates import UpdateSender
@@ -168,6 +168,8 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
         counters = current.start.counters
         self._pass_on_length()
         batches = iter(self._caller.root) if self._caller_pipes else engine.batches()
+        if self._caller_pipes and engine.plan.workers:
+            batches = AskedFor(batches, counters)
         if not self._one_to_one:
             batches = CallerBatches(batches, ledger, epoch, engine.settings.exact_resume, self._deferred)
         if lengths is not None and self._ranks is not None and None in lengths:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext._compat import patches, stock_services
-from torchdata_ext._compat.stock_services import DISTRIBUTED, IN_PROCESS, MULTIPROCESSING
+from torchdata_ext._compat.stock_services import DISTRIBUTED, MULTIPROCESSING
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._graph.planner import STOCK_PREFETCH
 from torchdata_ext._integrations import in_place, loader_log, loader_traits
@@ -41,7 +41,7 @@ def _iterate(original: Any, loader: Any) -> Any:
     options = {**log.options, "between_epochs": log.options["between_epochs"] or "release"}
     attached, as_stock = Attachment.of(loader), options["mode"] == "torch"
     if loader.reading_service is None and not as_stock:  # the other modes need a plan
-        loader.reading_service, attached.front = stock_services.service_class(IN_PROCESS)(), "unserviced"
+        loader.reading_service, attached.front = stock_services.without_workers(), "unserviced"
     chain = stock_services.chain_of(loader.reading_service)
     if _runs_on_ours(chain):
         return original(loader)

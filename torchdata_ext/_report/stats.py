@@ -151,6 +151,7 @@ class Counters:
     latest: int = -1  # the number of the batch that was handed over last
     wait_seconds: float = 0.0
     waiting_since: float | None = None  # by ``perf_counter``, during a wait that is not counted yet
+    asked_since: float = 0.0  # if a pipe of the caller's reads ahead: since when the step asks, or infinity
     start_seconds: float = 0.0  # that ``iter()`` waited for the workers to start
     first_wait_seconds: float = 0.0
     first_batch_seconds: float = 0.0  # from the epoch's start, so with the workers' start-up
@@ -196,8 +197,14 @@ class Counters:
         """What the calling process and the machine have done during the epoch, for whatever purpose."""
         return (self.at_end or usage.outlook()).since(self.at_start)
 
+    def step_waits_since(self, since: float) -> float:
+        """Of a wait from then until now, the part counts in which the step has waited too."""
+        return min(max(since, self.asked_since), time.perf_counter())
+
     def note_wait(self, seconds: float) -> None:
         self.waiting_since = None
+        if self.asked_since:
+            seconds = max(0.0, min(seconds, time.perf_counter() - self.asked_since))
         self.wait_seconds += seconds
         before, self.last_batch_seconds = self.last_batch_seconds, time.perf_counter() - self.started
         if not self.batches:
@@ -217,6 +224,7 @@ class Counters:
             self.clues.paused_s += step_s
 
     def _note_open_wait(self, since: float) -> None:
+        since = self.step_waits_since(since)
         self.clues.open_wait_s = time.perf_counter() - since
         self.note_wait(self.clues.open_wait_s)
 

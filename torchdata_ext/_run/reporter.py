@@ -153,7 +153,7 @@ class _Process:
                 for latest in record.history[-1:]:
                     labels[latest.loader] = f"{entry.label}: {record.description}"
                     if (since := latest.waiting_since) is not None:
-                        now = time.perf_counter()
+                        since, now = latest.step_waits_since(since), time.perf_counter()
                         waits.append(trace.Span(latest.loader, trace.LOOP, "wait", since, now, latest.epoch))
         return trace.recording.as_json(labels, waits)
 

@@ -280,7 +280,9 @@ class Engine(NotUserData, Generic[_Plan]):
         finally:
             counters.waiting_since = None
             if trace.recording is not None:
-                trace.recording.note_wait(counters.loader, counters.epoch, asked_at)
+                trace.recording.note_wait(
+                    counters.loader, counters.epoch, counters.step_waits_since(asked_at)
+                )
 
     def _own_places(self) -> list[Named]:
         """The user's objects that load in this process."""
