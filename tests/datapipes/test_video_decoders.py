@@ -15,7 +15,7 @@ from support import in_forked_child
 from torch.utils.data import ConcatDataset
 from videos import copies, decode, encode, open_videos
 
-from torchdata_ext import VideoFrames
+from torchdata_ext import BlockShuffleSampler, VideoFrames
 from torchdata_ext.datapipes._video import clips
 
 WAIT_S = 60
@@ -66,6 +66,17 @@ def test_the_process_has_the_largest_limit_and_each_dataset_its_own(source, tmp_
     assert set(open_videos(tmp_path)) == set(map(str, paths[3:12] + paths[14:]))
     large.close()
     assert set(open_videos(tmp_path)) == set(map(str, paths[14:]))
+
+
+def test_each_place_at_which_a_video_is_read_forwards_gets_a_decoder(source):
+    dataset, frames = VideoFrames(source), decode(source)
+    for index in (0, 1, 2, 12, 13, 14, 24, 25, 7):  # jumps alone need no other
+        dataset[index]
+    assert len(dataset._readers._idle) == 1
+    dataset = VideoFrames(source)
+    order = list(BlockShuffleSampler(dataset, 10, 3, ordered=True, seed=0))
+    assert np.array_equal([dataset[index] for index in order], [frames[index] for index in order])
+    assert sorted(idle.reader.position for idle in dataset._readers._idle) == [9, 19, 29]
 
 
 def test_threads_decode_one_video_at_the_same_time(source, while_decoding):

@@ -160,7 +160,7 @@ class VideoFrames(Dataset[Any]):
         options = self._options
         video, frames = self._find(index, random=options.random_frames)
         orientation = self._videos.orientation(video) if options.rotate else AS_STORED
-        clip = read_clip(self._readers, video, frames, orientation, options)
+        clip = read_clip(self._readers, video, operator.index(index), frames, orientation, options)
         item = [torch.from_numpy(clip if options.num_frames or options.clip_length else clip[0])]
         if options.pad:
             item.append(torch.from_numpy(np.arange(len(clip)) < len(frames)))

@@ -10,13 +10,13 @@ from torchdata_ext.datapipes._video.rgb import to_rgb
 
 
 def read_clip(
-    decoders: Decoders, video: int, frames: list[int], orientation: Orientation, options: Options
+    decoders: Decoders, video: int, item: int, frames: list[int], orientation: Orientation, options: Options
 ) -> NDArray[np.uint8]:
     """Return shape (time, 3, height, width), with zeros after the frames if ``num_frames`` is more."""
     # A whole video is not read again in this epoch, so its decoder would only take memory.
     is_whole = options.num_frames is not None
     clip: np.ndarray = np.empty(0, np.uint8)
-    with decoders.borrow(video, frames[0], keep=not is_whole) as reader:
+    with decoders.borrow(video, item, frames[0], keep=not is_whole) as reader:
         if is_whole:
             reader.expect_only(frames)
         known, overlap = decoders.overlap, {}

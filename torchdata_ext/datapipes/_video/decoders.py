@@ -4,6 +4,9 @@ A dataset has at most its own ``max_open`` decoders, and the process at most the
 the datasets that have one. Room is made by closing the decoder that has been idle longest, whichever dataset
 it belongs to. If all are lent, a thread waits for one. It holds none meanwhile, so that wait ends.
 
+A video's decoder is moved to wherever the next item is. If an item follows on from a place that a decoder has
+just been taken from, the video is being read forwards in several places, and each gets a decoder of its own.
+
 The lock guards only the book-keeping. A new ``VideoReader`` opens its file at its first read, so opening
 and decoding run outside the lock.
 
@@ -18,6 +21,7 @@ import itertools
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -38,13 +42,15 @@ _abandoned: list[VideoReader | None] = []
 class _Idle(NamedTuple):
     since: int
     video: int
+    item: int  # the last that it has read
     reader: VideoReader
 
 
 class _Loan:
     """One thread's place within the limit, and the decoder in it."""
 
-    def __init__(self, keep: bool) -> None:
+    def __init__(self, item: int, keep: bool) -> None:
+        self.item = item
         self.keep = keep  # whether the decoder stays open afterwards
         self.reader: VideoReader | None = None
 
@@ -60,15 +66,16 @@ class Decoders(NotUserData):
         self._max_open = max_open
         self._idle: list[_Idle] = []  # the oldest first
         self._lent: dict[int, _Loan] = {}  # by thread
+        self._left: deque[int] = deque(maxlen=max_open)  # the items that decoders were last moved away from
         # The images that the next clip shares with the last one, by (video, frame), to save a seek back.
         # They go with the last decoder, so that their memory is within the limit too.
         self.overlap: dict[tuple[int, int], NDArray[np.uint8]] = {}
         weakref.finalize(self, _close, self._idle)
 
     @contextlib.contextmanager
-    def borrow(self, video: int, frame: int, *, keep: bool) -> Iterator[VideoReader]:
+    def borrow(self, video: int, item: int, frame: int, *, keep: bool) -> Iterator[VideoReader]:
         """Lend this thread a decoder of the video, if possible one that has stopped just before the frame."""
-        loan = _Loan(keep)
+        loan = _Loan(item, keep)
         evicted: list[_Idle] = []
         try:
             with _changed:
@@ -90,11 +97,17 @@ class Decoders(NotUserData):
 
     def _reuse(self, loan: _Loan, video: int, frame: int) -> bool:
         found = [idle for idle in self._idle if idle.video == video]
-        if found:
-            best = max(found, key=lambda idle: (idle.reader.position <= frame, idle.reader.position))
-            self._idle.remove(best)
-            loan.reader = best.reader
-        return bool(found)
+        if not found:
+            return False
+        best = max(found, key=lambda idle: (idle.reader.position <= frame, idle.reader.position))
+        best = next((idle for idle in found if idle.item == loan.item - 1), best)
+        if best.item != loan.item - 1:
+            if loan.item - 1 in self._left and len(found) < self._max_open:
+                return False
+            self._left.append(best.item)
+        self._idle.remove(best)
+        loan.reader = best.reader
+        return True
 
     def _make_room(self, evicted: list[_Idle]) -> bool:
         """Take out the idle decoders that must be closed before another opens. False if there are too few."""
@@ -116,7 +129,7 @@ class Decoders(NotUserData):
         with _changed:
             self._lent.pop(threading.get_ident(), None)
             if loan.reader is not None and loan.keep:
-                self._idle.append(_Idle(next(_clock), video, loan.reader))
+                self._idle.append(_Idle(next(_clock), video, loan.item, loan.reader))
             elif loan.reader is not None:
                 loan.reader.close()  # in case close() was called just now; closing twice costs nothing
             self._retire_if_empty()
