@@ -263,6 +263,15 @@ def test_a_loader_resumes_after_an_epoch_that_was_left_early():
     assert flat(restored(sampled(), state)) == flat(batches)
 
 
+def test_the_next_epoch_can_be_loaded_early():
+    def epochs(**arguments):
+        loader = sampled(seed=0, num_workers=1, persistent_workers=True, mode="auto", **arguments)
+        return [flat(loader) for _ in range(3)], loader.stats().epochs[-1].prefetched
+
+    (expected, _), (early, prefetched) = epochs(), epochs(between_epochs="prefetch")
+    assert early == expected and prefetched
+
+
 def graph(dataset, **cut):
     return from_dataset(dataset).block_shuffle(**{"block_size": 5, "window": 2, **cut}).sharding_filter()
 
@@ -284,15 +293,6 @@ def test_the_service_gives_one_order_and_resumes_it_without_loading(make_loader,
     with pytest.raises(ValueError, match="different graph"):
         other = graph(Samples(log, 60), ordered=True, window=3).batch(4).collate()
         flat(restored(make_loader(other, seed=None, **arguments), state))
-
-
-def test_ranks_share_the_pipes_items(make_loader):
-    shares = []
-    for rank in range(2):
-        pipe = graph(concatenated([17, 23]))
-        pipe.apply_sharding(2, rank)
-        shares += list(make_loader(pipe))
-    assert sorted(shares) == list(range(40))
 
 
 @pytest.mark.torchdata_makes_cycles

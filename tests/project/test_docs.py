@@ -44,6 +44,7 @@ ASSUMED = {
     "files.md": what_files_md_assumes,
     "video.md": what_video_md_assumes,
     "pipes.md": what_pipes_md_assumes,
+    "outgrowing.md": lambda: {**what_pipes_md_assumes(), "dataset": range(200)},
     "monitor.md": lambda: {"train": list, "loader": range(3)},
     "README.md": lambda: {"dataset": range(200), "train_step": same},
 }

@@ -145,8 +145,8 @@ class _Cached:
     def _look_up(self, digest: bytes) -> Any:
         parts = self.store.get(digest)
         if parts is not None:
-            # Another loader's worker may have put a class here that this process knows under another name.
-            with contextlib.suppress(KeyError, AttributeError, ImportError):
+            # Another loader's worker, or another program, may have stored a class that is not known here.
+            with contextlib.suppress(Exception):
                 return pickle.loads(parts[0].data, buffers=parts[1:])
         return _MISSING
 
