@@ -171,7 +171,7 @@ def one_core(monkeypatch):
 
 def test_a_plain_dataset_that_computes_is_told_to_do_that_once(one_core, tmp_path):
     finding = findings(DataLoader(Items(24, decode_and_augment), 4, num_workers=1))["bottleneck"]
-    assert "uses up the 1 core," in finding.change and finding.summary.endswith("computes in decode.")
+    assert "the 1 core, so more workers" in finding.change and finding.summary.endswith("computes in decode.")
     assert "CachedDataset(dataset, max_bytes=..., folder=...)" in finding.change
     decoded = CachedDataset(Items(24, decode), max_bytes="1MiB", folder=tmp_path / "cache")
     loader = DataLoader(Items(24, lambda index: augment(decoded[index])), 4, num_workers=1)

@@ -176,3 +176,8 @@ def test_healthy_epochs_measure_no_object(monkeypatch, tmp_path):
     for workers in (0, 2):
         findings(DataLoader(Items(64, lambda _: np.ones(1000)), 4, num_workers=workers), 0.003, epochs=2)
     assert not (tmp_path / "looked").exists()
+
+
+def test_a_batch_that_was_glanced_at_can_still_be_resized():
+    for batch in DataLoader(Items(8, lambda index: np.full(3, index)), 2):
+        assert len(batch.resize_(1000)) == 1000

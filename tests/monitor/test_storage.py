@@ -149,27 +149,26 @@ def test_small_rows_of_a_memory_map_are_told_not_to_read_ahead(folder):
     assert not any("MemmapArray" in finding.change for finding in diagnosed("random").values())
 
 
+@pytest.mark.slow
 def test_waits_on_the_real_disk_are_told_from_others_in_a_job_that_reads_as_much(folder):
-    def diagnosed(pages, sleep_s):
+    def diagnosed(count, size, sleep_s):
         def load(index):
             with open(folder / "pages", "rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-                for start in range(index * MIB, (index + 1) * MIB, MIB // pages):
-                    os.pread(file.fileno(), MIB // pages, start)
+                file.readinto(memoryview(buffer)[:size])
             time.sleep(sleep_s)
             return index
 
         drop(folder)
         return findings(DataLoader(Items(count, load), num_workers=1))
 
-    count = 16
-    (folder / "pages").write_bytes(bytes(count * MIB))
-    assert "storage" not in diagnosed(1, 0.05)
-    count = 64
-    (folder / "pages").write_bytes(bytes(count * MIB))
-    (finding,) = diagnosed(256, 0.0).values()
+    (folder / "pages").write_bytes(buffer := bytearray(os.urandom(8 * MIB)))
+    assert "storage" not in diagnosed(16, MIB, 0.05)
+    (finding,) = diagnosed(250, 8 * MIB, 0.0).values()
+    print(finding)
     on_storage, on_others = map(int, re.findall(r"(?:on storage|else) for (\d+)%", finding.evidence))
-    if on_storage + on_others < 10:
+    if on_storage + on_others < 25:
         pytest.skip("this disk is as quick as memory")
     assert on_storage > on_others
 

@@ -20,7 +20,7 @@ from torchdata_ext._engine.settings import AutoWorkers
 from torchdata_ext._loader import torch_loader, torch_samplers
 from torchdata_ext._loader.padding import Padding
 from torchdata_ext._loader.sampler_cursor import SamplerCursor
-from torchdata_ext._objects.digest import digest
+from torchdata_ext._objects.digest import glance
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._report.clues import COMPARED_ITEMS
 from torchdata_ext._state import places
@@ -140,7 +140,7 @@ class SamplerOrder:
 
     def _note_first(self, keys: list[Any]) -> None:
         for key in keys[: COMPARED_ITEMS - len(self.first_items)]:
-            self.first_items.append(key if type(key) is int else digest(key, objects=False))
+            self.first_items.append(key if type(key) is int else glance(key))
 
     def _entry(self, keys: list[Any]) -> m.Entry:
         return m.Entry(items.box_all(keys) if self._loaders else keys, 0)

@@ -24,6 +24,7 @@ from torchdata_ext._transport.codec import ATOMS, is_dense
 
 _WHOLE_BYTES = 32 << 10
 _SAMPLED = 1024  # elements of a larger array or container
+_GLANCED = 64
 _MOST_CONTAINERS = 4096
 _DEEPEST = 8
 _MARSHAL_VERSION = 2  # later ones depend on reference counts and on interning
@@ -33,6 +34,11 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 def digest(value: Any, objects: bool = True, most: int = _SAMPLED) -> int:
     """Of a sample of each large value. ``most`` elements count. Without ``objects``, only data does."""
     return _Digester(objects, most).add(value, 0, 0)
+
+
+def glance(batch: Any) -> int:
+    """Of a few elements of a batch that the user is about to get, which stays as it is."""
+    return _Digester(False, _GLANCED, _as_array_untouched).add(batch, 0, 0)
 
 
 def whole_digest(value: Any) -> int:
@@ -91,8 +97,9 @@ OF_RESULTS: dict[str, Callable[[Any], int]] = {
 
 
 class _Digester:
-    def __init__(self, objects: bool, most: int) -> None:
+    def __init__(self, objects: bool, most: int, as_array: Callable[[Any], np.ndarray] | None = None) -> None:
         self._objects, self._most, self._containers = objects, most, 0
+        self._as_array = as_array or _as_array
 
     def add(self, value: Any, crc: int, depth: int) -> int:
         cls = type(value)
@@ -102,7 +109,7 @@ class _Digester:
         if cls in ATOMS:
             return zlib.crc32(hex(value).encode() if cls is int else repr(value).encode(), crc)
         if issubclass(cls, torch.Tensor):
-            value = _as_array(value)
+            value = self._as_array(value)
         if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
             return _add_array(np.asarray(value), crc, self._most)
         self._containers += 1
@@ -151,6 +158,14 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray:
         return tensor.numpy(force=True)
     except (TypeError, RuntimeError):  # a type that NumPy lacks
         return tensor.float().numpy(force=True) if tensor.dtype is torch.bfloat16 else np.empty(0)
+
+
+def _as_array_untouched(tensor: torch.Tensor) -> np.ndarray:
+    """After ``numpy()``, a tensor could never be resized. One on a device is not waited for."""
+    with contextlib.suppress(TypeError, RuntimeError, BufferError):
+        if type(tensor) is torch.Tensor and tensor.is_cpu:
+            return np.from_dlpack(tensor.detach())
+    return np.empty(0)
 
 
 def _add_array(array: np.ndarray, crc: int, most: int) -> int:

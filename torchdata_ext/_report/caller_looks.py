@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torchdata_ext._compat import frames
-from torchdata_ext._objects.digest import digest
+from torchdata_ext._objects.digest import glance
 from torchdata_ext._objects.places import Named
 from torchdata_ext._report import code_lines
 from torchdata_ext._report.clues import Level
@@ -18,7 +18,6 @@ from torchdata_ext._system import resources
 from torchdata_ext._transport import buffers
 
 _DIGESTED_EPOCHS = 3
-_DIGESTED_ELEMENTS = 64
 _MOST_DIGESTS = 66
 _LONGEST_GAP = 64  # batches
 _READ_EVERY_S = 0.02
@@ -46,7 +45,7 @@ def note_batch(counters: Counters, batch: Any, roots: Callable[[], Iterable[Name
     wanted = min(_MOST_DIGESTS, max(counters.workers, 1) + 2) if clues.ordinal < _DIGESTED_EPOCHS else 0
     if count <= wanted:
         with contextlib.suppress(Exception):
-            clues.first_batches += (digest(batch, objects=False, most=_DIGESTED_ELEMENTS),)
+            clues.first_batches += (glance(batch),)
     clues.note_at = count + 1 + (0 if count < wanted else min(_LONGEST_GAP, count // 4))
     if count > 1:  # the first step makes the optimizer's state
         note_level(counters, roots)

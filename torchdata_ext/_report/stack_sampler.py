@@ -151,7 +151,8 @@ class StackSampler:
                 latest, moved_at = position, now
             if position is not None:
                 loaded_at = now
-                self._sample(now - before, position if now - moved_at > _SLOW_S else None)
+                with contextlib.suppress(Exception):  # no report is worth a message in the user's job
+                    self._sample(now - before, position if now - moved_at > _SLOW_S else None)
             before = now
             self._cost_s += (time.thread_time() - cpu_before - self._cost_s) / 8
         return True

@@ -163,7 +163,7 @@ class Counters:
     released_buffers: int = 0  # bytes
     refused_batches: int = 0  # that had to wait for the budget
     grown: int = 0  # the most bytes by which a worker that was replaced for it had grown
-    growing: int = 0  # until the epoch's end: the most that one has gained in the second half of its tasks
+    growing: dict[int, int] = dataclasses.field(default_factory=dict)  # by slot: bytes gained lately
     messages: int = 0
     restarts: int = 0
     dropped_batches: int = 0

@@ -260,7 +260,7 @@ class Engine(NotUserData, Generic[_Plan]):
                     batch = runner.next()
                 counters.batches += type(batch) not in (FailedBatch, LeftOut)
                 if counters.batches >= counters.clues.note_at:
-                    caller_looks.note_batch(counters, None if self.uploads else batch, self._own_places)
+                    caller_looks.note_batch(counters, batch, self._own_places)
                 return batch
             except CannotPool:
                 untouched = not start.ledger.skipped and not any(other.batches for other in self._history)

@@ -169,7 +169,7 @@ class Supervisor:
             self._timeout_from = time.monotonic()
         if reply.usage is not None:
             self._counters.parts[worker.pid] = reply.usage
-            self._counters.growing = max(other.growth.lately for other in self._pool.all)
+            self._counters.growing[worker.slot] = worker.growth.lately(reply.memory)
         if trace.recording is not None:
             row = trace.HEAD if worker.role is Role.HEAD else trace.FIRST_WORKER + worker.slot
             joined, epoch = max(worker.started_at, self._made_at), self._counters.epoch

@@ -126,7 +126,8 @@ class Teardown:
         note_ended(worker, ended, shared)
         if shared.is_guess or worker.leaving:
             return
-        growth, counters.growing = worker.growth.end_epoch(ended.memory), 0
+        counters.growing[worker.slot] = worker.growth.lately(ended.memory)
+        growth = worker.growth.end_epoch(ended.memory)
         if not self.plan.caches:
             counters.grown = max(counters.grown, growth)
         if between == "restart":

@@ -25,19 +25,18 @@ class MemoryGrowth:
             if len(self._readings) == _MOST_READINGS:
                 self._readings, self._every = self._readings[1::2], self._every * 2
 
-    @property
-    def lately(self) -> int:
+    def lately(self, memory: int) -> int:
         """What it has gained in the second half of the epoch so far."""
-        return self.latest - self._readings[(len(self._readings) - 1) // 2] if self._readings else 0
+        return memory - self._readings[(len(self._readings) - 1) // 2] if self._readings else 0
 
     def end_epoch(self, memory: int) -> int:
         """Given the memory after the trim, return by how much the worker keeps growing, or 0."""
-        readings, self._readings = self._readings, []
+        recent, readings, self._readings = self.lately(memory), self._readings, []
         self.latest, self._count, self._every = memory, 0, 1
         if not readings:
             return 0
         if self._after_first_epoch is None:
             self._after_first_epoch = memory
-        recent, slow = memory - readings[(len(readings) - 1) // 2], memory - self._after_first_epoch
+        slow = memory - self._after_first_epoch
         growing = recent > _ABOVE_MID_EPOCH_BYTES or slow > _ABOVE_FIRST_EPOCH_BYTES
         return max(recent, slow) if growing else 0

@@ -17,6 +17,7 @@ CROWDED_SHARE = 0.3  # of loading's time, spent in line for a core
 _INSTALLED = "installed", "stock", "unserviced"
 _DECLARES = "declares that a sample depends only on its index and its random draws, and changes those draws"
 _IDLE_CALLS_SHARE = 0.5
+_USED_UP_SHARE = 0.6
 _MANY_CALLS = 512  # more would be needed only by a loop without a step
 _NETWORK_BYTES_A_S = 1 << 30
 _NO_CORE = "Workers that wait need no core, so their waits overlap."
@@ -105,7 +106,7 @@ def compute_faster(epoch: EpochFigures, traits: LoaderTraits, spot: Spot | None)
     workers, is_crowded = epoch.counters.workers, epoch.split.in_line >= CROWDED_SHARE
     if not is_crowded and (more := more_workers(epoch, traits)):
         return f"{more} {_cheaper(epoch, traits, spot)}" if more.endswith(f"{cores()}.") else more
-    if is_crowded and workers < resources.cpu_share():
+    if is_crowded and epoch.kernel.cpu_s < _USED_UP_SHARE * resources.cpu_share() * epoch.steady_s:
         used_up = f"Other work competes for the {cores()}, so more workers may not help."
     else:
         used_up = f"Loading uses up the {cores()}, so more workers will not help."
@@ -126,7 +127,7 @@ def _executor(epoch: EpochFigures, traits: LoaderTraits) -> str:
     where = " to torchdata_ext's own loader or service" * (traits.front in _INSTALLED)
     return (
         f" Or load on other machines: pass executor= and num_workers={needed}{where}, with as many cores "
-        f"behind it, as in a Dask cluster. The network must carry {format_size(rate)} a second."
+        f"behind it, as in a Dask cluster whose network carries {format_size(rate)} a second."
     ) + f" That {_DECLARES}." * (traits.mode in ("torch", "lanes"))
 
 

@@ -54,11 +54,12 @@ def _limit(one: Holder, traits: LoaderTraits, may_be_a_cache: bool) -> str:
 
 
 def _worker_grows(epochs: Sequence[EpochFigures], traits: LoaderTraits) -> Answer | None:
-    """The engine judges a worker at an epoch's end. Until then, an object must be seen to grow."""
+    """The engine judges a worker at an epoch's end. An object that is seen to grow counts sooner."""
 
     def gained(epoch: EpochFigures) -> int:
         named = sum(one.grown for one in epoch.used.seen.grown)
-        is_seen = named > _LARGE_BYTES and epoch.counters.growing > _STILL_RISING_BYTES
+        is_rising = max(epoch.counters.growing.copy().values(), default=0) > _STILL_RISING_BYTES
+        is_seen = named > _LARGE_BYTES and is_rising and epoch in epochs[-2:]
         return max(epoch.counters.grown, named * is_seen)
 
     epoch = max(reversed(epochs), key=gained)

@@ -48,7 +48,7 @@ def _alike_generators(epochs: Sequence[EpochFigures], traits: LoaderTraits) -> A
         for n, one in enumerate(alike.values())
         if one.path
     ]
-    if len(code) == len(alike) and traits.front in ("DataLoader", "installed"):
+    if len(code) == len(alike) and traits.data != "pipe":
         change = (
             "Give each worker a seed of its own, by passing this as worker_init_fn or adding it to yours:"
         )
