@@ -166,9 +166,8 @@ def test_waits_on_the_real_disk_are_told_from_others_in_a_job_that_reads_as_much
     (folder / "pages").write_bytes(buffer := bytearray(os.urandom(8 * MIB)))
     assert "storage" not in diagnosed(16, MIB, 0.05)
     (finding,) = diagnosed(250, 8 * MIB, 0.0).values()
-    print(finding)
     on_storage, on_others = map(int, re.findall(r"(?:on storage|else) for (\d+)%", finding.evidence))
-    if on_storage + on_others < 25:
+    if on_storage + on_others < 15:
         pytest.skip("this disk is as quick as memory")
     assert on_storage > on_others
 
