@@ -47,6 +47,8 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/other/peers -r requirements-bench.txt
 	$(if $(ARGS),,$(BIN)/python -m benchmarks real)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks shapes)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks sweep)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks twelve_frames)
 	$(BIN)/python -m benchmarks $(if $(filter-out -%,$(firstword $(ARGS))),,synthetic) $(ARGS)
 

@@ -36,6 +36,12 @@ class Rise(NamedTuple):
     spans: Sequence[tuple[float, float]]  # start, end
 
 
+class MedianRise(NamedTuple):
+    """For the runner to fill in: the median of these."""
+
+    rises: Sequence[Rise]
+
+
 @dataclass(frozen=True)
 class Case:
     """A row of a table. In each round, `measure` is pickled and called in a fresh process."""

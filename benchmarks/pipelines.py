@@ -135,17 +135,17 @@ def _pad(samples: list[Any]) -> Any:
 
 
 PIPELINES = {
-    "imagefolder": Pipeline(_image_folder, 512, 32, 1.15),
+    "imagefolder": Pipeline(_image_folder, 512, 32, 1.1),
     "albumentations": Pipeline(_Augmented, 6000, 128, 1.0),
-    "sixty_sources": Pipeline(_sources(60), 2400, 16, 1.5),
-    "table": Pipeline(_tensors(32), 60_000, 256, 1.0, workers=0),
-    "short_epochs": Pipeline(_tensors(3, 32, 32), 512, 64, 0.9, shuffle=False),
+    "detection": Pipeline(_Detection, 256, 4, 1.6, collate=_unzip),
+    "arrow_text": Pipeline(_arrow_text, 12_000, 32, 1.15, collate=_pad),
+    "sixty_sources": Pipeline(_sources(60), 2400, 16, 1.35),
+    "table": Pipeline(_tensors(32), 60_000, 256, 8, workers=0),
+    "short_epochs": Pipeline(_tensors(3, 32, 32), 512, 64, 0.95, shuffle=False),
     # More of the same kinds.
-    "six_sources": Pipeline(_sources(6), 2400, 16, 1.5),
-    "600_sources": Pipeline(_sources(600), 2400, 16, 1.5),
+    "six_sources": Pipeline(_sources(6), 2400, 16, 1.35),
+    "600_sources": Pipeline(_sources(600), 2400, 16, 1.35),
     "600_mixed": Pipeline(_Mixed, 2400, 16, 1.0),
     "numpy_table": Pipeline(_Rows, 60_000, 256, 1.0, workers=0),
     "noisy_table": Pipeline(_NoisyRows, 60_000, 256, 1.0, workers=0),
-    "detection": Pipeline(_Detection, 256, 4, 1.0, collate=_unzip),
-    "arrow_text": Pipeline(_arrow_text, 4096, 32, 1.0, collate=_pad),
 }

@@ -4,9 +4,10 @@ import re
 import time
 from bisect import bisect_right
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-from benchmarks.benchmark import MIB, Figures, Rise
+from benchmarks.benchmark import MIB, Figures, MedianRise, Rise
 
 MEMINFO = Path("/proc/meminfo")
 
@@ -33,9 +34,14 @@ def fill_in(figures: Figures, readings: list[Reading]) -> Figures:
     def filled(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(filled, value))
+        if isinstance(value, MedianRise):
+            return median(map(filled, value.rises))
         if isinstance(value, Rise):
             peak = max(highest(start, end) for start, end in value.spans)
             return (peak - highest(value.baseline_at, value.baseline_at)) / MIB
         return value
 
-    return {name: filled(value) for name, value in figures.items() if readings or not isinstance(value, Rise)}
+    known = {
+        name: one for name, one in figures.items() if readings or not isinstance(one, (Rise, MedianRise))
+    }
+    return {name: filled(value) for name, value in known.items()}

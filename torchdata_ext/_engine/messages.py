@@ -136,6 +136,7 @@ class Emit(NamedTuple):
     allowance: int | None
     shard: int = 0
     entry: bytes | None = None  # if a head feeds the lane: the batch's number and its boxed items, pickled
+    is_trial: bool = False  # decline it after the first samples, which are kept, and say how long they took
 
 
 Task = Load | LoadSeveral | Finish | Emit
@@ -221,6 +222,7 @@ class Declined(NamedTuple):
     """The result of a task that the worker has not done, so that it must be sent again."""
 
     nbytes: int = 0  # the size of the result that is waiting, if there is one
+    load_s: float = 0.0  # after a trial, the time that the whole batch would take at that rate
 
 
 PooledResult = Loaded | LoadedSeveral | Finished | Indivisible

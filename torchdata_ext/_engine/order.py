@@ -19,6 +19,7 @@ class Order(abc.ABC):
     """The base of each kind. It numbers the entries."""
 
     number = turn = -1  # of the latest entry. The turn decides which lane gets it
+    length: int | None = None  # entries in the epoch, if that is known without running the user's code
 
     def begin(self, epoch: Epoch, ledger: Ledger) -> None:
         """Start an epoch, after the entries that the ledger says an earlier run has delivered."""

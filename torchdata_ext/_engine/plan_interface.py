@@ -121,9 +121,9 @@ class PlanInterface(abc.ABC):
     def local_order(self) -> Order | None:
         """An order that the scheduler's thread can read by itself, if there is one."""
 
-    def measurements(self, earlier: Any, settings: Settings) -> Any:
+    @abc.abstractmethod
+    def measurements(self, earlier: object, settings: Settings) -> Any:
         """Whatever the schedulers of some new workers share. ``earlier`` is that of the last workers."""
-        return None
 
     @abc.abstractmethod
     def scheduler(self, context: Any, order: Order | None, logs: Any, measurements: Any) -> Any:

@@ -65,6 +65,8 @@ class SamplerOrder:
 
     def read_from(self, cursor: SamplerCursor, sampler: Any) -> None:
         self.cursor = cursor
+        with contextlib.suppress(Exception):  # reading the sampler raises it
+            self.queue.length = torch_samplers.known_length(sampler)
         if self._plan.policy.seeds_globals or cursor.has_state:  # torch never asks, and it may draw
             with contextlib.suppress(TypeError, NotImplementedError):
                 self.length = len(sampler)

@@ -21,8 +21,7 @@ def draws_only_at_first(sampler: Any) -> bool:
         return draws_only_at_first(sampler.sampler)
     if cls is data.RandomSampler:
         return sampler.generator is not torch.default_generator
-    plain = list, tuple, range, data.SequentialSampler, *_LEAN
-    return cls in plain or cls.__name__ == "_InfiniteConstantSampler"
+    return cls in _PLAIN or cls.__name__ == "_InfiniteConstantSampler"
 
 
 def generator_of(sampler: Any) -> Any:
@@ -41,6 +40,12 @@ def ends_unnoticed(sampler: Any) -> bool:
     if type(sampler) is data.RandomSampler:
         return sampler.generator is None
     return draws_only_at_first(sampler)
+
+
+def known_length(sampler: Any) -> int | None:
+    """That of one of torch's own samplers. Any other's ``__len__`` may draw, and torch never calls it."""
+    inner = sampler.sampler if type(sampler) is data.BatchSampler else sampler
+    return len(sampler) if type(inner) in _PLAIN else None
 
 
 def iterate(sampler: Any) -> Iterator[Any]:
@@ -124,3 +129,4 @@ _LEAN: dict[type, Any] = {
     data.WeightedRandomSampler: _weighted,
     data.DistributedSampler: _distributed,
 }
+_PLAIN = list, tuple, range, data.SequentialSampler, *_LEAN

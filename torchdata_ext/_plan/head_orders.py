@@ -1,5 +1,6 @@
 """The entries of a graph's head, in whichever process runs it."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -67,6 +68,8 @@ class CheapOrder(Order):
         root, size, drop_last = self._runner.root, self._tail.batch_size, self._tail.drop_last
         source = items_from(root, ledger.skipped * size, epoch.offset)
         if self._for_workers:
+            with contextlib.suppress(TypeError, NotImplementedError):
+                self.length = len(root) // size
             name = graph.name(graph.pipes(root)[-1])
             self._entries = boxed_entries(source, size, drop_last, name, cheap=True)
         else:

@@ -22,6 +22,7 @@ from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
 _LEAST_ROW_BYTES = 8 << 10  # smaller samples are quicker to stack all at once
+_PREPARED_BYTES = 2 << 20
 
 
 class RowBatch:
@@ -32,8 +33,9 @@ class RowBatch:
         self.layout, self._count = layout, count
         self.nbytes = rows.layout(layout).size(count)
         self.files: Files = []
+        self._buffers, self._prepared = buffers, count  # the rows that need no preparing
         if space is not None and self.nbytes <= space.size:
-            buffers.prepare(space.buffer, 0, self.nbytes)
+            self._prepared = 0
             self._buffer, self._rows = space.buffer, buffers.rows_of(RowBuffer(layout, space.buffer), count)
         else:
             self._buffer, self.files = payloads.NEW_BUFFER, [create_file(self.nbytes)]
@@ -57,10 +59,19 @@ class RowBatch:
         """Move the next samples out of this list."""
         unshared = _is_unshared(samples)
         for row, sample in enumerate(samples, len(self._plain)):
+            if row >= self._prepared:
+                self._prepare_from(row)
             self._plain.append(self._rows.write(row, sample) if unshared else None)
             if self._plain[row] is None:
                 self._kept[row] = sample
         samples.clear()
+
+    def _prepare_from(self, row: int) -> None:
+        """A new buffer gets its pages a few rows at a time, so that a batch half loaded takes half."""
+        count = min(self._count - row, 1 + _PREPARED_BYTES // self._rows.layout.row_bytes)
+        for offset, each in self._rows.large_fields:
+            self._buffers.prepare(self._buffer, offset + row * each, count * each)
+        self._prepared = row + count
 
     def _finish(self) -> bool:
         for row, sample in self._kept.items():

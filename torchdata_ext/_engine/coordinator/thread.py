@@ -298,7 +298,7 @@ class SchedulerThread:
                 self._nap(slack_s)
                 wake_at, naps = now, naps + 1
             for worker, dead in self.pool.wait(self.waker, wake_at and wake_at - now):
-                naps = 0
+                naps, scheduler.now = 0, time.monotonic()
                 if worker.alive:
                     supervisor.hear(worker, dead)
 

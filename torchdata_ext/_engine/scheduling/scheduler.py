@@ -63,7 +63,8 @@ class Scheduler(TaskSource, Generic[_Batch]):
         self._undispatched: list[_Batch] = []  # by index
         self._published: deque[int] = deque()  # their charges
         self._failed_at: int | None = None
-        self._now, self._last_refused = 0.0, -1
+        self.now = 0.0  # the event loop sets it before it passes on any event
+        self._last_refused = -1
 
     # ---- what a plan defines
 
@@ -123,7 +124,7 @@ class Scheduler(TaskSource, Generic[_Batch]):
             self._advance(now)
 
     def _advance(self, now: float) -> None:
-        self._now, self.wake_at = now, 0.0
+        self.now, self.wake_at = now, 0.0
         self.context.buffers.collect(now)
         self._deliver()
         while not self.done:
@@ -246,9 +247,9 @@ class Scheduler(TaskSource, Generic[_Batch]):
                 self.refused, self._last_refused = self.refused + 1, batch.index
             return False
         expected = max(map(buffers.expected_by, sizes), default=0.0)
-        if expected > self._now:
+        if expected > self.now:
             self.wake_at = expected
-        return expected <= self._now
+        return expected <= self.now
 
     def _allowance(self, batch: _Batch, expected: int) -> int | None:
         """What a task may produce: what it was charged for, and its share of the bytes that are free."""

@@ -104,6 +104,7 @@ class WorkerLoop:
         self.name, self.page, self.buffers = setup.name, page, WorkerBuffers()
         self._connection = WorkerConnection(channel)
         self._serial, self._running, self._idle_s = 0, False, 0.0
+        self._ahead_s = 0.0  # what the result that is held took to make
         page.phase = status.WORKING  # the user's code runs from here on
         if page.cancelled == status.ALL_EPOCHS:
             raise Cancelled
@@ -172,8 +173,10 @@ class WorkerLoop:
         started = time.perf_counter()
         try:
             self._begin(message, started) if isinstance(message, m.Begin) else self._answer(message, started)
+            answered = time.perf_counter()
             with self._around_look_ahead:
                 self.handler.look_ahead()
+            self._ahead_s = time.perf_counter() - answered if self.handler.works_ahead else 0.0
         except Cancelled:
             self._running = False
         except CannotResume as error:
@@ -199,7 +202,8 @@ class WorkerLoop:
         memory = self._stats.recent_memory(now)
         cost = self._load.take(memory) if self._load else None
         usage = self._stats.report_if_due(now, self.handler.meter)
-        reply, self._idle_s = m.Reply(result, now - started, self._idle_s, memory, usage, cost, now), 0.0
+        busy_s = now - started + self._ahead_s
+        reply, self._idle_s = m.Reply(result, busy_s, self._idle_s, memory, usage, cost, now), 0.0
         self.page.position = status.NOWHERE
         self._connection.send(reply, files)
         close_all(files)

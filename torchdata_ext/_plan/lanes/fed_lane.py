@@ -6,6 +6,7 @@ The user's code may keep state, so a batch that the budget has no room for is pu
 import dataclasses
 import itertools
 import pickle
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,17 +26,20 @@ from torchdata_ext._state.ledger import Place, Receipt
 from torchdata_ext._state.snapshots import Snapshot
 from torchdata_ext._streams.lane import Lane
 from torchdata_ext._transport import row_batch
-from torchdata_ext._transport.payloads import BufferRange
 from torchdata_ext._transport.row_batch import RowBatch
+
+_LEAST_FOR_TRIAL = 4  # samples in a batch
+_UNLIMITED = m.Emit(0, 0, None, None)
 
 
 @dataclasses.dataclass
 class PutOff:
-    """A large batch that waits for room after its first sample. Its lane holds it until then."""
+    """A batch that waits after its first samples, for room or for its turn. Its lane holds it until then."""
 
     first: list[Any]
     rest: Iterator[Any]
-    nbytes: int
+    nbytes: int = 0
+    load_s: float = 0.0  # for all of it, as a trial suggests
 
 
 class FedLane(Lane):
@@ -65,7 +69,7 @@ class FedLane(Lane):
     def _again(self, place: Place, number: int) -> Any:
         if len(place.entries) < len(place.replayed):  # they were too large to keep
             return END
-        result = self._result(place.entries[number - place.replayed.start], None, None)
+        result = self._result(place.entries[number - place.replayed.start], _UNLIMITED)
         self.runner.failures.take()  # they have been counted
         return result
 
@@ -83,7 +87,7 @@ class FedLane(Lane):
         """The task's batch, which may be ``FAILED`` or a ``Raised``."""
         assert task.entry is not None
         self._serial = task.serial
-        if type(result := self._result(task.entry, task.space, task.allowance)) is PutOff:
+        if type(result := self._result(task.entry, task)) is PutOff:
             return result
         self.results += 1
         snapshot = Snapshot(self.results, self._digest, self.runner.datasets.state(self._host.warn) or b"")
@@ -91,10 +95,10 @@ class FedLane(Lane):
             self._digest, self.shard, snapshot, self.runner.failures.take(), draws=self._drawn()
         )
 
-    def _result(self, entry: bytes, space: BufferRange | None, allowance: int | None) -> Any:
+    def _result(self, entry: bytes, task: m.Emit) -> Any:
         index, boxed = pickle.loads(entry)
         try:
-            result = self._load(index, boxed, space, allowance)
+            result = self._load(index, boxed, task)
         except Exception as error:
             result = Raised(error)
         if type(result) is not PutOff:
@@ -117,7 +121,7 @@ class FedLane(Lane):
         samples = _interleaved(checks, self._loader.samples(index, work, self._work_of))
         return samples if self._tail.on_error == "raise" else filter(_has_loaded, samples)
 
-    def _load(self, index: int, boxed: list[Any], space: BufferRange | None, allowance: int | None) -> Any:
+    def _load(self, index: int, boxed: list[Any], task: m.Emit) -> Any:
         runner, count = self.runner, len(boxed)
         put_off, self._put_off = self._put_off, None
         if put_off is None:
@@ -127,17 +131,22 @@ class FedLane(Lane):
             if (selection := runner.select(boxed)) is not None:
                 return runner.transform(selection.batch(), index)
             rest = self._samples(index, work)
-            put_off = PutOff(list(itertools.islice(rest, 1)), rest, 0)
+            put_off = PutOff(list(itertools.islice(rest, 1)), rest)
+        put_off.load_s = 0.0
+        if task.is_trial and count >= _LEAST_FOR_TRIAL:  # not the first sample, which may open files
+            started = time.perf_counter()
+            put_off.first += itertools.islice(put_off.rest, 1)
+            put_off.load_s = count * (time.perf_counter() - started)
         samples, layout = put_off.first, None
         if samples and runner.stacks and self._tail.only_joins:
             layout, put_off.nbytes = row_batch.large_layout(samples[0], count)
-        if layout is not None and allowance is not None and put_off.nbytes > allowance:
+        if put_off.load_s or (task.allowance is not None and put_off.nbytes > task.allowance):
             self._put_off = put_off
             return put_off
         if layout is None:
             samples += put_off.rest
         else:
-            batch = RowBatch(self._host.buffers, layout, count, space)
+            batch = RowBatch(self._host.buffers, layout, count, task.space)
             if batch.fill(samples, put_off.rest):
                 return batch
             samples = batch.samples()

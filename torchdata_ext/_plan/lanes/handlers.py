@@ -108,7 +108,7 @@ class FedLaneHandler(LaneHandler):
         if task.number != self._lane.results:
             return m.Declined()
         if isinstance(made := self._lane.next(task), PutOff):
-            return m.Declined(made.nbytes)
+            return m.Declined(made.nbytes, made.load_s)
         self._hold(task.shard, task.number, made, self._last_stage, self._host.name)
         return None
 

@@ -8,11 +8,13 @@ from torchdata_ext._engine.order import Order
 from torchdata_ext._engine.plan_interface import Job
 from torchdata_ext._engine.scheduling.interfaces import SchedulerContext
 from torchdata_ext._engine.scheduling.worker_log import WorkerLog
+from torchdata_ext._engine.settings import Settings
 from torchdata_ext._pipes import graph, pipes, sharding, user_streams
 from torchdata_ext._pipes.graph import Pipe
 from torchdata_ext._pipes.outline import outline
 from torchdata_ext._pipes.user_streams import UserStreams
 from torchdata_ext._plan.lanes.handlers import FedLaneHandler, StreamHandler
+from torchdata_ext._plan.lanes.pacer import Pace
 from torchdata_ext._plan.lanes.scheduler import LaneScheduler
 from torchdata_ext._plan.plan import Plan
 from torchdata_ext._samples.tail import Tail
@@ -39,10 +41,16 @@ class LanePlan(Plan):
             return Job(self.job, FedLaneHandler, UserStreams())
         return Job(self.job, StreamHandler, user_streams.summary(self.job.root))
 
+    def measurements(self, earlier: object, settings: Settings) -> Pace:
+        is_asked_for = settings.fixed_prefetch() is not None and not settings.prefetch_each
+        pace = earlier if isinstance(earlier, Pace) else Pace()
+        return dataclasses.replace(pace, keeps_queue_full=is_asked_for)
+
     def scheduler(
-        self, context: SchedulerContext, order: Order | None, logs: Sequence[WorkerLog], measurements: None
+        self, context: SchedulerContext, order: Order | None, logs: Sequence[WorkerLog], measurements: Pace
     ) -> LaneScheduler:
-        return LaneScheduler(context, logs, order, self.tail, bool(self.replica and self.replica.looks_ahead))
+        looks_ahead = bool(self.replica and self.replica.looks_ahead)
+        return LaneScheduler(context, logs, order, self.tail, looks_ahead, measurements)
 
     @property
     def shards(self) -> range:

@@ -6,6 +6,7 @@ turn is that of the lane which has given the fewest, and among those that of the
 
 import dataclasses
 import heapq
+import math
 import pickle
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -16,11 +17,12 @@ from torchdata_ext._engine import status
 from torchdata_ext._engine.errors import ExceptionWrapper, FailedBatch
 from torchdata_ext._engine.order import Order
 from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE
-from torchdata_ext._engine.scheduling.interfaces import SchedulerContext, Worker
+from torchdata_ext._engine.scheduling.interfaces import Handed, SchedulerContext, Worker
 from torchdata_ext._engine.scheduling.remote_order import RemoteOrder
 from torchdata_ext._engine.scheduling.scheduler import PendingBatch, Scheduler, buffer_sizes
 from torchdata_ext._engine.scheduling.worker_log import WorkerLog
 from torchdata_ext._plan.lanes.dispatcher import Dispatcher
+from torchdata_ext._plan.lanes.pacer import Pace, Pacer
 from torchdata_ext._samples.tail import Tail, describe_position
 from torchdata_ext._state.failures import joined
 from torchdata_ext._state.ledger import Receipt
@@ -36,6 +38,10 @@ class LaneBatch(PendingBatch):
     shard: int = 0
     number: int = 0  # in that lane
     entry: bytes | None = None
+    sent_at: float = 0.0
+    is_on_trial: bool = False  # its worker will pause after the first samples
+    held_since: float = 0.0  # by the pacer
+    held_s: float = 0.0  # for how long that has left its worker idle
 
 
 class LaneScheduler(Scheduler[LaneBatch]):
@@ -48,6 +54,7 @@ class LaneScheduler(Scheduler[LaneBatch]):
         order: Order | None,
         tail: Tail | None,
         looks_ahead: bool,
+        pace: Pace,
     ) -> None:
         """Without a tail, an order's items are dispatched to the streams. ``looks_ahead`` is theirs."""
         super().__init__(context, order if tail else None)
@@ -63,6 +70,8 @@ class LaneScheduler(Scheduler[LaneBatch]):
         self._lost_for_good: dict[int, Exception] = {}
         self._handed = 0  # once the consumer has left, how many of the streams' batches it had
         self._most_ahead = plan.most_ahead if plan.loads_on_by else None
+        self._pacer = Pacer(pace, plan.workers, looks_ahead)
+        self._holds: deque[float] = deque()  # the ``held_s`` of each published batch
 
     def join(self, worker: Worker) -> m.Places | None:
         log = self._logs[worker.slot]
@@ -93,6 +102,8 @@ class LaneScheduler(Scheduler[LaneBatch]):
 
     def _new_batch(self, order: Order) -> LaneBatch:
         count = len(self._tasks)
+        if order.length is not None and not any(self._fed):
+            self._pacer.expected = order.length - order.number
         slot = order.turn % count if self.context.plan.in_order else self._least_busy(order.turn)
         return LaneBatch(order.number, slot=slot, shard=slot, number=self._fed[slot])
 
@@ -109,9 +120,39 @@ class LaneScheduler(Scheduler[LaneBatch]):
         super().drain(handed)
         self._handed = handed
 
+    # ---- pacing
+
+    def _is_held(self, batch: LaneBatch, size: int) -> bool:
+        pacer, now, own = self._pacer, self.now, self._tasks[batch.slot]
+        if own and own[0].is_on_trial:
+            return True
+        if not pacer.is_active or self.draining:
+            return False
+        ahead = len(self._published) + self._open.index(batch)
+        oldest = min((tasks[0].sent_at for tasks in self._tasks if tasks), default=None)
+        if until := pacer.hold(batch.index, batch.slot, ahead, size, oldest, now):
+            self.wake_at, batch.held_since = until if until < math.inf else 0.0, batch.held_since or now
+        elif batch.held_since:
+            batch.held_s += max(0.0, now - max(batch.held_since, pacer.idle_since(batch.slot)))
+            batch.held_since = 0.0
+        return bool(until)
+
+    def _close(self, batch: LaneBatch) -> None:
+        if isinstance(batch.outcome, Handed):
+            self._holds.append(batch.held_s)
+        super()._close(batch)
+
+    def on_taken(self, now: float, waited_s: float) -> None:
+        is_own = len(self._holds) >= len(self._published)  # and not the last epoch's
+        super().on_taken(now, waited_s)
+        if is_own:
+            self._pacer.note_taken(now, waited_s, self._holds.popleft())
+
     # ---- submitting tasks
 
     def _dispatch(self) -> None:
+        if self._pacer.is_active and self._pacer.wants_fresh_pages(self.context.output.value or 0):
+            self.context.buffers.trim(0)
         while (batch := self._next_batch()) is not None and (
             batch.outcome is not None or self._ask_for(batch)
         ):
@@ -136,7 +177,7 @@ class LaneScheduler(Scheduler[LaneBatch]):
         worker, size = self.context.workers[batch.slot], self.context.output.value
         if not worker.available or len(self._tasks[batch.slot]) >= self._deepest_queue:
             return False
-        if size is None and not self._may_start_unsized(batch):
+        if (size is None and not self._may_start_unsized(batch)) or self._is_held(batch, size or 0):
             return False
         sizes = buffer_sizes(size or 0)
         in_message = 0 if sizes else size or 0
@@ -145,8 +186,12 @@ class LaneScheduler(Scheduler[LaneBatch]):
         space = self._space(batch, size or 0)
         self._charge(batch, in_message)
         allowance = self._allowance(batch, space.size if space else in_message)
-        task = m.Emit(self.context.serial, batch.number, space, allowance, batch.shard, batch.entry)
-        self._submit(worker, batch, task, space)
+        is_first = batch.entry is not None and not (batch.number or batch.sent_at)
+        batch.is_on_trial, batch.sent_at = is_first and self._pacer.wants_trial, self.now
+        if not batch.is_on_trial:
+            self._pacer.note_sent(batch.index, batch.slot, self.now)
+        fields = batch.number, space, allowance, batch.shard, batch.entry, batch.is_on_trial
+        self._submit(worker, batch, m.Emit(self.context.serial, *fields), space)
         self._tasks[batch.slot].append(batch)
         return True
 
@@ -166,6 +211,7 @@ class LaneScheduler(Scheduler[LaneBatch]):
         if isinstance(result, (m.Emitted, m.EmittedRows, m.Skipped)):
             self._note(worker, batch, result.receipt)
             self._accept(batch, result, files)
+            self._pacer.note_loaded(reply.busy_s)
         elif isinstance(result, ExceptionWrapper):
             self.fail(batch, result.rebuild())
         elif isinstance(result, m.Exhausted):
@@ -178,7 +224,10 @@ class LaneScheduler(Scheduler[LaneBatch]):
         elif isinstance(result, m.Declined):
             if result.nbytes:
                 self.context.output.observe(result.nbytes)
+            if result.load_s:
+                self._pacer.note_trial(self._open[0].index, result.load_s, self.now)
             self._put_back(batch)
+        self._pacer.note_answered(worker.slot, len(self._tasks[worker.slot]), self.now)
 
     def _note(self, worker: Worker, batch: LaneBatch, own: Receipt) -> None:
         """If a head feeds the lane, the batch's receipt is the head's, with what the lane adds."""

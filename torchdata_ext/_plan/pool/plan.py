@@ -34,9 +34,9 @@ class PooledPlan(Plan):
     def worker_job(self) -> Job:
         return Job(self.job, PooledHandler, UserStreams())
 
-    def measurements(self, earlier: TaskSizer | None, settings: Settings) -> TaskSizer:
+    def measurements(self, earlier: object, settings: Settings) -> TaskSizer:
         sizer = TaskSizer(self.job, self.workers, timed=settings.timeout is not None)
-        sizer.learn_from(earlier or sizer)
+        sizer.learn_from(earlier if isinstance(earlier, TaskSizer) else sizer)
         return sizer
 
     def scheduler(

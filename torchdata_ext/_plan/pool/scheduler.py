@@ -350,7 +350,7 @@ class PooledScheduler(Scheduler[PooledBatch]):
         """Take back the tasks that are queued behind a slow sample."""
         if self._tail.concurrency or len(self.context.workers) < 2:
             return
-        for worker in self._stragglers.find(self.context.workers, self._tasks, self._now, self._sizer.task_s):
+        for worker in self._stragglers.find(self.context.workers, self._tasks, self.now, self._sizer.task_s):
             first, *queued = queue = self._tasks[worker.slot]
             if not isinstance(first, PendingLoad) or any(getattr(task, "bundled", False) for task in queue):
                 continue
