@@ -312,12 +312,12 @@ def when_a_device_starts(call: Callable[[Sequence[torch.Generator]], None]) -> N
     for backend in (torch.cuda, getattr(torch, "xpu", None)):
         is_built = backend is not None and hasattr(backend, "_lazy_call") and backend._is_compiled()
         if backend is not None and is_built and not backend._is_in_bad_fork():
-            with _empty_stacks():
+            with empty_stacks():
                 backend._lazy_call(lambda backend=backend: call(backend.default_generators), seed_all=True)
 
 
 @contextlib.contextmanager
-def _empty_stacks() -> Iterator[None]:
+def empty_stacks() -> Iterator[None]:
     """Torch formats the stack of a deferred call, which costs a worker 1 MiB for the source files."""
     limit = vars(sys).get("tracebacklimit")
     sys.tracebacklimit = 0

@@ -35,6 +35,7 @@ from torchdata_ext._state.failures import Failures
 from torchdata_ext._state.ledger import NO_RECEIPT, Place, Receipt
 from torchdata_ext._system.resources import Memory
 from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
+from torchdata_ext._transport.items import Sealed
 from torchdata_ext._transport.payloads import BufferRange, Payload
 
 # ---- from the loader
@@ -135,7 +136,7 @@ class Emit(NamedTuple):
     space: BufferRange | None
     allowance: int | None
     shard: int = 0
-    entry: bytes | None = None  # if a head feeds the lane: the batch's number and its boxed items, pickled
+    entry: Sealed | None = None  # if a head feeds the lane
     is_trial: bool = False  # decline it after the first samples, which are kept, and say how long they took
 
 

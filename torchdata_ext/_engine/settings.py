@@ -222,6 +222,11 @@ class Settings:
         return parse_size(self.memory_budget, "memory_budget")
 
     @property
+    def limits_budget(self) -> bool:
+        """Whether a ``memory_budget`` was passed."""
+        return not _is_auto(self.memory_budget)
+
+    @property
     def limits_growth(self) -> bool:
         """Whether a ``worker_memory_limit`` was passed."""
         return not (self.worker_memory_limit is None or _is_auto(self.worker_memory_limit))

@@ -15,6 +15,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from multiprocessing.managers import BaseProxy
 from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any
@@ -87,8 +88,14 @@ def _kind_of(cls: type) -> _Kind:
 class UserObjectScan:
     """What the search finds from ``roots``. It holds those objects for as long as its maker holds it."""
 
-    def __init__(self, roots: Iterable[object], without: Iterable[object] = (), nearby: bool = False) -> None:
-        """With ``nearby``, code is read only in the modules that define the objects, which is far quicker."""
+    def __init__(
+        self, roots: Iterable[object], without: Iterable[object] = (), nearby: bool = False, sampled: bool = False
+    ) -> None:
+        """With ``nearby``, code is read only in the modules that define the objects, which is far quicker.
+
+        With ``sampled``, only some elements of a long container are looked at, such as a dataset's parts.
+        """
+        self._is_sampled = sampled
         self._modules: set[str | None] | None = set() if nearby else None
         self.generators: list[AnyGenerator] = []
         self.all_generators: list[AnyGenerator] = []  # also those of a device, which no fork may touch
@@ -160,8 +167,11 @@ class UserObjectScan:
 
     def _visit_elements(self, container: Any, depth: int) -> bool:
         found, run = False, 0
-        base = next(base for base in (dict, *_SEQUENCES) if issubclass(type(container), base))
+        base: Any = next(base for base in (dict, *_SEQUENCES) if issubclass(type(container), base))
         elements = dict.values(container) if base is dict else base.__iter__(container)
+        if self._is_sampled and (step := base.__len__(container) // _DATA_RUN) > 1:
+            has_slices = base in (list, tuple)
+            elements = base.__getitem__(container, slice(None, None, step)) if has_slices else islice(elements, _DATA_RUN)
         try:
             for element in elements:
                 if self._visit(element, depth):

@@ -28,15 +28,16 @@ _HOLDS_A_FILE = (
 
 
 def boxed_entries(
-    source: Iterator[Any], size: int, drop_last: bool, stage: str, cheap: bool = False
+    source: Iterator[Any], size: int, drop_last: bool, stage: str, cheap: bool = False, attaches: bool = False
 ) -> Iterator[m.Entry]:
     """The entries for workers. Unless a head is cheap, it may reuse an item's memory for the next."""
+    boxer = items.EntryBoxer(size)
 
     def box(item: Any) -> Any:
         if type(item) is int:
             return item
         try:
-            return items.box(item)
+            return boxer.box(item) if attaches else items.box(item)
         except Exception as error:
             fix = (
                 "Move sharding_filter() or sharding_round_robin_dispatch() before the stage that makes it, "
@@ -46,6 +47,7 @@ def boxed_entries(
 
     for group in pipes.groups(source if cheap else map(box, source), size, drop_last):
         boxed = list(map(box, group)) if cheap and not items.all_ints(group) else group
+        boxer.end_entry()
         yield m.Entry(boxed, items.size(boxed))
 
 

@@ -119,7 +119,8 @@ def came_from_entropy(generator: random.Random) -> bool:
 def seed_globals_as_torch(base_seed: int, worker: int) -> None:
     """Seed them as torch does in a worker that starts."""
     random.seed(base_seed + worker)
-    torch.manual_seed(base_seed + worker)
+    with torch_compat.empty_stacks():
+        torch.manual_seed(base_seed + worker)
     np.random.seed(torch_compat.numpy_seed(base_seed, worker))
 
 

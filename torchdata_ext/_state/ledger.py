@@ -58,7 +58,7 @@ class Place(NamedTuple):
     origin: Snapshot | None = None  # what it began this epoch with, once ``snapshot`` is a later one
     before: tuple[Unfinished, ...] = ()  # without a snapshot, what a new copy must go through first
     draws: bytes | None = None  # the global generators that a new worker starts with
-    entries: tuple[bytes, ...] = ()  # if a head feeds it, those of the results after the snapshot
+    entries: tuple[Any, ...] = ()  # if a head feeds it, the sealed ones of the results after the snapshot
 
     def after(self, receipt: Receipt) -> Place:
         origin = self.snapshot if self.snapshot and not self.snapshot.at else self.origin

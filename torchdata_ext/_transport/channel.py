@@ -14,11 +14,12 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from torchdata_ext._system import forks, sockets
+from torchdata_ext._transport.attachment import Attachment
 
-_HEADER = struct.Struct("<QI")  # bytes, files
+_HEADER = struct.Struct("<QII")  # bytes, attachments, other files
 _TRUNCATED = int(socket.MSG_CTRUNC)  # an enum is slow
 _READ_BYTES = 1 << 16
 _WRITE_BYTES = 1 << 17
@@ -29,6 +30,35 @@ Files = list[io.FileIO]
 
 class HasFileno(Protocol):
     def fileno(self) -> int: ...
+
+
+class _StandIn(bytearray):
+    """Takes a file's place among a pickle's out-of-band buffers. Any object may be passed back for it."""
+
+    file: io.FileIO
+
+
+def _reduce_attachment(attachment: Attachment) -> tuple[Any, ...]:
+    stand_in = _StandIn()
+    stand_in.file = attachment.file
+    return Attachment, (pickle.PickleBuffer(stand_in),)
+
+
+class _MessagePickler(pickle.Pickler):
+    dispatch_table = {Attachment: _reduce_attachment}  # noqa: RUF012
+
+
+def _encode(message: object) -> tuple[memoryview, Files]:
+    """The pickle, and the files of its attachments."""
+    stream, files = io.BytesIO(), []
+
+    def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if is_file := isinstance(owner := memoryview(buffer).obj, _StandIn):
+            files.append(cast(_StandIn, owner).file)
+        return not is_file
+
+    _MessagePickler(stream, 5, buffer_callback=is_in_band).dump(message)
+    return stream.getbuffer(), files
 
 
 class Channel:
@@ -56,8 +86,9 @@ class Channel:
 
         macOS may shut down a socket that no process has open, so keep it until the receiver has answered.
         """
-        body = pickle.dumps(message, 5)
-        frame = bytearray(_HEADER.pack(len(body), len(files))) + body
+        body, attached = _encode(message)
+        frame = bytearray(_HEADER.pack(len(body), len(attached), len(files))) + body
+        files = [*attached, *files]
         if not files and self._unsent and len(self._unsent[-1][0]) < _READ_BYTES:
             self._unsent[-1][0].extend(frame)
             return
@@ -146,13 +177,16 @@ class Channel:
     def _parse(self) -> None:
         unread = self._unread
         while len(unread) >= _HEADER.size:
-            size, count = _HEADER.unpack_from(unread)
+            size, attachments, count = _HEADER.unpack_from(unread)
             end = _HEADER.size + size
             if len(unread) < end:
                 return
-            message = pickle.loads(unread[_HEADER.size : end])
+            message = pickle.loads(unread[_HEADER.size : end], buffers=self._take(attachments))
             del unread[:end]
-            self.inbox.append((message, [self._files.popleft() for _ in range(count)]))
+            self.inbox.append((message, self._take(count)))
+
+    def _take(self, count: int) -> Files:
+        return [self._files.popleft() for _ in range(count)] if count else []
 
     def close(self) -> None:
         self.socket.close()

@@ -231,10 +231,10 @@ def _pack(
     return Packed(stream.getvalue(), arrays)
 
 
-def dumps_for_workers(obj: object) -> bytes:
-    """As ``dumps``, with the definitions of the classes that only some processes may know."""
-    stream = dumps(obj)
-    return _pack(_IntroducingPickler, obj, float("inf")).stream if b"_shared_class" in stream else stream
+def pack_for_workers(obj: object, apart_from: float = float("inf")) -> Packed:
+    """As ``pack``, with the definitions of the classes that only some processes may know."""
+    packed = pack(obj, apart_from)
+    return _pack(_IntroducingPickler, obj, apart_from) if b"_shared_class" in packed.stream else packed
 
 
 def dumps(obj: object) -> bytes:

@@ -91,7 +91,8 @@ class ForkLauncher(Launcher):
             self.start_server()
 
     def _scan(self) -> UserObjectScan:
-        return UserObjectScan((root for job in self._jobs.values() for root in job.part.roots()), nearby=True)
+        roots = (root for job in self._jobs.values() for root in job.part.roots())
+        return UserObjectScan(roots, nearby=True, sampled=True)
 
     def _look_at_objects(self) -> None:
         scan = self._scan()

@@ -39,6 +39,7 @@ class PendingBatch:
     outcome: Outcome | None = None
     claims: dict[int, Claim] = dataclasses.field(default_factory=dict)
     charge: int = 0  # bytes
+    item_bytes: int = 0  # of its entry
     running: int = 0  # tasks
     receipt: Receipt = NO_RECEIPT
 
@@ -178,6 +179,7 @@ class Scheduler(TaskSource, Generic[_Batch]):
         if isinstance(entry, m.Exhausted):
             self._leave_out(batch)
         else:
+            batch.item_bytes = entry.nbytes
             self._give_items(batch, entry.items)
         return batch
 
@@ -304,7 +306,7 @@ class Scheduler(TaskSource, Generic[_Batch]):
         batch.claims = {number: claim for number, claim in batch.claims.items() if number in needed}
         held = sum(claim.buffer.size for claim in batch.claims.values()) + sum(len(p.stream) for p in found)
         self._charge(batch, held + batch.receipt.nbytes - batch.charge)
-        self.context.prefetch.note_batch(held)
+        self.context.prefetch.note_batch(max(held, batch.item_bytes))
         nbytes = sum(payload.nbytes for payload in found)
         if isinstance(content, Payload):
             self.context.output.observe(content.extent)

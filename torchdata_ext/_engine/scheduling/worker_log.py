@@ -12,6 +12,7 @@ from torchdata_ext._pipes.user_streams import UserStreams
 from torchdata_ext._state.epoch import Epoch
 from torchdata_ext._state.ledger import Delivered, Ledger, Place, Receipt, Unfinished
 from torchdata_ext._state.snapshots import Snapshot
+from torchdata_ext._transport.items import Sealed
 
 _MOST_ENTRY_BYTES = 8 << 20  # of all workers' entries, beyond which each keeps only its latest
 _MOST_KEPT_BYTES = 1 << 20  # of an entry that stays after its epoch
@@ -23,19 +24,19 @@ class _LaneLog:
     def __init__(self, start: Place, last_pass: Unfinished | None = None) -> None:
         self.start = self.earlier = self.now = start  # ``earlier`` is the place before the latest result
         self.last_pass, self.draws = last_pass, start.draws
-        self.entries: deque[bytes] = deque()
+        self.entries: deque[Sealed] = deque()
         self.entry_bytes = 0
 
     @property
     def has_results(self) -> bool:
         return self.now.results > self.start.results
 
-    def note(self, receipt: Receipt, entry: bytes | None, most_bytes: int) -> None:
+    def note(self, receipt: Receipt, entry: Sealed | None, most_bytes: int) -> None:
         self.earlier = self.earlier if receipt.ended else self.now
         self.now, self.draws = self.now.after(receipt), receipt.draws[1] if receipt.draws else self.draws
         if entry is not None:  # its snapshot leaves out the generators, which a stream's holds
             self.now = self.now._replace(draws=self.draws)
-            self.entry_bytes += len(entry)
+            self.entry_bytes += entry.nbytes
             if self.entry_bytes > most_bytes:
                 self.entries.clear()
             self.entries.append(entry)
@@ -70,7 +71,7 @@ class _LaneLog:
         last_pass = self.last_pass
         if self.has_results and not (streams.all_have_state or streams.is_dispatched):
             place = self.before_latest()
-            entries = tuple(entry for entry in place.entries if len(entry) <= _MOST_KEPT_BYTES)
+            entries = tuple(entry for entry in place.entries if entry.nbytes <= _MOST_KEPT_BYTES)
             last_pass = Unfinished(place._replace(entries=entries), epoch)
         return _LaneLog(start if start.before else start._replace(draws=self.draws), last_pass)
 
@@ -117,7 +118,7 @@ class WorkerLog:
         self._is_unchecked = checks and not has_evidence
         return places
 
-    def note(self, worker: object, receipt: Receipt, entry: bytes | None = None) -> None:
+    def note(self, worker: object, receipt: Receipt, entry: Sealed | None = None) -> None:
         self._lanes[receipt.shard].note(receipt, entry, self._most_bytes)
         self._holder, self.replaying, self._from_origin = worker, None, False
 

@@ -5,7 +5,6 @@ The user's code may keep state, so a batch that the budget has no room for is pu
 
 import dataclasses
 import itertools
-import pickle
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -26,9 +25,9 @@ from torchdata_ext._state.ledger import Place, Receipt
 from torchdata_ext._state.snapshots import Snapshot
 from torchdata_ext._streams.lane import Lane
 from torchdata_ext._transport import row_batch
+from torchdata_ext._transport.items import Sealed
 from torchdata_ext._transport.row_batch import RowBatch
 
-_LEAST_FOR_TRIAL = 4  # samples in a batch
 _UNLIMITED = m.Emit(0, 0, None, None)
 
 
@@ -95,8 +94,8 @@ class FedLane(Lane):
             self._digest, self.shard, snapshot, self.runner.failures.take(), draws=self._drawn()
         )
 
-    def _result(self, entry: bytes, task: m.Emit) -> Any:
-        index, boxed = pickle.loads(entry)
+    def _result(self, entry: Sealed, task: m.Emit) -> Any:
+        index, boxed = entry.open()
         try:
             result = self._load(index, boxed, task)
         except Exception as error:
@@ -111,7 +110,7 @@ class FedLane(Lane):
 
     def _work_of(self, message: object) -> tuple[int, Work] | None:
         if isinstance(message, m.Emit) and message.entry and message.serial == self._serial:
-            index, boxed = pickle.loads(message.entry)
+            index, boxed = message.entry.open()
             return index, self._work(index, boxed)
         return None
 
@@ -133,7 +132,7 @@ class FedLane(Lane):
             rest = self._samples(index, work)
             put_off = PutOff(list(itertools.islice(rest, 1)), rest)
         put_off.load_s = 0.0
-        if task.is_trial and count >= _LEAST_FOR_TRIAL:  # not the first sample, which may open files
+        if task.is_trial:  # not the first sample, which may open files
             started = time.perf_counter()
             put_off.first += itertools.islice(put_off.rest, 1)
             put_off.load_s = count * (time.perf_counter() - started)

@@ -7,7 +7,6 @@ turn is that of the lane which has given the fewest, and among those that of the
 import dataclasses
 import heapq
 import math
-import pickle
 from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any, cast
@@ -28,6 +27,9 @@ from torchdata_ext._state.failures import joined
 from torchdata_ext._state.ledger import Receipt
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import RowBuffer
+from torchdata_ext._transport.items import Sealed
+
+_LEAST_FOR_TRIAL = 4  # samples in a batch
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,7 +39,7 @@ class LaneBatch(PendingBatch):
     slot: int = 0
     shard: int = 0
     number: int = 0  # in that lane
-    entry: bytes | None = None
+    entry: Sealed | None = None
     sent_at: float = 0.0
     is_on_trial: bool = False  # its worker will pause after the first samples
     held_since: float = 0.0  # by the pacer
@@ -108,9 +110,10 @@ class LaneScheduler(Scheduler[LaneBatch]):
         return LaneBatch(order.number, slot=slot, shard=slot, number=self._fed[slot])
 
     def _give_items(self, batch: LaneBatch, items: list[Any]) -> None:
-        batch.entry = pickle.dumps((batch.index, items), 5)
+        batch.entry = Sealed.of(batch.index, items)
+        batch.is_on_trial = not batch.number and len(items) >= _LEAST_FOR_TRIAL and self.context.plan.in_order
         self._fed[batch.slot] += 1
-        self._charge(batch, len(batch.entry) + batch.receipt.nbytes)
+        self._charge(batch, batch.entry.nbytes + batch.receipt.nbytes)
 
     def _least_busy(self, first: int) -> int:
         count, owed = len(self._tasks), Counter(batch.slot for batch in self._open if batch.outcome is None)
@@ -186,8 +189,8 @@ class LaneScheduler(Scheduler[LaneBatch]):
         space = self._space(batch, size or 0)
         self._charge(batch, in_message)
         allowance = self._allowance(batch, space.size if space else in_message)
-        is_first = batch.entry is not None and not (batch.number or batch.sent_at)
-        batch.is_on_trial, batch.sent_at = is_first and self._pacer.wants_trial, self.now
+        batch.is_on_trial = batch.is_on_trial and not batch.sent_at and self._pacer.wants_trial
+        batch.sent_at = self.now
         if not batch.is_on_trial:
             self._pacer.note_sent(batch.index, batch.slot, self.now)
         fields = batch.number, space, allowance, batch.shard, batch.entry, batch.is_on_trial
@@ -259,7 +262,7 @@ class LaneScheduler(Scheduler[LaneBatch]):
     def _put_back(self, batch: LaneBatch) -> None:
         if batch.outcome is None:
             batch.claims = {}
-            self._charge(batch, len(batch.entry or b"") + batch.receipt.nbytes - batch.charge)
+            self._charge(batch, (batch.entry.nbytes if batch.entry else 0) + batch.receipt.nbytes - batch.charge)
             self._requeue(batch)
 
     def on_lost(self, worker: Worker) -> None:
@@ -281,7 +284,7 @@ class LaneScheduler(Scheduler[LaneBatch]):
             return f"finishing batch {status.finishing(position)}"
         index = self._tail.locate(position)[0]
         entry = next((batch.entry for batch in self._open if batch.index == index), None)
-        return describe_position(self._tail, position, pickle.loads(entry)[1] if entry else None)
+        return describe_position(self._tail, position, entry.open()[1] if entry else None)
 
     def give_up(self, worker: Worker, position: int, error: Exception) -> None:
         self._lost_for_good[worker.slot] = error

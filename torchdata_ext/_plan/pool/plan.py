@@ -35,7 +35,7 @@ class PooledPlan(Plan):
         return Job(self.job, PooledHandler, UserStreams())
 
     def measurements(self, earlier: object, settings: Settings) -> TaskSizer:
-        sizer = TaskSizer(self.job, self.workers, timed=settings.timeout is not None)
+        sizer = TaskSizer(self.job, self.workers, settings.timeout is not None, not settings.limits_budget)
         sizer.learn_from(earlier if isinstance(earlier, TaskSizer) else sizer)
         return sizer
 

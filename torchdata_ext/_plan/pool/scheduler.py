@@ -152,8 +152,8 @@ class PooledScheduler(Scheduler[PooledBatch]):
 
     def _load(self, batch: PooledBatch, worker: Worker) -> bool:
         sizer, tail, size = self._sizer, self._tail, len(batch.items)
-        if sizer.seconds is None and (self._queued(worker) or not self._urgent(batch)):
-            return False  # while sizes are unknown, each worker gets one sample of the first batch
+        if sizer.seconds is None and (self._queued(worker) or not (sizer.starts_all or self._urgent(batch))):
+            return False  # while sizes are unknown, each worker gets one task
         layout = batch.rows.layout if batch.rows else sizer.layout
         span = batch.todo[0][: sizer.chunk(size, self.context.prefetch.size, loose=layout is None)]
         in_rows = layout is not None and tail.whole_because is None

@@ -21,7 +21,8 @@ _SETTLED_BATCHES = 4  # of one shape, after which a layout that has changed is u
 class TaskSizer:
     """Sizes a pooled plan's tasks by the time and bytes of its samples. The scheduler's thread owns it."""
 
-    def __init__(self, tail: Tail, workers: int, timed: bool = False) -> None:
+    def __init__(self, tail: Tail, workers: int, timed: bool = False, starts_all: bool = False) -> None:
+        self.starts_all = starts_all  # workers begin later batches before the first has shown its size
         self.seconds: float | None = None  # for one sample
         self.loose = SizeEstimate()  # bytes of a whole sample
         self.plain = SizeEstimate()  # bytes of what does not go into rows
