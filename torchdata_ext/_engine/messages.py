@@ -138,6 +138,7 @@ class Emit(NamedTuple):
     shard: int = 0
     entry: Sealed | None = None  # if a head feeds the lane
     is_trial: bool = False  # decline it after the first samples, which are kept, and say how long they took
+    trims: bool = False  # give the freed heap back after the reply
 
 
 Task = Load | LoadSeveral | Finish | Emit

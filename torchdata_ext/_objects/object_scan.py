@@ -89,7 +89,11 @@ class UserObjectScan:
     """What the search finds from ``roots``. It holds those objects for as long as its maker holds it."""
 
     def __init__(
-        self, roots: Iterable[object], without: Iterable[object] = (), nearby: bool = False, sampled: bool = False
+        self,
+        roots: Iterable[object],
+        without: Iterable[object] = (),
+        nearby: bool = False,
+        sampled: bool = False,
     ) -> None:
         """With ``nearby``, code is read only in the modules that define the objects, which is far quicker.
 
@@ -171,7 +175,11 @@ class UserObjectScan:
         elements = dict.values(container) if base is dict else base.__iter__(container)
         if self._is_sampled and (step := base.__len__(container) // _DATA_RUN) > 1:
             has_slices = base in (list, tuple)
-            elements = base.__getitem__(container, slice(None, None, step)) if has_slices else islice(elements, _DATA_RUN)
+            elements = (
+                base.__getitem__(container, slice(None, None, step))
+                if has_slices
+                else islice(elements, _DATA_RUN)
+            )
         try:
             for element in elements:
                 if self._visit(element, depth):

@@ -90,7 +90,11 @@ class Plan(PlanInterface):
             return None
         size, drop_last = (self.tail.batch_size, self.tail.drop_last) if self.tail else (1, False)
         group = functools.partial(
-            boxed_entries, size=size, drop_last=drop_last, stage=graph.name(self.head.root), attaches=self.is_fed
+            boxed_entries,
+            size=size,
+            drop_last=drop_last,
+            stage=graph.name(self.head.root),
+            attaches=self.is_fed,
         )
         handler = functools.partial(StreamHandler, group=group)
         return Job(self.head, handler, user_streams.summary(self.head.root), is_head=True)

@@ -19,6 +19,7 @@ from torchdata_ext._transport import codec, payloads, rows
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES, create_file
 from torchdata_ext._transport.channel import Files, close_all
 from torchdata_ext._transport.delivery import BatchSlice, RowBuffer
+from torchdata_ext._transport.measure import size_of
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
 _LEAST_ROW_BYTES = 8 << 10  # smaller samples are quicker to stack all at once
@@ -98,6 +99,8 @@ class RowBatch:
 
 def large_layout(sample: Any, count: int) -> tuple[bytes | None, int]:
     """The layout and the size of a batch of such samples, if its rows are worth a shared buffer."""
+    if size_of(sample) < _LEAST_ROW_BYTES:  # far quicker than describing it
+        return None, 0
     layout = rows.describe(sample)
     size = rows.layout(layout).size(count) if layout else 0
     return (layout, size) if size >= max(COPY_BELOW_BYTES, count * _LEAST_ROW_BYTES) else (None, 0)

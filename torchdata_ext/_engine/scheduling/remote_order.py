@@ -45,7 +45,9 @@ class RemoteOrder(Order, TaskSource):
         while head is not None and head.available and self._end is None and len(requests) < DEEPEST_QUEUE:
             coming, size = len(requests) + len(self._waiting), self._size.value
             urgent, number = starving and not coming, self._log.place(0).results + len(requests)
-            if not urgent and (coming >= ahead or size is None or size > budget.free or attachment.are_crowded()):
+            if not urgent and (
+                coming >= ahead or size is None or size > budget.free or attachment.are_crowded()
+            ):
                 return
             if requests and requests[-1].number != number - 1:
                 return  # the head has declined one, and so will decline the rest

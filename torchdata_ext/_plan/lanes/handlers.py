@@ -22,6 +22,7 @@ from torchdata_ext._state.ledger import NO_RECEIPT, Place, Receipt
 from torchdata_ext._streams.branch import Branch
 from torchdata_ext._streams.collate import Collate
 from torchdata_ext._streams.streams import Grouping, Stream, Streams
+from torchdata_ext._system import heap
 from torchdata_ext._transport import codec, items, payloads, row_batch
 from torchdata_ext._transport.payloads import BufferRange
 from torchdata_ext._transport.row_batch import RowBatch
@@ -40,6 +41,7 @@ class LaneHandler(TaskHandler[m.Emit], NotUserData):
     def __init__(self, host: Host, policy: Policy) -> None:
         self._host, self._as_torch = host, policy.as_torch
         self._held: _Unsent | None = None
+        self._must_trim = False
 
     @abc.abstractmethod
     def _make_for(self, task: m.Emit) -> m.Declined | m.Exhausted | None:
@@ -72,13 +74,18 @@ class LaneHandler(TaskHandler[m.Emit], NotUserData):
         size = payloads.extent(result) if isinstance(result, codec.Packed) else getattr(result, "nbytes", 0)
         if task.number != number or (task.allowance is not None and size > task.allowance):
             return m.Declined(size), []
-        self._held = None
+        self._held, self._must_trim = None, task.trims
         if isinstance(result, RowBatch) and result.part is not None:
             return m.EmittedRows(result.part, result.layout, result.nbytes, receipt), result.files
         if not isinstance(result, codec.Packed):
             return result, []
         payload, files = self._host.buffers.place(result, task.space)
         return m.Emitted(payload, receipt), files
+
+    def look_ahead(self) -> None:
+        if self._must_trim:
+            self._must_trim = False
+            heap.trim()
 
     def end(self, release: bool) -> None:
         held, self._held = self._held, None
@@ -145,6 +152,7 @@ class StreamHandler(LaneHandler):
         self._streams.begin(epoch, start, self._group)
 
     def look_ahead(self) -> None:
+        super().look_ahead()
         if self._held is None and (stream := self._streams.next_in_turn()) is not None:
             self._go_on(stream, makes=self.works_ahead)
 

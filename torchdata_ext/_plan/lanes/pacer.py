@@ -19,8 +19,10 @@ _MOST_COST = 0.03  # of an epoch's time
 _LEAST_LOAD_S = 0.05  # a stall that is shorter than this is not worth a hold
 _LEAST_ROUNDS = 0.5 / _MOST_COST  # in an epoch, below which not even half a spread is affordable
 _CHEAP_BYTES = 24 << 20  # so much may lie waiting before a batch is held to save memory
-_LARGE_ROUND_BYTES = 256 << 20  # of one batch for each worker
+_LARGE_ROUND_BYTES = 256 << 20  # of one batch for each worker, from which half a spread is worth its cost
+_HEAP_BATCHES = 3  # what a worker's heap holds of samples and collation, with the buffer
 _FRESH_PAGES_RATE = 64 << 20  # bytes a second in one worker, up to which new pages cost it little
+_SPARE_STEPS = 0.5  # by which a batch that is as slow as the slowest of late is still early
 _RECENT_STEPS, _RECENT_LOADS = 9, 32
 
 
@@ -51,7 +53,8 @@ class Pacer:
         self._free_at = [0.0] * workers  # when each worker could start another batch
         self._latest: tuple[int, float] | None = None  # a batch's number and its start
         self._began_at = self._taken_at = self._cost_s = 0.0
-        self._taken = 0
+        self._taken, self._taken_in_s = 0, 0.0
+        self._takes: deque[float] = deque(maxlen=2 * workers + 1)
         self._review()
 
     # ---- what it is told
@@ -86,6 +89,10 @@ class Pacer:
         if self._taken_at and self.is_active:
             self._steps.append(max(0.0, now - self._taken_at - waited_s))
             self._pace.step_s = median(self._steps)
+            self._takes.append(now)
+            self._taken_in_s = (
+                self._workers * (now - self._takes[0]) / max(self._workers, len(self._takes) - 1)
+            )
         self._taken_at, self._taken = now, self._taken + 1
         self._pace.batches = self._taken
         self._cost_s += min(waited_s, held_s)
@@ -106,8 +113,16 @@ class Pacer:
 
     def wants_fresh_pages(self, nbytes: int) -> bool:
         """Whether each batch should get a new buffer, which takes memory only as its rows are written."""
-        is_large = nbytes * self._workers >= _LARGE_ROUND_BYTES
-        return is_large and nbytes <= _FRESH_PAGES_RATE * self._pace.load_s
+        return nbytes * self._workers > _CHEAP_BYTES and nbytes <= _FRESH_PAGES_RATE * self._round_s
+
+    def wants_trim(self, nbytes: int) -> bool:
+        """Whether a worker also has the time to give its heap back after each batch."""
+        return self.wants_fresh_pages(nbytes) and _HEAP_BATCHES * nbytes <= _FRESH_PAGES_RATE * self._round_s
+
+    @property
+    def _round_s(self) -> float:
+        """The time in which each worker makes one batch, with its idle time."""
+        return max(self._pace.load_s, self._taken_in_s) if self.is_active else 0.0
 
     def hold(
         self, number: int, slot: int, ahead: int, nbytes: int, oldest: float | None, now: float
@@ -139,8 +154,9 @@ class Pacer:
 
     def _just_in_time(self, ahead: int, oldest: float | None, now: float) -> float:
         step_s = self._pace.step_s
-        early_s = (ahead - 1) * step_s - self._longest_s  # with one batch to spare
+        left_s = (ahead - _SPARE_STEPS) * step_s  # after the loop has taken its next batch
+        early_s = left_s - self._longest_s
         if early_s <= 0:
             return self._taken_at + step_s + early_s
         # A batch that is overdue shows that loading has become slower, or waits for a later one.
-        return math.inf if oldest is None else oldest + (ahead - 1) * step_s
+        return math.inf if oldest is None else oldest + left_s

@@ -194,7 +194,8 @@ class LaneScheduler(Scheduler[LaneBatch]):
         if not batch.is_on_trial:
             self._pacer.note_sent(batch.index, batch.slot, self.now)
         fields = batch.number, space, allowance, batch.shard, batch.entry, batch.is_on_trial
-        self._submit(worker, batch, m.Emit(self.context.serial, *fields), space)
+        trims = self._pacer.is_active and self._pacer.wants_trim(size or 0)
+        self._submit(worker, batch, m.Emit(self.context.serial, *fields, trims), space)
         self._tasks[batch.slot].append(batch)
         return True
 
@@ -262,7 +263,9 @@ class LaneScheduler(Scheduler[LaneBatch]):
     def _put_back(self, batch: LaneBatch) -> None:
         if batch.outcome is None:
             batch.claims = {}
-            self._charge(batch, (batch.entry.nbytes if batch.entry else 0) + batch.receipt.nbytes - batch.charge)
+            self._charge(
+                batch, (batch.entry.nbytes if batch.entry else 0) + batch.receipt.nbytes - batch.charge
+            )
             self._requeue(batch)
 
     def on_lost(self, worker: Worker) -> None:
