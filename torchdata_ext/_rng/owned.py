@@ -6,6 +6,7 @@ are given a whole state, made by multiplying the seed with fixed odd numbers. Ch
 
 import functools
 import random
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from torchdata_ext._rng.generators import AnyGenerator
 Salted = tuple[AnyGenerator, int]  # generators with equal salts get equal states
 
 _WORDS = 624  # of a twister. At this position, it mixes them all before the next draw
+_PYTHON_WORDS = struct.Struct(f"4x{_WORDS + 1}I")  # with the position
 _MASK = (1 << 64) - 1
 _NO_SPARES = {"has_uint32": 0, "uinteger": 0, "has_gauss": 0, "gauss": 0.0}  # left over from the last draw
 
@@ -27,16 +29,18 @@ def _factors(salt: int, count: int) -> np.ndarray:
     return seeding.mix_all(seeding.mix(count, salt), np.arange(count, dtype=np.uint64)) | np.uint64(1)
 
 
-def _words(seed: int, salt: int, pairs: int) -> list[int]:
-    return (_factors(salt, pairs) * np.uint64(seed | 1)).view(np.uint32).tolist()
+def _words(seed: int, salt: int, pairs: int) -> np.ndarray:
+    return (_factors(salt, pairs) * np.uint64(seed | 1)).view(np.uint32)
 
 
 def _python_state(seed: int, salt: int) -> Any:
-    return 3, (*_words(seed, salt, _WORDS // 2 + 1)[1:-1], _WORDS), None
+    words = _words(seed, salt, _WORDS // 2 + 1)
+    words[-1] = _WORDS
+    return 3, _PYTHON_WORDS.unpack(words.data), None
 
 
 def _twister_state(seed: int, salt: int) -> Any:
-    state = {"key": _words(seed, salt, _WORDS // 2), "pos": _WORDS}
+    state = {"key": _words(seed, salt, _WORDS // 2).tolist(), "pos": _WORDS}
     return {"bit_generator": "MT19937", "state": state, **_NO_SPARES}
 
 
@@ -74,11 +78,14 @@ class OwnedGenerators:
     def seed(self, seed: int) -> None:
         """``seed`` must be well mixed."""
         seed ^= self._mask
+        states: dict[tuple[object, int], Any] = {}
         for generator, salt, make_state in self._all:
             if make_state is None:
                 generators.reseed(generator, seeding.mix(seed, salt))
-            else:
-                generators.set_state(generator, make_state(seed, salt))
+                continue
+            if (state := states.get((make_state, salt))) is None:
+                state = states[make_state, salt] = make_state(seed, salt)
+            generators.set_state(generator, state)
 
     def save(self) -> Callable[[], None]:
         """Return a function that puts all of them back as they are now."""

@@ -17,9 +17,9 @@ from collections.abc import Sequence
 from typing import Any, Protocol, cast
 
 from torchdata_ext._system import forks, sockets
-from torchdata_ext._transport.attachment import Attachment
+from torchdata_ext._transport.item_file import ItemFile
 
-_HEADER = struct.Struct("<QII")  # bytes, attachments, other files
+_HEADER = struct.Struct("<QII")  # bytes, item files, other files
 _TRUNCATED = int(socket.MSG_CTRUNC)  # an enum is slow
 _READ_BYTES = 1 << 16
 _WRITE_BYTES = 1 << 17
@@ -38,18 +38,18 @@ class _StandIn(bytearray):
     file: io.FileIO
 
 
-def _reduce_attachment(attachment: Attachment) -> tuple[Any, ...]:
+def _reduce_item_file(item_file: ItemFile) -> tuple[Any, ...]:
     stand_in = _StandIn()
-    stand_in.file = attachment.file
-    return Attachment, (pickle.PickleBuffer(stand_in),)
+    stand_in.file = item_file.file
+    return ItemFile, (pickle.PickleBuffer(stand_in),)
 
 
 class _MessagePickler(pickle.Pickler):
-    dispatch_table = {Attachment: _reduce_attachment}  # noqa: RUF012
+    dispatch_table = {ItemFile: _reduce_item_file}  # noqa: RUF012
 
 
 def _encode(message: object) -> tuple[memoryview, Files]:
-    """The pickle, and the files of its attachments."""
+    """The pickle, and the files of the items in it."""
     stream, files = io.BytesIO(), []
 
     def is_in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -69,6 +69,7 @@ class Channel:
         sock.set_inheritable(False)
         self.socket = sock
         self.ended = False  # the other end is gone, and all that it sent has been read
+        self.is_busy = False  # the last read was so large that the other end may soon run out of room
         self.inbox: deque[tuple[Any, Files]] = deque()
         self._blocking = blocking
         self._receiver = sockets.Receiver(sock, _READ_BYTES, socket.CMSG_SPACE(4 * _MOST_FILES))
@@ -162,7 +163,7 @@ class Channel:
                 self._files.append(io.FileIO(fd, "r+"))
         if flags & _TRUNCATED:
             raise OSError("A shared buffer could not be received: too many open files. Raise `ulimit -n`.")
-        self.ended = not data
+        self.ended, self.is_busy = not data, len(data) >= _READ_BYTES // 2
         self._unread += data
         self._parse()
         return not self.ended
@@ -177,11 +178,11 @@ class Channel:
     def _parse(self) -> None:
         unread = self._unread
         while len(unread) >= _HEADER.size:
-            size, attachments, count = _HEADER.unpack_from(unread)
+            size, item_files, count = _HEADER.unpack_from(unread)
             end = _HEADER.size + size
             if len(unread) < end:
                 return
-            message = pickle.loads(unread[_HEADER.size : end], buffers=self._take(attachments))
+            message = pickle.loads(unread[_HEADER.size : end], buffers=self._take(item_files))
             del unread[:end]
             self.inbox.append((message, self._take(count)))
 

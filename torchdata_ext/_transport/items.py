@@ -8,7 +8,7 @@ import pickle
 from typing import Any, NamedTuple
 
 from torchdata_ext._transport import codec
-from torchdata_ext._transport.attachment import Attachment
+from torchdata_ext._transport.item_file import ItemFile
 
 _SLOT_BYTES = 40  # a list entry and a small object
 _LEAST_ATTACHED_BYTES = 16 << 10  # of an item
@@ -22,7 +22,7 @@ class Boxed(NamedTuple):
 class Attached(NamedTuple):
     """An item that lies in a file: its arrays, and last its pickle."""
 
-    file: Attachment
+    file: ItemFile
     spans: list[tuple[int, int]]
 
 
@@ -35,7 +35,7 @@ class EntryBoxer:
 
     def __init__(self, size: int) -> None:
         self._least = max(_LEAST_ATTACHED_BYTES, _LEAST_FILE_BYTES // size)
-        self._file: Attachment | None = None
+        self._file: ItemFile | None = None
 
     def box(self, item: Any) -> Any:
         if type(item) in codec.ATOMS and not (type(item) is bytes and len(item) >= self._least):
@@ -43,7 +43,7 @@ class EntryBoxer:
         stream, arrays = codec.pack_for_workers(item, _LEAST_ATTACHED_BYTES)
         if len(stream) + sum(map(len, arrays)) < self._least:
             return box(item) if arrays else Boxed(stream)
-        self._file = self._file or Attachment.create()
+        self._file = self._file or ItemFile.create()
         return Attached(self._file, [self._file.append(part) for part in (*arrays, stream)])
 
     def end_entry(self) -> None:

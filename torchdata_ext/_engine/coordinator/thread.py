@@ -294,7 +294,7 @@ class SchedulerThread:
             watches = supervisor.watch_for_lost_locks(now), supervisor.watch_for_stuck_items(now)
             wakes = deadline, scheduler.wake_at, *watches
             wake_at = now if is_growing else min(filter(None, wakes), default=None)
-            if naps < _MOST_NAPS and (slack_s := scheduler.slack_s):
+            if naps < _MOST_NAPS and (slack_s := scheduler.slack_s) and not self.pool.has_large_replies:
                 self._nap(slack_s)
                 wake_at, naps = now, naps + 1
             for worker, dead in self.pool.wait(self.waker, wake_at and wake_at - now):

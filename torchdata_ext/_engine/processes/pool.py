@@ -68,6 +68,11 @@ class WorkerPool:
         return [worker for worker in self.all if worker.alive]
 
     @property
+    def has_large_replies(self) -> bool:
+        """Whether a worker would wait on its full socket if its replies went unread for a moment."""
+        return any(worker.channel.is_busy for worker in self.living)
+
+    @property
     def can_begin_alone(self) -> bool:
         """Whether the workers could begin an epoch without the consumer's thread."""
         return not self._launcher.needs_server

@@ -11,7 +11,7 @@ from torchdata_ext._engine.scheduling.interfaces import SchedulerContext, TaskSo
 from torchdata_ext._engine.scheduling.worker_log import WorkerLog
 from torchdata_ext._state.cursor import replay_differs
 from torchdata_ext._state.ledger import Place, Receipt
-from torchdata_ext._transport import attachment
+from torchdata_ext._transport import item_file
 from torchdata_ext._transport.channel import Files
 
 
@@ -46,7 +46,7 @@ class RemoteOrder(Order, TaskSource):
             coming, size = len(requests) + len(self._waiting), self._size.value
             urgent, number = starving and not coming, self._log.place(0).results + len(requests)
             if not urgent and (
-                coming >= ahead or size is None or size > budget.free or attachment.are_crowded()
+                coming >= ahead or size is None or size > budget.free or item_file.are_crowded()
             ):
                 return
             if requests and requests[-1].number != number - 1:

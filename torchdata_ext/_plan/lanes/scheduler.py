@@ -20,8 +20,9 @@ from torchdata_ext._engine.scheduling.interfaces import Handed, SchedulerContext
 from torchdata_ext._engine.scheduling.remote_order import RemoteOrder
 from torchdata_ext._engine.scheduling.scheduler import PendingBatch, Scheduler, buffer_sizes
 from torchdata_ext._engine.scheduling.worker_log import WorkerLog
+from torchdata_ext._plan.lanes.delay import FinishTime
 from torchdata_ext._plan.lanes.dispatcher import Dispatcher
-from torchdata_ext._plan.lanes.pacer import Pace, Pacer
+from torchdata_ext._plan.lanes.pacer import LanePacer, Pace
 from torchdata_ext._samples.tail import Tail, describe_position
 from torchdata_ext._state.failures import joined
 from torchdata_ext._state.ledger import Receipt
@@ -42,8 +43,8 @@ class LaneBatch(PendingBatch):
     entry: Sealed | None = None
     sent_at: float = 0.0
     is_on_trial: bool = False  # its worker will pause after the first samples
-    held_since: float = 0.0  # by the pacer
-    held_s: float = 0.0  # for how long that has left its worker idle
+    room_at: float = 0.0  # when the prefetch depth would have let it start, without pacing
+    finished: FinishTime = dataclasses.field(default_factory=FinishTime)
 
 
 class LaneScheduler(Scheduler[LaneBatch]):
@@ -72,8 +73,8 @@ class LaneScheduler(Scheduler[LaneBatch]):
         self._lost_for_good: dict[int, Exception] = {}
         self._handed = 0  # once the consumer has left, how many of the streams' batches it had
         self._most_ahead = plan.most_ahead if plan.loads_on_by else None
-        self._pacer = Pacer(pace, plan.workers, looks_ahead)
-        self._holds: deque[float] = deque()  # the ``held_s`` of each published batch
+        self._pacer = LanePacer(pace, plan.workers, looks_ahead)
+        self._finished: deque[FinishTime] = deque()  # for each published batch
 
     def join(self, worker: Worker) -> m.Places | None:
         log = self._logs[worker.slot]
@@ -130,31 +131,34 @@ class LaneScheduler(Scheduler[LaneBatch]):
         if own and own[0].is_on_trial:
             return True
         if not pacer.is_active or self.draining:
+            batch.room_at = now
             return False
         ahead = len(self._published) + self._open.index(batch)
-        oldest = min((tasks[0].sent_at for tasks in self._tasks if tasks), default=None)
-        if until := pacer.hold(batch.index, batch.slot, ahead, size, oldest, now):
-            self.wake_at, batch.held_since = until if until < math.inf else 0.0, batch.held_since or now
-        elif batch.held_since:
-            batch.held_s += max(0.0, now - max(batch.held_since, pacer.idle_since(batch.slot)))
-            batch.held_since = 0.0
-        return bool(until)
+        batch.room_at = pacer.delays.room_at(self.context.prefetch.size - 1 - ahead)
+        starts = (pacer.started_at(slot, tasks[0].sent_at) for slot, tasks in enumerate(self._tasks) if tasks)
+        until = max(
+            pacer.spread(batch.index, batch.slot, size, batch.room_at, now),
+            pacer.just_in_time(ahead, size, min(starts, default=None), now),
+        )
+        if now < until < math.inf:
+            self.wake_at = until
+        return now < until
 
     def _close(self, batch: LaneBatch) -> None:
         if isinstance(batch.outcome, Handed):
-            self._holds.append(batch.held_s)
+            self._finished.append(batch.finished)
         super()._close(batch)
 
     def on_taken(self, now: float, waited_s: float) -> None:
-        is_own = len(self._holds) >= len(self._published)  # and not the last epoch's
+        is_own = len(self._finished) >= len(self._published)  # and not the last epoch's
         super().on_taken(now, waited_s)
         if is_own:
-            self._pacer.note_taken(now, waited_s, self._holds.popleft())
+            self._pacer.note_taken(self._finished.popleft(), waited_s, now)
 
     # ---- submitting tasks
 
     def _dispatch(self) -> None:
-        if self._pacer.is_active and self._pacer.wants_fresh_pages(self.context.output.value or 0):
+        if self._pacer.wants_fresh_pages(self.context.output.value or 0):
             self.context.buffers.trim(0)
         while (batch := self._next_batch()) is not None and (
             batch.outcome is not None or self._ask_for(batch)
@@ -194,7 +198,7 @@ class LaneScheduler(Scheduler[LaneBatch]):
         if not batch.is_on_trial:
             self._pacer.note_sent(batch.index, batch.slot, self.now)
         fields = batch.number, space, allowance, batch.shard, batch.entry, batch.is_on_trial
-        trims = self._pacer.is_active and self._pacer.wants_trim(size or 0)
+        trims = self._pacer.wants_trim(size or 0)
         self._submit(worker, batch, m.Emit(self.context.serial, *fields, trims), space)
         self._tasks[batch.slot].append(batch)
         return True
@@ -215,7 +219,9 @@ class LaneScheduler(Scheduler[LaneBatch]):
         if isinstance(result, (m.Emitted, m.EmittedRows, m.Skipped)):
             self._note(worker, batch, result.receipt)
             self._accept(batch, result, files)
-            self._pacer.note_loaded(reply.busy_s)
+            batch.finished = self._pacer.note_loaded(
+                batch.slot, reply.busy_s, batch.room_at, batch.sent_at, self.now
+            )
         elif isinstance(result, ExceptionWrapper):
             self.fail(batch, result.rebuild())
         elif isinstance(result, m.Exhausted):

@@ -1,4 +1,4 @@
-"""Bytes that a message refers to. A channel passes them on as an open file, without reading them."""
+"""The large items of one entry. A channel passes them on as an open file, without reading them."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import numpy as np
 
 from torchdata_ext._system import forks, resources, shm
 
-_alive: weakref.WeakSet[Attachment] = weakref.WeakSet()
+_alive: weakref.WeakSet[ItemFile] = weakref.WeakSet()
 
 
-class Attachment:
+class ItemFile:
     """Only the process that creates one writes to it, and only before it is sent."""
 
     def __init__(self, file: io.FileIO) -> None:
@@ -23,8 +23,8 @@ class Attachment:
         _alive.add(self)
 
     @staticmethod
-    def create(data: bytes = b"") -> Attachment:
-        new = Attachment(shm.create(0))
+    def create(data: bytes = b"") -> ItemFile:
+        new = ItemFile(shm.create(0))
         new.append(data)
         return new
 
@@ -45,9 +45,9 @@ class Attachment:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Anywhere but on a channel, the bytes themselves travel."""
-        return Attachment.create, (self.read(0, shm.size_of(self.file)).tobytes(),)
+        return ItemFile.create, (self.read(0, shm.size_of(self.file)).tobytes(),)
 
 
 def are_crowded() -> bool:
-    """Whether this process holds as many descriptors for attachments as it should."""
+    """Whether this process holds as many descriptors for such files as it should."""
     return len(_alive) > 8 and len(_alive) >= resources.descriptor_limit() // 16
