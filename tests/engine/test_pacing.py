@@ -3,6 +3,7 @@
 import dataclasses
 import heapq
 import itertools
+import multiprocessing
 import random
 import time
 from collections import deque
@@ -11,7 +12,7 @@ from statistics import quantiles
 import numpy as np
 import pytest
 import torch
-from support import MIB, assert_same, numbers, seeded
+from support import MIB, assert_same, numbers, seeded, wait_until
 
 from torchdata_ext import DataLoader, from_dataset
 from torchdata_ext._engine import messages as m
@@ -263,3 +264,22 @@ def test_the_batches_stay_those_of_torch_and_of_an_unpaced_graph(make_loader, mo
     assert_same(ours, theirs)
     assert_same(graph(), unpaced)
     assert len(trials) >= 2
+
+
+class WaitsForTheRest:
+    def __init__(self):
+        self.loaded = multiprocessing.Value("i", 0)
+
+    def __len__(self):
+        return 160
+
+    def __getitem__(self, index):
+        wait_until(lambda: index or self.loaded.value >= 120)
+        with self.loaded.get_lock():
+            self.loaded.value += 1
+        return index
+
+
+def test_out_of_order_the_free_worker_gets_the_batches():
+    batches = DataLoader(WaitsForTheRest(), 4, num_workers=2, in_order=False, timeout=20)
+    assert sorted(torch.cat(list(batches)).tolist()) == list(range(160))

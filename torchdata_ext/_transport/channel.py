@@ -14,7 +14,7 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from torchdata_ext._system import forks, sockets
 from torchdata_ext._transport.item_file import ItemFile
@@ -53,9 +53,10 @@ def _encode(message: object) -> tuple[memoryview, Files]:
     stream, files = io.BytesIO(), []
 
     def is_in_band(buffer: pickle.PickleBuffer) -> bool:
-        if is_file := isinstance(owner := memoryview(buffer).obj, _StandIn):
-            files.append(cast(_StandIn, owner).file)
-        return not is_file
+        if not isinstance(owner := memoryview(buffer).obj, _StandIn):
+            return True
+        files.append(owner.file)
+        return False
 
     _MessagePickler(stream, 5, buffer_callback=is_in_band).dump(message)
     return stream.getbuffer(), files

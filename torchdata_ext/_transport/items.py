@@ -44,7 +44,7 @@ class EntryBoxer:
         if len(stream) + sum(map(len, arrays)) < self._least:
             return box(item) if arrays else Boxed(stream)
         self._file = self._file or ItemFile.create()
-        return Attached(self._file, [self._file.append(part) for part in (*arrays, stream)])
+        return Attached(self._file, [self._file.append(part) for part in (*arrays, memoryview(stream))])
 
     def end_entry(self) -> None:
         self._file = None
