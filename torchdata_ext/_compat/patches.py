@@ -126,11 +126,16 @@ def _make_forms_plain(cls: Any) -> None:
 
 def _hide_deprecation(patch: Patch) -> None:
     warnings.filterwarnings("ignore", message=r"(?s).*'dataloader2' modules are deprecated")
-    patch.on_undo(_remove_filter, warnings.filters[0])
+    patch.on_undo(_remove_filter, _warning_filters()[0])
+
+
+def _warning_filters() -> Any:
+    """On a free-threaded Python, those within ``catch_warnings`` are not in ``warnings.filters``."""
+    return getattr(warnings, "_get_filters", lambda: warnings.filters)()
 
 
 def _remove_filter(ours: object) -> None:
-    filters: Any = warnings.filters
+    filters = _warning_filters()
     filters[:] = [other for other in filters if other != ours]
 
 
