@@ -30,7 +30,7 @@ from benchmarks.pipelines import PIPELINES  # noqa: E402
 from benchmarks.runner import memory, rounds  # noqa: E402
 from benchmarks.runner.process import Run, RunFailed, compiled_copy  # noqa: E402
 from benchmarks.runner.results import median_of  # noqa: E402
-from benchmarks.suites import peer_settings, real  # noqa: E402
+from benchmarks.suites import peer_settings, real, sweep  # noqa: E402
 from benchmarks.targets import BEST_PEER, TARGETS, judge  # noqa: E402
 from benchmarks.turns import take_turns  # noqa: E402
 from benchmarks.workloads import WORKLOADS  # noqa: E402
@@ -119,6 +119,18 @@ def test_one_wild_round_does_not_move_the_median():
 def test_turns_go_back_and_forth_and_the_first_only_warms_up():
     clock = partial(next, iter(range(6)))
     assert take_turns({"a": clock, "b": clock}, turns=2) == {"a": [3, 4], "b": [2, 5]}
+
+
+def test_the_sweep_has_each_pair_of_values_and_lists_only_the_losses():
+    cells = sweep.cells(seed=0)
+    assert len({(cell.collate, cell.workers) for cell in cells}) == 9 and len(cells) < 20
+    level = {f"{name}.peak_mib": 100 for name in ("torch", "default", "pooled")} | {"default.ratio": 0.96}
+    medians = {"level": level, "worse": level | {"pooled.ratio": 0.9, "default.peak_mib": 110}}
+    losses = sweep.BENCHMARK.verdicts("Beside torch", medians, None)
+    assert [(loss.target.split(", at")[0], loss.value) for loss in losses] == [
+        ("worse: peak, default / torch", 1.1),
+        ("worse: speed, pooled / torch", 0.9),
+    ]
 
 
 def test_every_target_can_pass_miss_or_go_unmeasured():
@@ -364,6 +376,9 @@ def test_the_loaders_that_are_installed_are_measured(only, tmp_path, capsys):
         ("outgrowing --parts rows --scale 0.01 --only service", 2),
         ("outgrowing --parts cache --scale 0.02 --turns 1", 1),
         ("outgrowing --parts records --scale 0.01", 2),
+        ("shapes --shapes many_parts --scale 0.01 --turns 1", 1),
+        ("shapes --shapes image_and_mask_files --scale 0.1", 1),
+        ("starts --scale 0.01 --turns 1 --only 12,000", 1),
         ("twelve_frames --videos 1 --turns 1", 1),
         ("video_memory --videos 9 --epochs 2 --small", 1),
     ],

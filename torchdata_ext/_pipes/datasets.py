@@ -1,6 +1,7 @@
 """What a plan knows of torch's datasets, and the pipes that stand for an ``IterableDataset``."""
 
 import itertools
+import operator
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -32,18 +33,23 @@ def is_plain(dataset: Any, cls: type) -> bool:
 
 
 def innermost(dataset: Any, through_concat: bool = True) -> Iterator[Any]:
-    """The datasets inside plain ``Subset``s and ``ConcatDataset``s, however deeply they are nested."""
-    found = {id(dataset): dataset}
-    pending = [dataset]
-    while pending:
-        kind = plain_kind(type(one := pending.pop()))
-        if kind is Subset or (kind is ConcatDataset and through_concat):
-            parts = [one.dataset] if kind is Subset else one.datasets
-            new = {id(part): part for part in parts if id(part) not in found}
-            found.update(new)
-            pending += new.values()
-        else:
-            yield one
+    """A dataset of each class that is inside plain ``Subset``s and ``ConcatDataset``s, at any depth.
+
+    This runs at each epoch's start, and there may be very many parts, so it looks only at their types.
+    """
+    level, opened = [dataset], set[int]()
+    while level:
+        inner: list[Any] = []
+        for cls, one in dict(zip(map(type, level), level, strict=True)).items():
+            kind = plain_kind(cls)
+            if kind is None or (kind is ConcatDataset and not through_concat):
+                yield one
+                continue
+            wrappers = {id(each): each for each in level if type(each) is cls and id(each) not in opened}
+            opened.update(wrappers)
+            held = map(operator.attrgetter("dataset" if kind is Subset else "datasets"), wrappers.values())
+            inner += held if kind is Subset else itertools.chain.from_iterable(held)
+        level = inner
 
 
 def loads_many(dataset: Any, through_concat: bool) -> bool:

@@ -72,6 +72,7 @@ class Hooks:
         return set(map(id, found))
 
 
-def scan_for(policy: Policy, roots: list[Any]) -> UserObjectScan:
+def scan_for(policy: Policy, roots: list[Any], is_stream: bool = True) -> UserObjectScan:
     """Only seeding the user's generators and calling hooks need all that the user's code can reach."""
-    return UserObjectScan(roots, nearby=not (policy.hooks or policy.seeds_owned))
+    needs_all = bool(policy.hooks or policy.seeds_owned)
+    return UserObjectScan(roots, nearby=not needs_all, sampled=not (needs_all or is_stream))

@@ -63,7 +63,7 @@ class TailRunner:
 
     def _scan_objects(self) -> None:
         is_needed = self.tail.policy.seeds_globals or self.tail.policy.hooks
-        self.scan = hooks.scan_for(self.tail.policy, self.tail.roots() if is_needed else [])
+        self.scan = hooks.scan_for(self.tail.policy, self.tail.roots() if is_needed else [], is_stream=False)
         self.randomness.find_generators(self.scan)
         self.scan.let_go_of_data()
 
