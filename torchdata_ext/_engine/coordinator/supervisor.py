@@ -163,7 +163,7 @@ class Supervisor:
     def _note_reply(self, worker: WorkerHandle, reply: m.Reply) -> None:
         self._counters.messages += 1
         worker.unanswered -= 1
-        worker.growth.note(reply.memory)
+        worker.growth.note(reply.memory, has_loaded=type(reply.result) not in (m.Exhausted, m.Declined))
         self._pool.slowest_s = max(self._pool.slowest_s, reply.busy_s)
         if self._shared.stopped:  # torch's workers are finishing, and each batch has the whole timeout
             self._timeout_from = time.monotonic()

@@ -17,8 +17,11 @@ class MemoryGrowth:
     def started(self, memory: int) -> None:
         self.at_start = self.latest = memory
 
-    def note(self, memory: int) -> None:
+    def note(self, memory: int, has_loaded: bool = True) -> None:
+        """Replies after a stream's end must not move the middle of its epoch."""
         self.latest = memory
+        if not has_loaded:
+            return
         self._count += 1
         if self._count % self._every == 0:
             self._readings.append(memory)

@@ -13,7 +13,6 @@ _MARGIN = 1.25  # of workers beyond those that would just keep up
 _ONLY_COPIES = "MemmapArray[", "TensorDataset[", "collate(default_collate)"
 _MANY_WORKERS = 32  # more are advised only by doubling, since a storage may not keep up with them
 _MANY_THREADS = 64  # likewise
-CROWDED_SHARE = 0.3  # of loading's time, spent in line for a core
 _INSTALLED = "installed", "stock", "unserviced"
 _DECLARES = "declares that a sample depends only on its index and its random draws, and changes those draws"
 _IDLE_CALLS_SHARE = 0.5
@@ -103,7 +102,7 @@ def _more_shards(wanted: int, num_shards: int) -> str:
 
 def compute_faster(epoch: EpochFigures, traits: LoaderTraits, spot: Spot | None) -> str:
     """For loading that computes. Threads would not help it, so ``concurrency`` is never advised."""
-    workers, is_crowded = epoch.counters.workers, epoch.split.in_line >= CROWDED_SHARE
+    workers, is_crowded = epoch.counters.workers, epoch.split.lacks_cores
     if not is_crowded and (more := more_workers(epoch, traits)):
         return f"{more} {_cheaper(epoch, traits, spot)}" if more.endswith(f"{cores()}.") else more
     if is_crowded and epoch.kernel.cpu_s < _USED_UP_SHARE * resources.cpu_share() * epoch.steady_s:

@@ -10,6 +10,7 @@ from torchdata_ext.monitor._questions.answers import Harm
 
 _STALL_SHARE, _STALL_S = 0.1, 0.1
 _NOTABLE_READ_BYTES = 8 << 20
+_CROWDED_SHARE = 0.3
 _TINY_S = 1e-9
 _STREAM = "reading the stream"
 _LEAST_SAMPLES = 5
@@ -33,6 +34,10 @@ class TimeSplit(NamedTuple):
     def mostly_waits(self) -> bool:
         """Time in line counts against it, since more at once would then only lengthen the line."""
         return self.on_storage + self.on_others >= self.computing + self.in_line
+
+    @property
+    def lacks_cores(self) -> bool:
+        return self.in_line >= _CROWDED_SHARE and not self.mostly_waits
 
     def __str__(self) -> str:
         return (

@@ -86,7 +86,7 @@ def _limits(epoch: EpochFigures, traits: LoaderTraits) -> Answer | None:
         or _has_tiny_batches(epoch)
     ):
         return None
-    if epoch.split.in_line >= advice.CROWDED_SHARE:  # more at once would only wait for a core
+    if epoch.split.lacks_cores:  # more at once would only wait for a core
         return None
     if traits.has_prefetch_factor:
         change = (
@@ -139,7 +139,7 @@ def _idle_workers(epoch: EpochFigures, traits: LoaderTraits) -> Answer | None:
         summary = "The step waits for a few slow batches, and later ones wait behind them."
         change = f"Make the slow samples cheaper.{advice.pool(traits)}"
         evidence += f" Most of the time went on batches of {slow_s:.2g} s, and the mean is {mean_s:.2g} s."
-    elif epoch.split.in_line >= advice.CROWDED_SHARE:
+    elif epoch.split.lacks_cores:
         return None
     else:
         summary = "The step waits while the workers are often idle. The cause is not known."
