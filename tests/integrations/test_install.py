@@ -368,7 +368,7 @@ def test_the_report_has_the_place_the_waits_the_memory_and_the_change(workers):
     assert f"Samples of 22 items, batch_size=2, num_workers={workers}" in report
     assert int(report.partition("The step waited for ")[2].partition("%")[0]) > 50
     assert ("MiB in batches and workers" if workers else "none of its own") in report
-    assert "Loading is the bottleneck." in report and "num_workers" in report.partition("Change:")[2]
+    assert "mostly waits in slowly." in report and "num_workers" in report.partition("Change:")[2]
 
 
 def test_an_epoch_that_is_left_open_counts_only_while_it_is_used():
