@@ -159,7 +159,9 @@ class WorkerLooks:
         grown = {one.name for one in self._growth.grown} if self._growth else ()
         found = (one for one in holders.measure(self._roots(), private).values() if one.name not in grown)
         largest = sorted(found, key=lambda one: -one.private_bytes)[:_MOST_NAMED]
-        self._copied = tuple(one for one in largest if one.private_bytes >= _NAMED_BYTES)
+        # Objects that are never read still share pages with some that are.
+        least = max([_NAMED_BYTES, *(one.private_bytes // 3 for one in largest)])
+        self._copied = tuple(one for one in largest if one.private_bytes >= least)
 
 
 def _has_moved(descriptor: int) -> bool:
