@@ -43,6 +43,7 @@ class Job:
     nbytes: int = MIB
     opens_s: float = 0.0  # at each worker's first sample
     mode: str | None = None
+    trial_errs_by: float = 1.0  # a factor
     prefetch_batches: object = "auto"
 
 
@@ -66,7 +67,7 @@ class Lane:
             result = m.Exhausted(Receipt(shard=self.slot, ended=True) if self.made == task.number else None)
         elif task.is_trial:
             self.done = 2 / SAMPLES
-            busy_s, result = busy_s + whole_s * self.done, m.Declined(job.nbytes, whole_s)
+            busy_s, result = busy_s + whole_s * self.done, m.Declined(job.nbytes, whole_s * job.trial_errs_by)
         else:
             busy_s, self.done = busy_s + whole_s * (1 - self.done), 0.0
             result = m.Emitted(Payload(b"", NO_BUFFER, [(0, job.nbytes)]), Receipt(shard=self.slot))
@@ -206,6 +207,20 @@ def test_a_short_epoch_goes_without(both):
 def test_a_slow_first_sample_is_not_taken_for_the_load_time(both):
     paced, unpaced = both(Job(4, 200, always(0.06), always(0.0), opens_s=2.0))
     assert paced.seconds < unpaced.seconds + 0.06
+
+
+@pytest.mark.parametrize("workers", [2, 4, 12])
+@pytest.mark.parametrize("batches", [300, 1500])
+def test_a_slow_second_sample_is_forgotten_with_the_first_batch(both, workers, batches):
+    paced, unpaced = both(Job(workers, batches, always(0.2), always(0.0), trial_errs_by=SAMPLES))
+    assert max(paced.waits) < 2 * max(unpaced.waits)
+
+
+@pytest.mark.parametrize("mode", [None, "replicas"])
+@pytest.mark.parametrize("workers", [2, 4])
+def test_no_worker_waits_for_its_slow_turn_once_loading_has_become_quick(both, mode, workers):
+    paced, unpaced = both(Job(workers, 400, lambda n: 10 if n < 200 else 0.1, always(0.0), mode=mode))
+    assert sum(paced.waits[200:]) < sum(unpaced.waits[200:]) + 10
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -62,6 +62,7 @@ class LanePacer:
         self._steps: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._takes: deque[float] = deque(maxlen=2 * workers + 1)
         self._latest: tuple[int, float] | None = None  # a batch's number and its start
+        self._latest_lane: _LaneTimes | None = None  # the one that was sent it
         self._began_at, self._taken = 0.0, 0
         self._review()
 
@@ -78,7 +79,7 @@ class LanePacer:
         start, lane.answered_at = max(now, lane.free_at), lane.answered_at or now
         lane.free_at = start + self._pace.load_s
         if self._latest is None or number >= self._latest[0]:
-            self._latest = number, start
+            self._latest, self._latest_lane = (number, start), lane
 
     def note_loaded(self, slot: int, load_s: float, room_at: float, sent_at: float, now: float) -> FinishTime:
         self._loads.append(load_s)
@@ -90,6 +91,8 @@ class LanePacer:
     def note_answered(self, slot: int, queued: int, now: float) -> None:
         lane = self._lanes[slot]
         lane.answered_at, lane.free_at = now, now + self._pace.load_s * (queued + self._looks_ahead)
+        if self._latest is not None and lane is self._latest_lane:  # its start was only an estimate
+            self._latest = self._latest[0], min(self._latest[1], lane.free_at - self._pace.load_s)
 
     def note_taken(self, batch: FinishTime, waited_s: float, now: float) -> None:
         self._pace.batches = self._taken = self._taken + 1
@@ -105,7 +108,8 @@ class LanePacer:
             self._quick_s, self._longest_s = times[quarter], times[-1]
             self._pace.load_s = times[(len(times) - 1) // 2]
             scatter_s = times[-1 - quarter] - self._quick_s
-            self._is_even = not self._loads or scatter_s < self._quick_s / self._workers
+            is_outdated = bool(self._loads) and self._loads[-1] < self._quick_s / 2
+            self._is_even = not self._loads or (scatter_s < self._quick_s / self._workers and not is_outdated)
             self.is_active = self._pace.load_s >= _LEAST_LOAD_S
 
     # ---- what it decides
