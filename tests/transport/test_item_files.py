@@ -61,6 +61,31 @@ def test_a_deep_queue_takes_few_descriptors(make_loader, monkeypatch):
     assert len(counts) == 80 and 0 < max(counts) <= 10 + 16  # and those that were asked for before
 
 
+def seldom_large(index):
+    return np.full(20_000, index % 200, np.uint8) if index % 64 == 0 else np.full(1, index % 200, np.uint8)
+
+
+def test_small_entries_with_a_large_item_hold_no_descriptor_once_they_are_sent(make_loader):
+    pipe = numbers(64 * 60).map(seldom_large).sharding_filter().map(raised_in_place).batch(64)
+    loader, found, counts = make_loader(pipe, prefetch_batches=3), [], []
+    for batch in loader:
+        found += batch
+        counts.append(len(item_file._alive))
+    assert found == [index % 200 + 1 for index in range(64 * 60)]
+    assert max(counts) < 16 and not item_file._alive
+
+
+@MODES
+@pytest.mark.parametrize("between_epochs", ["release", "keep"])
+def test_no_file_outlives_an_epoch_that_is_left(make_loader, mode, between_epochs):
+    pipe = numbers(40).map(large).sharding_filter().map(raised_in_place).batch(2)
+    loader = make_loader(pipe, mode=mode, between_epochs=between_epochs)
+    for batch in loader:
+        if batch[0] > 8:
+            break
+    wait_until(lambda: not item_file._alive)
+
+
 def test_outside_a_channel_the_bytes_travel():
     boxed = items.EntryBoxer(1).box(large(7))
     copy = pickle.loads(pickle.dumps(boxed))

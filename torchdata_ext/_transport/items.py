@@ -90,8 +90,9 @@ class Sealed(NamedTuple):
 
     @staticmethod
     def of(index: int, items: list[Any]) -> "Sealed":
-        if Attached in map(type, items):
-            return Sealed((index, items), size(items))
+        """A log limits its entries by their bytes, so only a large one may hold a descriptor."""
+        if Attached in map(type, items) and (nbytes := size(items)) > _LEAST_FILE_BYTES:
+            return Sealed((index, items), nbytes)
         return Sealed(data := pickle.dumps((index, items), 5), len(data))
 
     def open(self) -> tuple[int, list[Any]]:
