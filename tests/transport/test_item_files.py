@@ -61,6 +61,15 @@ def test_a_deep_queue_takes_few_descriptors(make_loader, monkeypatch):
     assert len(counts) == 80 and 0 < max(counts) <= 10 + 16  # and those that were asked for before
 
 
+def test_the_files_that_many_workers_keep_for_a_replay_do_not_stop_prefetching(make_loader, monkeypatch):
+    monkeypatch.setattr(resources, "descriptor_limit", lambda: 144)
+    pipe = numbers(60).map(large).sharding_filter().map(raised_in_place)
+    loader = make_loader(pipe, num_workers=9, prefetch_batches=6)
+    for found in loader:
+        if found == 40:
+            wait_until(lambda: loader.reading_service.stats().batches_in_flight >= 4)
+
+
 def seldom_large(index):
     return np.full(20_000, index % 200, np.uint8) if index % 64 == 0 else np.full(1, index % 200, np.uint8)
 

@@ -48,6 +48,7 @@ class ItemFile:
         return ItemFile.create, (self.read(0, shm.size_of(self.file)).tobytes(),)
 
 
-def are_crowded() -> bool:
-    """Whether this process holds as many descriptors for such files as it should."""
-    return len(_alive) > 8 and len(_alive) >= resources.descriptor_limit() // 16
+def are_crowded(kept: int) -> bool:
+    """Whether this process holds as many descriptors for such files as it should, beside so many."""
+    count = len(_alive) - kept
+    return count > 8 and count >= resources.descriptor_limit() // 16

@@ -28,6 +28,7 @@ class RemoteOrder(Order, TaskSource):
         self._to_repeat: Place | None = None  # how far the head had come before a ``restart``
         self.passed_over = 0  # entries that were made again only to be dropped, and that no worker counts
         self._serial, self._budget, self._is_fed = context.serial, context.budget, context.plan.is_fed
+        self._kept = 0 if context.plan.interchangeable else context.plan.workers  # each lane's latest entry
         self._head: Worker | None = None
         self._size = SizeEstimate()
         self._requests: deque[_Asked] = deque()
@@ -46,7 +47,7 @@ class RemoteOrder(Order, TaskSource):
             coming, size = len(requests) + len(self._waiting), self._size.value
             urgent, number = starving and not coming, self._log.place(0).results + len(requests)
             if not urgent and (
-                coming >= ahead or size is None or size > budget.free or item_file.are_crowded()
+                coming >= ahead or size is None or size > budget.free or item_file.are_crowded(self._kept)
             ):
                 return
             if requests and requests[-1].number != number - 1:
