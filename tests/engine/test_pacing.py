@@ -281,6 +281,26 @@ def test_the_batches_stay_those_of_torch_and_of_an_unpaced_graph(make_loader, mo
     assert len(trials) >= 2
 
 
+class SlowOnce:
+    def __len__(self):
+        return 10_000
+
+    def __getitem__(self, index):
+        time.sleep(3.0 if index == 14 else 0.06)
+        return np.full(1 << 14, index)
+
+
+@pytest.mark.slow
+def test_a_hold_does_not_count_towards_the_timeout(monkeypatch):
+    """Without the hold, the slow batch would have begun six steps before it was due."""
+    monkeypatch.setattr(pacer, "_CHEAP_BYTES", 0)
+    found = []
+    for batch in itertools.islice(DataLoader(SlowOnce(), num_workers=6, timeout=1.5), 15):
+        found.append(int(batch[0, 0]))
+        time.sleep(0.5)
+    assert found == list(range(15))
+
+
 class WaitsForTheRest:
     def __init__(self):
         self.loaded = multiprocessing.Value("i", 0)

@@ -224,7 +224,7 @@ class Supervisor:
         if since is None or timeout is None or not self._scheduler.starved:
             return None
         starting = not all(worker.ready for worker in self._pool.living)
-        return max(since, self._timeout_from) + timeout + _START_UP_S * starting
+        return max(since, self._timeout_from) + timeout + self._scheduler.held_s + _START_UP_S * starting
 
     def time_out(self) -> None:
         living, order = self._pool.living, self._head_order

@@ -98,6 +98,11 @@ class Scheduler(TaskSource, Generic[_Batch]):
         return 0.0
 
     @property
+    def held_s(self) -> float:
+        """For how long the next batch was held back on purpose, which must not cause a timeout."""
+        return 0.0
+
+    @property
     def _deepest_queue(self) -> int:
         """The most tasks that one worker may have."""
         return DEEPEST_QUEUE

@@ -32,11 +32,13 @@ class Delays:
     def unpaced_start(self, slot: int, free_at: float, room_at: float) -> float:
         return max(free_at - self._of_lanes_s[slot], room_at)
 
+    def of_task_s(self, slot: int, free_at: float, room_at: float, sent_at: float) -> float:
+        return max(0.0, max(free_at, sent_at) - self.unpaced_start(slot, free_at, room_at))
+
     def note_finished(
         self, slot: int, free_at: float, room_at: float, sent_at: float, now: float
     ) -> FinishTime:
-        delay_s = max(0.0, max(free_at, sent_at) - self.unpaced_start(slot, free_at, room_at))
-        self._of_lanes_s[slot] = delay_s
+        delay_s = self._of_lanes_s[slot] = self.of_task_s(slot, free_at, room_at, sent_at)
         return FinishTime(now, delay_s)
 
     def note_taken(self, batch: FinishTime, asked_at: float, now: float) -> None:

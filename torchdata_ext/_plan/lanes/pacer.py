@@ -136,6 +136,10 @@ class LanePacer:
         """Of the task that a worker is on."""
         return max(sent_at, self._lanes[slot].answered_at)
 
+    def held_s(self, slot: int, room_at: float, sent_at: float) -> float:
+        """By how much that task has started later than it would have without pacing."""
+        return self.delays.of_task_s(slot, self._lanes[slot].answered_at, room_at, sent_at)
+
     def _allowed_s(self, now: float) -> float:
         interval_s = max(self._pace.step_s, self._quick_s / self._workers)
         return _MOST_COST * max(self.expected * interval_s, now - (self._began_at or now))

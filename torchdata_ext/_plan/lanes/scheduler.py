@@ -144,6 +144,13 @@ class LaneScheduler(Scheduler[LaneBatch]):
             self.wake_at = until
         return now < until
 
+    @property
+    def held_s(self) -> float:
+        first = self._open[0] if self._open else None
+        if first is None or first not in self._tasks[first.slot]:
+            return 0.0
+        return self._pacer.held_s(first.slot, first.room_at, first.sent_at)
+
     def _close(self, batch: LaneBatch) -> None:
         if isinstance(batch.outcome, Handed):
             self._finished.append(batch.finished)
