@@ -48,9 +48,10 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         worker_prefetch_cnt: With ``main_prefetch_cnt``, sets ``prefetch_batches`` to what
             ``MultiProcessingReadingService`` would hold.
         main_prefetch_cnt: See ``worker_prefetch_cnt``.
-        worker_init_fn: ``fn(pipe, worker_info) -> pipe``, called once in each worker. Implies replicas.
+        worker_init_fn: ``fn(pipe, worker_info) -> pipe``, called once in each worker. With this or
+            ``worker_reset_fn``, each worker runs a shard of the graph.
         worker_reset_fn: ``fn(pipe, worker_info, seed_generator) -> pipe``, called in each worker at the start
-            of each epoch. Implies replicas.
+            of each epoch.
         memory_budget: The most bytes of batches that are loading or waiting: a number, ``"512MiB"``,
             ``"10%"``, or ``"auto"`` for a quarter of this rank's free memory at each epoch's start.
         prefetch_batches: The most batches that are loading or waiting, for all workers together.

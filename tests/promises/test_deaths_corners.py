@@ -219,7 +219,7 @@ def test_the_head_process_is_replaced(make_loader, tmp_path, plan, victim):
     with notices() as said:
         batches = epochs(make_loader(graph_for(plan, head=DieOnce(tmp_path, {victim}), shuffle=True)))
     assert_same(batches, epochs(make_loader(graph_for(plan, shuffle=True))))
-    assert len(said) == 1 and said[0].startswith("The head process")
+    assert len(said) == 1 and said[0].startswith("The process before the sharding point")
 
 
 # ---- deaths that are not
@@ -245,7 +245,7 @@ def test_an_item_that_kills_every_replica(make_loader, plan):
 def test_an_item_that_kills_every_head_process(make_loader, plan):
     before, text = until_error(make_loader(graph_for(plan, head=At(17, die))), WorkerError)
     assert_same(before, list(make_loader(graph_for(plan)))[:4])
-    assert text.startswith("The head process") and "SIGKILL" in text
+    assert text.startswith("The process before the sharding point") and "SIGKILL" in text
 
 
 def crash():

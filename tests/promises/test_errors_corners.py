@@ -66,7 +66,7 @@ def test_an_exception_in_the_head_process(make_loader, tmp_path, plan):
     loader = make_loader(graph_for(plan, head=At(17, refuse, tmp_path / "met")))
     before, text = until_error(loader, ValueError)
     assert_same(before, list(make_loader(graph_for(plan)))[:4])
-    assert "the head process" in text and "in refuse" in text
+    assert "the process before the sharding point" in text and "in refuse" in text
     assert_whole(list(loader))
 
 
@@ -314,8 +314,8 @@ def test_a_timeout_shows_the_item_and_the_stack(make_loader, tmp_path, method):
     ("plan", "where", "who"),
     [
         ("replicas", "stage", "Worker 1"),
-        ("pooled with a head", "head", "The head process"),
-        ("replicas with dispatch", "head", "The head process"),
+        ("pooled with a head", "head", "The process before the sharding point"),
+        ("replicas with dispatch", "head", "The process before the sharding point"),
     ],
 )
 def test_a_timeout_shows_native_code_that_holds_the_gil(make_loader, tmp_path, plan, where, who):

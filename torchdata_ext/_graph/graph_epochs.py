@@ -38,7 +38,7 @@ from torchdata_ext._streams.branch import Branch
 from torchdata_ext._streams.branch_runner import BranchRunner
 
 _CANNOT_POOL = "the items before the sharding point cannot be pickled"
-_WERE_REPLICAS = "the run that is resumed used replicas"
+_WERE_REPLICAS = "the run that is resumed gave each worker a shard"
 
 
 class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):

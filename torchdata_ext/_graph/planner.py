@@ -161,7 +161,7 @@ def _replicas(root: Pipe, reason: str, request: Request) -> LanePlan:
     head, dispatched = None, _dispatched_part(root) if request.workers else None
     if dispatched is not None:
         head = Branch(dispatched, reset_fn=request.settings.worker_reset_fn, keeps_pipes=request.resets)
-        head.replayed_because = "its items are dispatched to replicas"
+        head.replayed_because = "its items are dispatched to the workers"
         root = graph.replace(root, dispatched, pipes.Junction("dispatched items"))
     warnings, alone = (
         choice.duplication(root) if request.workers > 1 and request.policy.mends else ([], False)

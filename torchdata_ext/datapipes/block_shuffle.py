@@ -64,7 +64,7 @@ class BlockShuffleSampler(Sampler[int], KnowsNextPass):
         block_size: The most items in a block. None spans two parts of a ``ConcatDataset``, or two videos.
         window: How many blocks are mixed at a time.
         ordered: Read each block forwards, so that a decoder need not seek.
-        seed: By default the first pass draws it from torch's global generator. With several replicas it is 0.
+        seed: By default the first pass draws it from torch's global generator. On several ranks it is 0.
         num_replicas: The number of ranks. Each gets whole blocks, and repeats its first indices until all
             have one length. With one, each pass has a new order; with several, only ``set_epoch`` changes it.
         rank: This one's number, from 0.
@@ -186,4 +186,4 @@ class BlockShuffleSampler(Sampler[int], KnowsNextPass):
 
 
 class DistributedBlockShuffleSampler(BlockShuffleSampler, DistributedSampler):  # type: ignore[misc]
-    """What the sampler becomes with several replicas. Lightning divides any other among the ranks again."""
+    """What the sampler becomes on several ranks. Lightning divides any other among the ranks again."""

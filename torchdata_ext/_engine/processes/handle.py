@@ -39,7 +39,7 @@ class WorkerHandle:
         self.growth = MemoryGrowth()
         self._attached: set[int] = set()
         self._pidfd: io.FileIO | None = None
-        name = "the head process" if role is Role.HEAD else f"worker {slot}"
+        name = "the process before the sharding point" if role is Role.HEAD else f"worker {slot}"
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             near, far = socket.socketpair()
             theirs.enter_context(far)
