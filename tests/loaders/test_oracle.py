@@ -50,7 +50,7 @@ def column(outcomes, name):
 
 
 def has_torchs_order(program):
-    """The exceptions are the rows on the order and on the sampler's reach in docs/modes.md."""
+    """The exceptions are the points on the order and on the sampler's reach in docs/modes.md."""
     if program.kind == "pipe":
         return False
     if program.sampler in ("sequential", "unbatched", "distributed"):

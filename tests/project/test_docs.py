@@ -1,7 +1,6 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
 import importlib
-import json
 import re
 import sys
 import types
@@ -9,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import IterableWrapper, same, twice
+import torch
+from support import same
 
 import torchdata_ext
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EACH_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -34,19 +34,34 @@ def what_video_md_assumes():
     return {"paths": ["one.mp4"], "labels": [0]}
 
 
-def what_pipes_md_assumes():
-    Path("train.jsonl").write_text("{}\n" * 1001)
-    functions = {"load": same, "decode": len, "augment": same, "read_shard": twice}
-    return {"json": json, "paths": ["a", "b"], "shards": IterableWrapper("ab"), **functions}
+def what_copied_records_md_assumes():
+    Path("train.jsonl").write_text("{}\n" * 3)
+    return {}
 
 
+def what_recipes_md_assumes():
+    def add_scalar(name, value, step):
+        assert isinstance(name, str) and isinstance(value, int | float) and step == 0
+
+    sources = {"photos": ["a", "b"], "drawings": ["cc"], "texts": range(1, 20), "tokenize": torch.ones}
+    return {**sources, "writer": types.SimpleNamespace(add_scalar=add_scalar)}
+
+
+EVERY_PAGE_ASSUMES = {
+    "dataset": range(200),
+    "paths": ["a", "b"],
+    "decode": len,
+    "augment": same,
+    "train_step": same,
+}
 ASSUMED = {
     "files.md": what_files_md_assumes,
     "video.md": what_video_md_assumes,
-    "pipes.md": what_pipes_md_assumes,
-    "outgrowing.md": lambda: {**what_pipes_md_assumes(), "dataset": range(200)},
-    "monitor.md": lambda: {"train": list, "loader": range(3)},
-    "README.md": lambda: {"dataset": range(200), "train_step": same},
+    "video-memory.md": lambda: {**what_video_md_assumes(), "world_size": 2, "rank": 1, "workers": 2},
+    "copied-records.md": what_copied_records_md_assumes,
+    "recipes.md": what_recipes_md_assumes,
+    "stalls.md": lambda: {"datasets": [range(20), range(30)]},
+    "monitor.md": lambda: {"loader": range(3)},
 }
 
 
@@ -56,7 +71,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)
-    vars(module).update(ASSUMED.get(page.name, dict)())
+    vars(module).update(EVERY_PAGE_ASSUMES, **ASSUMED.get(page.name, dict)())
     try:
         for example in examples(page):
             exec(compile(example, str(page), "exec"), vars(module))

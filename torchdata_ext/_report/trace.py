@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-FIRST_SPANS, LATEST_SPANS = 5_000, 35_000  # those in between are dropped. docs/install.md states both
+FIRST_SPANS, LATEST_SPANS = 5_000, 35_000  # those in between are dropped. docs/formats.md states both
 LOOP, HEAD, FIRST_WORKER = range(1, 4)  # the rows of one loader
 _SHORTEST_S = 0.0002  # between two tasks, a worker needs less than this only to reply
 
