@@ -321,7 +321,8 @@ def test_two_ranks_get_stocks_batches(tmp_path):
     for key in ("chained", "no workers", "alone", "by hand"):
         for rank, (batches, title) in enumerate(launch[key]):
             assert min(batches) >= 4 and title == f"torchdata-ext: 1 loader ran on rank {rank}."
-    assert launch["resumed"] == [5, 5]
+    if hasattr(reading_service, "InProcessReadingService"):  # in 0.6.1, torchdata's chain cannot resume
+        assert launch["resumed"] == [5, 5]
 
 
 # ---- the command

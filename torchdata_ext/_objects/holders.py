@@ -104,7 +104,8 @@ class _Sizer:
             if value.dtype == object:
                 total, parts = value.size, list(value.flat[:: -(-value.size // most) or 1])
         elif issubclass(cls, torch.Tensor):
-            nbytes = value.nbytes if value.is_cpu and value.layout is torch.strided else 0
+            is_plain = value.is_cpu and value.layout is torch.strided
+            nbytes = value.numel() * value.element_size() if is_plain else 0
             self._count(value.data_ptr() + nbytes // 2 if nbytes else id(value), count * nbytes)
             self._count(id(value), count * _TENSOR_BYTES)
         elif not places.is_code(value):
