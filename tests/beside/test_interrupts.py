@@ -158,6 +158,11 @@ def test_an_interrupt_at_any_line_leaves_the_caller_and_the_loader_sound(name, w
     interrupt_some_lines(lambda: LOADERS[name](workers), name, 3 if workers else 30, monkeypatch)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_an_interrupt_just_after_a_system_call_leaves_no_descriptor(monkeypatch):
+    interrupt_some_lines(lambda: LOADERS["lanes"](1), 0, 20, monkeypatch, within="/_system/syscalls.py")
+
+
 @pytest.mark.parametrize("front", ["DataLoader", "service"])
 def test_so_does_one_of_a_loader_on_an_executor(front, monkeypatch):
     def make():

@@ -101,7 +101,7 @@ def test_buffers_without_memfd_create_have_no_name_and_are_let_go(make_loader, l
 def test_a_python_that_lacks_the_calls_in_os_still_has_buffers_in_memory_and_sees_deaths(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)  # as conda's does
     monkeypatch.delattr(os, "pidfd_open", raising=False)
-    with shm.create(MIB) as file, open(syscalls.pidfd_open(os.getpid())) as process:
+    with shm.create(MIB) as file, syscalls.pidfd_open(os.getpid()) as process:
         assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:torchdata_ext")
         assert "pidfd" in os.readlink(f"/proc/self/fd/{process.fileno()}")
         assert not (os.get_inheritable(file.fileno()) or os.get_inheritable(process.fileno()))

@@ -44,12 +44,12 @@ def whole_pages(size: int) -> int:
 def create(size: int) -> io.FileIO:
     """Make a file that has no name, takes memory only where it is written, and dies with its last user."""
     try:
-        fd = syscalls.memfd_create(NAME)
+        file = syscalls.memfd_create(NAME)
     except OSError:
         # Not /dev/shm, which containers keep small.
         fd, path = tempfile.mkstemp(prefix=NAME)
+        file = io.FileIO(fd, "r+")
         os.unlink(path)
-    file = io.FileIO(fd, "r+")
     file.truncate(size)
     return file
 

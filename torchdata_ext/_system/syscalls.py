@@ -1,7 +1,9 @@
 """System calls that ``os`` has only if Python was built on a recent system."""
 
+import contextlib
 import ctypes
 import errno
+import io
 import os
 import sys
 
@@ -11,19 +13,19 @@ _SYS_PIDFD_OPEN = 434  # on x86, Arm, POWER and RISC-V alike; glibc has a functi
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def memfd_create(name: str) -> int:
-    return _call("memfd_create", name.encode(), _MFD_CLOEXEC)
+def memfd_create(name: str) -> io.FileIO:
+    return _call("memfd_create", "r+", name.encode(), _MFD_CLOEXEC)
 
 
-def pidfd_open(pid: int) -> int:
-    return _call("syscall", *map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
+def pidfd_open(pid: int) -> io.FileIO:
+    return _call("syscall", "r", *map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
 
 
-def _call(function: str, *arguments: object) -> int:
-    """Return the descriptor, or raise OSError."""
+def _call(function: str, mode: str, *arguments: object) -> io.FileIO:
+    """Return the descriptor as a file, which is closed if an interrupt drops it, or raise OSError."""
     code = errno.ENOSYS
     if sys.platform == "linux" and hasattr(_libc, function):
-        if (descriptor := getattr(_libc, function)(*arguments)) >= 0:
-            return descriptor
+        with contextlib.suppress(ValueError):  # for a negative descriptor
+            return io.FileIO(getattr(_libc, function)(*arguments), mode)
         code = ctypes.get_errno()
     raise OSError(code, os.strerror(code))

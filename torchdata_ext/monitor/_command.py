@@ -66,8 +66,7 @@ def watch_pid(pid: int, outputs: Outputs, interval_s: float) -> int:
     with signals.SignalQueue((*_ENDING, *_JOB_CONTROL, signal.SIGWINCH)) as caught:
         exited = None  # without a pidfd, the exit is noticed when the next sample is due
         with suppress(OSError):
-            exited = syscalls.pidfd_open(pid)
-            caught.callback(os.close, exited)
+            exited = caught.enter_context(syscalls.pidfd_open(pid)).fileno()
         display = display_for(sys.stdout)
         history = _sample(
             tree,

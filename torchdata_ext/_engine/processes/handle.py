@@ -57,7 +57,7 @@ class WorkerHandle:
             self.status.position = status.NOWHERE
             self.channel.send(m.Setup(slot, workers, name, reports_costs), [page, far, lock, *child.files])
             with contextlib.suppress(OSError):
-                self._pidfd = forks.private(io.FileIO(syscalls.pidfd_open(self.pid)))
+                self._pidfd = forks.private(syscalls.pidfd_open(self.pid))
             ours.pop_all()
 
     @property
