@@ -129,6 +129,26 @@ def test_the_stack_of_a_thread_that_runs_is_read_whole():
     assert frames.stack_of(thread.ident) == []
 
 
+@pytest.mark.parametrize("read", [frames.stack_of, frames.running])
+@pytest.mark.parametrize("is_on", [False, True])
+def test_the_collector_is_off_while_a_stack_is_read_and_then_as_the_program_set_it(monkeypatch, read, is_on):
+    def switch_at_the_last_moment(frame, event, function):
+        if event == "c_return" and function is gc.isenabled and frame.f_globals is vars(frames):
+            gc.disable()  # as another thread could
+            switched.append(True)
+
+    seen, switched, current_frames = [], [], sys._current_frames
+    monkeypatch.setattr(sys, "_current_frames", lambda: seen.append(gc.isenabled()) or current_frames())
+    (gc.enable if is_on else gc.disable)()
+    sys.setprofile(switch_at_the_last_moment)
+    try:
+        assert read(threading.get_ident())
+        assert gc.isenabled() == (is_on and not switched) and set(seen) == {False}
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_users_timer_profiler_and_sleeps_are_undisturbed(workers):
     import ctypes

@@ -5,7 +5,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Iterator
-from itertools import accumulate, chain, repeat, takewhile
+from itertools import accumulate, chain, compress, repeat, takewhile
 from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
 from typing import Any
@@ -28,17 +28,24 @@ def callers() -> Iterator[tuple[str, str, FrameType]]:
 def stack_of(thread: int) -> list[RawFrame]:
     """Another thread's stack at one moment, innermost first. It is empty if the thread is gone.
 
-    One call of ``list`` runs all the steps in C, so the thread cannot move meanwhile, and none of its frames
-    is held when it does. Before Python 3.12 a collection could start in there, and deadlock or crash.
+    The thread cannot move meanwhile, and none of its frames is held when it does.
     """
-    frames = _from_the_top(thread)
-    pause, resume = ([gc.disable], [gc.enable]) if gc.isenabled() else ([], [])
-    return list(filter(None, chain(map(_CALL, pause), map(_RAW, frames), map(_CALL, resume))))
+    return _at_once(map(_RAW, _from_the_top(thread)))
 
 
 def running(thread: int) -> list[FrameType]:
     """The frames of a thread that is not moving, innermost first."""
-    return list(_from_the_top(thread))
+    return _at_once(_from_the_top(thread))
+
+
+def _at_once(found: Iterator[Any]) -> list[Any]:
+    """One call of ``list`` runs all the steps in C, so no other thread runs or switches the collector.
+
+    Before Python 3.12 a collection could start in there, and deadlock or crash.
+    """
+    was_on: list[bool] = []
+    pause = chain(map(was_on.append, map(_CALL, [gc.isenabled])), map(_CALL, [gc.disable]))
+    return list(filter(None, chain(pause, found, map(_CALL, compress([gc.enable], was_on)))))
 
 
 def _from_the_top(thread: int) -> Iterator[Any]:
