@@ -157,7 +157,8 @@ def test_runs_and_threads_fill_one_folder_at_once_within_the_limit(tmp_path, fol
     assert limit - 2300 < size_of(folder) <= limit
     rows.loads()
     read_all(cached := CachedDataset(rows, limit, folder))
-    assert len(rows.loads()) == 300 - cached.cache_info().entries + 1 < 125
+    misses = 300 - cached.cache_info().entries
+    assert misses < len(rows.loads()) <= misses + len(runs) < 130
 
 
 @pytest.mark.parametrize("writes", range(11))
@@ -183,7 +184,7 @@ def test_a_kill_in_any_write_costs_only_that_entry(tmp_path, folder, writes):
     read_all(CachedDataset(rows, MIB, folder))
     rows.loads()
     read_all(CachedDataset(rows, MIB, folder))
-    assert rows.loads() == [0]
+    assert rows.loads() in ([0], [0, 1], [0, 2])  # one hit from each writer
 
 
 @pytest.mark.parametrize("seed", seeds(40, 400))
@@ -294,6 +295,39 @@ def test_a_first_hit_that_differs_names_the_folder_and_no_later_hit_is_used(fold
     for index in (0, 1):
         with pytest.raises(ValueError, match=re.escape(f"The cache in {folder} differs")):
             after[index]
+
+
+@pytest.mark.parametrize("from_a_pickle", [False, True])
+def test_a_hit_on_a_new_entry_does_not_vouch_for_those_of_an_earlier_run(tmp_path, folder, from_a_pickle):
+    stored = pickle.dumps(CachedDataset(Rows(tmp_path), MIB, folder))
+
+    def run(shift):
+        cached = pickle.loads(stored) if from_a_pickle else CachedDataset(Rows(tmp_path), MIB, folder)
+        cached.dataset.shift = shift
+        return cached
+
+    read_all(run(0), [0])
+    for changed in (run(100), run(100)):  # the first writes the entry that both then hit
+        assert [changed[1][0], changed[1][0]] == [101, 101]
+        for index in (0, 1):
+            with pytest.raises(ValueError, match="differs"):
+                changed[index]
+
+
+def test_a_check_that_passes_does_not_undo_another_threads_that_has_failed(folder):
+    def changed(index):
+        if index == 0:
+            with ThreadPoolExecutor(1) as thread, pytest.raises(ValueError, match="differs"):
+                thread.submit(after.__getitem__, 1).result()
+        return -index
+
+    before = CachedDataset(Made(abs), MIB, folder)
+    assert [before[index] for index in range(3)] == [0, 1, 2]
+    after = CachedDataset(Made(changed), MIB, folder)
+    for index in (0, 2):
+        with pytest.raises(ValueError, match="differs"):
+            after[index]
+    after.dataset.make = None  # it refers to the cache
 
 
 def test_each_worker_checks_for_itself_also_where_errors_are_skipped(tmp_path, folder):

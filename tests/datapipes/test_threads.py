@@ -217,7 +217,7 @@ def fetch(store, key, load):
         with store.loading(digest):
             if store.get(digest) is None:
                 store.put(digest, codec.pack(load(key), writable=True))
-    stream, *arrays = store.get(digest)
+    stream, *arrays = store.get(digest).parts
     return pickle.loads(stream.data, buffers=arrays)
 
 

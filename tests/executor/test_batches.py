@@ -287,6 +287,9 @@ def test_caches_on_disk_and_saved_lists_serve_the_executors_processes(pool, tmp_
     loader = loader_of("new workers", CachedDataset(Samples(log), "1MiB", tmp_path / "cache"), pool)
     assert [torch.cat(epoch).tolist() for epoch in epochs(loader)] == [list(range(22))] * 2
     assert len(log.lines()) <= 22 + 4  # each copy loads its first hit again
+    later = CachedDataset(Samples(again := Log(tmp_path / "again")), "1MiB", tmp_path / "cache")
+    assert len([later[index] for index in range(22)]) == 22
+    assert len(again.lines()) == 1  # the copies have written as one run
 
 
 def test_local_classes_and_lambdas_travel_and_come_back_as_themselves(pool):

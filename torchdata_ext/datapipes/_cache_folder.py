@@ -7,6 +7,8 @@ Readers take no lock, and trust nothing: a value counts only if its checksums, w
 So a kill, a power cut or any damage costs a miss. A writer, under the lock, appends the value and then its
 node, and last links that node to its parent. A damaged value is appended again, and its node is corrected.
 
+Each opening of the folder may be by other code or on other data, so each value has the mark of its writer.
+
 No file stays open between two calls, so there is nothing for a fork to inherit. Nobody waits long for the
 lock, since its holder may be another program that has been stopped.
 """
@@ -27,19 +29,20 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from torchdata_ext._objects.object_scan import NotUserData
 from torchdata_ext._system import segments, shm
+from torchdata_ext._system.identity import RunMark
 from torchdata_ext._transport.codec import Packed
 from torchdata_ext.datapipes._cache_key import DIGEST_BYTES
-from torchdata_ext.datapipes._cache_store import LINKS_BYTES, NODE, Store, StoredValue, find, read_parts
+from torchdata_ext.datapipes._cache_store import LINKS_BYTES, NODE, Hit, Store, StoredValue, find, read_parts
 
 _VERSION = 1
 _INDEX, _VALUES = (f"torchdata-ext-cache-{_VERSION}.{ending}" for ending in ("index", "values"))
 _OF_ANY_VERSION = re.compile(r"torchdata-ext-cache-(\d+)\.\w+")
 _WORD = struct.Struct("<Q")
+_WORDS_AFTER_SIZES = 3  # in a value's head: the writer and two checksums
 _MOST_PARTS = 1 << 16
 _PATIENCE_S = 2.0
 _RETRY_S = 0.0005
@@ -49,19 +52,19 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class FolderStore(NotUserData):
     """One process's handle on a cache on disk."""
 
-    def __init__(self, folder: str, max_bytes: int, salt: bytes, warned: Store) -> None:
-        self.folder, self._max_bytes = folder, max_bytes
+    def __init__(self, folder: str, max_bytes: int, writer: RunMark, salt: bytes, warned: Store) -> None:
+        self.folder, self._max_bytes, self._writer = folder, max_bytes, writer
         # If the folder is deleted and filled by another program, the two share no key.
         self._salt = salt
         self._warned = warned  # has an entry once any worker has warned
         self._patience_s = _PATIENCE_S
-        self.trusted_by: int | None = None  # the process that has seen a hit equal a fresh load
-        self.is_stale = False  # it has seen one differ
+        self.checked: set[tuple[int, int]] = set()  # pids, each with a writer whose entry it has loaded again
+        self.is_stale = False  # such a load has differed
 
     @staticmethod
-    def open(folder: str, max_bytes: int) -> FolderStore:
+    def open(folder: str, max_bytes: int, writer: RunMark) -> FolderStore:
         """Take up the cache that the folder has, or start one."""
-        store = FolderStore(folder, max_bytes, os.urandom(DIGEST_BYTES), Store.open(4 * NODE.size))
+        store = FolderStore(folder, max_bytes, writer, os.urandom(DIGEST_BYTES), Store.open(4 * NODE.size))
         try:
             _claim(folder)
             if not store._has_root():
@@ -79,8 +82,8 @@ class FolderStore(NotUserData):
 
     def __reduce__(self) -> tuple[object, ...]:
         if segments.can_send():
-            return FolderStore, (self.folder, self._max_bytes, self._salt, self._warned)
-        return FolderStore.open, (self.folder, self._max_bytes)
+            return FolderStore, (self.folder, self._max_bytes, self._writer, self._salt, self._warned)
+        return FolderStore.open, (self.folder, self._max_bytes, self._writer)
 
     def _file(self, name: str, flags: int = os.O_RDONLY) -> io.FileIO:
         fd = os.open(f"{self.folder}/{name}", flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
@@ -107,8 +110,8 @@ class FolderStore(NotUserData):
         """Nobody waits for an entry that another is loading."""
         return contextlib.nullcontext()
 
-    def get(self, digest: bytes) -> list[np.ndarray] | None:
-        """Return an entry's pickle stream and arrays, or None if there is no whole entry."""
+    def get(self, digest: bytes) -> Hit | None:
+        """Return None if there is no whole entry."""
         with contextlib.suppress(OSError), self._file(_INDEX) as index:
             *_, entry = find(self._salted(digest), functools.partial(_node_at, index))
             if entry is not None:
@@ -119,12 +122,12 @@ class FolderStore(NotUserData):
     def put(self, digest: bytes, value: Packed) -> None:
         """Add an entry if it fits. Nothing is ever evicted."""
         key, parts = self._salted(digest), [memoryview(value.stream), *value.arrays]
-        head_bytes = _WORD.size * (len(parts) + 2)
+        head_bytes = _WORD.size * (len(parts) + _WORDS_AFTER_SIZES)
         needed = NODE.size + head_bytes + sum(map(len, parts))
         try:
             if len(parts) > _MOST_PARTS or self.totals()[1] + needed > self._max_bytes:
                 return
-            head = struct.pack(f"<{len(parts) + 1}Q", *map(len, parts), _checksum(parts))
+            head = struct.pack(f"<{len(parts) + 2}Q", *map(len, parts), self._writer.number, _checksum(parts))
             head += _WORD.pack(_checksum([key, head]))
             with self._writing() as files:
                 if files is not None and sum(map(shm.size_of, files)) + needed <= self._max_bytes:
@@ -203,19 +206,20 @@ def _checksum(parts: list[Any]) -> int:
     return hasher.intdigest()
 
 
-def _read(values: io.FileIO, entry: StoredValue) -> list[np.ndarray] | None:
+def _read(values: io.FileIO, entry: StoredValue) -> Hit | None:
     """The head has a checksum of its own, so that no damaged size is ever allocated."""
-    head_bytes = _WORD.size * (entry.part_count + 2)
+    words = entry.part_count + _WORDS_AFTER_SIZES
+    head_bytes = _WORD.size * words
     if entry.part_count > _MOST_PARTS or entry.offset + head_bytes > shm.size_of(values):
         return None
     head = os.pread(values.fileno(), head_bytes, entry.offset).ljust(head_bytes)
-    *sizes, of_parts, of_head = struct.unpack(f"<{entry.part_count + 2}Q", head)
+    *sizes, writer, of_parts, of_head = struct.unpack(f"<{words}Q", head)
     if of_head != _checksum([entry.digest, head[: -_WORD.size]]):
         return None
     with contextlib.suppress(EOFError):
         parts = read_parts(values, sizes, entry.offset + head_bytes)
         if _checksum(parts) == of_parts:
-            return parts
+            return Hit(parts, writer)
     return None
 
 

@@ -65,6 +65,11 @@ class StoredValue(NamedTuple):
     part_count: int
 
 
+class Hit(NamedTuple):
+    parts: list[np.ndarray]  # fresh copies of an entry's pickle stream and arrays
+    writer: int | None = None  # on disk, the mark of the opening that wrote it
+
+
 def find(digest: bytes, node_at: Callable[[int], Any]) -> tuple[int, int, StoredValue | None]:
     """Return the number of the digest's node, the index of the word that links to its place, and its entry.
 
@@ -120,13 +125,13 @@ class Store(NotUserData):
             nodes, value_bytes = _TOTALS.unpack_from(self._segment.view, _TOTALS_OFFSET)
         return nodes, nodes * NODE.size + value_bytes
 
-    def get(self, digest: bytes) -> list[np.ndarray] | None:
-        """Return fresh copies of an entry's pickle stream and arrays, or None if there is no entry."""
+    def get(self, digest: bytes) -> Hit | None:
         *_, entry = find(digest, self._node_at)
         if entry is None:
             return None
         head = os.pread(self._file.fileno(), entry.part_count * _WORD_BYTES, entry.offset)
-        return read_parts(self._file, struct.unpack(f"={entry.part_count}Q", head), entry.offset + len(head))
+        sizes = struct.unpack(f"={entry.part_count}Q", head)
+        return Hit(read_parts(self._file, sizes, entry.offset + len(head)))
 
     def put(self, digest: bytes, value: Packed) -> bool:
         """Add an entry if it is new and fits, and say whether it was added. Nothing is ever evicted."""

@@ -5,7 +5,7 @@ import os
 import pickle
 import reprlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._pipes import graph
 from torchdata_ext._pipes.pipes import PerItem
 from torchdata_ext._pipes.resumable import Resumable
+from torchdata_ext._system.identity import RunMark
 from torchdata_ext._system.sizes import format_size, parse_size
 from torchdata_ext._transport import codec
 from torchdata_ext.datapipes import _cache_key, _sources
@@ -20,8 +21,6 @@ from torchdata_ext.datapipes._bounded import check_source
 from torchdata_ext.datapipes._cache_folder import FolderStore
 from torchdata_ext.datapipes._cache_store import Store
 from torchdata_ext.datapipes._isolation import Isolation
-
-_MISSING = object()
 
 
 class CacheInfo(NamedTuple):
@@ -39,7 +38,7 @@ def open_store(max_bytes: float | str, folder: Any) -> tuple[int, Store | Folder
         raise TypeError(f"folder={reprlib.repr(folder)} is not a path. Give one such as '/scratch/cache'.")
     if isinstance(max_bytes, str) and "%" in max_bytes:
         raise ValueError(f"max_bytes={max_bytes!r} is a share of the memory. Give a size, such as '50GiB'.")
-    return size, FolderStore.open(_sources.absolute(os.fsdecode(folder)), size)
+    return size, FolderStore.open(_sources.absolute(os.fsdecode(folder)), size, RunMark())
 
 
 class CachedMap(Resumable, PerItem):
@@ -108,30 +107,33 @@ class _Cached:
 
     def __call__(self, item: Any) -> Any:
         digest = self._digest(item if self.key is None else self.key(item))
-        result = self._look_up(digest)
-        if result is _MISSING:
+        if (found := self._look_up(digest)) is None:
             # Take the turn first: waiting for it while holding the entry's lock could block another worker.
             with self._isolation.turn(), self.store.loading(digest):
-                result = self._look_up(digest)
-                if result is _MISSING:
+                if (found := self._look_up(digest)) is None:
                     result, packed = self._load(item, digest)
                     self.store.put(digest, packed)
                     return result
-        if isinstance(self.store, FolderStore) and self.store.trusted_by != os.getpid():
-            self._check_first_hit(self.store, item, digest, result)
+        result, writer = found
+        if writer is not None:
+            self._check_hit(item, digest, result, writer)
         return result
 
-    def _check_first_hit(self, store: FolderStore, item: Any, digest: bytes, hit: Any) -> None:
-        if not store.is_stale:  # under ``on_error`` later hits follow, and none of them may be used
+    def _check_hit(self, item: Any, digest: bytes, hit: Any, writer: int) -> None:
+        """Load this process's first hit from each writer again. One writer says nothing of another."""
+        store, check = cast(FolderStore, self.store), (os.getpid(), writer)
+        if not store.is_stale and check not in store.checked:
             with self._isolation.turn():
-                store.is_stale |= not _cache_key.are_equal(hit, self._load(item, digest)[0])
-        if store.is_stale:
+                fresh, _ = self._load(item, digest)
+            if not _cache_key.are_equal(hit, fresh):
+                store.is_stale = True
+            store.checked.add(check)
+        if store.is_stale:  # other threads, and ``on_error``, go on to later hits, and none may be used
             raise ValueError(
                 f"The cache in {store.folder} differs from what loading gives now, so {reprlib.repr(item)} "
                 "cannot be taken from it. If the data or the code has changed, delete the folder. Give each "
                 "dataset a folder of its own, and cache only results that are the same in every run."
             )
-        store.trusted_by = os.getpid()
 
     def _digest(self, key: Any) -> bytes:
         try:
@@ -142,13 +144,13 @@ class _Cached:
                 "Pass key=, a function that gives each item's index, path or other plain identity."
             ) from error
 
-    def _look_up(self, digest: bytes) -> Any:
-        parts = self.store.get(digest)
-        if parts is not None:
+    def _look_up(self, digest: bytes) -> tuple[Any, int | None] | None:
+        """Return the result and its writer."""
+        if (hit := self.store.get(digest)) is not None:
             # Another loader's worker, or another program, may have stored a class that is not known here.
             with contextlib.suppress(Exception):
-                return pickle.loads(parts[0].data, buffers=parts[1:])
-        return _MISSING
+                return pickle.loads(hit.parts[0].data, buffers=hit.parts[1:]), hit.writer
+        return None
 
     def _load(self, item: Any, digest: bytes) -> tuple[Any, codec.Packed]:
         result = self._isolation.call(self.fn, item, int.from_bytes(digest[:8], "little"))

@@ -15,7 +15,7 @@ import cloudpickle
 
 from torchdata_ext._compat import multiprocessing_compat
 from torchdata_ext._engine.plan_interface import Job
-from torchdata_ext._system import segments, shm
+from torchdata_ext._system import identity, segments, shm
 from torchdata_ext._transport import codec, nesting, proxies
 from torchdata_ext._transport.memory_maps import MemoryMaps
 from torchdata_ext._transport.shared_objects import SharedObjects
@@ -28,7 +28,7 @@ class _JobPickler(cloudpickle.CloudPickler):
         super().__init__(file, protocol=5)
         self.classes: list[type] = []
         self.shared_objects = SharedObjects(moves_tensors)
-        self._reducers = MemoryMaps().reduce, self.shared_objects.reduce, proxies.reduce
+        self._reducers: tuple[Any, ...] = MemoryMaps().reduce, self.shared_objects.reduce, proxies.reduce
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type):
@@ -68,7 +68,7 @@ class _CopyingPickler(_JobPickler):
 
     def __init__(self, file: IO[bytes], moves_tensors: bool) -> None:
         super().__init__(file, moves_tensors=False)
-        self._reducers = MemoryMaps().reduce, _refuse_pipe, proxies.reduce
+        self._reducers = MemoryMaps().reduce, _refuse_pipe, proxies.reduce, identity.keep_mark
 
 
 def _refuse_pipe(obj: Any) -> Any:
