@@ -75,12 +75,7 @@ def _swapped(value: Any, swap: Callable[[Pipe], Pipe]) -> Any:
 
 def replace(root: Pipe, old: Pipe, new: Pipe) -> Pipe:
     """Make every reader of ``old``, except ``new``, read ``new``. Return the graph's output."""
-    if root is old:
-        return new
-    for pipe in pipes(root, stop=lambda pipe: pipe is old or pipe is new):
-        if pipe is not new and any(source is old for source in inputs(pipe)):
-            replace_input(pipe, old, new)
-    return root
+    return replace_all(root, {id(old): new})
 
 
 def replace_all(root: Pipe, new_for: dict[int, Pipe]) -> Pipe:

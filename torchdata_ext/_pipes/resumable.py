@@ -138,7 +138,4 @@ def track_inputs(root: Pipe) -> list[Tracked]:
 
 
 def untrack_inputs(root: Pipe) -> None:
-    for pipe in graph.pipes(root):
-        for source in graph.inputs(pipe):
-            if isinstance(source, Tracked):
-                graph.replace_input(pipe, source, source.source)
+    graph.replace_all(root, {id(one): one.source for one in graph.pipes(root) if isinstance(one, Tracked)})
