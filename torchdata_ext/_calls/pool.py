@@ -41,8 +41,8 @@ class Call:
 
     __slots__ = "_outcome", "context", "done", "job", "modes", "wake"
 
-    def __init__(self, job: Callable[[], Any]) -> None:
-        self.job: Callable[[], Any] | None = job
+    def __init__(self, job: AsyncJob) -> None:
+        self.job: AsyncJob | None = job
         self.context, self.done = contextvars.copy_context(), False
         self.modes = ThreadModes.of_this_thread()
         self.wake: Callable[[], object] | None = None  # for whoever waits for it
@@ -196,8 +196,9 @@ class CallPool(Caller):
         """It runs on a thread."""
         if not self.on_loop:
             return function(*arguments)
-        call, done = Call(functools.partial(function, *arguments)), asyncio.Event()
-        self._threads.submit(functools.partial(call.context.run, self._help_loop, call, done))
+        call, done = Call(functools.partial(super().call, function, *arguments)), asyncio.Event()
+        call.wake = functools.partial(self._wake_on_loop, done)
+        self._threads.submit(lambda: call.context.run(run_at_once, self._run(call)))
         await done.wait()
         return call.take()
 
@@ -232,15 +233,7 @@ class CallPool(Caller):
         with self.tally:
             self.cpu_s += time.thread_time() - started
 
-    def _help_loop(self, call: Call, done: asyncio.Event) -> None:
-        self._running.add(call)
-        try:
-            if not self.stopped and call.job is not None:
-                with call.modes.applied():
-                    call.finish(call.job())
-        except BaseException as error:
-            call.finish(None, error)
-        self._running.discard(call)
+    def _wake_on_loop(self, done: asyncio.Event) -> None:
         with contextlib.suppress(RuntimeError):  # the loop was closed meanwhile
             if not self.stopped:
                 self._loop.soon(done.set)

@@ -52,9 +52,8 @@ class Threads:
         """Have the threads end after the jobs that were submitted."""
         self._jobs.put(None)
 
-    def join(self, deadline: float | None) -> bool:
-        """Say whether all have ended by this ``time.monotonic()``."""
+    def join(self, deadline: float | None) -> None:
+        """Wait until all have ended, or until this ``time.monotonic()``."""
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(None if deadline is None else max(0.0, deadline - time.monotonic()))
-        return not any(thread.is_alive() for thread in self._threads)
