@@ -1,6 +1,7 @@
-"""What the sources have in common: how they take a path, write a file, and store their pickles."""
+"""What the sources have in common: how they take a path or a count, write a file, and store their pickles."""
 
 import contextlib
+import numbers
 import os
 import uuid
 from collections.abc import Collection, Iterator
@@ -10,6 +11,14 @@ from typing import Any, BinaryIO
 def absolute(path: str | os.PathLike[str]) -> str:
     """An absolute path survives a chdir, and FFmpeg does not read "name:" in it as a protocol."""
     return os.path.join(os.getcwd(), os.fsdecode(path))
+
+
+def positive(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")
+    return int(value)
 
 
 @contextlib.contextmanager

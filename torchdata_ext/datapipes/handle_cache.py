@@ -15,7 +15,6 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
-import operator
 import os
 import threading
 import weakref
@@ -73,14 +72,8 @@ class HandleCache(Generic[K, H]):
             raise TypeError(
                 f"open_fn must be a function that opens a key, such as h5py.File; got {open_fn!r}"
             )
-        try:
-            max_open = operator.index(max_open)
-        except TypeError:
-            raise TypeError(f"max_open must be an integer, got {max_open!r}") from None
-        if max_open < 1:
-            raise ValueError(f"max_open must be at least 1, got {max_open}")
         self._open_fn = open_fn
-        self._max_open = max_open
+        self._max_open = _sources.positive("max_open", max_open)
         self._handles: OrderedDict[K, H] = OrderedDict()
         self._reset_threads()
         _caches[id(self)] = self

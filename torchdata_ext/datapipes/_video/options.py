@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchdata_ext.datapipes._sources import positive
 from torchdata_ext.datapipes._video.rgb import Size
 
 
@@ -35,9 +36,9 @@ def check_options(
     for name, value in flags.items():
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"{name} must be True or False, got {value!r}")
-    stride = _positive("stride", stride)
+    stride = positive("stride", stride)
     if num_frames is not None:
-        num_frames = _positive("num_frames", num_frames)
+        num_frames = positive("num_frames", num_frames)
         if clip_length is not None or clip_step is not None or stride != 1:
             raise ValueError(
                 "num_frames gives one item for each video, so it does not go with clip_length, clip_step or "
@@ -46,16 +47,16 @@ def check_options(
     elif random_frames or pad:
         raise ValueError(f"{'pad' if pad else 'random_frames'}=True needs num_frames, such as num_frames=12.")
     if clip_length is not None:
-        clip_length = _positive("clip_length", clip_length)
+        clip_length = positive("clip_length", clip_length)
     elif clip_step is not None:
         raise ValueError("clip_step needs clip_length. To thin out single frames, use stride or fps.")
     return Options(
         clip_length=clip_length,
-        clip_step=(clip_length or 1) if clip_step is None else _positive("clip_step", clip_step),
+        clip_step=(clip_length or 1) if clip_step is None else positive("clip_step", clip_step),
         stride=stride,
         fps=None if fps is None else _check_fps(fps, stride),
         size=None if size is None else _check_size(size),
-        max_open=_positive("max_open", max_open),
+        max_open=positive("max_open", max_open),
         num_frames=num_frames,
         **{name: bool(value) for name, value in flags.items()},
     )
@@ -93,19 +94,11 @@ def _check_fps(fps: Any, stride: int) -> float:
 
 def _check_size(size: Any) -> Size:
     if isinstance(size, numbers.Integral):
-        return _positive("size", size)
+        return positive("size", size)
     try:
         height, width = size
     except (TypeError, ValueError):
         raise TypeError(
             f"size must be an integer, such as 224, or (height, width), such as (180, 320); got {size!r}"
         ) from None
-    return _positive("The height in size", height), _positive("The width in size", width)
-
-
-def _positive(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if int(value) < 1:
-        raise ValueError(f"{name} must be at least 1, got {value}")
-    return int(value)
+    return positive("The height in size", height), positive("The width in size", width)
