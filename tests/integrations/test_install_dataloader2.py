@@ -154,6 +154,15 @@ def test_without_workers_the_program_still_has_its_own_pipes(service):
     assert [row.batches for row in both(program).stats()[0].epochs] == [4, 4, 2]
 
 
+def test_without_workers_each_item_has_an_rng_and_the_loop_has_none():
+    with install():
+        loader = StockLoader(numbers(4).map(lambda _: torchdata_ext.rng().random()))
+        assert len({*loader, *loader}) == 8
+        next(iter(loader))
+        with pytest.raises(RuntimeError, match="outside a sample"):
+            torchdata_ext.rng()
+
+
 def fails_at_three(index):
     return 1 / (index - 3)
 

@@ -92,7 +92,6 @@ OF_RESULTS: dict[str, Callable[[Any], int]] = {
     "sampled": _sampled_but_for_ints,
     "torch": digest,
     "whole": _whole_but_for_ints,
-    "none": lambda _: 0,  # for an epoch that nothing can resume or replay
 }
 
 
