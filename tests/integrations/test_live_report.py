@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import itertools
 import json
 import multiprocessing
@@ -126,6 +127,20 @@ def test_the_programs_own_handler_decides_what_sigterm_does(tmp_path, when):
         wait_until(lambda: psutil.Process(job.pid).status() == psutil.STATUS_SLEEPING)
         os.kill(job.pid, signal.SIGTERM)
         assert job.status() == 7 and job.batches() == [3] and job.errors().count("3 batches.") == 1
+
+
+@pytest.mark.parametrize("has_handler", [False, True])
+def test_a_program_that_asks_faulthandler_for_sigterm_gets_it(tmp_path, has_handler):
+    def ask_and_terminate():
+        if has_handler:
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        faulthandler.register(signal.SIGTERM, 2, chain=True)
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(1)
+
+    with Job(tmp_path, lambda ready: pauses_in_step_three(ready, ask_and_terminate)) as job:
+        assert job.status() == (7 if has_handler else -signal.SIGTERM)
+        assert "in ask_and_terminate" in job.errors()
 
 
 def test_a_job_that_outlives_sigterm_reports_then_and_at_its_end(tmp_path):

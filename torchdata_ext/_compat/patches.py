@@ -5,6 +5,7 @@ it back. The list at the end says who makes which.
 """
 
 import contextlib
+import faulthandler
 import functools
 import importlib.util
 import multiprocessing.forkserver
@@ -58,7 +59,7 @@ class Patch:
         self.on_undo(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
-    def wrap(self, cls: type, name: str, around: Around) -> None:
+    def wrap(self, cls: object, name: str, around: Around) -> None:
         """Undoing this works whoever else has wrapped the method since."""
         original, is_on = vars(cls)[name], True
 
@@ -236,6 +237,11 @@ def _wrap_accelerates_loaders(
         patch.wrap(getattr(module, name), "__iter__", iterate)
 
 
+def _wrap_faulthandler(patch: Patch, around: Around) -> None:
+    patch.wrap(faulthandler, "register", around)
+    patch.wrap(faulthandler, "unregister", around)
+
+
 TORCHDATA_IMPORTS = Patch(_let_torchdata_import)  # by importing this package
 OUR_FUNCTIONAL_FORMS = Patch(_register_forms)  # likewise
 QUIET_TORCHDATA = Patch(_hide_deprecation)  # before torchdata is imported
@@ -245,3 +251,4 @@ FORK_SERVER_IMPORTS = Patch(_preload_in_fork_server)  # only while the server of
 TORCH_LOADER = Patch(_wrap_torchs_loader)  # by ``install()``, until ``uninstall()``
 TORCHDATA_LOADER = Patch(_wrap_torchdatas_loader)  # likewise
 ACCELERATE_LOADERS = Patch(_wrap_accelerates_loaders)  # when Accelerate is given a loader of ours
+FAULTHANDLER = Patch(_wrap_faulthandler)  # by ``torchdata-ext run``, which hears SIGTERM through it

@@ -4,15 +4,20 @@ A handler in Python would show in ``signal.getsignal``, where trainers look for 
 And it would run only once the main thread returns to Python, which a hung collective never does. So
 ``faulthandler`` hears the signal, in C: it writes to a socket of ours, and passes the signal on to the
 program's handler. Where there is none, the thread has to end the process, by ``take_usual_course``.
+
+``faulthandler`` has one place for each signal. A program that asks for that of SIGTERM gets it.
 """
 
 import ctypes
-import faulthandler
 import os
 import signal
 import socket
 import threading
+from collections.abc import Callable
+from faulthandler import register, unregister  # as they are before the patch
+from typing import Any
 
+from torchdata_ext._compat import patches
 from torchdata_ext._system import forks
 
 _libc = ctypes.CDLL(None)
@@ -40,13 +45,14 @@ class TerminationWatch:
         self._reader, self._writer = map(forks.private, socket.socketpair())
         self._reader.setblocking(False)
         self._writer.setblocking(False)
-        faulthandler.register(signal.SIGURG, self._writer)  # only to learn the handler's address
+        register(signal.SIGURG, self._writer)  # only to learn the handler's address
         self._handler = _action(signal.SIGURG)[0]
-        faulthandler.unregister(signal.SIGURG)
+        unregister(signal.SIGURG)
         self._is_on = False
         self.is_fatal = False  # the program has no handler
         if _watch is None:
             os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=_stop_in_child)
+            patches.FAULTHANDLER.apply(_give_way)
         _watch = self
 
     def fileno(self) -> int:
@@ -58,14 +64,14 @@ class TerminationWatch:
         is_pythons = callable(signal.getsignal(signal.SIGTERM))
         if action[0] == self._handler or (action[0] and not is_pythons):
             return
-        faulthandler.unregister(signal.SIGTERM)
+        unregister(signal.SIGTERM)
         self._is_on, self.is_fatal = True, not action[0]
         if self.is_fatal:
             # A handler is called with the signal's number, so this is alarm(15). It ends a process in which
             # the thread never gets the GIL.
             action[0] = ctypes.cast(_libc.alarm, ctypes.c_void_p).value
         _libc.sigaction(signal.SIGTERM, action, None)
-        faulthandler.register(signal.SIGTERM, self._writer, all_threads=True, chain=True)
+        register(signal.SIGTERM, self._writer, all_threads=True, chain=True)
         self._let_handler_interrupt()
 
     def _let_handler_interrupt(self) -> None:
@@ -87,12 +93,21 @@ class TerminationWatch:
             self._let_handler_interrupt()
 
     def stop(self) -> None:
-        """Take the handler away, unless it has been replaced."""
-        if self._is_on and _action()[0] == self._handler:
-            faulthandler.unregister(signal.SIGTERM)
-            if self.is_fatal:
-                _libc.sigaction(signal.SIGTERM, _DEFAULT, None)
-        self._is_on = False
+        """Leave SIGTERM and ``faulthandler`` as the program has set them."""
+        if not self._is_on:
+            return
+        self._is_on, action = False, _action()
+        unregister(signal.SIGTERM)
+        if action[0] != self._handler:  # the program has replaced it
+            _libc.sigaction(signal.SIGTERM, action, None)
+        elif self.is_fatal:
+            _libc.sigaction(signal.SIGTERM, _DEFAULT, None)
+
+
+def _give_way(original: Callable[..., Any], signum: int, *args: Any, **kwargs: Any) -> Any:
+    if signum == signal.SIGTERM and _watch is not None:
+        _watch.stop()
+    return original(signum, *args, **kwargs)
 
 
 def _block() -> None:
