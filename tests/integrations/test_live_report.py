@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -258,8 +259,15 @@ def test_report_shows_a_job_and_each_of_its_ranks(tmp_path, capsys):
 
 
 def test_report_works_under_install_and_only_until_its_end(capsys):
-    with install() as installed:
-        list(DataLoader(range(3)))
+    def run():
+        loader = DataLoader(range(3))
+        together.wait()
+        list(loader)
+
+    together = threading.Barrier(4)
+    with install() as installed, ThreadPoolExecutor(4) as pool:
+        for future in [pool.submit(run) for _ in range(4)]:
+            future.result()
         assert report(os.getpid(), capsys) == (0, f"{installed.report()}\n")
     status, text = report(os.getpid(), capsys)
     assert status == 1 and "has no report" in text

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -130,6 +131,7 @@ class LoaderLog:
 
 open_logs: list[LoaderLog] = []  # the latest is last
 _places: dict[weakref.ref[LoaderEpochs | GraphEpochs], str] = {}
+_starting: dict[int, threading.RLock] = {}  # by pid, since a fork may inherit one that is held
 
 
 def latest() -> LoaderLog | None:
@@ -207,7 +209,8 @@ def _records(
             made, owner = Attachment.of(loader), weakref.ref(epochs)
             log.add(LoaderRecord(made.origin, made.made_at, describe(), owner, history, len(history)))
             log.rank = rank.number if (rank := ranks.current()) and rank.total > 1 else log.rank
-        log.before_epoch()
+        with _starting.setdefault(os.getpid(), threading.RLock()):  # it starts the report's threads, once
+            log.before_epoch()
     return [log.records[id(history)] for log in logs]
 
 

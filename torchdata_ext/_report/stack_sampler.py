@@ -11,7 +11,6 @@ import functools
 import os
 import queue
 import random
-import signal
 import sys
 import threading
 import time
@@ -23,6 +22,7 @@ from torchdata_ext._calls import threads
 from torchdata_ext._compat import frames
 from torchdata_ext._report import code_lines
 from torchdata_ext._report.code_lines import Spot
+from torchdata_ext._system import signals
 from torchdata_ext._system.activity import WatchedThread
 
 _CPU_SHARE = 0.005
@@ -33,7 +33,6 @@ _SLOW_S = 0.5  # on one item
 _SHORT_SWITCH_S = 1e-4
 _MOST_SPOTS = 256
 _DRAWS = random.Random(0)
-_ALL_SIGNALS = frozenset(map(int, signal.valid_signals()))
 
 _samplers: set[int] = set()  # the kernel's numbers of their threads
 _usual_switch_s: list[float] = []  # while it is shortened
@@ -119,7 +118,7 @@ class StackSampler:
                 self._ended.get(timeout=wait_s)
 
     def _run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
+        signals.leave_to_other_threads()
         _samplers.add(own := threading.get_native_id())
         try:
             with contextlib.suppress(AttributeError, OSError):  # or it would run only when the worker blocks

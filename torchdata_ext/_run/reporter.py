@@ -19,9 +19,9 @@ from torchdata_ext._integrations.entries import entries
 from torchdata_ext._integrations.loader_log import LoaderLog
 from torchdata_ext._report import trace
 from torchdata_ext._run import files
-from torchdata_ext._system import forks
+from torchdata_ext._system import forks, signals
 from torchdata_ext._system.termination import TerminationWatch
-from torchdata_ext.monitor import _publishing, _report
+from torchdata_ext.monitor import _report
 
 _FIRST_SAVE_S, _LONGEST_PAUSE_S = 1.0, 20.0  # the pause between two saves doubles from the one to the other
 _LAST_WAIT_S = 30.0  # at the end, for a save that is under way
@@ -74,7 +74,7 @@ class _Process:
             self._sigterm.renew()
 
     def _main(self) -> None:
-        _publishing.leave_signals_to_others()
+        signals.leave_to_other_threads()
         poller, every_s, pause_s = select.poll(), self._request["every"] or math.inf, _FIRST_SAVE_S
         poller.register(self._sigterm, select.POLLIN)
         poller.register(self._stop_heard, select.POLLIN)

@@ -11,11 +11,17 @@ from typing import NamedTuple
 
 _KEYBOARD = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 _SI_KERNEL = 0x80  # Linux's si_code for a signal that no process sent
+_ALL = frozenset(map(int, signal.valid_signals()))
 
 
 class ReceivedSignal(NamedTuple):
     number: int
     from_terminal: bool  # if so, the whole foreground process group got it too
+
+
+def leave_to_other_threads() -> None:
+    """For a thread of ours. A signal that it took would not interrupt the program's wait."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _ALL)
 
 
 def in_foreground() -> bool | None:

@@ -6,7 +6,6 @@ socket has no permissions, so each end asks the kernel who the other is. The job
 
 import contextlib
 import os
-import signal
 import socket
 import struct
 import sys
@@ -15,7 +14,7 @@ from collections.abc import Callable
 
 import psutil
 
-from torchdata_ext._system import forks
+from torchdata_ext._system import forks, signals
 from torchdata_ext._system.process_tree import UNREADABLE, ProcessTree
 from torchdata_ext.monitor._outputs import CommandError
 
@@ -29,11 +28,6 @@ def _peer(connection: socket.socket) -> tuple[int, int]:
         connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     )
     return pid, user
-
-
-def leave_signals_to_others() -> None:
-    """For a thread of the report's. A signal that it took would not interrupt the program's wait."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGTERM})
 
 
 class Publisher:
@@ -66,7 +60,7 @@ class Publisher:
             listener.close()
 
     def _serve(self, listener: socket.socket) -> None:
-        leave_signals_to_others()
+        signals.leave_to_other_threads()
         with contextlib.suppress(OSError):  # it has been shut down
             while True:
                 with forks.private(listener.accept()[0]) as connection, contextlib.suppress(OSError):

@@ -8,9 +8,9 @@ A slow reading holds no lock, so it delays no estimate.
 """
 
 import os
-import signal
 import threading
 
+from torchdata_ext._system import signals
 from torchdata_ext._system.pacing import CpuAllowance
 from torchdata_ext._system.process_tree import ProcessTree
 from torchdata_ext.monitor import _reading
@@ -89,7 +89,7 @@ class Sampler:
         return snapshot
 
     def _read_slowly(self, walks: CpuAllowance, looks: CpuAllowance) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # the command asks who sent each
+        signals.leave_to_other_threads()  # the command asks who sent each
         while not self.stopping.wait(min(walks.pause_s(), looks.pause_s())) and (pids := self._pids):
             if not walks.pause_s():
                 with walks.spending():

@@ -1,5 +1,7 @@
 """Why does the step wait every few steps?"""
 
+import statistics
+
 import numpy as np
 
 from torchdata_ext.monitor._questions.figures import EpochFigures
@@ -33,7 +35,8 @@ def describe(epoch: EpochFigures, takes_turns: bool) -> tuple[str, str]:
     waits = list(epoch.clues.waits.copy())
     if (period := period_of(waits)) is None:
         return "", ""
-    longest = np.median([max(waits[at : at + period]) for at in range(0, len(waits), period)])
+    # Not ``np.median``, which imports a module. A fork in the meantime would inherit that module's lock.
+    longest = statistics.median(max(waits[at : at + period]) for at in range(0, len(waits), period))
     evidence = f" Every {period} steps it waited about {1000 * longest:,.0f} ms."
     if not (takes_turns and period == epoch.counters.workers):
         return f" It does so every {period} steps.", evidence
