@@ -166,7 +166,8 @@ def test_the_users_timer_profiler_and_sleeps_are_undisturbed(workers):
         return is_kept and is_running and len(threads) == 1 and not (alarms or was_cut_short)
 
     usual, threads = sys.getswitchinterval(), psutil.Process().num_threads()
-    assert all(loader := DataLoader(Items(12, load), num_workers=workers))
+    loader = DataLoader(Items(12, load), num_workers=workers)
+    assert [(is_fine, sys.getswitchinterval()) for is_fine in loader] == [(True, usual)] * 12
     assert "usleep" in findings(loader, epochs=0)["bottleneck"].evidence
     assert sys.getswitchinterval() == usual and not stack_sampler._samplers
     while psutil.Process().num_threads() > threads:

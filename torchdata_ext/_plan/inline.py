@@ -90,6 +90,7 @@ class InlineRunner(Runner):
             self._stop_loading()
             raise
         finally:
+            self._watch.after_batch()
             self._deadline.clear()
 
     def _next(self, opened: bool = True) -> Any:

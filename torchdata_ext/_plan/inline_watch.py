@@ -47,14 +47,17 @@ class InlineWatch:
     def before_batch(self) -> None:
         self._thread, sampler, counters = threading.get_ident(), self._sampler, self._counters
         if sampler is not None:
-            if sampler.is_asleep:
-                sampler.wake()
+            sampler.before_batch()
         elif counters.wait_seconds > self._check_at_s:
             self._check_at_s = counters.wait_seconds + _SAMPLED_FROM_S
             if counters.wait_seconds > _SAMPLED_FROM_SHARE * counters.seconds:
                 self._sampler = StackSampler(self._base, lambda: counters.waiting_since, self._on_threads)
                 weakref.finalize(self, self._sampler.stop).atexit = False  # type: ignore[misc]
                 self._sampler.start()
+
+    def after_batch(self) -> None:
+        if self._sampler is not None:
+            self._sampler.after_batch()
 
     def stop(self) -> None:
         if self._sampler is not None:

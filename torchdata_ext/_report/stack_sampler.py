@@ -3,6 +3,7 @@
 A thread that wants the GIL gets it at once where the other gives it up, but only after the switch interval
 where the other computes in Python. Samples would then land on the next call of NumPy, and not on the loop
 before it. So the interval is shortened while no other thread competes, where it has no other effect.
+In the training process only the thread that loads shortens it, for one batch, so that no step runs under it.
 """
 
 import _thread
@@ -30,12 +31,12 @@ _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.1
 _ENOUGH_SAMPLES = 200  # after so many, the pause grows
 _SLEEP_AFTER_S = 0.25  # without any loading
 _SLOW_S = 0.5  # on one item
-_SHORT_SWITCH_S = 1e-4
+_SHORT_SWITCH_US = 103  # no program sets this one itself
 _MOST_SPOTS = 256
 _DRAWS = random.Random(0)
 
 _samplers: set[int] = set()  # the kernel's numbers of their threads
-_usual_switch_s: list[float] = []  # while it is shortened
+_usual_switch_us = round(sys.getswitchinterval() * 1e6)
 
 
 class Profile(NamedTuple):
@@ -57,15 +58,13 @@ class Profile(NamedTuple):
 
 
 def _shorten_switches(wanted: bool) -> None:
-    is_short = abs(sys.getswitchinterval() - _SHORT_SWITCH_S) < _SHORT_SWITCH_S / 50
-    if wanted and not _usual_switch_s:
-        _usual_switch_s.append(sys.getswitchinterval())
-        sys.setswitchinterval(_SHORT_SWITCH_S)
-    elif not wanted:
-        with contextlib.suppress(IndexError):
-            usual = _usual_switch_s.pop()
-            if is_short:  # or the user has set it since
-                sys.setswitchinterval(usual + 5e-7)  # it rounds down to microseconds
+    global _usual_switch_us
+    now_us = round(sys.getswitchinterval() * 1e6)
+    if wanted and now_us > _SHORT_SWITCH_US:
+        _usual_switch_us = now_us
+        sys.setswitchinterval((_SHORT_SWITCH_US + 0.5) / 1e6)  # it rounds down to microseconds
+    elif not wanted and now_us == _SHORT_SWITCH_US:
+        sys.setswitchinterval((_usual_switch_us + 0.5) / 1e6)
 
 
 os.register_at_fork(after_in_child=_samplers.clear)
@@ -92,6 +91,7 @@ class StackSampler:
         self._ended: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._cost_s = 0.0  # of a sample
         self._own_id: int | None = None
+        self._is_alone = False  # at the last sample, no other thread computed
         self.is_asleep, self.profile = False, Profile()
 
     def start(self) -> bool:
@@ -105,6 +105,16 @@ class StackSampler:
     def wake(self) -> None:
         self.is_asleep = False
         self._goes_on.put(True)
+
+    def before_batch(self) -> None:
+        """This and ``after_batch`` are for the training process."""
+        if self.is_asleep:
+            self.wake()
+        if self._is_alone:
+            _shorten_switches(True)
+
+    def after_batch(self) -> None:
+        _shorten_switches(False)
 
     def take(self) -> Profile:
         profile, self.profile = self.profile, Profile()
@@ -167,7 +177,9 @@ class StackSampler:
             self._on_slow(slow_position, code_lines.as_text(stack))
         spot = code_lines.spot_of(stack)
         now = self._watched.activity(seconds, _samplers.copy())
-        _shorten_switches(not (self._on_threads or now.helper_runs))
+        self._is_alone = not (self._on_threads or now.helper_runs)
+        if self._on_slow is not None or not self._is_alone:
+            _shorten_switches(self._is_alone)
         if self._on_threads and spot is None:  # that thread had no sample to load
             return
         old = self.profile
