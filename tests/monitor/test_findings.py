@@ -592,12 +592,31 @@ def test_a_sampler_whose_set_epoch_is_never_called(workers):
 
 
 def test_a_shuffle_that_is_seeded_alike_before_each_epoch(make_loader):
-    graph = make_loader(numbers(32).shuffle().sharding_filter().batch(4))
-    for loader, seed in ((DataLoader(range(32), 4, True), torch.manual_seed), (graph, graph.seed)):
+    def repeated(loader, seed):
         for _ in range(2):
             seed(0)
             found = faults(loader)
-        assert only(found, "repeated-epochs").change.startswith("Seed once") and faults(loader) == {}
+        return only(found, "repeated-epochs")
+
+    loader = DataLoader(range(32), 4, True)
+    assert repeated(loader, torch.manual_seed).change.startswith("Seed once") and faults(loader) == {}
+    graph = make_loader(numbers(32).shuffle().sharding_filter().batch(4))
+    pasted(repeated(graph, graph.seed), loader=graph, epoch=2)
+    assert faults(graph) == {}
+
+
+@pytest.mark.torchdata_makes_cycles
+@pytest.mark.filterwarnings("ignore:Please use `InProcessReadingService`")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_stock_that_nobody_seeds_is_told_to_seed_each_epoch(workers):
+    from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
+
+    pipe, service = numbers(32).shuffle().sharding_filter().batch(4), MultiProcessingReadingService(workers)
+    with install() as installed, DataLoader2(pipe, None, service) as loader:
+        first = list(loader)
+        assert list(loader) == first and "The epochs repeat" in installed.report()
+        exec(re.search(r"(?m)^ +(loader\..*)$", installed.report())[1], {"loader": loader, "epoch": 2})
+        assert list(loader) != first and "The epochs repeat" not in installed.report()
 
 
 class Curriculum:

@@ -97,7 +97,7 @@ def of_loader(loader: DataLoader, settings: Settings, is_ours: bool) -> LoaderTr
 
 def _what_varies(loader: DataLoader, dataset: Any) -> dict[str, Any]:
     if isinstance(dataset, IterDataPipe):
-        return _shuffle_in([dataset])
+        return shuffle_in([dataset])
     hubs = datasets_compat.streams_in(dataset) if isinstance(dataset, IterableDataset) else []
     # Every stream of Hugging Face's has a ``set_epoch``, which only a shuffle heeds.
     is_heeded = not hubs or any(map(datasets_compat.shuffles_in_a_buffer, hubs))
@@ -119,7 +119,7 @@ def _what_varies(loader: DataLoader, dataset: Any) -> dict[str, Any]:
     return found
 
 
-def _shuffle_in(roots: list[Any]) -> dict[str, Any]:
+def shuffle_in(roots: list[Any]) -> dict[str, Any]:
     pipes = [pipe for root in roots for pipe in graph.pipes(root) if graph.has_method(pipe, "set_shuffle")]
     for pipe in filter(pipes_compat.is_shuffling, pipes):
         of_indices = type(pipe) is Permutation
@@ -147,7 +147,7 @@ def of_service(plan: Plan, settings: Settings) -> LoaderTraits:
         keeps_faults=settings.mode == "torch",
         has_executor=settings.executor is not None,
         may_be_remote=bool(plan.tail and not plan.tail.stateful and plan.head and plan.head.is_cheap),
-        **_shuffle_in([branch.root for branch in plan.branches]),
+        **shuffle_in([branch.root for branch in plan.branches]),
     )
 
 

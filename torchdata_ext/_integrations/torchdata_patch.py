@@ -110,11 +110,13 @@ def _iterate_in_place(original: Any, loader: Any, settings: Settings, has_servic
     def wrap(batches: Iterator[Any]) -> Iterator[Any]:
         number = epochs.history[-1].epoch + 1 if epochs.history else 0
         engine = in_place.prepare(epochs, loader.datapipe, batches, settings)
-        traits = loader_traits.of_service(engine.plan, settings)
-        loader_log.forget_old_epochs(epochs.history)
-        loader_log.note_graph(
-            loader, epochs, 0, dataclasses.replace(traits, front="stock" if has_service else "unserviced")
+        traits = dataclasses.replace(
+            loader_traits.of_service(engine.plan, settings),
+            front="stock" if has_service else "unserviced",
+            **loader_traits.shuffle_in([loader.datapipe]),  # the plan does not see the graph
         )
+        loader_log.forget_old_epochs(epochs.history)
+        loader_log.note_graph(loader, epochs, 0, traits)
         return in_place.InPlace(engine, batches, number)
 
     stock_services.wrap_batches(loader, wrap)

@@ -138,7 +138,11 @@ def _repeated_epochs(epochs: Sequence[EpochFigures], traits: LoaderTraits) -> An
         return None
     later, digests = pairs[-1][1]
     code = []
-    if not has_set_epoch:
+    if not has_set_epoch and traits.front in ("service", "stock"):
+        # Unseeded, a DataLoader2 takes the same seed from torch's generator until something draws from that.
+        change = "Give each epoch its own seed. Call this before each, in place of any other loader.seed():"
+        code = ["loader.seed(epoch)"]
+    elif not has_set_epoch:
         change = "Seed once, before the first epoch, and not before each. Or give each epoch another seed."
     elif what == "batches" and traits.keeps_faults and traits.keeps_workers and later.counters.workers:
         change = f"Workers that stay do not see set_epoch. Pass persistent_workers=False. Or: {_LEAVE_MODE}"
