@@ -504,7 +504,8 @@ class Noisy:
     [
         (np.random.default_rng, lambda rng, index: rng.normal(size=index + 1)[0]),
         (np.random.RandomState, lambda rng, _: rng.rand()),
-        (random.Random, lambda rng, _: rng.random()),
+        (np.random.RandomState, lambda rng, _: rng.rand(300_000)[0]),
+        (random.Random, lambda rng, index: rng.choices(range(2**30), k=400 * index + 1)[0]),
         (torch.Generator().manual_seed, lambda rng, _: torch.rand((), generator=rng)),
     ],
 )
@@ -536,8 +537,13 @@ def test_a_global_generator_that_worker_init_fn_seeds_alike():
     assert "NumPy's global generator" in finding.summary and diagnosed(pasted(finding)["seed_worker"]) == {}
 
 
-def test_a_generator_that_is_seeded_for_each_sample_is_left_alone():
-    dataset = Noisy(torch.Generator(), lambda rng, index: torch.rand((), generator=rng.manual_seed(index)))
+def test_generators_that_are_seeded_for_each_sample_are_left_alone():
+    def draw(all_three, index):
+        torchs, *twisters = all_three
+        drawn = [rng.seed(index) or rng.random() for rng in twisters]
+        return drawn, torch.rand((), generator=torchs.manual_seed(index))
+
+    dataset = Noisy([torch.Generator(), random.Random(0), np.random.RandomState(0)], draw)
     assert faults(DataLoader(dataset, 2, num_workers=2)) == {}
 
 

@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import os
+import random
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ COPIED_BYTES = 32 << 20
 _NAMED_BYTES = 8 << 20
 _MOST_NAMED = 3
 _MOST_GENERATORS = 64
+_SEARCHED_WORDS, _SEARCHES = 1 << 16, 16  # of a Mersenne Twister, at about 5 ns each
 _GLOBALS = (
     ("Python's global generator", "random"),
     ("NumPy's global generator", "np.random"),
@@ -38,7 +40,7 @@ class Draws(NamedTuple):
     name: str
     path: str | None
     kind: str  # the name of its class in a message
-    first_state: int  # a digest
+    state: int  # a digest, which is equal in workers that draw the same numbers
     goes_on: bool  # it was drawn from after the first batch too
 
 
@@ -66,21 +68,29 @@ class _Followed:
     def __init__(self, place: Named) -> None:
         self.place, self._seed = place, _seed_of(place.value)
         self._first = self._later = self._state()
+        self._twister, self._may_be_reseeded = _twister_of(place.value), False
 
     def _state(self) -> int:
         return whole_digest(generators.get_state(self.place.value))
 
     def note_first_batch(self) -> None:
-        self._later = self._state()
+        """A Mersenne Twister keeps no trace of its seed, so its state is searched for after the first."""
+        self._later, now = self._state(), _twister_of(self.place.value)
+        if self._later != self._first and self._twister is not None and now is not None:
+            self._may_be_reseeded = not _leads_to(self._twister, now)
 
     def draws(self, slot: int) -> Draws | None:
         """None if it is unused, or is known to have been seeded since."""
         now, (name, generator, path, *_) = self._state(), self.place
         if now == self._first or _seed_of(generator) != self._seed:
             return None
+        # One that has only drawn more than was searched goes on, and has one state in both workers.
+        if self._may_be_reseeded and now == self._later:
+            return None
+        state = self._later if self._may_be_reseeded else self._first
         kind = next(cls for cls in generators.GENERATORS if isinstance(generator, cls))
         kind_name = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
-        return Draws(slot, name, path, kind_name, self._first, now != self._later)
+        return Draws(slot, name, path, kind_name, state, now != self._later)
 
 
 def _seed_of(generator: Any) -> object:
@@ -89,6 +99,22 @@ def _seed_of(generator: Any) -> object:
         return generator.initial_seed()
     is_numpys = isinstance(generator, np.random.Generator)
     return generators.get_state(generator)["state"].get("inc") if is_numpys else None
+
+
+def _twister_of(generator: Any) -> dict[str, Any] | None:
+    """Its state as NumPy has it, if it is a Mersenne Twister of Python's or NumPy's."""
+    state = generators.get_state(generator)
+    if isinstance(generator, random.Random):
+        return {"bit_generator": "MT19937", "state": {"key": state[1][:-1], "pos": state[1][-1]}}
+    return state if isinstance(state, dict) and state["bit_generator"] == "MT19937" else None
+
+
+def _leads_to(earlier: Any, later: Any) -> bool:
+    bits = np.random.MT19937(0)
+    bits.state = later
+    wanted = bits.random_raw(4).tobytes()
+    bits.state = earlier
+    return any(wanted in bits.random_raw(_SEARCHED_WORDS).tobytes() for _ in range(_SEARCHES))
 
 
 def _is_on_the_cpu(generator: Any) -> bool:

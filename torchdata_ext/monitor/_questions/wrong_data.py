@@ -36,8 +36,8 @@ def _alike_generators(epochs: Sequence[EpochFigures], traits: LoaderTraits) -> A
         slots = defaultdict(set)
         for one in epoch.used.seen.draws:
             if one.goes_on or not traits.workers_read_streams:
-                slots[one.name, one.path, one.first_state].add(one.slot)
-                if len(slots[one.name, one.path, one.first_state]) > 1:
+                slots[one.name, one.path, one.state].add(one.slot)
+                if len(slots[one.name, one.path, one.state]) > 1:
                     alike[one.name, one.path] = one
     if not alike:
         return None
@@ -62,8 +62,8 @@ def _alike_generators(epochs: Sequence[EpochFigures], traits: LoaderTraits) -> A
         "same-draws",
         (Harm.WRONG_DATA, len(alike)),
         f"All workers draw the same random numbers from {', '.join(names[:_LISTED])}.",
-        f"Workers 0 and 1 had {'it' if len(alike) == 1 else f'{len(alike)} generators'} in the same state "
-        "after their set-up, and both have drawn since. So their batches get the same noise or augmentation.",
+        f"Workers 0 and 1 had {'it' if len(alike) == 1 else f'{len(alike)} generators'} in the same state, "
+        "and both have drawn since. So their batches get the same noise or augmentation.",
         change,
         *code,
     )
