@@ -218,7 +218,7 @@ def test_a_stall_at_every_tenth_step_is_explained(cores):
     finding = only(found := diagnosed(10), "bottleneck")
     assert "every 10 steps, which is the number of workers" in finding.summary
     assert "all finish together" in finding.evidence
-    assert int(re.search(r"num_workers(?:=| to )(\d+)", found["bottleneck"].change)[1]) > 10
+    assert goes_with_the_advised_number(found, "bottleneck", diagnosed)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -238,8 +238,9 @@ def test_slow_batches_are_blamed_only_if_they_were_measured(cores):
         return findings(DataLoader(dataset, 4, num_workers=8, **options), 0.012)
 
     finding = only(diagnosed(prefetch_factor=None), "idle-workers")
-    assert "a few slow batches" in finding.summary and "mode='auto'" in finding.change
+    assert "a few slow batches" in finding.summary
     assert "declares that a sample depends only on its index" in finding.change
+    assert "slow batches" not in str(diagnosed(mode=re.search(r"pass mode='(\w+)'", finding.change)[1]))
 
 
 def test_cores_that_are_used_up_get_an_executor_and_it_gets_enough_calls(monkeypatch):
@@ -294,6 +295,13 @@ def impatient(monkeypatch):
     monkeypatch.setattr("torchdata_ext._engine.coordinator.teardown.STOP_GRACE_S", 0.1)
 
 
+def without_its_item(dataset, finding):
+    text = " ".join(str(finding).split())
+    assert re.search("take (it|the item) out of the dataset", text)
+    named = int(re.search(r"while loading item (\d+)", text)[1])
+    return torch.utils.data.Subset(dataset, [index for index in range(len(dataset)) if index != named])
+
+
 def blocks(stuck, index):
     while index == stuck:
         time.sleep(0.5)  # blocks
@@ -317,7 +325,7 @@ def holds_the_gil(stuck, index):
 )
 def test_a_blocked_item_is_named_while_it_blocks_and_after_ctrl_c(impatient, front, load, stuck, options):
     line, seen = line_of("blocks" if load is blocks else "never ends"), []
-    loader = front(Items(200, functools.partial(load, stuck)), **options)
+    loader = front(dataset := Items(200, functools.partial(load, stuck)), **options)
 
     def watch():
         deadline = time.monotonic() + 20
@@ -333,6 +341,7 @@ def test_a_blocked_item_is_named_while_it_blocks_and_after_ctrl_c(impatient, fro
     for (finding,) in (seen, loader.diagnose()):
         assert finding.cause == "stuck" and line in finding.summary
         assert re.search(rf"is stuck while loading item {stuck}\b", finding.summary)
+    assert faults(front(without_its_item(dataset, finding), **options)) == {}
 
 
 def test_an_item_that_came_at_last_is_named_but_not_one_as_slow_as_the_rest(impatient):
@@ -363,10 +372,12 @@ def test_deaths_are_named(cores, front, tmp_path, ends):
     assert faults(loader) == {}
 
 
-def test_the_report_has_deaths_that_came_before_any_batch():
+def test_deaths_before_any_batch_are_reported_and_go_with_their_item():
+    dataset = Items(4, lambda index: index or os.abort())
     with install() as installed, pytest.raises(WorkerError):
-        list(torch.utils.data.DataLoader(Items(4, lambda _: os.abort()), num_workers=1))
+        list(torch.utils.data.DataLoader(dataset, num_workers=1))
     assert "2 workers have died" in installed.report()
+    assert faults(DataLoader(without_its_item(dataset, installed.report()), num_workers=1)) == {}
 
 
 # ---- what grows, and what is copied
