@@ -60,7 +60,7 @@ class _Process:
     def __init__(self, request: dict[str, Any], log: LoaderLog) -> None:
         self.pid, self._request, self._log = os.getpid(), request, log
         self._has_ended = False
-        self._batches_at_sigterm: int | None = None
+        self._printed_batches: int | None = None
         self._names: dict[str, Path] = {}  # by option: the latest file
         self._complaints: set[str] = set()
         trace.recording = trace.Trace() if request["trace"] else None
@@ -98,9 +98,8 @@ class _Process:
 
     def _on_sigterm(self) -> None:
         try:
-            self._batches_at_sigterm = self._batches()
             self._save(is_last=self._sigterm.is_fatal)  # first, since nobody may be reading standard error
-            self._print()
+            self._print_if_new()
         finally:
             self._sigterm.take_usual_course()
 
@@ -114,12 +113,15 @@ class _Process:
         with contextlib.suppress(OSError, ValueError, AttributeError):  # the program may have closed it
             sys.stdout.flush()
         self._save(is_last=True)
-        if self._batches() != self._batches_at_sigterm:  # or it has just been printed
-            self._print()
+        self._print_if_new()
 
-    def _batches(self) -> int:
+    def _print_if_new(self) -> None:
+        """One SIGTERM may be heard several times, and the end may follow it at once."""
         records = self._log.records.copy().values()
-        return sum(epoch.batches for record in records for epoch in record.epochs)
+        batches = sum(epoch.batches for record in records for epoch in record.epochs)
+        if batches != self._printed_batches:
+            self._printed_batches = batches
+            self._print()
 
     def _print(self) -> None:
         _say(f"\n{installation.text_of(self._log)}")

@@ -38,7 +38,7 @@ def _action(number: int = signal.SIGTERM) -> "ctypes.Array[ctypes.c_void_p]":
 
 
 class TerminationWatch:
-    """Is readable after each SIGTERM. A process has at most one."""
+    """Is readable after each SIGTERM, perhaps more than once. A process has at most one."""
 
     def __init__(self) -> None:
         global _watch
@@ -89,7 +89,6 @@ class TerminationWatch:
             _libc.sigaction(signal.SIGTERM, _DEFAULT, None)
             os.kill(os.getpid(), signal.SIGTERM)
         else:
-            self.has_fired()  # the rest of what one signal has written
             self._let_handler_interrupt()
 
     def stop(self) -> None:
