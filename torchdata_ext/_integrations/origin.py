@@ -1,17 +1,15 @@
 """The line of the user's code that makes or uses a loader."""
 
-import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from itertools import islice
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import NamedTuple
 
 from torchdata_ext._compat import accelerate_compat, frames
+from torchdata_ext._report.code_lines import is_users_file
 
 _NEVER_THE_MAKER = "torchdata_ext", "torchdata", "torch"
 _MOST_CALLERS = 8
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class Origin(NamedTuple):
@@ -35,8 +33,8 @@ def find(loader: object, known: Callable[[object], Origin | None] = lambda _: No
         code = frame.f_code
         if module.partition(".")[0] in _NEVER_THE_MAKER or id(code) in methods:
             continue
-        if _is_the_users(module):
-            calls = (f"{f.f_code.co_filename}:{f.f_lineno}" for name, _, f in stack if _is_the_users(name))
+        if _is_the_users(module, frame):
+            calls = (f"{f.f_code.co_filename}:{f.f_lineno}" for name, _, f in stack if _is_the_users(name, f))
             return Origin(code.co_filename, frame.f_lineno, through, tuple(islice(calls, _MOST_CALLERS)))
         source = accelerate_compat.loader_being_rebuilt(frame)
         if source is not None and (origin := known(source)) is not None:
@@ -46,10 +44,9 @@ def find(loader: object, known: Callable[[object], Origin | None] = lambda _: No
     return in_a_library or Origin("<unknown>", 0)
 
 
-def _is_the_users(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    is_installed = module in sys.builtin_module_names or file.startswith(_INSTALLED)
-    return module == "__main__" or not (is_installed or module.partition(".")[0] in _NEVER_THE_MAKER)
+def _is_the_users(module: str, frame: FrameType) -> bool:
+    may_make = module.partition(".")[0] not in _NEVER_THE_MAKER
+    return module == "__main__" or (may_make and is_users_file(frame.f_code.co_filename))
 
 
 def _codes_of(cls: type) -> Iterator[int]:

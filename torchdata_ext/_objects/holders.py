@@ -6,19 +6,20 @@ import itertools
 import mmap
 import sys
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from torchdata_ext._objects import places
-from torchdata_ext._objects.object_scan import NotUserData
-from torchdata_ext._objects.places import CONTAINERS, LRU_CACHE, Named
+from torchdata_ext._objects.object_scan import CONTAINERS, NotUserData, base_of
+from torchdata_ext._objects.places import LRU_CACHE, Named
 from torchdata_ext._transport.attributes import attributes
 from torchdata_ext._transport.codec import ATOMS
 
 LOOK_S = 0.05  # of CPU time
+_MOST_NAMED, _NAMED_BYTES = 3, 8 << 20
 _OBJECTS_FOR_EACH = 1024
 _TENSOR_BYTES = 400  # beside its elements
 _PIXEL_BYTES = 4  # as Pillow stores an image of several bands
@@ -52,6 +53,12 @@ def measure(roots: Iterable[Named], private: Container[int] = ()) -> dict[str, H
                 bytes=old.bytes + nbytes, private_bytes=old.private_bytes + private_bytes
             )
     return found
+
+
+def worth_naming(found: Iterable[Holder], nbytes: Callable[[Holder], int]) -> tuple[Holder, ...]:
+    """The largest first."""
+    large = (one for one in found if nbytes(one) >= _NAMED_BYTES)
+    return tuple(sorted(large, key=nbytes, reverse=True)[:_MOST_NAMED])
 
 
 def _length(value: Any) -> int | None:
@@ -93,7 +100,7 @@ class _Sizer:
         if cls in ATOMS or cls is bytearray:
             self._count(id(value), count * sys.getsizeof(value))
         elif issubclass(cls, CONTAINERS):
-            base = next(base for base in CONTAINERS if issubclass(cls, base))
+            base = base_of(value)
             self._count(id(value), count * base.__sizeof__(value))
             some = places.elements(value, most)
             parts = [part for pair in some for part in (pair if base is dict else pair[1:])]

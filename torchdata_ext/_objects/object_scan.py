@@ -41,7 +41,7 @@ _LIBRARIES = sys.stdlib_module_names | frozenset(
         torchdata_ext torchvision tqdm transformers typing_extensions webdataset""",
     )
 )
-_SEQUENCES = (list, tuple, set, frozenset, deque)
+CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _LOADERS = ("DataLoader2", "DataLoader2Iterator", "ReadingServiceInterface")
 _READS = ("__getitem__", "__iter__")
 
@@ -73,7 +73,7 @@ def _kind_of(cls: type) -> _Kind:
         (np.ndarray, torch.Tensor, DataLoader, NotUserData): _Kind.OPAQUE,
         GENERATORS: _Kind.GENERATOR,
         types.ModuleType: _Kind.MODULE,
-        (dict, *_SEQUENCES): _Kind.CONTAINER,
+        CONTAINERS: _Kind.CONTAINER,
         type: _Kind.CLASS,
     }
     if kind := next((kind for base, kind in bases.items() if issubclass(cls, base)), None):
@@ -171,7 +171,7 @@ class UserObjectScan:
 
     def _visit_elements(self, container: Any, depth: int) -> bool:
         found, run = False, 0
-        base: Any = next(base for base in (dict, *_SEQUENCES) if issubclass(type(container), base))
+        base = base_of(container)
         elements = dict.values(container) if base is dict else base.__iter__(container)
         if self._is_sampled and (step := base.__len__(container) // _DATA_RUN) > 1:
             has_slices = base in (list, tuple)
@@ -249,6 +249,12 @@ class UserObjectScan:
                 elif (own and not self._is_far(value)) or issubclass(type(value), GENERATORS):
                     self._indirect.append(value)
                     self._note_variable(vars(module), name, value)
+
+
+def base_of(container: Any) -> Any:
+    """The built-in class, whose methods call no code of a subclass."""
+    cls = type(container)
+    return cls if cls in CONTAINERS else next(base for base in CONTAINERS if issubclass(cls, base))
 
 
 def has_hook(obj: object, hook: str) -> bool:

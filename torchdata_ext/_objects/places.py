@@ -18,11 +18,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from torchdata_ext._compat.pipes_compat import is_pipe
-from torchdata_ext._objects.object_scan import NotUserData, in_library
+from torchdata_ext._objects.object_scan import CONTAINERS, NotUserData, base_of, in_library
 from torchdata_ext._rng.generators import GENERATORS
 from torchdata_ext._transport.attributes import attributes
 
-CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 LRU_CACHE = type(functools.cache(int))
 SAMPLED = 32  # elements of a container
 _MOST_OBJECTS = 2000
@@ -73,12 +72,12 @@ def is_code(value: Any) -> bool:
 
 
 def length(container: Any) -> int:
-    return _base(container).__len__(container)
+    return base_of(container).__len__(container)
 
 
 def elements(container: Any, most: int) -> list[tuple[Any, Any]]:
     """Some keys and values. Touching an object copies its page in a worker, so none is passed over."""
-    base = _base(container)
+    base = base_of(container)
     count = base.__len__(container)
     if base in (list, tuple):
         return [(n, base.__getitem__(container, n)) for n in range(0, count, -(-count // most) or 1)]
@@ -87,11 +86,6 @@ def elements(container: Any, most: int) -> list[tuple[Any, Any]]:
     items = dict.items(container)
     first = list(itertools.islice(items, -(-most // 2)))
     return first + list(itertools.islice(reversed(items), min(most, count) - len(first)))
-
-
-def _base(container: Any) -> Any:
-    cls = type(container)
-    return cls if cls in CONTAINERS else next(base for base in CONTAINERS if issubclass(cls, base))
 
 
 def _parts(place: Named) -> Iterable[Named]:

@@ -11,8 +11,6 @@ _STEP_BYTES = 16 << 20
 _LAST_STEP_BYTES = 4 << 20  # at an epoch's end
 _STEP_SHARE = 0.25  # of the growth so far, so that the looks are few however far it goes
 _FREE_S, _TIME_SHARE = 0.1, 0.01  # what all the looks may take
-_NAMED_BYTES = 8 << 20
-_MOST_NAMED = 3
 
 
 class GrowthLooks:
@@ -53,5 +51,4 @@ class GrowthLooks:
             for one in now.values()
             if not one.of_pipe
         )
-        largest = sorted(gains, key=lambda one: -one.grown)[:_MOST_NAMED]
-        self.grown = tuple(one for one in largest if one.grown >= _NAMED_BYTES)
+        self.grown = holders.worth_naming(gains, lambda one: one.grown)

@@ -22,8 +22,6 @@ from torchdata_ext._system import open_files
 from torchdata_ext._system.private_pages import PrivatePages
 
 COPIED_BYTES = 32 << 20
-_NAMED_BYTES = 8 << 20
-_MOST_NAMED = 3
 _MOST_GENERATORS = 64
 _SEARCHED_WORDS, _SEARCHES = 1 << 16, 16  # of a Mersenne Twister, at about 5 ns each
 _GLOBALS = (
@@ -55,7 +53,7 @@ class Seen(NamedTuple):
     def plus(self, other: "Seen") -> "Seen":
         grown = {one.name: one for one in sorted(self.grown + other.grown, key=lambda one: one.grown)}
         return Seen(
-            tuple(sorted(grown.values(), key=lambda one: -one.grown)[:_MOST_NAMED]),
+            holders.worth_naming(grown.values(), lambda one: one.grown),
             self.copied + other.copied,
             self.draws + other.draws,
             tuple(dict.fromkeys(self.shared_files + other.shared_files)),
@@ -184,10 +182,9 @@ class WorkerLooks:
         private = PrivatePages(holders.LOOK_S)
         grown = {one.name for one in self._growth.grown} if self._growth else ()
         found = (one for one in holders.measure(self._roots(), private).values() if one.name not in grown)
-        largest = sorted(found, key=lambda one: -one.private_bytes)[:_MOST_NAMED]
+        largest = holders.worth_naming(found, lambda one: one.private_bytes)
         # Objects that are never read still share pages with some that are.
-        least = max([_NAMED_BYTES, *(one.private_bytes // 3 for one in largest)])
-        self._copied = tuple(one for one in largest if one.private_bytes >= least)
+        self._copied = tuple(one for one in largest if one.private_bytes >= largest[0].private_bytes // 3)
 
 
 def _has_moved(descriptor: int) -> bool:
