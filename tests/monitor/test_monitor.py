@@ -159,7 +159,7 @@ def test_processes_that_come_and_go_never_break_a_reading():
         for _ in range(50):
             snapshot = monitor.snapshot()
             assert pids(snapshot)[0] == process.pid
-            assert "total" in _table.render(snapshot)
+            assert "total" in _table.render(snapshot, {})
 
 
 def test_a_process_that_may_not_be_read_keeps_its_row_and_its_rss():

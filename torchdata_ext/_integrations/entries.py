@@ -23,7 +23,7 @@ class ReportEntry(NamedTuple):
 def entries(log: LoaderLog) -> list[ReportEntry]:
     by_place, forgotten = defaultdict(list), log.forgotten.copy()
     for record in log.records.copy().values():
-        by_place[record.origin, record.left_to_torch].append(record)
+        by_place[record.place].append(record)
     groups = []
     for place, records in by_place.items():
         successions = None if place in forgotten else _successions(records)

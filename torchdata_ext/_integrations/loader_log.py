@@ -77,6 +77,11 @@ class LoaderRecord:
         return [counters.so_far() for counters in self.history[self.first :]]
 
     @property
+    def place(self) -> tuple[Origin, str | None]:
+        """Loaders with the same one may share an entry of the report."""
+        return self.origin, self.left_to_torch
+
+    @property
     def number(self) -> int | None:
         """None for a loader that has not run on the engine."""
         return next((counters.loader for counters in self.history[-1:]), None)
@@ -87,11 +92,7 @@ class LoaderRecord:
 
     def stats(self) -> Stats:
         epochs, owner = self.epochs, self.owner()
-        now = (
-            owner.engine.stats()
-            if owner is not None and owner.engine is not None
-            else Stats(self.traits.mode)
-        )
+        now = owner.engine.stats() if owner and owner.engine else Stats(self.traits.mode)
         rows = tuple(counters.freeze() for counters in epochs)
         return dataclasses.replace(now, memory_budget=epochs[-1].budget_bytes if epochs else 0, epochs=rows)
 
@@ -102,7 +103,7 @@ class LoaderLog:
     def __init__(self, options: dict[str, Any], before_epoch: Callable[[], None] = lambda: None) -> None:
         self.options, self.before_epoch = options, before_epoch
         self.records: dict[int, LoaderRecord] = {}  # by the id of their history
-        self.forgotten: dict[tuple[Origin, str | None], Totals] = {}  # by origin and ``left_to_torch``
+        self.forgotten: dict[tuple[Origin, str | None], Totals] = {}  # by the place of their records
         self.rank: int | None = None  # noted early, since a program ends its process group before it exits
         self._forget_at = 2 * _KEPT
 
@@ -115,13 +116,10 @@ class LoaderLog:
     def _forget_old_loaders(self) -> None:
         """The latest from each line stays, for the report to describe."""
         records = list(self.records.items())
-        latest = {(record.origin, record.left_to_torch): record for _, record in records}
+        latest = {record.place: record for _, record in records}
         for key, record in records[:-_KEPT]:
-            if (
-                record.owner() is None
-                and latest[place := (record.origin, record.left_to_torch)] is not record
-            ):
-                record.add_to(self.forgotten.setdefault(place, Totals()))
+            if record.owner() is None and latest[record.place] is not record:
+                record.add_to(self.forgotten.setdefault(record.place, Totals()))
                 self.records.pop(key, None)
 
     def close(self) -> None:

@@ -79,20 +79,26 @@ def of_loader(loader: DataLoader, settings: Settings, is_ours: bool) -> LoaderTr
         "DataLoader" if is_ours else "installed",
         "pipe" if isinstance(dataset, IterDataPipe) else "stream" if is_stream else "indexed",
         "torch" if seeds_as_torch(settings) else "replicas" if is_stream else "pooled",
-        settings.keeps_workers,
         asks_for_restarts=settings.between_epochs == "restart" and bool(told_to_restart),
-        fixed_depth=depth,
         has_prefetch_factor=by_factor,
         num_shards=settings.num_shards,
         shard_ranks=rank.total if rank else 1,
-        auto_workers=settings.auto_workers,
-        concurrency=settings.concurrency,
         overlappable=_maps_of(dataset) if is_stream else () if has_state(dataset) else ("",),
-        keeps_faults=settings.mode == "torch",
-        has_executor=settings.executor is not None,
         may_be_remote=not (is_stream or has_state(dataset)),
+        **_of_settings(settings),
         **_what_varies(loader, dataset),
     )
+
+
+def _of_settings(settings: Settings) -> dict[str, Any]:
+    return {
+        "keeps_workers": settings.keeps_workers,
+        "fixed_depth": settings.fixed_prefetch(),
+        "auto_workers": settings.auto_workers,
+        "concurrency": settings.concurrency,
+        "keeps_faults": settings.mode == "torch",
+        "has_executor": settings.executor is not None,
+    }
 
 
 def _what_varies(loader: DataLoader, dataset: Any) -> dict[str, Any]:
@@ -134,19 +140,14 @@ def _window_of(shuffle: object) -> int | None:
 def of_service(plan: Plan, settings: Settings) -> LoaderTraits:
     return LoaderTraits(
         mode=plan.mode,
-        keeps_workers=settings.keeps_workers,
         asks_for_restarts=settings.between_epochs == "restart",
         refuses_workers=bool(settings.num_workers and not (plan.workers or plan.remote_calls)),
-        fixed_depth=settings.fixed_prefetch(),
         cacheable=_cacheable(plan),
         num_shards=plan.num_shards,
         shard_ranks=plan.num_shards // len(plan.shards) if plan.num_shards else 1,
-        auto_workers=settings.auto_workers,
-        concurrency=settings.concurrency,
         overlappable=_overlappable(plan),
-        keeps_faults=settings.mode == "torch",
-        has_executor=settings.executor is not None,
         may_be_remote=bool(plan.tail and not plan.tail.stateful and plan.head and plan.head.is_cheap),
+        **_of_settings(settings),
         **shuffle_in([branch.root for branch in plan.branches]),
     )
 

@@ -30,11 +30,8 @@ def begin(history: list[Counters], is_resumed: bool) -> None:
     clues = history[-1].clues
     clues.is_resumed = is_resumed
     for last in history[-2:-1]:
-        clues.ordinal, clues.looks, clues.read_at = (
-            last.clues.ordinal + 1,
-            last.clues.looks,
-            last.clues.read_at,
-        )
+        clues.ordinal = last.clues.ordinal + 1
+        clues.looks, clues.read_at = last.clues.looks, last.clues.read_at
     for old in history[-_DETAILED_EPOCHS - 1 : -_DETAILED_EPOCHS]:
         old.forget_details()
 

@@ -254,14 +254,12 @@ class Counters:
 
     def forget_details(self) -> None:
         """Of an old epoch, so that a long history stays small."""
-        self.clues.waits, self.clues.levels = (
-            deque(maxlen=0),
-            self.clues.levels[:1] + self.clues.levels[1:][-1:],
-        )
+        self.clues.waits = deque(maxlen=0)
+        self.clues.levels = self.clues.levels[:1] + self.clues.levels[1:][-1:]
         for parts in (self.parts, self.local_parts):
             for key, part in parts.copy().items():
-                bare = (profile._replace(spots={}) for profile in (part.profile, part.first_profile))
-                parts[key] = part._replace(profile=next(bare), first_profile=next(bare))  # type: ignore[index]
+                later, first = part.profile._replace(spots={}), part.first_profile._replace(spots={})
+                parts[key] = part._replace(profile=later, first_profile=first)  # type: ignore[index]
 
     def freeze(self) -> EpochStats:
         used, seconds = self.used(), self.seconds

@@ -3,8 +3,6 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
-from typing import Any
 
 from torchdata_ext._report import notebook
 from torchdata_ext._system.sizes import format_size
@@ -27,11 +25,8 @@ class Table(str):
     def _repr_html_(self) -> str:
         return self._html
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
 
-
-def render(snapshot: MemorySnapshot, places: Mapping[int, str] = MappingProxyType({})) -> Table:
+def render(snapshot: MemorySnapshot, places: Mapping[int, str]) -> Table:
     """``places`` says what each loader of the first process is."""
     numbers = sorted({process.loader for process in snapshot.processes if process.loader})
     named = [n for n in numbers if n in places] if len(numbers) > 1 else []

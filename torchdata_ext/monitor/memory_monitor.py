@@ -83,9 +83,9 @@ class MemoryMonitor:
         """Read the tree now, page by page. Inside ``with``, the reading also joins the history."""
         return self._sampler().walk()
 
-    def table(self) -> str:
+    def table(self) -> _table.Table:
         """Return a new snapshot as text, which a notebook shows as a table."""
-        return self._render()
+        return _table.render(self.snapshot(), loader_log.places() if self._tree.pid == os.getpid() else {})
 
     def mark(self, label: str) -> None:
         """Label this moment in the plot and the saved files. Inside ``with``, it also takes a sample."""
@@ -143,10 +143,7 @@ class MemoryMonitor:
         return f"MemoryMonitor(pid={self._tree.pid})"
 
     def _repr_html_(self) -> str:
-        return self._render()._repr_html_()
-
-    def _render(self) -> _table.Table:
-        return _table.render(self.snapshot(), loader_log.places() if self._tree.pid == os.getpid() else {})
+        return self.table()._repr_html_()
 
     def _sampler(self) -> Sampler:
         pid = os.getpid()

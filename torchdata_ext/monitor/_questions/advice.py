@@ -22,6 +22,11 @@ _NETWORK_BYTES_A_S = 1 << 30
 _NO_CORE = "Workers that wait need no core, so their waits overlap."
 
 
+def _to_keep_up(work_s: float, epoch: EpochFigures) -> int:
+    """How many must share this work for it to be done during the epoch's steps."""
+    return math.ceil(_MARGIN * work_s / epoch.stepping_s)
+
+
 def overlap_waits(epoch: EpochFigures, traits: LoaderTraits) -> str:
     """For loading that waits, on a disk or on anything else: how to have more of it wait at once."""
     threads, more = _more_concurrency(epoch, traits), more_workers(epoch, traits)
@@ -39,7 +44,7 @@ def _more_concurrency(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
         return None
     # Threads in the calling process also load during the steps, which its counters leave out.
     each_s = epoch.steady_s if traits.concurrency and not workers else epoch.work_s / max(1, workers)
-    needed = max(present + 1, math.ceil(_MARGIN * present * each_s / epoch.stepping_s))
+    needed = max(present + 1, _to_keep_up(present * each_s, epoch))
     if (for_one_core := int(present / max(1 - epoch.blocked, 0.01))) <= present:
         return None
     number = min(needed, for_one_core, max(_MANY_THREADS, 2 * present))
@@ -57,7 +62,7 @@ def _more_concurrency(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
 def more_workers(epoch: EpochFigures, traits: LoaderTraits) -> str | None:
     """Return None if the cores are used up."""
     workers, cpus = epoch.counters.workers, resources.cpu_share()
-    needed = max(workers + 1, math.ceil(_MARGIN * epoch.work_s / epoch.stepping_s))
+    needed = max(workers + 1, _to_keep_up(epoch.work_s, epoch))
     for_the_cores = max(1, int(cpus / max(1 - epoch.blocked, 0.01) + 0.5))
     most = min(for_the_cores, max(_MANY_WORKERS, cpus, 2 * workers))
     if workers >= most:
@@ -117,10 +122,7 @@ def compute_faster(epoch: EpochFigures, traits: LoaderTraits, spot: Spot | None)
 
 def _executor(epoch: EpochFigures, traits: LoaderTraits) -> str:
     """Sentences, or nothing if the network would be the next limit."""
-    needed, rate = (
-        math.ceil(_MARGIN * epoch.work_s / epoch.stepping_s),
-        epoch.counters.bytes / epoch.stepping_s,
-    )
+    needed, rate = _to_keep_up(epoch.work_s, epoch), epoch.counters.bytes / epoch.stepping_s
     if rate > _NETWORK_BYTES_A_S or not resources.cpu_share() < needed <= _MANY_CALLS:
         return ""
     where = " to torchdata_ext's own loader or service" * (traits.front in _INSTALLED)
@@ -133,7 +135,7 @@ def _executor(epoch: EpochFigures, traits: LoaderTraits) -> str:
 def more_calls(epoch: EpochFigures) -> str:
     """Under an executor, whose processes report only how long they take."""
     workers = epoch.counters.workers
-    needed = min(max(workers + 1, math.ceil(_MARGIN * epoch.used.busy_s / epoch.stepping_s)), 4 * workers)
+    needed = min(max(workers + 1, _to_keep_up(epoch.used.busy_s, epoch)), 4 * workers)
     if epoch.busy < _IDLE_CALLS_SHARE:
         return "Give the executor as many processes as num_workers, or make batches smaller for the network."
     return f"Raise num_workers to {needed}, and give the executor as many processes."

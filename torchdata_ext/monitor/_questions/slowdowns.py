@@ -48,12 +48,10 @@ def slower_stage(epoch: EpochFigures, earlier: Sequence[EpochFigures], traits: L
 
 def _change(epoch: EpochFigures, traits: LoaderTraits) -> str:
     elsewhere = "for work that depends on the epoch, and for other programs that compete for the machine"
-    if not epoch.counters.workers:
+    if not epoch.counters.workers or (traits.keeps_workers and traits.front == "stock"):
         return f"Look in that stage for state that grows, {elsewhere}."
     if not traits.keeps_workers:
         return f"Each epoch has new workers. Look for state that grows in the training process, {elsewhere}."
-    if traits.front == "stock":
-        return f"Look in that stage for state that grows, {elsewhere}."
     by_option = traits.front == "service" or (traits.front == "DataLoader" and traits.mode != "torch")
     restart = "between_epochs='restart'" if by_option else "persistent_workers=False"
     return f"Look in that stage for state that grows. If so, {restart} cures it. If not, look {elsewhere}."

@@ -31,10 +31,8 @@ def read_again(epoch: EpochFigures, earlier: Sequence[EpochFigures], traits: Loa
     in_kernel = min(epoch.kernel.system_s, epoch.kernel.cpu_s) / epoch.work_s
     if faster is None and epoch.blocked < _BLOCKED_SHARE and in_kernel < _KERNEL_SHARE:
         return None  # the reads keep up
-    other, summary = (
-        faster or before[0],
-        "The data does not stay in the page cache, so each epoch reads it again.",
-    )
+    other = faster or before[0]
+    summary = "The data does not stay in the page cache, so each epoch reads it again."
     evidence = (
         f"{reads(epoch)}, against {format_size(other.kernel.read_bytes)} in epoch {other.counters.epoch}."
     )
