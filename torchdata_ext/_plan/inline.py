@@ -1,41 +1,67 @@
 """A plan with no workers, on the consumer's thread. Where the loader seeds, the caller's generators stay."""
 
 import functools
+import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from torchdata_ext._compat.pipes_compat import Raised
 from torchdata_ext._compat.torch_compat import Accelerator
 from torchdata_ext._engine.consumer.runner import Runner
-from torchdata_ext._engine.errors import FailedBatch
+from torchdata_ext._engine.errors import FailedBatch, WorkerError
 from torchdata_ext._engine.plan_interface import EpochStart, PlanInterface
+from torchdata_ext._engine.processes.pool import STOP_GRACE_S
 from torchdata_ext._engine.settings import Settings
 from torchdata_ext._plan.inline_watch import InlineWatch
-from torchdata_ext._plan.waiting import Deadline, let_samples_end
 from torchdata_ext._report.deferred_warnings import DeferredWarnings
+from torchdata_ext._samples.dataset_states import DatasetStates
 from torchdata_ext._samples.meter import Reading
 from torchdata_ext._samples.ordered_map import OrderedMap
 from torchdata_ext._samples.stages import StageError, raised_here
-from torchdata_ext._state.cursor import END
-from torchdata_ext._state.failures import FAILED
-from torchdata_ext._state.ledger import NO_RECEIPT, Delivered, LeftOut, Place, Receipt
+from torchdata_ext._state.cursor import END, Warn
+from torchdata_ext._state.failures import FAILED, describe_item
+from torchdata_ext._state.ledger import NO_RECEIPT, Delivered, LeftOut, Receipt
 from torchdata_ext._state.snapshots import Snapshot
 from torchdata_ext._streams.branch import Branch
-from torchdata_ext._streams.streams import Grouping, Streams
+from torchdata_ext._streams.streams import Streams
 from torchdata_ext._system import heap
 
 _ACCOUNT_EVERY = 16  # batches
 _ACCOUNT_FROM_S = 0.01  # and after each that takes so long
+_BRIEF_S = 0.5  # that an epoch's end waits for running calls, if no hook needs them to have ended
 
 
-def _with_stream_of_now(retaken: Callable[[Snapshot], Snapshot], carried: Delivered) -> Delivered:
+class Deadline:
+    """When ``timeout`` runs out for the batch that the consumer has asked for."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout, self.asked_at = timeout or math.inf, math.inf
+
+    @property
+    def has_passed(self) -> bool:
+        return time.perf_counter() >= self.asked_at + self._timeout
+
+    def check(self, item: Any, batch: int | None = None) -> None:
+        if self.has_passed:
+            where = "" if batch is None else f" of batch {batch}"
+            raise WorkerError(
+                f"No batch came within timeout={self._timeout:g} s. Fix the item, or raise timeout.\n"
+                f"The calling process was loading item {describe_item(item)}{where}."
+            )
+
+
+def _retaken(
+    of_stream: Callable[[Snapshot], Snapshot] | None, datasets: DatasetStates, warn: Warn, carried: Delivered
+) -> Delivered:
+    """Between epochs the objects are the caller's again, so a checkpoint asks them anew."""
     place = carried.places.get(0)
-    if place is None or place.snapshot is None:
-        return carried
-    return carried._replace(places={0: place._replace(snapshot=retaken(place.snapshot))})
+    if of_stream and place and place.snapshot:
+        carried = carried._replace(places={0: place._replace(snapshot=of_stream(place.snapshot))})
+    state = datasets.state(warn)
+    return carried._replace(datasets={0: state}) if state else carried
 
 
 class InlineRunner(Runner):
@@ -54,6 +80,7 @@ class InlineRunner(Runner):
         self._deadline = Deadline(settings.timeout)  # only samples on other threads can miss it
         self._streams: Streams | None = None
         self._maps: list[OrderedMap] = []
+        self._datasets = DatasetStates(())
         if stream is not None:
             self._streams = Streams(stream, plan.shards, deferred.warn_once, True, self._deadline.check)
             self._own_map(self._streams.ordered_map)
@@ -72,11 +99,9 @@ class InlineRunner(Runner):
         self._in_epoch = True
 
     def _begin(self, start: EpochStart) -> None:
-        self._begin_streams(start, start.ledger.start.places)
-
-    def _begin_streams(self, start: EpochStart, places: Mapping[int, Place], group: Grouping = iter) -> None:
-        if self._streams is not None:
-            self._streams.begin(start.epoch, places, group, not start.ledger.is_resumed, start.on_replay)
+        assert self._streams is not None
+        ledger = start.ledger
+        self._streams.begin(start.epoch, ledger.start.places, iter, not ledger.is_resumed, start.on_replay)
 
     # ---- batches
 
@@ -91,11 +116,11 @@ class InlineRunner(Runner):
             raise
         finally:
             self._watch.after_batch()
-            self._deadline.clear()
+            self._deadline.asked_at = math.inf
 
     def _next(self, opened: bool = True) -> Any:
         started, cpu_before, self._at_rest_in = time.perf_counter(), time.thread_time(), None
-        self._deadline.start()
+        self._deadline.asked_at = started
         try:
             result, receipt = self._make()
         except StageError as error:
@@ -145,17 +170,9 @@ class InlineRunner(Runner):
         if self._at_rest_in == threading.get_ident():
             streams = self._streams.all.items() if self._streams else ()
             snapshots = {shard: found for shard, stream in streams if (found := stream.save())}
-            self._start.ledger.amend(snapshots, self._dataset_states())
+            state = self._datasets.state(self._deferred.warn_once)
+            self._start.ledger.amend(snapshots, {0: state} if state else {})
             self._at_rest_in = None
-
-    def _dataset_states(self) -> dict[int, bytes]:
-        return {}
-
-    def _retaker(self) -> Callable[[Delivered], Delivered]:
-        """Between epochs the objects are the caller's again, so a checkpoint asks them anew."""
-        if self._streams is None or self._plan.num_shards:
-            return lambda carried: carried
-        return functools.partial(_with_stream_of_now, self._streams.all[0].retaken)
 
     # ---- the end
 
@@ -168,14 +185,20 @@ class InlineRunner(Runner):
     def _has_release_hooks(self) -> bool:
         return self._streams is not None and self._streams.has_release_hooks
 
+    def _patience_s(self, ordered_map: OrderedMap) -> float:
+        return STOP_GRACE_S if self._has_release_hooks or not ordered_map.is_busy else _BRIEF_S
+
     def end(self, wait: bool) -> Exception | None:
         if not self._in_epoch:
             return None
         self.take_states()  # a checkpoint may follow a ``break``
-        self._start.ledger.retake = self._retaker()
+        of_stream = self._streams.all[0].retaken if self._streams and not self._plan.num_shards else None
+        self._start.ledger.retake = functools.partial(
+            _retaken, of_stream, self._datasets, self._deferred.warn_once
+        )
         self._in_epoch, self._at_rest_in = False, None
         self._stop_loading()
-        have_ended = [let_samples_end(one, self._has_release_hooks, wait) for one in self._maps]
+        have_ended = [one.join(self._patience_s(one) if wait else 0.0) for one in self._maps]
         self._cpu_s += sum(one.cpu_s for one in self._maps)
         self._account()
         keep = self._settings.between_epochs == "keep"

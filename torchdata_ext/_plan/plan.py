@@ -17,7 +17,7 @@ from torchdata_ext._pipes.outline import outline
 from torchdata_ext._plan import guess
 from torchdata_ext._plan.head_orders import CheapOrder, boxed_entries
 from torchdata_ext._plan.inline import InlineRunner
-from torchdata_ext._plan.inline_tail import InlineTailRunner
+from torchdata_ext._plan.inline_tail import ConcurrentTailRunner, InlineTailRunner
 from torchdata_ext._plan.lanes.handlers import StreamHandler
 from torchdata_ext._report.deferred_warnings import DeferredWarnings
 from torchdata_ext._samples.stages import collates
@@ -107,9 +107,10 @@ class Plan(PlanInterface):
     def inline_runner(
         self, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
     ) -> Runner:
-        if isinstance(self.job, Tail):
-            return InlineTailRunner(self, self.head, self.job, settings, deferred, device)
-        return InlineRunner(self, self.job, settings, deferred, device)
+        if self.tail is None:
+            return InlineRunner(self, self.stream, settings, deferred, device)
+        kind = ConcurrentTailRunner if self.tail.concurrency else InlineTailRunner
+        return kind(self, self.stream, self.tail, settings, deferred, device)
 
     def check_for_guess(self) -> GuessCheck:
         scan = UserObjectScan(root for part in self.parts for root in part.roots())

@@ -20,7 +20,7 @@ class RemotePlan(PooledPlan):
     def inline_runner(
         self, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
     ) -> Runner:
-        return RemoteRunner(self, settings, deferred, device)
+        return RemoteRunner(self, self.stream, self.job, settings, deferred, device)
 
     @property
     def overlaps_samples(self) -> bool:

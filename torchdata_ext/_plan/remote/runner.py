@@ -10,25 +10,19 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from torchdata_ext._compat.pipes_compat import Raised
-from torchdata_ext._compat.torch_compat import Accelerator
 from torchdata_ext._engine import executors
 from torchdata_ext._engine.consumer.runner import STOPPED
 from torchdata_ext._engine.errors import CannotPool, ExceptionWrapper, WorkerError, unsendable
 from torchdata_ext._engine.messages import Entry, Exhausted
-from torchdata_ext._engine.order import Order
 from torchdata_ext._engine.plan_interface import EpochStart
 from torchdata_ext._engine.scheduling.budget import SizeEstimate, oversize_warning
-from torchdata_ext._engine.settings import Settings, free_memory
+from torchdata_ext._engine.settings import free_memory
 from torchdata_ext._engine.worker import job_pickling
 from torchdata_ext._objects.object_scan import UserObjectScan
-from torchdata_ext._pipes import pipes
 from torchdata_ext._plan import guess
-from torchdata_ext._plan.head_orders import StreamOrder
-from torchdata_ext._plan.inline import InlineRunner
-from torchdata_ext._plan.pool.plan import PooledPlan
+from torchdata_ext._plan.inline_tail import OrderRunner
 from torchdata_ext._plan.remote import messages as m
 from torchdata_ext._plan.remote.submitter import OpenCall, Submitter
-from torchdata_ext._report.deferred_warnings import DeferredWarnings
 from torchdata_ext._report.stats import Stats, Usage, total
 from torchdata_ext._state.failures import FAILED, describe_item, joined
 from torchdata_ext._state.ledger import NO_RECEIPT, Receipt
@@ -42,21 +36,16 @@ _numbers = itertools.count(1)  # of sessions and of epochs
 _open_sessions: set[int] = set()
 
 
-class RemoteRunner(InlineRunner):
+class RemoteRunner(OrderRunner):
     """Gives each epoch's entries to a ``Submitter``, and opens the batches that come back."""
 
+    _reads_ahead = True
     _submitter: Submitter  # the latest epoch's
 
-    def __init__(
-        self, plan: PooledPlan, settings: Settings, deferred: DeferredWarnings, device: Accelerator | None
-    ) -> None:
-        head = None if plan.head is None or plan.head.is_cheap else plan.head
-        super().__init__(plan, head, settings, deferred, device)
-        self._job, self._tail = plan.worker_job(), plan.job
-        streams = self._streams
-        self._head_order = StreamOrder(streams.all[0], plan.job, True) if streams else plan.local_order()
-        usual = executors.BATCHES_FOR_EACH_CALL * plan.remote_calls
-        self._depth = min(settings.fixed_prefetch() or usual, max(usual, _DEEPEST))
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        usual = executors.BATCHES_FOR_EACH_CALL * self._plan.remote_calls
+        self._depth = min(self._settings.fixed_prefetch() or usual, max(usual, _DEEPEST))
         self._sizes = SizeEstimate()
         # Finalizers, so that dropping the runner does the same.
         self._stop_submitter: Callable[[], object] = lambda: None
@@ -82,10 +71,7 @@ class RemoteRunner(InlineRunner):
             header, parcels, settings, self._depth, self._sizes, counters, self._deferred
         )
         self._stop_submitter = weakref.finalize(self, self._submitter.stop)
-        in_batches = functools.partial(pipes.groups, size=self._tail.batch_size, drop_last=False)
-        self._begin_streams(start, {0: start.ledger.head_place}, in_batches)
-        self._order, self._order_has_ended = cast(Order, self._head_order or start.sampler), False
-        self._order.begin(start.epoch, start.ledger)
+        super()._begin(start)
         if start.sampler is not None:
             start.sampler.wake = functools.partial(_call_if_alive, weakref.WeakMethod(self._read_ahead))
         elif self._streams is None:  # the user's code would run outside ``timeout``
@@ -97,7 +83,7 @@ class RemoteRunner(InlineRunner):
         if stays and not any(map(guess.is_writable_by_all, UserObjectScan(tail.roots()).objects.values())):
             return
         part = dataclasses.replace(tail, setup=tail.setup and dataclasses.replace(tail.setup, base_seed=0))
-        data = job_pickling.for_other_machines(self._job._replace(part=part))
+        data = job_pickling.for_other_machines(self._plan.worker_job()._replace(part=part))
         if not stays or data != self._pickle:
             self._close_session()
             self._session, self._pickle, self._digest = next(_numbers), data, hashlib.sha256(data).digest()
@@ -146,7 +132,7 @@ class RemoteRunner(InlineRunner):
     def _make(self) -> tuple[Any, Receipt]:
         self._read_ahead()
         if not (self._submitter.calls or self._submitter.is_stopped):
-            raise StopIteration
+            return self._without_batch(None, self._order.number)
         call = self._await_one()
         self._submitter.remove(call)
         self._read_ahead()
@@ -191,14 +177,10 @@ class RemoteRunner(InlineRunner):
             self._deferred.warn_once("oversize", oversize_warning(len(made.batch), counters.budget_bytes))
         return pickle.loads(made.batch), receipt
 
-    # ---- states, counts and the end
-
-    def take_states(self) -> None:
-        """The head is ahead, so only the snapshots that travel with its batches count."""
+    # ---- counts and the end
 
     def _account(self) -> None:
-        reading = self._streams.read() if self._streams else self._order.reading()
-        self._counters.local_parts["source"] = Usage(reading)
+        self._counters.local_parts["source"] = Usage(self._source_reading())
 
     def stats(self) -> Stats:
         in_flight = self._submitter.in_flight() if self._in_epoch else (0, 0)
@@ -211,7 +193,6 @@ class RemoteRunner(InlineRunner):
     def _end(self, release: bool) -> None:
         self._submitter.stop()
         super()._end(release)
-        self._order.end(release)
 
     def _stop(self) -> None:
         super()._stop()
