@@ -267,10 +267,11 @@ def group_timeout() -> dict[str, Any]:
     return {}
 
 
+is_profiling = torch._C._autograd._profiler_enabled
+
+
 def profiled(workers: bool) -> contextlib.AbstractContextManager[Any]:
-    """A span under the name that torch gives each ``next``, if a profiler is running."""
-    if not torch._C._autograd._profiler_enabled():
-        return contextlib.nullcontext()
+    """A span under the name that torch gives each ``next``."""
     name = "_MultiProcessingDataLoaderIter" if workers else "_SingleProcessDataLoaderIter"
     return torch.autograd.profiler.record_function(f"enumerate(DataLoader)#{name}.__next__")
 

@@ -106,7 +106,10 @@ class LoaderIterator(torch_compat.BASE_ITERATOR):
     def _next(self, slot: _Slot) -> Any:
         current, settings = slot.current or self._start(slot), self._settings
         try:
-            with torch_compat.profiled(bool(self._num_workers)):
+            if torch_compat.is_profiling():
+                with torch_compat.profiled(bool(self._num_workers)):
+                    batch = next(current)
+            else:
                 batch = next(current)
         except Exception as error:
             current.ended = isinstance(error, StopIteration)
@@ -121,7 +124,7 @@ class LoaderIterator(torch_compat.BASE_ITERATOR):
         self._num_yielded += 1
         if self._reported_length is not None and self._num_yielded > self._reported_length:
             self._warn_of_length()
-        return current.on_device(batch)
+        return batch if settings.device is None else current.on_device(batch)
 
     def _warn_of_length(self) -> None:
         # It begins as torch's does, so that programs' filters for that one still apply.

@@ -53,9 +53,7 @@ class SampledPass(Pass[LoaderPosition]):
             if position.batches in order.empty:
                 return self._empty_batch(position.batches)
             batch, number = next(self.batches), self._counters.latest
-            is_new = not position.has_taken(number)
-            if is_new:
-                position.note_taken(number)
+            if is_new := position.note_taken(number):
                 self._recent.append(number)
                 if order.padding and type(batch) is LeftOut:
                     order.padding.note_lost(number)

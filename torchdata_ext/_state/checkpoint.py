@@ -66,14 +66,18 @@ class LoaderPosition(Position):
     def is_only_a_peek(self) -> bool:
         return self.taken <= 1
 
-    def has_taken(self, number: int) -> bool:
-        return number < self.batches or number in self.also
-
-    def note_taken(self, number: int) -> None:
-        self.also.append(number)
+    def note_taken(self, number: int) -> bool:
+        """Say whether that is news."""
+        if number == self.batches:
+            self.batches += 1
+        elif number < self.batches or number in self.also:
+            return False
+        else:
+            self.also.append(number)
         while self.batches in self.also:
             self.also.remove(self.batches)
             self.batches += 1
+        return True
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -160,9 +160,9 @@ class Ledger:
             draws = {**draws, receipt.draws[0]: receipt.draws[1]}
         if (receipt.snapshot or receipt.dataset) and receipt.nbytes > _LARGE_BYTES:
             self._kept = _RECENT_IF_LARGE
-        self.now = Delivered(
-            batches + is_handed, digest, left_out, places, datasets, failures.plus(receipt.failures), draws
-        )
+        if receipt.failures:
+            failures = failures.plus(receipt.failures)
+        self.now = Delivered(batches + is_handed, digest, left_out, places, datasets, failures, draws)
         if is_handed:
             self._recent.append(self.now)
             oldest = (self.now.batches if self.used is None else self.used) - self._kept
