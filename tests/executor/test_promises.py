@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import torch
 from mishaps import At, die, notices, refuse, until_error
+from setups import make, rows
 from support import MIB, Filled, Log, assert_same, draws, indices, wait_until
-from toys import Samples
+from toys import Samples, SavesItsPlace, Stream
 
 from executor.executors import BOTH_FRONTS, EACH_FRONT, Losing, Silent, Watched, loader_of
-from torchdata_ext import DataLoader, WorkerError
+from torchdata_ext import DataLoader, DataLoader2, MemoryAwareReadingService, WorkerError, from_dataset
 from torchdata_ext._plan.remote import serving
 
 
@@ -198,6 +199,33 @@ def test_after_a_break_the_next_epoch_is_right_and_a_dropped_loader_leaves_nothi
     assert dataset() is None
     assert_same(found, run(None)[0])
     assert executor.submit(abs, -1).result() == 1
+
+
+def with_a_head(stream, where, pool):
+    """Both read it ahead of the batches, on the consumer's thread."""
+    if where == "executor":
+        return make("service, head", stream, executor=pool)
+    pipe = from_dataset(stream).sharding_filter().map(int).batch(2).collate()
+    return DataLoader2(pipe, reading_service=MemoryAwareReadingService(0, concurrency=2))
+
+
+@pytest.mark.parametrize("where", ["executor", "threads"])
+@pytest.mark.parametrize("length", [7, 40])
+def test_a_stream_that_goes_on_after_a_break_resumes_beyond_what_was_read_ahead(where, length, pool):
+    first, second = (with_a_head(SavesItsPlace(int, length), where, pool) for _ in range(2))
+    next(iter(first))
+    batches = iter(first)
+    second.load_state_dict(first.state_dict())
+    assert rows(second) == rows(batches)
+
+
+@pytest.mark.parametrize("where", ["executor", "threads"])
+def test_a_streams_error_comes_in_its_place_and_does_not_keep_the_loader(where, pool):
+    loader = with_a_head(Stream(At(5, refuse)), where, pool)
+    assert rows(until_error(loader, ValueError)[0]) == [0, 1, 2, 3]
+    dropped = weakref.ref(loader)
+    del loader
+    assert dropped() is None
 
 
 def test_a_break_cancels_the_calls_that_have_not_begun(tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, cast
 
+from torchdata_ext._compat.pipes_compat import Raised
 from torchdata_ext._engine import messages as m
 from torchdata_ext._engine.errors import CannotPool, WorkerError, unsendable, with_text_of_traceback
 from torchdata_ext._engine.order import Order, Taken
@@ -103,15 +104,17 @@ class StreamOrder(Order):
     def __init__(self, head: Stream, tail: Tail, is_read_ahead: bool) -> None:
         self._head, self._size, self._is_read_ahead = head, tail.batch_size, is_read_ahead
         self._least = tail.batch_size if tail.drop_last else 1  # items that make a batch
-        self._count, self._has_failed = 0, False  # the count is of the latest entry's items
+        self._count = 0  # of the latest entry's items
+        # What has ended the order. As an entry, it would be held by the frames of its own traceback.
+        self.failure: Raised | None = None
         self._at_limit: Receipt | None = None
 
     def begin(self, epoch: Epoch, ledger: Ledger) -> None:
         super().begin(epoch, ledger)
-        self._has_failed, self._at_limit = False, None
+        self.failure = self._at_limit = None
 
     def _read(self) -> Taken:
-        if self._head.ended or self._has_failed:
+        if self._head.ended or self.failure is not None:
             return m.Exhausted()
         try:
             self._head.catch_up()
@@ -121,8 +124,8 @@ class StreamOrder(Order):
         except WorkerError:
             raise
         except Exception as error:
-            self._has_failed = True
-            return error
+            self.failure = Raised(error)
+            return m.Exhausted()
         receipt = self._receipt()
         return m.Exhausted(receipt) if receipt.ended else m.Entry(found, 0, receipt)
 
@@ -146,6 +149,9 @@ class StreamOrder(Order):
 
     def receipt_of(self, entry: m.Entry) -> Receipt:
         return entry.receipt if self._is_read_ahead else self._receipt()
+
+    def end(self, release: bool) -> None:
+        self.failure = None
 
 
 def _detached(item: Any) -> Any:

@@ -68,12 +68,17 @@ class OrderRunner(InlineRunner):
             return Raised(entry), NO_RECEIPT
         if entry is not None and entry.receipt is not None:
             return FAILED, entry.receipt
+        if isinstance(self._order, StreamOrder) and self._order.failure is not None:
+            return self._order.failure, NO_RECEIPT
         self._at_rest_in = threading.get_ident()
         raise StopIteration
 
     def take_states(self) -> None:
-        if not self._reads_ahead:  # or only the snapshots that travel with the head's batches count
+        if not self._reads_ahead:
             super().take_states()
+        elif self._in_epoch and self._streams:  # only the snapshots that travel with its batches count
+            head, ledger = self._streams.all[0], self._start.ledger
+            ledger.unseen = head.results + head.ended - (ledger.now.batches + ledger.now.left_out)
 
     def _source_reading(self) -> Reading:
         return self._streams.read() if self._streams else self._order.reading()

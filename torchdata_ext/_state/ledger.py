@@ -129,6 +129,7 @@ class Ledger:
         self.start = self.now = start
         self.is_resumed = is_resumed  # the user's objects are yet to get the states in ``start``
         self.used: int | None = None  # the batches that the caller has got, if a pipe reads ahead of it
+        self.unseen = 0  # results of a head in the calling process that were read and not handed over
         # Without workers, this brings the result of ``carried`` up to date with the caller's objects.
         self.retake: Callable[[Delivered], Delivered] = lambda carried: carried
         self._recent = deque([start])
@@ -185,7 +186,7 @@ class Ledger:
         earlier = self.after(now.batches - 1) or self.start
         for shard in shards:
             at = now.places.get(shard, _NOWHERE)
-            results = (now.batches + now.left_out if one_stream else at.results) + ahead
+            results = (now.batches + now.left_out if one_stream else at.results) + ahead + self.unseen
             if at.snapshot and at.snapshot.at == results and not at.ended:  # a copy must enter the pass
                 at = at._replace(snapshot=earlier.places.get(shard, _NOWHERE).snapshot)
             places[shard] = at._replace(results=results).carried(may_go_on)
