@@ -180,7 +180,7 @@ class Epochs(abc.ABC, Generic[_P, _C]):
 
     def _carried_by(self, saved: _C, engine: Engine[Plan]) -> Delivered:
         start = places.from_stored(**saved.carried) if saved.carried else Delivered()
-        plan, rank = engine.plan, ranks.current() or Rank()
+        plan, rank = engine.plan, ranks.own()
         is_dealt = (
             plan.num_shards and plan.rank.total == rank.total and set(plan.shards) <= start.places.keys()
         )
@@ -219,7 +219,7 @@ class Epochs(abc.ABC, Generic[_P, _C]):
             carried = places.stored(self._current.ledger.retake(self._carried()))
         common = {
             "seeding": policy.seeding,
-            "rank": list(ranks.current() or Rank()),
+            "rank": list(ranks.own()),
             "carried": carried if any(carried.values()) else None,
         }
         return dataclasses.asdict(make(epoch=epoch, count=count, position=position, **common))

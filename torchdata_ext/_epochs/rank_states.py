@@ -67,7 +67,7 @@ def one_of(states: Sequence[_C]) -> _C:
     for other in states:
         if other.shards != states[0].shards:
             raise ValueError(checkpoint.other_value("num_shards", other.shards, states[0].shards))
-    rank, unfinished = ranks.current() or Rank(), [one for one in states if one.position]
+    rank, unfinished = ranks.own(), [one for one in states if one.position]
     first = (unfinished or states)[0]
     if any(one.epoch - (bool(unfinished) and not one.position) != first.epoch for one in states):
         raise ValueError(

@@ -23,13 +23,14 @@ def current() -> Rank | None:
     return Rank(dist.get_rank(), dist.get_world_size()) if up else None
 
 
-def total() -> int:
-    return (current() or Rank()).total
+def own() -> Rank:
+    """This process's, also where there is no group."""
+    return current() or Rank()
 
 
 def gather_all(value: object) -> list[Any]:
     """Every rank's value, by the default group. It is for a moment at which a trainer uses that too."""
-    every = [value] * total()
+    every = [value] * own().total
     if len(every) > 1:
         dist.all_gather_object(every, value)
     return every
@@ -37,7 +38,7 @@ def gather_all(value: object) -> list[Any]:
 
 def own_of(count: int) -> int:
     """This rank's place in a list with an entry for each rank, or the first if that run had other ranks."""
-    number, total = current() or Rank()
+    number, total = own()
     return number if total == count else 0
 
 
@@ -63,10 +64,10 @@ class Ranks:
         """Every rank's plain data."""
         text = json.dumps(value).encode()
         longest = -self.least(-len(text))  # a collective: the parts of the next one must be equally long
-        own = torch.tensor(list(text.ljust(longest)), dtype=torch.uint8, device="cpu")
-        self._parts = [own, *(torch.empty_like(own) for _ in range(dist.get_world_size()))]
+        padded = torch.tensor(list(text.ljust(longest)), dtype=torch.uint8, device="cpu")
+        self._parts = [padded, *(torch.empty_like(padded) for _ in range(dist.get_world_size()))]
         with _explained():
-            dist.all_gather(self._parts[1:], own, group=self._group)
+            dist.all_gather(self._parts[1:], padded, group=self._group)
         return [json.loads(bytes(part.tolist())) for part in self._parts[1:]]
 
     def agree(
@@ -111,9 +112,9 @@ def _explained() -> Iterator[None]:
 class CountedSteps(Iterator[Any]):
     """One epoch's batches, which stop at a step that all ranks know beforehand."""
 
-    def __init__(self, batches: Iterator[Any], own: int, steps: int, counters: Counters) -> None:
-        self._batches, self._own, self._left, self._counters = batches, own, steps, counters
-        self._extra = own - steps
+    def __init__(self, batches: Iterator[Any], length: int, steps: int, counters: Counters) -> None:
+        self._batches, self._length, self._left, self._counters = batches, length, steps, counters
+        self._extra = length - steps
 
     def __next__(self) -> Any:
         if self._left <= 0:
@@ -123,8 +124,8 @@ class CountedSteps(Iterator[Any]):
             batch = next(self._batches)
         except StopIteration:
             raise RuntimeError(
-                f"The graph's len() promised {self._own} batches, but it ended sooner, and the other ranks "
-                "would wait for this one. Fix __len__, or remove it."
+                f"The graph's len() promised {self._length} batches, but it ended sooner, and the other "
+                "ranks would wait for this one. Fix __len__, or remove it."
             ) from None
         self._left -= 1
         if not self._left:  # a trainer that counts its steps never asks for one more

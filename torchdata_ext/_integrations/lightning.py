@@ -14,7 +14,6 @@ from torchdata_ext._loader import sampler_draws
 from torchdata_ext._loader.loader_iterator import LoaderIterator, PersistentIterator
 from torchdata_ext._state import checkpoint
 from torchdata_ext._state.checkpoint import Fields
-from torchdata_ext._state.epoch import Rank
 
 _END: Any = object()
 # For the loader that is being saved. A reading service is asked for its state with no argument.
@@ -90,7 +89,7 @@ class Resumption:
         """This rank's part of what ``saved`` has given, or on another world size the list of all."""
         if isinstance(state, dict) and isinstance(state.get("later_ranks"), list):
             every = [state, *state["later_ranks"]]
-            state = every[ranks.own_of(len(every))] if len(every) == ranks.total() else every
+            state = every[ranks.own_of(len(every))] if len(every) == ranks.own().total else every
         fields = state if isinstance(state, dict) else {}
         self._start, self._cycled_at = None, fields.get("cycled_at", 0)
         match fields.get("global_generators"):
@@ -218,7 +217,7 @@ class _Unstarted(torch_compat.BASE_ITERATOR):
 
 
 def _rank() -> int:
-    return (ranks.current() or Rank()).number
+    return ranks.own().number
 
 
 def _restore_generators(loader: _Loader, generators: dict[str, str] | None) -> None:

@@ -91,7 +91,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
     def new_engine(
         self, loader: DataLoader, settings: Settings, base_seed: int = 0, pipe_seed: int = 0
     ) -> Engine[Plan]:
-        policy, rank = settings.policy(for_graphs=False), ranks.current() or Rank()
+        policy, rank = settings.policy(for_graphs=False), ranks.own()
         request = Request(settings, policy, settings.num_workers, rank)
         plan = torch_loader.make_plan(loader, request, base_seed, pipe_seed)
         engine = Engine(plan, settings, self._deferred, self.history)
@@ -153,7 +153,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         return self.pending is not None and self.pending.position is not None
 
     def _next_position(self, settings: Settings) -> LoaderPosition:
-        number, total = ranks.current() or Rank()
+        number, total = ranks.own()
         at_start = LoaderPosition(ranks=total, rank=number, unchecked=False, digests="whole")
         return self._resumed_position(settings) or at_start
 
@@ -458,7 +458,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
 
     def _adapted(self, saved: LoaderCheckpoint, settings: Settings) -> tuple[LoaderCheckpoint, str | None]:
         loader = cast(DataLoader, self._loader())
-        is_foreign = saved.rank and saved.rank[0] != (ranks.current() or Rank()).number
+        is_foreign = saved.rank and saved.rank[0] != ranks.own().number
         if is_foreign:  # its sampler may draw at another pace, so only a replay finds its generators
             saved = dataclasses.replace(saved, random={**saved.random, "now": {}}, outstanding=None)
         if saved.sampler_state and saved.rank and is_foreign and _with_epoch(loader) is None:
@@ -471,7 +471,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         return saved, None
 
     def _share(self, settings: Settings) -> tuple[Rank, range | None]:
-        rank = ranks.current() or Rank()
+        rank = ranks.own()
         if settings.num_shards is None or not (settings.distributed or rank.total == 1):
             return rank, None
         return rank, range(rank.number, settings.num_shards, rank.total)

@@ -26,13 +26,13 @@ class Padding:
         self._repeated: int | None = None  # the number of the spare that is loading
         if saved is not None:
             self._lost, self.entries, text = saved
-            self._spares = pickle.loads(places.snapshot_of(0, 0, text).data)
+            self._spares = pickle.loads(places.of_text(text))
 
     @staticmethod
     def of(loader: DataLoader, settings: Settings, position: LoaderPosition) -> Padding | None:
         samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
         shares = [sampler.num_replicas for sampler in samplers if isinstance(sampler, DistributedSampler)]
-        is_needed = settings.on_error != "raise" and max([ranks.total(), *shares]) > 1
+        is_needed = settings.on_error != "raise" and max([ranks.own().total, *shares]) > 1
         return Padding(position.padding) if is_needed or position.padding else None
 
     def note_entry(self, number: int, keys: list[Any]) -> None:

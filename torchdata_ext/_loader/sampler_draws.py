@@ -41,7 +41,8 @@ class SamplerDraws(Borrowing):
         self._own: dict[str, AnyGenerator] = {}
         self._generators: dict[str, AnyGenerator] = dict(zip(_NAMES, GLOBALS, strict=True))
         self._of_dataset: set[str] = set()  # samples may draw from these too, and must find them untouched
-        if all(map(torch_samplers.draws_only_at_first, filter(_is_given, owners[1:]))):
+        samplers = [sampler for sampler in owners[1:] if sampler is not None]
+        if all(map(torch_samplers.draws_only_at_first, samplers)):
             found = (*owners[:1], *map(torch_samplers.generator_of, owners[1:]))
             self._add({f"generator {n}": one for n, one in enumerate(found) if generators.is_own(one)})
         else:
@@ -274,7 +275,3 @@ def on_real_generators(state: Any) -> Any:
         return state
     own = {name: text for name, text in state["random"]["states"].items() if name not in _NAMES}
     return checkpoint.with_fields(state, random={"states": own, "mark": None})
-
-
-def _is_given(value: object) -> bool:
-    return value is not None

@@ -3,7 +3,6 @@
 So it draws from the caller's generators as it does under torch, and timing decides nothing.
 """
 
-import base64
 import contextlib
 import math
 import pickle
@@ -61,7 +60,7 @@ class SamplerOrder:
     def _usually_ahead(self) -> int:
         plan = self._plan
         for_workers = (_READ_AHEAD_IF_RESIZED if plan.is_resized else _READ_AHEAD) * self._loaders
-        return max(for_workers, 2 * plan.batches_for_all_workers + 2 if plan.concurrency else 0)
+        return max(for_workers, 2 * plan.batches_for_all_workers + 2 if plan.overlaps_samples else 0)
 
     def read_from(self, cursor: SamplerCursor, sampler: Any) -> None:
         self.cursor = cursor
@@ -195,6 +194,6 @@ class TorchSamplerOrder(SamplerOrder):
 
 def left_with(outstanding: str) -> QueuedOrder:
     """An order that gives each of those entries to the worker that had it."""
-    order, (turn, entries) = QueuedOrder(), pickle.loads(base64.b64decode(outstanding))
+    order, (turn, entries) = QueuedOrder(), pickle.loads(places.of_text(outstanding))
     order.entries += [m.Gap()] * turn + [m.Entry(boxed, 0) for boxed in entries] + [m.Exhausted()]
     return order

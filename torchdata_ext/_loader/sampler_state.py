@@ -111,4 +111,4 @@ class SamplerState:
     def load_between_epochs(self, text: str | None) -> None:
         if text is not None and has_state(self._owner):
             self._keeper.objects = [self._owner]
-            self._keeper.restore({0: places.snapshot_of(0, 0, text).data})
+            self._keeper.restore({0: places.of_text(text)})

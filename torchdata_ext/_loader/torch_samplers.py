@@ -14,38 +14,33 @@ _LEAST_LEAN = 1 << 16  # indices, below which torch's own iterator is used
 _BLOCK = 1024  # indices that are Python objects at one time
 
 
+def _unbatched(sampler: Any) -> Any:
+    return _unbatched(sampler.sampler) if type(sampler) is data.BatchSampler else sampler
+
+
 def draws_only_at_first(sampler: Any) -> bool:
     """Whether the sampler is known to leave the global generators alone after its first index."""
-    cls = type(sampler)
-    if cls is data.BatchSampler:
-        return draws_only_at_first(sampler.sampler)
+    cls = type(_unbatched(sampler))
     if cls is data.RandomSampler:
-        return sampler.generator is not torch.default_generator
+        return generator_of(sampler) is not torch.default_generator
     return cls in _PLAIN or cls.__name__ == "_InfiniteConstantSampler"
 
 
 def generator_of(sampler: Any) -> Any:
     """That of one of torch's own samplers, or None."""
-    return (
-        generator_of(sampler.sampler)
-        if type(sampler) is data.BatchSampler
-        else getattr(sampler, "generator", None)
-    )
+    return getattr(_unbatched(sampler), "generator", None)
 
 
 def ends_unnoticed(sampler: Any) -> bool:
     """Whether reading the sampler to its end is known to change nothing that the caller can see."""
-    if type(sampler) is data.BatchSampler:
-        return ends_unnoticed(sampler.sampler)
-    if type(sampler) is data.RandomSampler:
-        return sampler.generator is None
+    if type(_unbatched(sampler)) is data.RandomSampler:
+        return generator_of(sampler) is None
     return draws_only_at_first(sampler)
 
 
 def known_length(sampler: Any) -> int | None:
     """That of one of torch's own samplers. Any other's ``__len__`` may draw, and torch never calls it."""
-    inner = sampler.sampler if type(sampler) is data.BatchSampler else sampler
-    return len(sampler) if type(inner) in _PLAIN else None
+    return len(sampler) if type(_unbatched(sampler)) in _PLAIN else None
 
 
 def iterate(sampler: Any) -> Iterator[Any]:
@@ -63,8 +58,7 @@ def in_batches(batch_sampler: data.BatchSampler, indices: Callable[[], Iterable[
 
 
 def is_large(sampler: Any) -> bool:
-    if type(sampler) is data.BatchSampler:
-        return is_large(sampler.sampler)
+    sampler = _unbatched(sampler)
     if type(sampler) is data.DistributedSampler:
         return sampler.shuffle and len(sampler.dataset) >= _LEAST_LEAN  # type: ignore[arg-type]
     if type(sampler) is data.RandomSampler:

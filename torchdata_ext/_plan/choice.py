@@ -101,7 +101,7 @@ def completed(plan: Plan, request: Request) -> Plan:
         plan.mode = "torch"
     plan.mode_because = request.settings.mode_because
     concurrency.add_to(plan, request.settings.concurrency, request.settings.budget_bytes(free_memory()))
-    if plan.concurrency or plan.stream_concurrency:  # it asks for samples of several batches at once
+    if plan.overlap:  # ``concurrency`` asks for samples of several batches at once
         plan.most_ahead, plan.loads_on_by = None, 0
     _survive_failures(plan, request)
     _allow_resizing(plan, request)

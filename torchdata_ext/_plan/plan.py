@@ -62,11 +62,6 @@ class Plan(PlanInterface):
         return [part for part in self.parts if isinstance(part, Branch)]
 
     @property
-    def concurrency(self) -> Concurrency | None:
-        """That of the tail."""
-        return self.tail.concurrency if self.tail else None
-
-    @property
     def stream(self) -> Branch | None:
         """The user's code that is iterated from its start: the replica, or else a head that is not cheap."""
         return self.replica or (self.head if self.head and not self.head.is_cheap else None)
@@ -83,7 +78,7 @@ class Plan(PlanInterface):
 
     @property
     def overlaps_samples(self) -> bool:
-        return self.concurrency is not None
+        return self.tail is not None and self.tail.concurrency is not None
 
     def head_job(self) -> Job | None:
         if self.head is None or self.head.is_cheap:

@@ -14,12 +14,16 @@ def as_text(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
+def of_text(text: str) -> bytes:
+    return base64.b64decode(text)
+
+
 def snapshot_fields(snapshot: Snapshot) -> list[Any]:
     return [snapshot.at, snapshot.digest, as_text(snapshot.data)]
 
 
 def snapshot_of(at: int, digest: int, text: str) -> Snapshot:
-    return Snapshot(at, digest, base64.b64decode(text))
+    return Snapshot(at, digest, of_text(text))
 
 
 def _fields(at: Place) -> list[Any]:
@@ -41,7 +45,7 @@ def _as_texts(by_worker: Mapping[int, bytes]) -> Fields | None:
 
 
 def _of_texts(texts: Fields | None) -> dict[int, bytes]:
-    return {int(worker): base64.b64decode(text) for worker, text in (texts or {}).items()}
+    return {int(worker): of_text(text) for worker, text in (texts or {}).items()}
 
 
 def stored(delivered: Delivered, shards: range | None = None) -> Fields:
