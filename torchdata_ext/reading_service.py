@@ -21,7 +21,7 @@ from torchdata_ext._integrations import lightning, loader_log, loader_traits
 from torchdata_ext._report.explanation import Explanation
 from torchdata_ext._report.stats import Stats
 from torchdata_ext._state import checkpoint
-from torchdata_ext._state.checkpoint import Fields, GraphCheckpoint, GraphPosition
+from torchdata_ext._state.checkpoint import Fields, GraphCheckpoint
 from torchdata_ext.monitor._diagnosis import diagnose
 from torchdata_ext.monitor._findings import Diagnosis
 
@@ -187,9 +187,7 @@ class MemoryAwareReadingService(CheckpointableReadingServiceInterface):
         states = checkpoint.decode_all(_KIND, serialized_state)
         seeds = SeedChain(states[0]["seeds"])
         # A state has no graph if the loader had not yet shown the service one.
-        every = [
-            checkpoint.from_fields(GraphCheckpoint, GraphPosition, one) for one in states if one["graph"]
-        ]
+        every = [checkpoint.from_fields(GraphCheckpoint, one) for one in states if one["graph"]]
         epochs = GraphEpochs(datapipe, self._settings(), seeds, every[0].mode if every else None)
         if every:
             epochs.load(every)

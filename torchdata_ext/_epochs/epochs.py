@@ -8,7 +8,7 @@ from __future__ import annotations
 import abc
 import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar, cast
 
 from torchdata_ext._compat import datasets_compat
@@ -205,10 +205,8 @@ class Epochs(abc.ABC, Generic[_P, _C]):
             is_over = current.ended
         return None if is_over else current
 
-    def _save(self, progress: TrainerProgress, policy: Policy, make: Callable[..., _C]) -> Fields:
-        """The place after the last batch that was used. ``make`` adds this front's own fields to it."""
-        if self.pending is not None:
-            return dataclasses.asdict(self.pending)
+    def _common_fields(self, progress: TrainerProgress, policy: Policy) -> Fields:
+        """Those of every ``Checkpoint`` that say where the last batch that was used has left the loader."""
         current, count = self._unfinished(progress), dataclasses.asdict(self._count)
         epoch = count.pop("epoch") + (current is None)
         position = current and current.save(progress.unused_of(current))
@@ -217,21 +215,21 @@ class Epochs(abc.ABC, Generic[_P, _C]):
             count["peeks"] += self._current.only_peeked
             self._current.engine.take_states()
             carried = places.stored(self._current.ledger.retake(self._carried()))
-        common = {
+        return {
+            "epoch": epoch,
+            "count": count,
+            "position": position,
             "seeding": policy.seeding,
             "rank": list(ranks.own()),
             "carried": carried if any(carried.values()) else None,
         }
-        return dataclasses.asdict(make(epoch=epoch, count=count, position=position, **common))
 
     # ---- loading a checkpoint
 
     def _load(self, every: Sequence[_C], signature: list[str], settings: Settings) -> _C:
         """Have the next epoch start from one checkpoint, or from those of all ranks. Return what it takes."""
         for saved in every:
-            saved.require_made_of(signature)
-            checkpoint.require_shards(saved, settings.num_shards)
-            checkpoint.require_mode(saved, settings.passed_mode)
+            checkpoint.require_fit(saved, signature, settings.num_shards, settings.passed_mode)
         saved = rank_states.one_of(every)
         if saved.position and saved.shards and self._knows_share(settings):
             self._for_this_rank(cast(_P, saved.position), settings, lambda *_: None)  # so that it raises now

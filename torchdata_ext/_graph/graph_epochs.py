@@ -311,17 +311,19 @@ class GraphEpochs(Epochs[GraphPosition, GraphCheckpoint]):
     # ---- checkpoints and reports
 
     def save(self, progress: TrainerProgress) -> Fields:
-        plan, seeds = self.engine.plan, self.seeds.saved()
+        plan = self.engine.plan
         if self._current is not None:  # only now, since an epoch may move to replicas at its first batch
             self._current.is_replayed = not (self._one_to_one and plan.head and plan.head.is_cheap)
-        own: Fields = {
-            "graph": self._signature,
-            "plan": _stored_name(plan),
-            "workers": plan.workers,
-            "seeds": seeds,
-        }
-        own |= {"mode": self.engine.settings.mode, "shards": plan.num_shards}
-        return self._save(progress, plan.policy, functools.partial(GraphCheckpoint, **own))
+        saved = self.pending or GraphCheckpoint(
+            graph=self._signature,
+            plan=_stored_name(plan),
+            workers=plan.workers,
+            seeds=self.seeds.saved(),
+            mode=self.engine.settings.mode,
+            shards=plan.num_shards,
+            **self._common_fields(progress, plan.policy),
+        )
+        return dataclasses.asdict(saved)
 
     def load(self, every: list[GraphCheckpoint]) -> None:
         """There is one, or one for each rank."""

@@ -72,7 +72,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         LoaderEpochs.__init__(self)
         self.inherited_mode = state.get("mode")
         if state["pending"] is not None:
-            self.pending = checkpoint.from_fields(LoaderCheckpoint, LoaderPosition, state["pending"])
+            self.pending = checkpoint.from_fields(LoaderCheckpoint, state["pending"])
 
     def _sampler_draws(self, loader: DataLoader) -> SamplerDraws:
         self._draws = self._draws or SamplerDraws(
@@ -414,35 +414,30 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
     @guarded
     def save(self, loader: DataLoader, settings: Settings, progress: TrainerProgress) -> Fields:
         current = self._unfinished(progress)
-        read = current.entries_read if current else 0
         asks_sampler = not (current or _is_stream(loader))
-
-        def make(**common: Any) -> LoaderCheckpoint:
-            return LoaderCheckpoint(
-                dataset=_signature(loader),
-                mode=settings.mode,
-                workers=current.engine.plan.workers if current else settings.num_workers,
-                seed=self._seed_at_start if current else self._seed,
-                random=self._sampler_draws(loader).save(current is not None, read),
-                initial_seed=self._reseeds.seed,
-                reseeded=self._was_reseeded,
-                trainer_epoch=progress.trainer_epoch,
-                shards=settings.num_shards,
-                outstanding=None if current else self._outstanding(),
-                sampler_state=self._sampler_state(loader).saved_between_epochs() if asks_sampler else None,
-                **common,
-            )
-
-        state = checkpoint.encode(_KIND, self._save(progress, settings.policy(for_graphs=False), make))
+        saved = self.pending or LoaderCheckpoint(
+            **self._common_fields(progress, settings.policy(for_graphs=False)),
+            dataset=_signature(loader),
+            mode=settings.mode,
+            workers=current.engine.plan.workers if current else settings.num_workers,
+            seed=self._seed_at_start if current else self._seed,
+            random=self._sampler_draws(loader).save(
+                current is not None, current.entries_read if current else 0
+            ),
+            initial_seed=self._reseeds.seed,
+            reseeded=self._was_reseeded,
+            trainer_epoch=progress.trainer_epoch,
+            shards=settings.num_shards,
+            outstanding=None if current else self._outstanding(),
+            sampler_state=self._sampler_state(loader).saved_between_epochs() if asks_sampler else None,
+        )
+        state = checkpoint.encode(_KIND, dataclasses.asdict(saved))
         self._deferred.flush()
         return state
 
     def load(self, loader: DataLoader, settings_in: Callable[[str | None], Settings], state: object) -> None:
         """``settings_in`` gives the loader's settings if it inherits that mode."""
-        every = [
-            checkpoint.from_fields(LoaderCheckpoint, LoaderPosition, one)
-            for one in checkpoint.decode_all(_KIND, state)
-        ]
+        every = [checkpoint.from_fields(LoaderCheckpoint, one) for one in checkpoint.decode_all(_KIND, state)]
         self._loader = weakref.ref(loader)
         settings = settings_in(every[0].mode)  # first, since a mode may add a shuffle to the dataset
         saved = self._load(every, _signature(loader), settings)

@@ -3,13 +3,12 @@
 The names of the fields below are the stored format. Those with a default may be missing from a stored state.
 """
 
-import abc
 import dataclasses
 import itertools
 import json
 import zlib
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torchdata_ext._compat.torchdata_compat import SeedGeneratorState
 from torchdata_ext._rng.policy import Policy
@@ -96,23 +95,19 @@ class GraphPosition(Position):
 
 
 @dataclasses.dataclass(kw_only=True)
-class Checkpoint(abc.ABC):
+class Checkpoint:
     """What every front saves. ``Epochs`` makes one for the user, and keeps a loaded one until it is used."""
 
     mode: str | None = "auto"
     seeding: str | None = None  # None in format versions 1 and 2
     workers: int
     epoch: int  # the unfinished one, or else the next
-    count: dict[str, int] | None = None  # the other fields of an ``Numbering``
+    count: dict[str, int] | None = None  # the other fields of a ``Numbering``
     position: Position | None  # None between epochs
     shards: int | None = None
     rank: list[int] | None = None  # the one that saved it, and the world size
     # Between epochs: the ``streams``, ``datasets`` and ``draws`` that are left.
     carried: Fields | None = None
-
-    @abc.abstractmethod
-    def require_made_of(self, signature: list[str]) -> None:
-        """Raise unless the data was the same."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -129,9 +124,6 @@ class LoaderCheckpoint(Checkpoint):
     sampler_state: str | None = None  # between epochs
     outstanding: str | None = None  # likewise: the entries that persistent workers had been given, pickled
 
-    def require_made_of(self, signature: list[str]) -> None:
-        _require_same("loader", self.dataset, signature)
-
 
 @dataclasses.dataclass(kw_only=True)
 class GraphCheckpoint(Checkpoint):
@@ -142,14 +134,12 @@ class GraphCheckpoint(Checkpoint):
     seeds: SeedGeneratorState
     plan: str | None = None  # "pooled" if a head feeds the workers, else "replicas"
 
-    def require_made_of(self, signature: list[str]) -> None:
-        _require_same("graph", self.graph, signature)
-
 
 _C = TypeVar("_C", bound=Checkpoint)
 
 
-def from_fields(cls: type[_C], position: type[Position], state: Fields) -> _C:
+def from_fields(cls: type[_C], state: Fields) -> _C:
+    position = GraphPosition if cls is GraphCheckpoint else LoaderPosition
     known = {field.name: state[field.name] for field in dataclasses.fields(cls) if field.name in state}
     saved = cls(**{**known, "position": state["position"] and position(**state["position"])})
     if saved.seeding is None and saved.mode == "torch" and saved.position:
@@ -159,19 +149,20 @@ def from_fields(cls: type[_C], position: type[Position], state: Fields) -> _C:
     return saved
 
 
-def require_mode(saved: Checkpoint, passed: str | None) -> None:
-    """Versions 1 and 2 did not store the mode itself, but whether it was ``"torch"``."""
-    is_same = passed == saved.mode if saved.seeding else (passed == "torch") == (saved.mode == "torch")
-    if passed is not None and not is_same:
-        raise ValueError(
-            f"{other_value('mode', saved.mode, passed)} Leave mode out, and the state selects its own."
-        )
-
-
-def require_shards(saved: Checkpoint, num_shards: int | None) -> None:
+def require_fit(saved: Checkpoint, signature: list[str], num_shards: int | None, mode: str | None) -> None:
+    """Raise unless the data and these arguments were the same. ``mode`` is the one that was passed."""
+    if isinstance(saved, GraphCheckpoint):
+        _require_same("graph", saved.graph, signature)
+    else:
+        _require_same("loader", cast(LoaderCheckpoint, saved).dataset, signature)
     if saved.shards != num_shards:
         problem = other_value("num_shards", saved.shards, num_shards)
         raise ValueError(f"{problem} Resume with the saved value, or start without the loader's state.")
+    # Versions 1 and 2 did not store the mode itself, but whether it was "torch".
+    is_same = mode == saved.mode if saved.seeding else (mode == "torch") == (saved.mode == "torch")
+    if mode is not None and not is_same:
+        problem = other_value("mode", saved.mode, mode)
+        raise ValueError(f"{problem} Leave mode out, and the state selects its own.")
 
 
 def other_workers(saved: Checkpoint, workers: int, policy: Policy) -> str | None:
