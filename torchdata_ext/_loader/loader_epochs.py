@@ -117,7 +117,8 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         devices.require(settings.device)
         if settings.distributed:
             ranks.require_group()
-        saved, draws, position = self.pending, self._sampler_draws(loader), self._next_position(settings)
+        saved, draws = self.pending, self._sampler_draws(loader)
+        position = self._resumed_position(settings) or _at_start()
         self._loader = weakref.ref(loader)
         if last is not None:
             last.drop_iterators()
@@ -151,11 +152,6 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
     @property
     def _resumes_mid_epoch(self) -> bool:
         return self.pending is not None and self.pending.position is not None
-
-    def _next_position(self, settings: Settings) -> LoaderPosition:
-        number, total = ranks.own()
-        at_start = LoaderPosition(ranks=total, rank=number, unchecked=False, digests="whole")
-        return self._resumed_position(settings) or at_start
 
     def take_generators(self, loader: DataLoader) -> None:
         """Set them from the pending checkpoint. Loaders that share one must all do so before any starts."""
@@ -196,17 +192,14 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         self, loader: DataLoader, settings: Settings, position: LoaderPosition, last: LoaderPass | None
     ) -> LoaderPass:
         cursor, group = self._draw_seed(loader, settings, position), self._agree(settings, position)
-        self.engine = engine = (
-            last.engine
-            if last
-            else self.new_engine(loader, settings, self._base_seed(settings, position.unchecked))
+        current = self._new_pass(
+            loader, settings, position, last, self._base_seed(settings, position.unchecked)
         )
-        self._keep_stream_epochs(position, engine)
-        seed = seeding.mix(self._seed or 0, self._count.for_seeds)
+        engine, seed = current.engine, seeding.mix(self._seed or 0, self._count.for_seeds)
         if isinstance(loader.dataset, IterDataPipe) and position.ranks > 1 and group is None:
             with contextlib.closing(ranks.Ranks()) as once:  # torch shards a pipe by rank
                 seed = once.gather(seed)[0]
-        epoch, current = self._epoch(engine, seed, position), self._new_pass(loader, engine, position)
+        epoch = engine.with_updates(_epoch(self._count, engine.settings, seed, position))
         current.own_group = group
         if not isinstance(current, SampledPass):
             current.begin(epoch)
@@ -214,7 +207,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
                 current.batches = ranks.PolledSteps(current.batches, group, self.history[-1], warns=True)
             return current
         assert cursor is not None
-        current.order.read_from(cursor, torch_compat.index_sampler(loader))
+        current.order.read_from(cursor)
         if self._resumes_mid_epoch or engine.has_guess:
             current.order.seek(reads_ahead=True)
         current.begin(epoch)
@@ -222,7 +215,17 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         current.order.queue.wake()
         return current
 
-    def _new_pass(self, loader: DataLoader, engine: Engine[Plan], position: LoaderPosition) -> LoaderPass:
+    def _new_pass(
+        self,
+        loader: DataLoader,
+        settings: Settings,
+        position: LoaderPosition,
+        last: LoaderPass | None,
+        *seeds: int,
+    ) -> LoaderPass:
+        """On the engine of ``last``, or else on a new one with these seeds."""
+        self.engine = engine = last.engine if last else self.new_engine(loader, settings, *seeds)
+        self._keep_stream_epochs(position, engine)
         ledger = self._ledger_for(position, engine)
         if _is_stream(loader):
             return Pass(engine, position, ledger, self._begin_early)
@@ -231,20 +234,12 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         current.order.skips_delivered = not replays
         return current
 
-    def _epoch(self, engine: Engine[Plan], seed: int, position: LoaderPosition) -> Epoch:
-        epoch = self._count.numbered(engine.settings.hooks, [seed], [seed])
-        epoch = epoch._replace(unchecked=position.unchecked, digests=position.digests)
-        # A shard has the same seeds on whichever rank it runs.
-        return engine.with_updates(epoch.on_rank(0 if engine.settings.distributed else position.rank))
-
     def _begin_early(self, current: LoaderPass) -> None:
         """Start the next epoch from a guess at what the caller will do until then."""
         if (loader := self._loader()) is None:
             return
         engine, count = current.engine, self._count.following()
-        seed = seeding.mix(self._seed or 0, count.for_seeds)
-        epoch = count.numbered(engine.settings.hooks, [seed], [seed])
-        epoch = epoch.on_rank(0 if engine.settings.distributed else current.position.rank)
+        epoch = _epoch(count, engine.settings, seeding.mix(self._seed or 0, count.for_seeds), _at_start())
         if _is_stream(loader):
             engine.begin_early(epoch)
             return
@@ -263,11 +258,9 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
             if self._sampler_epoch_at_guess is not None and self._sampler_step:
                 numbered = sampler if _epoch_of(sampler) is not None else sampler.sampler
                 numbered.set_epoch(self._sampler_epoch_at_guess + self._sampler_step)
-            position, entries = LoaderPosition(ranks=1), torch_samplers.iterate(sampler)
+            position = _at_start()
             trial = SamplerOrder(loader, engine, position)
-            trial.read_from(
-                SamplerCursor(sampler, entries, SamplerDraws(), position, False, lambda *_: None), sampler
-            )
+            trial.read_from(SamplerCursor(sampler, SamplerDraws(), position, False, lambda *_: None))
             trial.fill()
             if not any(isinstance(entry, Exception) for entry in trial.queue.entries):
                 return trial.queue
@@ -296,19 +289,9 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         self, loader: DataLoader, settings: Settings, position: LoaderPosition
     ) -> SamplerCursor:
         sampler, state = torch_compat.index_sampler(loader), self._sampler_state(loader)
-        if state.applies:
-            entries, start = state.iterate(position.sampler_state)
-        else:
-            entries, start = torch_samplers.iterate(sampler), None
+        draws, warn = self._sampler_draws(loader), self._deferred.warn_once
         return SamplerCursor(
-            sampler,
-            entries,
-            self._sampler_draws(loader),
-            position,
-            settings.exact_resume,
-            self._deferred.warn_once,
-            state if state.applies else None,
-            start,
+            sampler, draws, position, settings.exact_resume, warn, state if state.applies else None
         )
 
     def _agree(self, settings: Settings, position: LoaderPosition) -> ranks.Ranks | None:
@@ -322,7 +305,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
     def _begin_as_torch(
         self, loader: DataLoader, settings: Settings, position: LoaderPosition, last: LoaderPass | None
     ) -> LoaderPass:
-        draws, sampler, cursors = self._sampler_draws(loader), torch_compat.index_sampler(loader), []
+        draws, cursors = self._sampler_draws(loader), []
 
         def read_sampler() -> Iterator[Any]:
             if not _is_stream(loader):
@@ -331,15 +314,11 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
 
         with draws:
             torch_iterator, is_reset = self._torchs_iterator(loader, settings, last, read_sampler)
-        self.engine = engine = (
-            last.engine
-            if last
-            else self.new_engine(loader, settings, torch_iterator.base_seed, torch_iterator.pipe_seed)
-        )
-        self._keep_stream_epochs(position, engine)
-        epoch = self._epoch(engine, seeding.mix(torch_iterator.base_seed, self._count.for_streams), position)
-        epoch = epoch._replace(pipe_seed=torch_iterator.pipe_seed)
-        current = self._new_pass(loader, engine, position)
+        base_seed, pipe_seed = torch_iterator.base_seed, torch_iterator.pipe_seed
+        current = self._new_pass(loader, settings, position, last, base_seed, pipe_seed)
+        engine, seed = current.engine, seeding.mix(base_seed, self._count.for_streams)
+        epoch = engine.with_updates(_epoch(self._count, engine.settings, seed, position))
+        epoch = epoch._replace(pipe_seed=pipe_seed)
         current.torch_iterator = torch_iterator
         try:
             self._load_on(current, epoch)
@@ -351,7 +330,7 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
                 with draws:
                     torch_iterator.reset(loader, read_sampler)
             if isinstance(current, SampledPass):
-                current.order.read_from(cursors.pop(), sampler)
+                current.order.read_from(cursors.pop())
                 current.order.seek(reads_ahead=bool(engine.plan.workers))
         except BaseException:
             engine.close()
@@ -477,6 +456,18 @@ class LoaderEpochs(Epochs[LoaderPosition, LoaderCheckpoint]):
         if position.padding and position.padding[0]:  # it has read more entries than it took steps
             refuse_inexact(rank_states.only_of_rank(rank, "failed samples"), settings.exact_resume, warn)
         position.first = position.sampler = position.sampler_state = position.padding = None
+
+
+def _at_start() -> LoaderPosition:
+    rank = ranks.own()
+    return LoaderPosition(ranks=rank.total, rank=rank.number, unchecked=False, digests="whole")
+
+
+def _epoch(count: Numbering, settings: Settings, seed: int, position: LoaderPosition) -> Epoch:
+    epoch = count.numbered(settings.hooks, [seed], [seed])
+    epoch = epoch._replace(unchecked=position.unchecked, digests=position.digests)
+    # A shard has the same seeds on whichever rank it runs.
+    return epoch.on_rank(0 if settings.distributed else position.rank)
 
 
 def _replays_indices(saved: LoaderCheckpoint | None) -> bool:

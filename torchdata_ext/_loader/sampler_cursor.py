@@ -2,7 +2,6 @@
 
 import functools
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext._loader import torch_samplers
@@ -13,7 +12,6 @@ from torchdata_ext._rng.seeding import mix
 from torchdata_ext._state.checkpoint import LoaderPosition
 from torchdata_ext._state.cursor import END, CannotResume, Cursor, Warn
 from torchdata_ext._state.ledger import Place
-from torchdata_ext._state.snapshots import Snapshot
 
 
 class SamplerCursor(Cursor):
@@ -27,16 +25,18 @@ class SamplerCursor(Cursor):
     def __init__(
         self,
         sampler: Any,
-        entries: Iterator[Any],
         draws: SamplerDraws,
         saved: LoaderPosition,
         exact_resume: bool,
         warn: Warn,
         state: SamplerState | None = None,
-        start: Snapshot | None = None,
     ) -> None:
-        """``saved`` has what the entries must agree with, if the epoch is resumed. They follow ``start``."""
+        """``saved`` has what the entries must agree with, if the epoch is resumed."""
         super().__init__(exact_resume, warn)
+        entries, start = (
+            state.iterate(saved.sampler_state) if state else (torch_samplers.iterate(sampler), None)
+        )
+        self.sampler = sampler
         self.count = 0  # of the entries read, exceptions included
         self.first: int | None = None  # a fingerprint of the first
         self._next, self._draws = functools.partial(next, entries, END), draws

@@ -62,8 +62,8 @@ class SamplerOrder:
         for_workers = (_READ_AHEAD_IF_RESIZED if plan.is_resized else _READ_AHEAD) * self._loaders
         return max(for_workers, 2 * plan.batches_for_all_workers + 2 if plan.overlaps_samples else 0)
 
-    def read_from(self, cursor: SamplerCursor, sampler: Any) -> None:
-        self.cursor = cursor
+    def read_from(self, cursor: SamplerCursor) -> None:
+        self.cursor, sampler = cursor, cursor.sampler
         with contextlib.suppress(Exception):  # reading the sampler raises it
             self.queue.length = torch_samplers.known_length(sampler)
         if self._plan.policy.seeds_globals or cursor.has_state:  # torch never asks, and it may draw

@@ -121,11 +121,8 @@ def _of_indexed(
 def _of_stream(
     loader: DataLoader, dataset: Any, collate: Stage, setup: WorkerSetup | None, request: Request
 ) -> Plan:
-    workers, rank, deals = (
-        loader.num_workers,
-        Rank(),
-        request.settings.num_shards and request.settings.distributed,
-    )
+    workers, rank = loader.num_workers, Rank()
+    deals = request.settings.num_shards and request.settings.distributed
     is_borrowed = not workers and dataset is dataset_of(loader) and isinstance(dataset, IterDataPipe)
     if not isinstance(dataset, IterDataPipe):
         dataset = Divided(dataset)
@@ -136,11 +133,10 @@ def _of_stream(
         multiplexers.take_over(dataset, seeded_too=False)
         dataset = sharding.free_streams_as_torch(dataset)
     root = Collate(dataset, loader.batch_size, loader.drop_last, collate)
-    replica = Branch(root, max(1, workers), rank=rank, setup=setup, survives_errors=True)
-    replica.looks_ahead, replica.is_borrowed = (
-        request.settings.is_declared or bool(request.settings.num_shards),
-        is_borrowed,
+    replica = Branch(
+        root, max(1, workers), rank=rank, setup=setup, survives_errors=True, is_borrowed=is_borrowed
     )
+    replica.looks_ahead = request.settings.is_declared or bool(request.settings.num_shards)
     if request.settings.num_shards is not None:
         plan = choice.in_shards(replica, request if deals else dataclasses.replace(request, rank=Rank()))
         plan.rank = request.rank if deals else rank
