@@ -17,9 +17,8 @@ from torchdata_ext._samples.ordered_map import Samples, Waiter, Work
 from torchdata_ext._samples.tail import Tail
 from torchdata_ext._samples.tail_runner import TailRunner
 
-WorkOf = Callable[
-    [object], tuple[Hashable, Work] | None
-]  # a message's key and work, if it is a task to start
+# Gives a message's key and work, if it is a task to start.
+WorkOf = Callable[[object], tuple[Hashable, Work] | None]
 
 
 class WorkerTail:

@@ -21,9 +21,10 @@ from torchdata_ext._samples.meter import Count, Meter
 from torchdata_ext._samples.stages import Stage
 from torchdata_ext._state.epoch import Epoch
 from torchdata_ext._state.failures import FailureLog
+from torchdata_ext._state.snapshots import Snapshot
 from torchdata_ext._streams import branch_seeds, guards
 from torchdata_ext._streams.branch import Branch
-from torchdata_ext._streams.stream_state import StreamStart, StreamState
+from torchdata_ext._streams.stream_state import StreamState
 
 
 def _iterate_without_keeping(
@@ -59,12 +60,8 @@ class BranchRunner:
             by_init_fn = worker_setup.set_up(branch.setup, worker, branch.policy) if branch.setup else []
             if branch.init_fn is not None:
                 self.root = _pipe_from(branch.init_fn(self.root, self._info()), "worker_init_fn")
-        if branch.init_fn is not None:
-            self.root = (
-                rewrite.simplify(self.root)
-                if self._branch.policy.seeds_globals and not branch.keeps_pipes
-                else self.root
-            )
+        if branch.init_fn is not None and branch.policy.seeds_globals and not branch.keeps_pipes:
+            self.root = rewrite.simplify(self.root)
         self.root = self.seeds.rewrite(self.root)
         if not branch.is_borrowed:
             sharding.end_empty_cycles(self.root)
@@ -122,13 +119,11 @@ class BranchRunner:
         for pipe in graph.pipes(root):
             traits(pipe)._share(copies)
 
-    def begin(self, epoch: Epoch, start: StreamStart | None = None) -> Iterator[Any]:
-        """Seed everything, and return the items after ``start``."""
+    def begin(self, epoch: Epoch, start: Snapshot | None, in_place: bool) -> Iterator[Any]:
+        """Seed everything, and return the items after ``start``, as ``StreamState.open`` does."""
         self.failures.take()
         self.seeds.seed_generators(epoch, partial(self._own_generators, epoch))
-        if (
-            self._branch.policy.seeds_globals
-        ):  # stock goes on with what the functions below have made of the graph
+        if self._branch.policy.seeds_globals:  # stock keeps what the functions below have made of the graph
             self._running = self.root
         self.prepare(epoch)
         seeds = self.seeds.for_reset_fn(epoch) if epoch.reset_fn or self._branch.reset_fn else None
@@ -139,28 +134,26 @@ class BranchRunner:
         if self._branch.keeps_pipes:  # those functions may have added some
             self._share_limits(self._running, self._branch.copies or 1)
         is_head, state = self._branch.copies is None, self._state
-        iterate: Callable[[Pipe], Iterator[Any]] = iter
-        if state is not None and state.begin(self._running, self.generators, self._branch.replayed_because):
-            iterate = partial(self._open_with_state, state, epoch, start)
-        elif start is not None and start.snapshot.at:
+        has_state = state is not None and state.begin(self._running, self.generators)
+
+        def iterate(pipe: Pipe) -> Iterator[Any]:
+            if state is None or not has_state:
+                return iter(pipe)
+            open_at = partial(open_head, pipe, epoch.offset) if is_head else partial(savable.open_pipe, pipe)
+            return state.open(open_at, start, in_place, partial(self.hooks.begin, epoch, again=True))
+
+        if not has_state and start is not None and start.at:
             raise ValueError(
                 f"The loader's state has a place in {graph.name(self.root)}, which this graph cannot take. "
                 "Build the same graph and dataset, or start without the loader's state."
             )
-        elif is_head:
+        if is_head and not has_state:
             return items_from(self._running, 0, epoch.offset)
         if is_head:
             self._items = iterate(self._running)
             return self._items
         items, self._items = _iterate_without_keeping(self._running, iterate)
         return ErrorsAsResults(items) if self._branch.survives_errors else items
-
-    def _open_with_state(
-        self, state: StreamState, epoch: Epoch, start: StreamStart | None, pipe: Pipe
-    ) -> Iterator[Any]:
-        is_head = self._branch.copies is None
-        open_at = partial(open_head, pipe, epoch.offset) if is_head else partial(savable.open_pipe, pipe)
-        return state.open(open_at, start, partial(self.hooks.begin, epoch, again=True))
 
     def _own_generators(self, epoch: Epoch) -> set[int]:
         return set(map(id, self.scan.indirect_generators)) if epoch.unchecked else self.hooks.own_generators()

@@ -94,7 +94,7 @@ def _large_array(obj: Any) -> np.ndarray | None:
     return obj if type(obj) is np.ndarray and obj.nbytes >= _LARGE_BYTES and not obj.dtype.hasobject else None
 
 
-class _Copy(pickle.Unpickler):
+class _TemplateReader(pickle.Unpickler):
     def __init__(self, data: bytes, template: _Template, arrays: io.FileIO) -> None:
         super().__init__(io.BytesIO(data))
         self._shared = template.shared
@@ -138,7 +138,7 @@ def copies(branch: Branch, count: int) -> list[Branch]:
             ) from error
         found = []
         for _ in range(count):
-            copy = _Copy(stream.getvalue(), template, arrays)
+            copy = _TemplateReader(stream.getvalue(), template, arrays)
             found.append(copy.load())
             copy.load_cells()
         return found

@@ -36,13 +36,6 @@ _FORGETS = (
 )
 
 
-class StreamStart(NamedTuple):
-    """Where a stream begins its epoch."""
-
-    snapshot: Snapshot
-    is_in_place: bool = False  # it is of the last epoch's end, and the objects are still in that state
-
-
 class _SnapshotData(NamedTuple):
     """What a snapshot holds, as a plain tuple. Checkpoints store it."""
 
@@ -68,7 +61,7 @@ class StreamState:
         # on the caller's own generators, batches since the last one could not be made again.
         on_demand = in_caller and branch.policy.seeds_globals
         self._warn, self._copies, self._pacer = warn, branch.copies or 1, Pacer(cheap_is_free=not on_demand)
-        self.opens_at_once = in_caller and branch.policy.as_torch
+        self._opens_at_once = in_caller and branch.policy.as_torch
         self.drawn_since: draws.DrawWatch | None = None  # if the generators run on between epochs
         self._branch, self._keeper = branch, Keeper(0)
         self._save: Callable[[], Any] | None = None  # None while no state is taken
@@ -77,13 +70,13 @@ class StreamState:
         self._late: Snapshot | None = None
         self._unread: dict[int, bytes] | None = None  # the objects' states before a doubtful one was loaded
 
-    def begin(self, root: Pipe, owned: Sequence[AnyGenerator], replayed_because: str | None) -> bool:
+    def begin(self, root: Pipe, owned: Sequence[AnyGenerator]) -> bool:
         """Say whether this epoch's state is taken. Call this once all is seeded."""
         self.end()
         pipes, earlier = graph.pipes(root), self._keeper
         self._keeper = keeper = resumable.keeper_for(root, _MOST_UNASKED_BYTES // self._copies)
         keeper.finished, keeper.spent = earlier.finished, earlier.spent
-        keeper.opens_at_once = self.opens_at_once
+        keeper.opens_at_once = self._opens_at_once
         self._datasets = list(filter(has_state, (traits(pipe)._looked_up() for pipe in pipes)))
         stateful = [*filter(has_state, keeper.objects), *self._datasets]
         if stateful:
@@ -91,7 +84,7 @@ class StreamState:
             keeper.most_bytes = resumable.MOST_BYTES // self._copies
         if not (keeper.objects or self._datasets or any(isinstance(p, resumable.Resumable) for p in pipes)):
             return False
-        if (reason := replayed_because or savable.obstacle(root)) is not None:
+        if (reason := self._branch.replayed_because or savable.obstacle(root)) is not None:
             self._give_up(reason)
             return False
         self._tracked = resumable.track_inputs(root)
@@ -112,20 +105,24 @@ class StreamState:
     def open(
         self,
         open_at: Callable[[Any, Keeper], SavableItems],
-        start: StreamStart | None,
+        start: Snapshot | None,
+        in_place: bool,
         after_load: Callable[[], object],
     ) -> Iterator[Any]:
-        """The items after ``start``. ``after_load`` is called if that is from the last epoch."""
+        """The items after ``start``. ``in_place`` says that the objects are as the last epoch has left them.
+
+        If they are not, and ``start`` is from that epoch's end, ``after_load`` is called.
+        """
         keeper, self._unread = self._keeper, None
-        state = _SnapshotData(*pickle.loads(start.snapshot.data)) if start and start.snapshot.data else None
-        if start and state and start.is_in_place:
+        state = _SnapshotData(*pickle.loads(start.data)) if start and start.data else None
+        if start and state and in_place and not start.at:
             keeper.finished.update(state.finished)
             keeper.spent.update(state.spent)
         elif start and state:
             if state.is_doubtful:
                 self._keep_unread_states()
             self._load(state)
-            if not start.snapshot.at:
+            if not start.at:
                 after_load()
             draws.restore(state.draws, self._owned)
             for remark in () if self._branch.policy.exact_resume else state.remarks:

@@ -28,7 +28,7 @@ from torchdata_ext._streams.branch_runner import BranchRunner
 from torchdata_ext._streams.digesting import DigestingIterator
 from torchdata_ext._streams.lane import Lane
 from torchdata_ext._streams.overlapped import Overlap, Overlapped, add_overlapped
-from torchdata_ext._streams.stream_state import StreamStart, StreamState, is_lossy
+from torchdata_ext._streams.stream_state import StreamState, is_lossy
 
 _LOOK_EVERY = 64  # results, between looks at the size of shuffle buffers
 
@@ -105,8 +105,7 @@ class Stream(Lane):
         for number, pipe in enumerate(self._overlapped):
             pipe.seed = seeding.mix(of_samples, number)
         snapshot, self._epoch = place.snapshot, epoch
-        start = snapshot and StreamStart(snapshot, in_place and not snapshot.at)
-        self.items = DigestingIterator(self.runner.begin(epoch, start), epoch)
+        self.items = DigestingIterator(self.runner.begin(epoch, snapshot, in_place), epoch)
         self.items.value = snapshot.digest if snapshot else 0
         self._results = self.group(self.items)
 
@@ -127,9 +126,9 @@ class Stream(Lane):
             )
         return next(self._results, END)
 
-    def _leave(self) -> None:
+    def _leave(self, release: bool = False) -> None:
         self._results = self.items = DigestingIterator(iter(()))
-        self.runner.end(release=False)
+        self.runner.end(release)
 
     def _try_from_origin(self) -> bool:
         assert self._behind is not None
@@ -176,9 +175,8 @@ class Stream(Lane):
         if is_unread and not self.ended:  # its objects never got as far as the place
             self._is_in_place = False
         with self:
-            self._results = self.items = DigestingIterator(iter(()))
             self.ended, self._behind = True, None
-            self.runner.end(release)
+            self._leave(release)
 
 
 def _worker_info(branch: Branch, shard: int, in_caller: bool) -> worker_info.InForce:
