@@ -145,15 +145,20 @@ def test_each_pass_has_a_new_order_which_the_seed_decides(seed):
     assert (passes(0) == passes(1)) == (seed is not None)
 
 
-def test_with_several_replicas_only_the_epoch_changes_the_order():
-    sampler = BlockShuffleSampler(range(64), 4, 2, num_replicas=2, rank=1)
+class OwnSampler(BlockShuffleSampler):
+    pass
+
+
+@pytest.mark.parametrize("cls", [BlockShuffleSampler, OwnSampler])
+def test_with_several_replicas_only_the_epoch_changes_the_order(cls):
+    sampler = cls(range(64), 4, 2, num_replicas=2, rank=1)
     first = list(sampler)
     assert list(sampler) == first == list(BlockShuffleSampler(range(64), 4, 2, False, 0, 2, 1))
     sampler.set_epoch(1)
     assert list(sampler) == list(pickle.loads(pickle.dumps(sampler))) != first
     # Lightning divides any other sampler among the ranks, which is right only for a single replica.
-    assert isinstance(copy.deepcopy(sampler), DistributedSampler)
-    assert not isinstance(BlockShuffleSampler(range(64)), DistributedSampler)
+    assert isinstance(copy.deepcopy(sampler), DistributedSampler) and isinstance(sampler, cls)
+    assert not isinstance(cls(range(64)), DistributedSampler)
 
 
 def test_a_loaded_place_holds_for_its_own_epoch_alone():

@@ -39,7 +39,7 @@ def test_accelerates_prepare(dataset, workers):
     expected, found, served, report = compared(trainings.with_accelerate, dataset=dataset, **workers)
     assert found == expected and len(set(found[0])) == 17
     assert served == [("torch", 2), ("torch", 1)]
-    assert "3 epochs of 2 loaders" in report and "through" not in report
+    assert "2 loaders ran" in report and "through" not in report
 
 
 @WORKERS

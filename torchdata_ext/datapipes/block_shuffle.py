@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterator, Sized
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.utils.data import DistributedSampler, IterableDataset, Sampler
@@ -71,6 +71,7 @@ class BlockShuffleSampler(Sampler[int], KnowsNextPass):
     """
 
     generator: torch.Generator | None = None  # Accelerate sets it, so that all its ranks draw the same seed
+    _Distributed: ClassVar[type[Any]]
 
     def __init__(
         self,
@@ -99,8 +100,13 @@ class BlockShuffleSampler(Sampler[int], KnowsNextPass):
         self._passes = 0  # begun since ``set_epoch``
         self._place: dict[str, int] | None = None  # of the unfinished pass: its epoch, number and position
         self._resumes = False  # that place was loaded, and the next pass goes on from it
-        if num_replicas > 1 and type(self) is BlockShuffleSampler:
-            self.__class__ = DistributedBlockShuffleSampler
+        if num_replicas > 1 and not isinstance(self, DistributedSampler):
+            self.__class__ = self._Distributed
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not issubclass(cls, DistributedSampler):
+            _add_distributed_class(cls)
 
     def _current_blocks(self) -> Blocks:
         if len(self.dataset) != self._blocks.length:
@@ -185,5 +191,10 @@ class BlockShuffleSampler(Sampler[int], KnowsNextPass):
         self._place, self._resumes = place and dict(place), place is not None
 
 
-class DistributedBlockShuffleSampler(BlockShuffleSampler, DistributedSampler):  # type: ignore[misc]
-    """What the sampler becomes on several ranks. Lightning divides any other among the ranks again."""
+def _add_distributed_class(cls: type[BlockShuffleSampler]) -> None:
+    """What a sampler becomes on several ranks. Lightning divides any other among the ranks again."""
+    names = {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__}._Distributed"}  # for pickle
+    cls._Distributed = type(cls.__name__, (cls, DistributedSampler), names)
+
+
+_add_distributed_class(BlockShuffleSampler)
