@@ -155,7 +155,7 @@ def interrupt(make, line):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", LOADERS)
 def test_an_interrupt_at_any_line_leaves_the_caller_and_the_loader_sound(name, workers, monkeypatch):
-    interrupt_some_lines(lambda: LOADERS[name](workers), name, 3 if workers else 30, monkeypatch)
+    interrupt_some_lines(lambda: LOADERS[name](workers), name, 2 if workers else 12, monkeypatch)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -12,7 +12,7 @@ from statistics import quantiles
 import numpy as np
 import pytest
 import torch
-from support import MIB, assert_same, numbers, seeded, wait_until
+from support import MIB, assert_same, numbers, seeded, seeds, wait_until
 
 from torchdata_ext import DataLoader, from_dataset
 from torchdata_ext._engine import messages as m
@@ -223,7 +223,7 @@ def test_no_worker_waits_for_its_slow_turn_once_loading_has_become_quick(both, m
     assert sum(paced.waits[200:]) < sum(unpaced.waits[200:]) + 10
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(15, 40))
 def test_it_costs_at_most_about_three_percent(both, seed):
     rng = random.Random(seed)
     workers, load_s = rng.choice([1, 2, 4, 12]), rng.choice([0.06, 0.5, 3])

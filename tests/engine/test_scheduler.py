@@ -14,7 +14,7 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
-from support import IterableWrapper, assert_same, keep_all, numbers
+from support import IterableWrapper, assert_same, keep_all, numbers, seeds
 from torch.utils.data import default_collate
 
 from torchdata_ext._engine import messages as m
@@ -38,7 +38,8 @@ from torchdata_ext._transport.channel import close_all
 from torchdata_ext._transport.delivery import Delivery
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
-SEEDS = range(int(os.environ.get("SCHEDULER_SEEDS", 10)))
+QUICK = int(os.environ.get("SCHEDULER_SEEDS", 4))
+SEEDS = seeds(QUICK, max(QUICK, 10))
 MOST_STEPS = 50_000
 LOADED = set()  # the items whose samples have been made and not yet taken
 

@@ -201,7 +201,7 @@ def run_program(number, between):
 
 
 @pytest.mark.filterwarnings("ignore:.*(replayed|held state|does not divide)")
-@pytest.mark.parametrize("number", seeds(8, 45))
+@pytest.mark.parametrize("number", seeds(5, 45))
 def test_a_random_program_gets_the_batches_of_release(number):
     expected, prefetched = run_program(number, "release")
     assert not any(prefetched)

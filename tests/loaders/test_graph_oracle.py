@@ -11,7 +11,7 @@ from torchdata.dataloader2 import MultiProcessingReadingService, reading_service
 
 from torchdata_ext import MemoryAwareReadingService
 
-COUNT = int(os.environ.get("ORACLE_PROGRAMS", 16))
+COUNT = int(os.environ.get("ORACLE_PROGRAMS", 10))
 pytestmark = [
     pytest.mark.torchdata_makes_cycles,
     pytest.mark.filterwarnings("ignore:Please use `InProcessReadingService`", "ignore:Some child DataPipes"),

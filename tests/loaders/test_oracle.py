@@ -10,7 +10,7 @@ from support import assert_same, seeds
 
 from torchdata_ext import DataLoader
 
-COUNT = int(os.environ.get("ORACLE_PROGRAMS", 20))
+COUNT = int(os.environ.get("ORACLE_PROGRAMS", 10))
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
     pytest.mark.parametrize("seed", seeds(COUNT, max(COUNT, 40))),

@@ -30,6 +30,7 @@ THREE_PASSES = {
 
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 @pytest.mark.parametrize("passes", THREE_PASSES)
+@pytest.mark.each_value_once
 def test_each_pass_has_every_item_in_a_seeded_order_of_its_own(make_loader, shuffle, passes):
     pipe = THREE_PASSES[passes](SHUFFLES[shuffle]())
     for mode in ("auto", "replicas"):

@@ -69,7 +69,7 @@ def test_a_death_between_epochs_changes_no_batch(setup):
     assert found == setup.unbroken() and len(said) == 1
 
 
-@WITH_WORKERS
+@EACH_PLAN_WITH_WORKERS
 def test_an_item_that_kills_every_worker_ends_the_epoch_after_the_batches_before_it(setup):
     before, text = until_error(setup.loader(At(setup.item_in(3), die)), WorkerError)
     assert content(before) == setup.unbroken()[0][: len(before) if "concurrency" in setup.options else 3]

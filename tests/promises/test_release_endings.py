@@ -314,7 +314,7 @@ class InterruptAt:
         return frame is not None
 
 
-@pytest.mark.parametrize("plan", ["pooled", "replicas"])
+@pytest.mark.parametrize("plan", ["pooled", slow("replicas")])
 def test_an_interrupt_anywhere_in_an_epoch_leaves_the_loader_usable(make_loader, plan):
     loader = make_loader(graph_for(plan, count=8), between_epochs="keep", memory_budget="64MiB")
     expected = list(loader)

@@ -31,7 +31,9 @@ def resumed(setup, state, **options):
     return loader
 
 
-@each_setup(lambda setup: setup.has_state)
+@each_setup(
+    lambda setup: setup.has_state, [*ONE_OF_EACH_PLAN, "persistent", "no workers", "stream", "shards"]
+)
 @pytest.mark.parametrize("stride", [None, slow(1)], ids=["in and between epochs", "at every step"])
 def test_items_and_draws_go_on_as_in_the_unbroken_run(setup, stride):
     epochs, loader = setup.unbroken(), setup.loader()
@@ -52,7 +54,7 @@ def test_items_and_draws_go_on_as_in_the_unbroken_run(setup, stride):
         assert [content(second), content(second)] == future
 
 
-@each_setup(lambda setup: setup.has_state, [*ONE_OF_EACH_PLAN, "persistent", "stream"])
+@each_setup(lambda setup: setup.has_state, ONE_OF_EACH_PLAN)
 def test_a_state_from_after_a_break_goes_on_and_can_be_saved_again(setup):
     first = setup.loader()
     first_of(first, 3)

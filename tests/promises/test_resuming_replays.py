@@ -12,7 +12,7 @@ from mishaps import kill, notices, until_error
 from programs import Buckets
 from setups import make, rows, take
 from streams.sources import STYLES, Rows, ShuffledAtStart
-from support import numbers, restored, same, seeded, stored
+from support import numbers, restored, same, seeded, slow, stored
 from torchdata.datapipes.iter import IterableWrapper
 from toys import FromEntropy, PopsAQueue, SavesItsPlace, Stream, noisy
 
@@ -123,7 +123,7 @@ class DrawsForEachBucket:
             yield from (start + torch.randperm(4)).tolist()
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, slow(2)])
 def test_and_one_of_a_sampler_with_more_draws_than_a_state_holds(workers):
     first, second = (
         DataLoader(range(2400), 3, sampler=DrawsForEachBucket(), num_workers=workers) for _ in range(2)

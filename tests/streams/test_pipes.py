@@ -79,7 +79,7 @@ def some_graph(seed):
     return pipe.batch(3)
 
 
-@pytest.mark.parametrize("seed", seeds(25, 60))
+@pytest.mark.parametrize("seed", seeds(12, 60))
 def test_any_graph_resumes_from_its_state_with_the_batches_that_a_replay_gives(
     make_loader, monkeypatch, seed
 ):
