@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from torchdata_ext._compat import random_compat
 from torchdata_ext._rng import generators, seeding
 from torchdata_ext._rng.owned import OwnedGenerators
 
@@ -54,6 +55,16 @@ def draw(generator):
 
 def state(generator):
     return generators.plain(generators.get_state(generator))
+
+
+def test_a_random_of_another_layout_gets_the_same_draws(monkeypatch):
+    written, through_setstate = random.Random(1), random.Random(2)
+    assert random_compat.python_state(written) is not None
+    draw(written)
+    OwnedGenerators([(written, 4)]).seed(seeding.mix(0, 0))
+    monkeypatch.setattr(random_compat, "python_state", lambda _: None)
+    OwnedGenerators([(through_setstate, 4)]).seed(seeding.mix(0, 0))
+    assert written.getstate() == through_setstate.getstate()
 
 
 @EACH_KIND

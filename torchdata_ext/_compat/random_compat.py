@@ -24,12 +24,13 @@ def _memory(address: int, size: int) -> memoryview:
     return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 
-def _python_state() -> memoryview | None:
-    start = object.__basicsize__
-    if random.Random.__base__.__basicsize__ < start + STATE_BYTES + 4:  # type: ignore[union-attr]
+def python_state(generator: random.Random) -> memoryview | None:
+    """The caller must keep the generator alive for as long as it uses the result."""
+    start, size = object.__basicsize__, random.Random.__base__.__basicsize__  # type: ignore[union-attr]
+    if not _IS_CPYTHON or size < start + STATE_BYTES + 4:
         return None
-    memory = _memory(id(PYTHON) + start, STATE_BYTES)
-    *words, position = PYTHON.getstate()[1]
+    memory = _memory(id(generator) + start, STATE_BYTES)
+    *words, position = generator.getstate()[1]
     return memory if memory.cast("I").tolist() == [position, *words] else None
 
 
@@ -58,6 +59,6 @@ def numpy_state(bits: Any) -> memoryview | None:
 
 
 _IS_CPYTHON = sys.implementation.name == "cpython"
-PYTHON_STATE = _python_state() if _IS_CPYTHON else None
+PYTHON_STATE = python_state(PYTHON)
 _GAUSS_AT = _has_gauss_offset() if _IS_CPYTHON and type(NUMPY) is np.random.RandomState else None
 HAS_GAUSS = _memory(id(NUMPY) + _GAUSS_AT, 4).cast("i") if _GAUSS_AT else None

@@ -7,7 +7,7 @@ from typing import Any
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._compat.datapipe_types import IterDataPipe
 from torchdata_ext._engine import executors
-from torchdata_ext._engine.settings import Settings, free_memory
+from torchdata_ext._engine.settings import Settings
 from torchdata_ext._pipes import graph, pipes
 from torchdata_ext._pipes.datasets import Divided
 from torchdata_ext._pipes.graph import Pipe
@@ -100,7 +100,7 @@ def completed(plan: Plan, request: Request) -> Plan:
     if not request.policy.seeds_globals:
         plan.mode = "torch"
     plan.mode_because = request.settings.mode_because
-    concurrency.add_to(plan, request.settings.concurrency, request.settings.budget_bytes(free_memory()))
+    concurrency.add_to(plan, request.settings)
     if plan.overlap:  # ``concurrency`` asks for samples of several batches at once
         plan.most_ahead, plan.loads_on_by = None, 0
     _survive_failures(plan, request)

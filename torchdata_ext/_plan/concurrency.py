@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from torchdata_ext._engine.settings import Settings, free_memory
 from torchdata_ext._pipes import coroutines, graph, runs
 from torchdata_ext._pipes.datasets import Streamed
 from torchdata_ext._pipes.graph import Pipe
@@ -16,12 +17,12 @@ from torchdata_ext._streams.branch import Branch
 FOR_COROUTINES = 32  # samples in flight, if a stage is an ``async def`` and no number is given
 
 
-def add_to(plan: Plan, asked: int | None, budget_bytes: int) -> None:
-    """``asked`` is the ``concurrency`` argument."""
+def add_to(plan: Plan, settings: Settings) -> None:
     if not plan.policy.seeds_globals:
         return
+    asked = settings.concurrency
     if plan.stream is not None:
-        _add_to_stream(plan, plan.stream, asked, budget_bytes)
+        _add_to_stream(plan, plan.stream, asked, settings)
     if plan.tail is not None:
         _add_to_tail(plan, plan.tail, asked)
     if asked is not None:
@@ -35,7 +36,7 @@ def _stages_of(pipes: Iterable[Pipe]) -> list[Stage]:
     return [Stage(graph.name(pipe), fn) for pipe, fn in functions if fn is not None]
 
 
-def _add_to_stream(plan: Plan, branch: Branch, asked: int | None, budget_bytes: int) -> None:
+def _add_to_stream(plan: Plan, branch: Branch, asked: int | None, settings: Settings) -> None:
     if not (found := runs.find(branch.root, asked is not None)):
         return
     pipes = [pipe for run in found for pipe in run]
@@ -44,7 +45,7 @@ def _add_to_stream(plan: Plan, branch: Branch, asked: int | None, budget_bytes: 
         return
     _refuse_state([traits(pipe)._looked_up() for pipe in pipes], chosen, "")
     is_replica = plan.replica is not None
-    share = budget_bytes // (len(found) * (len(plan.shards) if is_replica else 1))
+    share = settings.budget_bytes(free_memory()) // (len(found) * (len(plan.shards) if is_replica else 1))
     branch.concurrency = chosen._replace(most_bytes=share)
     where = " in each worker" if is_replica else " in the process that runs once"
     plan.overlap.append(_describe(chosen, stages, f"samples at once{where * bool(plan.workers)}"))

@@ -79,6 +79,8 @@ class PooledScheduler(Scheduler[PooledBatch]):
         super().__init__(context, order)
         self._tail, self._sizer = sizer.tail, sizer
         self._tasks: list[deque[Pending | Recalled]] = [deque() for _ in range(context.plan.workers)]
+        # Of workers with equally many tasks, the one that was served longest ago will be free first.
+        self._turns = [0] * context.plan.workers
         self._revision, self._stragglers = 0, StragglerDetector()
 
     def set_workers(self, workers: int) -> None:
@@ -130,9 +132,10 @@ class PooledScheduler(Scheduler[PooledBatch]):
         self._recall_from_stragglers()
         while True:
             available = (worker for worker in self.context.workers if worker.available)
-            worker = min(available, key=self._queued, default=None)
+            worker = min(available, key=lambda one: (self._queued(one), self._turns[one.slot]), default=None)
             if worker is None or self._queued(worker) >= self._sizer.depth or not self._serve(worker):
                 break
+            self._turns[worker.slot] = max(self._turns) + 1
         self.wake_at = self.wake_at or self._stragglers.look_again_at
         self._request_entries()
 
