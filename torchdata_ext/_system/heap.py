@@ -1,8 +1,10 @@
 """Measures this process's heap and, under glibc, controls when freed memory goes back to the system."""
 
 import ctypes
+import math
 import mmap
 import os
+from collections.abc import Callable
 
 import psutil
 
@@ -10,7 +12,7 @@ from torchdata_ext._system import resources, shm
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MAX_HEAP_BLOCK_BYTES = 32 << 20  # the highest mmap threshold that glibc accepts
-_OBJECTS_BETWEEN_SWEEPS = 4
+_SWEPT_BYTES_PER_S = 32 << 20
 _SWEEP_FROM_BYTES = 4 << 20
 _WORTH_A_TRIM_S = 0.02  # a trim of a fragmented heap, and the page faults after it, take up to 8 ms
 
@@ -43,30 +45,25 @@ def reuse_freed_blocks() -> None:
 
 
 class Sweeper:
-    """Trims the heap on behalf of an owner whose long-lived small objects are fragmenting it.
+    """Trims a worker's heap when it has grown, as often as the page faults after a trim cost little.
 
     Torch asks for aligned blocks. glibc cuts each from a larger one, and hands the leftovers on both sides to
     the next small requests. While such a neighbour lives, the freed block cannot merge and is too short for
     another aligned request of its size. So each small object that stays can cost a whole sample's memory.
     """
 
-    def __init__(self) -> None:
-        self._gauge = Gauge()
-        self._count = 0  # the fewest objects since the heap was last measured
-        self._level = self._gauge.read()  # the least memory since the last trim
+    def __init__(self, read: Callable[[], int]) -> None:
+        self._read = read
+        self._level: float = read()  # the least memory between tasks, since the last trim
+        self._allowed_at = 0.0
 
-    def note(self, count: int) -> None:
-        """Record how many objects the owner has now, and trim if both they and the heap have grown."""
-        if self._count <= count < self._count + _OBJECTS_BETWEEN_SWEEPS:
-            return
-        rose = count > self._count
-        self._count = count
-        level = self._gauge.read()
-        if rose and level - self._level >= _SWEEP_FROM_BYTES:
+    def note(self, level: int, now: float) -> None:
+        """Take the memory after a task or an epoch."""
+        self._level = min(self._level, level)
+        if level - self._level >= _SWEEP_FROM_BYTES and now >= self._allowed_at:
             trim()
-            self._level = self._gauge.read()
-        else:
-            self._level = min(self._level, level)
+            self._level = math.inf  # the next task shows what it needs
+            self._allowed_at = now + (level - self._read()) / _SWEPT_BYTES_PER_S
 
 
 class Gauge:

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from torchdata_ext._system import heap, shm
+from torchdata_ext._system import shm
 from torchdata_ext._transport import rows
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES, create_file
 from torchdata_ext._transport.channel import Files
@@ -31,18 +31,15 @@ class WorkerBuffers:
     def __init__(self) -> None:
         self._mapped: dict[int, _Attached] = {}
         self._refusals = self._pause = 0  # huge pages refused in a row, and how many not to ask for
-        self._sweeper = heap.Sweeper()  # each buffer's views are small objects that stay
         self._rows: dict[int, tuple[tuple[bytes, int], rows.Rows]] = {}  # the latest views of each buffer
 
     def attach(self, number: int, file: io.FileIO) -> None:
         with file:
             self._mapped[number] = _Attached(shm.Mapping(file))
-        self._sweeper.note(len(self._mapped))
 
     def forget(self, number: int) -> None:
         del self._mapped[number]
         self._rows.pop(number, None)
-        self._sweeper.note(len(self._mapped))
 
     def rows_of(self, target: RowBuffer, size: int) -> rows.Rows:
         """A batch's rows in a buffer. They are kept for the buffer's next use."""

@@ -117,6 +117,7 @@ class WorkerLoop:
         if job.part.policy.seeds_globals:  # a ``torch.manual_seed`` in worker_init_fn has cancelled that
             generators.seed_devices_too()
         self._stats = WorkerStats(job, setup, forked, self._sampler)
+        self._sweeper = heap.Sweeper(self._stats.memory)
         self._load = LoadGauge(reads_memory=not setup.slot) if setup.reports_costs else None
         unmeasured, works_ahead = contextlib.nullcontext(), self.handler.works_ahead
         self._around_task = self._load if self._load and not works_ahead else unmeasured
@@ -207,6 +208,7 @@ class WorkerLoop:
         self.page.position = status.NOWHERE
         self._connection.send(reply, files)
         close_all(files)
+        self._sweeper.note(memory, now)
 
     def _end(self, release: bool) -> None:
         self.page.phase = status.RELEASING
@@ -219,6 +221,7 @@ class WorkerLoop:
             inherited_pages.collect()
             heap.trim()
         after = self._stats.memory()
+        self._sweeper.note(after, time.perf_counter())
         report = self._stats.report(self.handler.meter, before - after)
         self.page.phase = status.IDLE
         self._connection.send(m.Ended(after, failure, report))
