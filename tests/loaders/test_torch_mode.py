@@ -51,7 +51,9 @@ ALIASES = {
 
 
 @pytest.mark.parametrize("name", ALIASES)
-def test_samples_that_share_memory_are_stacked_when_torch_stacks_them(name):
+@pytest.mark.parametrize("kept_bytes", [0, 1 << 30], ids=["a large batch", "a small one"])
+def test_samples_that_share_memory_are_stacked_when_torch_stacks_them(name, kept_bytes, monkeypatch):
+    monkeypatch.setattr(row_batch, "_KEPT_BYTES", kept_bytes)
     assert_same(list(ours(Aliasing(name), 4)), list(data.DataLoader(Aliasing(name), 4, num_workers=2)))
 
 

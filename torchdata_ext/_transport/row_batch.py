@@ -23,6 +23,7 @@ from torchdata_ext._transport.measure import size_of
 from torchdata_ext._transport.worker_buffers import WorkerBuffers
 
 _LEAST_ROW_BYTES = 8 << 10  # smaller samples are quicker to stack all at once
+_KEPT_BYTES = 2 << 20  # a batch up to this keeps all its samples, which is quicker than checking each
 _PREPARED_BYTES = 2 << 20
 
 
@@ -48,6 +49,8 @@ class RowBatch:
     def fill(self, first: list[Any], rest: Iterator[Any]) -> bool:
         """Take all samples, and finish. False if they are too few, or differ in structure."""
         try:
+            if self.nbytes <= _KEPT_BYTES:
+                first += rest
             self._take(first)
             while taken := list(itertools.islice(rest, 1)):
                 self._take(taken)
@@ -58,7 +61,7 @@ class RowBatch:
 
     def _take(self, samples: list[Any]) -> None:
         """Move the next samples out of this list."""
-        unshared = _is_unshared(samples)
+        unshared = self.nbytes > _KEPT_BYTES and _is_unshared(samples)
         for row, sample in enumerate(samples, len(self._plain)):
             if row >= self._prepared:
                 self._prepare_from(row)
