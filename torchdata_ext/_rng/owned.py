@@ -2,8 +2,8 @@
 
 A generator's own ``seed`` hashes its argument, which takes longer than many samples do. So the common kinds
 are given a whole state, made by multiplying the seed with fixed odd numbers. Checkpoints rely on them.
-States go through public methods. Only a plain ``random.Random`` of the expected layout is written directly, as
-the global one is: ``setstate`` takes 625 Python integers, and an augmentation pipeline may own a dozen.
+States go through public methods. Only a plain ``random.Random`` of the expected layout is written directly,
+as the global one is: ``setstate`` takes 625 Python integers, and an augmentation pipeline may own a dozen.
 """
 
 import functools

@@ -53,17 +53,18 @@ class Sweeper:
     """
 
     def __init__(self, read: Callable[[], int]) -> None:
-        self._read = read
-        self._level: float = read()  # the least memory between tasks, since the last trim
-        self._allowed_at = 0.0
+        self._read, self._trimmed_at = read, 0.0
+        self._trimmed_to = read()
+        self._level: float = self._trimmed_to  # the least memory between tasks, since the last trim
 
     def note(self, level: int, now: float) -> None:
         """Take the memory after a task or an epoch."""
         self._level = min(self._level, level)
-        if level - self._level >= _SWEEP_FROM_BYTES and now >= self._allowed_at:
+        # The next task faults in again what it needs. The growth, and the time since, must be worth that.
+        grown, needed = level - self._level, self._level - self._trimmed_to
+        if grown >= _SWEEP_FROM_BYTES and grown + (now - self._trimmed_at) * _SWEPT_BYTES_PER_S >= needed:
             trim()
-            self._level = math.inf  # the next task shows what it needs
-            self._allowed_at = now + (level - self._read()) / _SWEPT_BYTES_PER_S
+            self._trimmed_at, self._trimmed_to, self._level = now, self._read(), math.inf
 
 
 class Gauge:
