@@ -1,6 +1,6 @@
 """What sampling the stacks for the report costs.
 
-Two loaders take turns in one process, and one of them has no sampler. Each turn is an epoch.
+Three loaders take turns in one process, an epoch at a time. Two have no sampler, and so show the noise.
 """
 
 import time
@@ -58,7 +58,7 @@ def _epoch_s(loader: DataLoader, start: Callable[[StackSampler], bool]) -> float
 
 def _measure(label: str, turns: int) -> Figures:
     dataset, batch_size, workers = _CASES[label]
-    starts = {"with": StackSampler.start, "without": lambda _: False}
+    starts = {"with": StackSampler.start, "without": lambda _: False, "control": lambda _: False}
     make = partial(
         DataLoader,
         dataset,
@@ -67,13 +67,15 @@ def _measure(label: str, turns: int) -> Figures:
         multiprocessing_context=(workers and "fork") or None,
     )
     seconds = take_turns({name: partial(_epoch_s, make(), start) for name, start in starts.items()}, turns)
-    return {"speed": median_ratio(seconds["without"], seconds["with"]), "epoch_s": min(seconds["with"])}
+    speed, control = (median_ratio(seconds["without"], seconds[name]) for name in ("with", "control"))
+    return {"speed": speed, "control": control, "epoch_s": min(seconds["with"])}
 
 
 def _tables(options: Namespace, scratch: Scratch) -> Iterator[Table]:
     cases = [Case(label, partial(_measure, label, options.turns)) for label in _CASES]
     columns = [
         Column("Speed over that without sampling", "speed", ".3f"),
+        Column("Control", "control", ".3f"),
         Column("An epoch, s", "epoch_s", ".3f"),
     ]
     yield Table("Sampling stacks", cases, columns, heading="Samples", side_by_side=1)

@@ -28,6 +28,7 @@ from torchdata_ext._system.activity import WatchedThread
 
 _CPU_SHARE = 0.005
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.1
+_CALLER_PAUSE_S = 0.03  # in the training process, where the step also waits while the GIL changes hands
 _ENOUGH_SAMPLES = 200  # after so many, the pause grows
 _SLEEP_AFTER_S = 0.25  # without any loading
 _SLOW_S = 0.5  # on one item
@@ -168,7 +169,8 @@ class StackSampler:
 
     def _pause_s(self) -> float:
         slower = min(_LONGEST_PAUSE_S, _SHORTEST_PAUSE_S * self.profile.samples / _ENOUGH_SAMPLES)
-        return max(_SHORTEST_PAUSE_S, slower, self._cost_s / _CPU_SHARE)
+        shortest = _CALLER_PAUSE_S if self._on_slow is None else _SHORTEST_PAUSE_S
+        return max(shortest, slower, self._cost_s / _CPU_SHARE)
 
     def _sample(self, seconds: float, slow_position: object) -> None:
         """One sample stands for all the time since the last, since a call may have held the GIL for long."""
