@@ -233,14 +233,15 @@ def test_a_period_is_found_in_noisy_waits_and_none_in_random_ones(seed):
 
 
 def test_slow_batches_are_blamed_only_if_they_were_measured(cores):
-    def diagnosed(**options):
-        dataset = Items(128, lambda index: time.sleep(0.08 if index % 36 < 4 else 0.001) or index)
+    def diagnosed(slow_s=0.08, **options):
+        dataset = Items(128, lambda index: time.sleep(slow_s if index % 36 < 4 else 0.001) or index)
         return findings(DataLoader(dataset, 4, num_workers=8, **options), 0.012)
 
     finding = only(diagnosed(prefetch_factor=None), "idle-workers")
     assert "a few slow batches" in finding.summary
     assert "declares that a sample depends only on its index" in finding.change
-    assert "slow batches" not in str(diagnosed(mode=re.search(r"pass mode='(\w+)'", finding.change)[1]))
+    assert finding.change.startswith("Make the slow samples cheaper.")  # a pool alone only shortens the waits
+    assert "slow batches" not in str(diagnosed(0.001, mode=re.search(r"mode='(\w+)'", finding.change)[1]))
 
 
 def test_cores_that_are_used_up_get_an_executor_and_it_gets_enough_calls(monkeypatch):
