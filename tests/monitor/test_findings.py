@@ -234,7 +234,7 @@ def test_a_period_is_found_in_noisy_waits_and_none_in_random_ones(seed):
 
 def test_slow_batches_are_blamed_only_if_they_were_measured(cores):
     def diagnosed(slow_s=0.08, **options):
-        dataset = Items(128, lambda index: time.sleep(slow_s if index % 36 < 4 else 0.001) or index)
+        dataset = Items(256, lambda index: time.sleep(slow_s if index % 36 < 4 else 0.001) or index)
         return findings(DataLoader(dataset, 4, num_workers=8, **options), 0.012)
 
     finding = only(diagnosed(prefetch_factor=None), "idle-workers")
