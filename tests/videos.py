@@ -150,5 +150,7 @@ def decode(path, size=None):
                 decoded = stream.codec_context.decode(packet)
             except av.FFmpegError:
                 continue
-            frames += [f.to_ndarray(format="rgb24", width=width, height=height).copy() for f in decoded]
+            # PyAV keeps the scaler. If it had threads, a child forked on any other thread would hang.
+            size = {"width": width, "height": height}
+            frames += [frame.to_ndarray(format="rgb24", threads=1, **size).copy() for frame in decoded]
     return [frame.transpose(2, 0, 1) for frame in frames]

@@ -1,7 +1,7 @@
 """Executors that watch or spoil the calls on their way to real processes, and loaders to run on them."""
 
 import threading
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future
 
 import pytest
 from setups import make
@@ -20,11 +20,6 @@ class Watched(Executor):
     def __init__(self, *executors):
         self.executors, self.arguments, self.futures = executors, [], []
         self.most_at_once = 0
-        for executor in executors:
-            # A pool forks at its first call, which might now come on the submitter's thread. That child
-            # would free this thread's locals, and hang on the scaler that PyAV has left there.
-            if isinstance(executor, ProcessPoolExecutor):
-                executor.submit(int).result()
 
     def submit(self, fn, /, *args):
         executor = self.executors[len(self.arguments) % len(self.executors)]
