@@ -231,7 +231,7 @@ def test_a_small_depth_is_named_by_the_argument_that_set_it(make_loader):
     assert "Raise prefetch_batches" in change and "budget" not in findings(make_loader(pipe, num_workers=4))
 
     def diagnosed(factor):  # one sample in four is slow, and the others wait behind it
-        dataset = Items(24, lambda index: index if index % 4 else time.sleep(0.06) or index)
+        dataset = Items(32, lambda index: index if index % 4 else time.sleep(0.15) or index)
         return findings(DataLoader(dataset, num_workers=4, prefetch_factor=factor))
 
     assert diagnosed(1)["budget"].change.startswith("Raise prefetch_factor") and "budget" not in diagnosed(

@@ -433,10 +433,14 @@ def test_growth_is_named_while_the_epoch_runs():
     assert any("Decoder.already_decoded grows" in str(loader.diagnose()) for _ in loader)
 
 
+def decode_and_keep(index):
+    return len(DECODED.setdefault(index, np.ones(2 * MIB, np.uint8)))
+
+
 def test_growth_is_named_under_the_service_of_stock():
     from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
 
-    pipe = numbers(40).sharding_filter().map(lambda n: len(DECODED.setdefault(n, np.ones(2 * MIB, np.uint8))))
+    pipe = numbers(40).sharding_filter().map(decode_and_keep)
     with install() as installed, DataLoader2(pipe.batch(4), None, MultiProcessingReadingService(1)) as loader:
         assert len(list(loader)) == 10
     assert "DECODED grows in the workers" in installed.report()
