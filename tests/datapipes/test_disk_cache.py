@@ -110,6 +110,7 @@ def varied(index):
     return {"image": image, "large": large, "small": np.arange(index), "text": f"é{index}", "none": None}
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="it holds an array of a newer NumPy, which is a miss")
 def test_a_folder_of_version_1_opens_with_all_its_entries(folder):
     shutil.copytree(Path(__file__).parents[1] / "fixtures" / "cache_v1", folder)
     loads = []

@@ -208,6 +208,7 @@ def test_a_replay_that_relied_on_hooks_names_them():
     assert rows(asked) == case["rest"]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="it holds a generator of a newer torch")
 def test_a_pickled_loader_and_service_keep_their_arguments():
     made, service = pickle.loads((FIXTURES / "loaders_v2.pickle").read_bytes())
     assert (made.mode, made.on_error, service.mode, service.on_error) == ("auto", "skip") * 2

@@ -154,9 +154,13 @@ def test_without_workers_the_program_still_has_its_own_pipes(service):
     assert [row.batches for row in both(program).stats()[0].epochs] == [4, 4, 2]
 
 
+def drawn_from_rng(_):
+    return torchdata_ext.rng().random()
+
+
 def test_without_workers_each_item_has_an_rng_and_the_loop_has_none():
     with install():
-        loader = StockLoader(numbers(4).map(lambda _: torchdata_ext.rng().random()))
+        loader = StockLoader(numbers(4).map(drawn_from_rng))
         assert len({*loader, *loader}) == 8
         next(iter(loader))
         with pytest.raises(RuntimeError, match="outside a sample"):
