@@ -163,7 +163,8 @@ def _as_array_untouched(tensor: torch.Tensor) -> np.ndarray:
     """After ``numpy()``, a tensor could never be resized. One on a device is not waited for."""
     with contextlib.suppress(TypeError, RuntimeError, BufferError):
         if type(tensor) is torch.Tensor and tensor.is_cpu:
-            return np.from_dlpack(tensor.detach())
+            # Torch 2.0 cannot export booleans, and never frees a tensor that it has failed to export.
+            return np.from_dlpack(tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor.detach())
     return np.empty(0)
 
 
