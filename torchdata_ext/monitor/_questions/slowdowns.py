@@ -8,6 +8,7 @@ from torchdata_ext.monitor._questions.answers import Answer, Harm, answer
 from torchdata_ext.monitor._questions.figures import EpochFigures
 
 _SLOWDOWN_RATIO = 1.5
+_LEAST_SHARE = 0.25  # of the added time, which a stage must account for to be blamed
 
 
 def faster_epoch(epoch: EpochFigures, earlier: Sequence[EpochFigures]) -> EpochFigures | None:
@@ -30,6 +31,8 @@ def slower_stage(epoch: EpochFigures, earlier: Sequence[EpochFigures], traits: L
     now = {name: seconds / epoch.batches for name, seconds in epoch.stages.items()}
     then = {name: best.stages.get(name, 0.0) / best.batches for name in now}
     name = max(now, key=lambda name: now[name] - then[name])
+    if now[name] - then[name] < _LEAST_SHARE * (epoch.pace_s - best.pace_s):
+        return None
     # Time in line for a core is no fault of the stage's.
     if now[name] * (1 - epoch.split.in_line) <= _SLOWDOWN_RATIO * then[name] * (1 - best.split.in_line):
         return None
