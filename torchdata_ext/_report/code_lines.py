@@ -113,7 +113,7 @@ def as_text(stack: Iterable[RawFrame]) -> str:
 
 def lines_in(text: str) -> tuple[Line, ...]:
     """The frames of such a text, without the loader's own. Of several threads, the one that has crashed."""
-    if "Current thread" in text:
-        text = text.partition("Current thread")[2].partition("\n\n")[0]
+    if "Current thread 0x" in text:  # without the GIL, only that one is written, and it has no heading
+        text = text.partition("Current thread 0x")[2].partition("\n\n")[0]
     found = (Line(file, int(line), function) for file, line, function in _LINE.findall(text))
     return tuple(line for line in found if not _is_the_loaders(line.file))
