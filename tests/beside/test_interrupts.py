@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import random
 import signal
@@ -97,11 +98,14 @@ LOADERS = {
 
 @contextlib.contextmanager
 def tracing(on_line):
-    pid = os.getpid()
+    """Python 3.10 copies a traced frame's variables. The copies would hold what the frame has deleted."""
+    pid, copies = os.getpid(), []
 
     def trace(frame, event, _):
         if os.getpid() != pid or not frame.f_code.co_filename.startswith(PACKAGE):
             return None
+        if event == "call" and sys.version_info < (3, 11) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            copies.append(frame.f_locals)
         if event == "line":
             on_line(f"{frame.f_code.co_filename[len(PACKAGE) :]}:{frame.f_lineno}")
         return trace
@@ -111,6 +115,8 @@ def tracing(on_line):
         yield
     finally:
         sys.settrace(None)
+        for variables in copies:
+            variables.clear()
 
 
 def rows_of(loader):
