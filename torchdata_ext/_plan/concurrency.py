@@ -22,7 +22,7 @@ def add_to(plan: Plan, settings: Settings) -> None:
         return
     asked = settings.concurrency
     if plan.stream is not None:
-        _add_to_stream(plan, plan.stream, asked, settings)
+        _add_to_stream(plan, plan.stream, settings)
     if plan.tail is not None:
         _add_to_tail(plan, plan.tail, asked)
     if asked is not None:
@@ -36,12 +36,12 @@ def _stages_of(pipes: Iterable[Pipe]) -> list[Stage]:
     return [Stage(graph.name(pipe), fn) for pipe, fn in functions if fn is not None]
 
 
-def _add_to_stream(plan: Plan, branch: Branch, asked: int | None, settings: Settings) -> None:
-    if not (found := runs.find(branch.root, asked is not None)):
+def _add_to_stream(plan: Plan, branch: Branch, settings: Settings) -> None:
+    if not (found := runs.find(branch.root, settings.concurrency is not None)):
         return
     pipes = [pipe for run in found for pipe in run]
     stages = _stages_of(pipes)
-    if (chosen := _choose(stages, asked)) is None:
+    if (chosen := _choose(stages, settings.concurrency)) is None:
         return
     _refuse_state([traits(pipe)._looked_up() for pipe in pipes], chosen, "")
     is_replica = plan.replica is not None

@@ -87,7 +87,8 @@ class StackSampler:
         A worker gives ``on_slow``, which gets the position and the stack of an item that takes long.
         """
         self._base, self._position, self._on_threads, self._on_slow = base, position, on_threads, on_slow
-        self._ident, self._watched = threading.get_ident(), WatchedThread(with_children=on_slow is not None)
+        self._in_worker = on_slow is not None
+        self._ident, self._watched = threading.get_ident(), WatchedThread(with_children=self._in_worker)
         self._goes_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._cost_s = 0.0  # of a sample
@@ -169,7 +170,7 @@ class StackSampler:
 
     def _pause_s(self) -> float:
         slower = min(_LONGEST_PAUSE_S, _SHORTEST_PAUSE_S * self.profile.samples / _ENOUGH_SAMPLES)
-        shortest = _CALLER_PAUSE_S if self._on_slow is None else _SHORTEST_PAUSE_S
+        shortest = _SHORTEST_PAUSE_S if self._in_worker else _CALLER_PAUSE_S
         return max(shortest, slower, self._cost_s / _CPU_SHARE)
 
     def _sample(self, seconds: float, slow_position: object) -> None:
@@ -180,7 +181,7 @@ class StackSampler:
         spot = code_lines.spot_of(stack)
         now = self._watched.activity(seconds, _samplers.copy())
         self._is_alone = not (self._on_threads or now.helper_runs)
-        if self._on_slow is not None or not self._is_alone:
+        if self._in_worker or not self._is_alone:
             _shorten_switches(self._is_alone)
         if self._on_threads and spot is None:  # that thread had no sample to load
             return
