@@ -3,12 +3,13 @@
 import itertools
 import random
 import threading
+import time
 
 import numpy as np
 import PIL.Image
 import pytest
 import torch
-from mishaps import kill, notices, until_error
+from mishaps import At, kill, notices, until_error
 from programs import Buckets
 from setups import make, rows, take
 from streams.sources import STYLES, Rows, ShuffledAtStart
@@ -18,6 +19,7 @@ from toys import FromEntropy, PopsAQueue, SavesItsPlace, Stream, noisy
 
 from promises.stateless import Shuffled, of_losses, reader_of
 from torchdata_ext import DataLoader
+from torchdata_ext._engine.coordinator import teardown
 from torchdata_ext._objects.digest import digest
 
 LOADERS = pytest.mark.parametrize("front", ["new workers", "persistent"])
@@ -48,20 +50,38 @@ def test_each_style_of_stream_goes_on_with_its_draws(front, mode, kind, before, 
     check_resume(lambda: make(front, kind(read=noisy), mode=mode), before, steps)
 
 
-@pytest.mark.each_value_once
+@pytest.mark.pairwise
+@pytest.mark.parametrize("front", ["persistent", "service", "service, head"])
 @pytest.mark.parametrize("before", [[25], [1], [1, 1, 2], [25, 0]], ids=str)
 @pytest.mark.parametrize("steps", [0, 1, 2])
-def test_a_stream_that_goes_on_after_a_break_repeats_nothing(before, steps):
-    check_resume(lambda: make("persistent", SavesItsPlace(noisy, 4000), 10), before, steps)
+def test_a_stream_that_goes_on_after_a_break_repeats_nothing(front, before, steps):
+    check_resume(lambda: make(front, SavesItsPlace(noisy, 4000), 10), before, steps)
 
 
+@pytest.mark.filterwarnings("ignore:.*memory_budget")
 @pytest.mark.parametrize("front", ["service", "service, head"])
-def test_nor_under_the_service(front):
-    first = make(front, SavesItsPlace(int, 4000), 10)
-    seen = take(first, 25) + take(first, 1)
-    second = restored(make(front, SavesItsPlace(int, 4000), 10), first.state_dict())
-    assert not set(seen) & set(take(second, 30))
-    first.shutdown(), second.shutdown()
+@pytest.mark.parametrize(
+    ("options", "skipped"), [({}, 4), ({"memory_budget": 1}, 4), ({"prefetch_batches": 5}, 6)], ids=str
+)
+def test_what_it_skips_at_a_break_depends_neither_on_timing_nor_on_the_budget(front, options, skipped):
+    def epochs(step_s):
+        with make(front, SavesItsPlace(int, 4000), 10, **options) as loader:
+            return [take((time.sleep(step_s) or batch for batch in loader), 6) for _ in range(3)]
+
+    quick = epochs(0)
+    assert quick == epochs(0.01)
+    starts = [10 * (6 + skipped) * epoch for epoch in range(3)]
+    assert list(map(sorted, quick)) == [list(range(start, start + 60)) for start in starts]
+
+
+@pytest.mark.parametrize("front", ["persistent", "service", "service, head"])
+def test_a_shutdown_does_not_wait_for_what_such_a_stream_would_skip(front, monkeypatch):
+    monkeypatch.setattr(teardown, "STOP_GRACE_S", 0.1)
+    loader = make(front, SavesItsPlace(At(25, threading.Event().wait), 4000), 10, workers=1)
+    batches = iter(loader)
+    assert take(batches, 2) == list(range(20))
+    loader.shutdown()
+    assert not loader.stats().worker_pids
 
 
 @pytest.mark.parametrize("kind", [Stream, Rows, ShuffledAtStart])

@@ -41,6 +41,9 @@ class Order(abc.ABC):
     def request(self, ahead: int, starving: bool) -> None:  # noqa: B027
         """Have up to ``ahead`` entries made in advance, and one in any case if nothing else can move."""
 
+    def end_after(self, count: int) -> None:  # noqa: B027
+        """The consumer has left, and the workers are to load this many of the epoch's entries."""
+
     def receipt_of(self, entry: m.Entry) -> Receipt:
         """For the latest entry, once its items have been read."""
         return entry.receipt
@@ -59,10 +62,15 @@ class QueuedOrder(Order):
     def __init__(self) -> None:
         self.entries: deque[Taken | m.Gap] = deque()
         self.wake: Callable[[], None] = lambda: None  # whoever takes them
+        self._end: m.Exhausted | None = None
 
     def put(self, entry: Taken | m.Gap) -> None:
         self.entries.append(entry)
         self.wake()
 
+    def end_after(self, count: int) -> None:
+        """The consumer has read just so far ahead."""
+        self._end = m.Exhausted()
+
     def _read(self) -> Taken | m.Gap | None:
-        return self.entries.popleft() if self.entries else None
+        return self.entries.popleft() if self.entries else self._end

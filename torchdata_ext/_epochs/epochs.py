@@ -126,11 +126,10 @@ class Epochs(abc.ABC, Generic[_P, _C]):
         if last is None or not self._keeps_objects(last.engine):
             return Delivered()
         plan = last.engine.plan
-        stream = plan.stream
-        shards = () if stream is None else plan.shards if plan.replica else [0]
-        may_go_on = stream is not None and user_streams.summary(stream.root).may_go_on
-        ahead = 0 if last.has_lost_workers else plan.loads_on_by or min(1, plan.workers)
-        return last.ledger.carried(shards, may_go_on, ahead, one_stream=plan.replica is None)
+        shards = () if plan.stream is None else plan.shards if plan.replica else [0]
+        after_break = plan.loads_on_by * (1 if plan.replica else plan.workers)
+        ahead = 0 if last.has_lost_workers else after_break or min(1, plan.workers)
+        return last.ledger.carried(shards, plan.may_go_on, ahead, one_stream=plan.replica is None)
 
     @staticmethod
     def _keep_stream_epochs(position: _P, engine: Engine[Plan]) -> None:

@@ -1,17 +1,19 @@
 """Chooses a plan for a graph."""
 
 import dataclasses
+import math
 from typing import Any
 
 from torchdata_ext._compat import pipes_compat
 from torchdata_ext._compat.datapipe_types import IterDataPipe, MapDataPipe
+from torchdata_ext._engine.settings import Settings
 from torchdata_ext._graph import rank_shares, tails
 from torchdata_ext._pipes import graph, indices, multiplexers, pipes, resumable, rewrite, sharding
 from torchdata_ext._pipes.graph import Pipe
 from torchdata_ext._plan import choice
 from torchdata_ext._plan.choice import WHY_LANES, Request
 from torchdata_ext._plan.lanes.plan import LanePlan
-from torchdata_ext._plan.plan import Plan
+from torchdata_ext._plan.plan import TORCH_PREFETCH, Plan
 from torchdata_ext._samples.tail import Tail
 from torchdata_ext._streams.branch import Branch
 
@@ -104,8 +106,16 @@ def make_plan(original: Pipe, request: Request) -> Plan:
     plan.rank, plan.renews_workers = rank, True
     plan.caches = any(pipes_compat.kind(pipe) == "cache" for pipe in graph.pipes(original))
     if not request.settings.is_declared:
-        plan.most_ahead = STOCK_PREFETCH * (plan.workers + 1)
+        _limit_read_ahead(plan, request.settings)
     return choice.completed(plan, request)
+
+
+def _limit_read_ahead(plan: Plan, settings: Settings) -> None:
+    """A source that keeps its place skips what was read ahead of a ``break``. Timing must not decide that."""
+    plan.most_ahead = STOCK_PREFETCH * (plan.workers + 1)
+    if plan.workers and not plan.num_shards and plan.may_go_on:
+        depth = settings.fixed_prefetch() or TORCH_PREFETCH * plan.workers
+        plan.read_ahead_as_torch(math.ceil(min(depth, plan.most_ahead) / plan.workers))
 
 
 def _refuse_double_sharding(points: list[Pipe]) -> None:

@@ -18,7 +18,7 @@ from torchdata_ext._pipes.datasets import Divided, loads_many
 from torchdata_ext._plan import choice
 from torchdata_ext._plan.choice import Request
 from torchdata_ext._plan.lanes.plan import LanePlan
-from torchdata_ext._plan.plan import Plan
+from torchdata_ext._plan.plan import TORCH_PREFETCH, Plan
 from torchdata_ext._samples.stages import Stage
 from torchdata_ext._samples.tail import Tail
 from torchdata_ext._samples.worker_setup import WorkerSetup
@@ -26,7 +26,6 @@ from torchdata_ext._state.epoch import Rank
 from torchdata_ext._streams.branch import Branch
 from torchdata_ext._streams.collate import Collate
 
-TORCH_PREFETCH = 2  # batches for each worker, if no ``prefetch_factor`` is given
 _TYPICAL_BATCH = 32
 
 
@@ -93,8 +92,7 @@ def make_plan(loader: DataLoader, request: Request, base_seed: int, pipe_seed: i
     plan = make(loader, dataset, collate, setup, request)
     plan.survives_errors = True
     if workers and not (request.settings.is_declared or request.settings.num_shards):
-        plan.loads_on_by = loader.prefetch_factor or TORCH_PREFETCH
-        plan.most_ahead = plan.loads_on_by * workers
+        plan.read_ahead_as_torch(loader.prefetch_factor or TORCH_PREFETCH)
     return choice.completed(plan, request)
 
 
@@ -136,7 +134,6 @@ def _of_stream(
     replica = Branch(
         root, max(1, workers), rank=rank, setup=setup, survives_errors=True, is_borrowed=is_borrowed
     )
-    replica.looks_ahead = request.settings.is_declared or bool(request.settings.num_shards)
     if request.settings.num_shards is not None:
         plan = choice.in_shards(replica, request if deals else dataclasses.replace(request, rank=Rank()))
         plan.rank = request.rank if deals else rank

@@ -25,6 +25,7 @@ from torchdata_ext._samples.tail import Concurrency, Tail
 from torchdata_ext._state.epoch import Rank
 from torchdata_ext._streams.branch import Branch
 
+TORCH_PREFETCH = 2  # batches for each worker, if no ``prefetch_factor`` is given
 _HERE = "the calling process"
 
 
@@ -67,8 +68,19 @@ class Plan(PlanInterface):
         return self.replica or (self.head if self.head and not self.head.is_cheap else None)
 
     @property
+    def may_go_on(self) -> bool:
+        """Whether that stream has a state, and may begin an epoch where the last was left."""
+        return self.stream is not None and user_streams.summary(self.stream.root).may_go_on
+
+    @property
     def stream_concurrency(self) -> Concurrency | None:
         return self.stream.concurrency if self.stream else None
+
+    def read_ahead_as_torch(self, batches_each: int) -> None:
+        """Read no further than so many batches for each worker, and just so far after a ``break``."""
+        self.loads_on_by, self.most_ahead = batches_each, batches_each * self.workers
+        if self.stream is not None:
+            self.stream.looks_ahead = False
 
     # ---- for the engine
 

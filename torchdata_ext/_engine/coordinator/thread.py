@@ -324,11 +324,11 @@ class SchedulerThread:
 
     def _must_drain(self, shared: SharedEpoch, scheduler: Scheduler) -> bool:
         """Torch's persistent workers load all that they were given, also after the consumer has left."""
-        if not self._drains:
+        if not self._drains or shared.is_last:
             return False
         if not scheduler.draining:
             shared.stopped = True
-            scheduler.drain(sum(place.results for place in shared.start.ledger.now.places.values()))
+            scheduler.drain(shared.start.ledger.now)
             abandon(shared.ready)
         if self.requests and shared.waiting_since is None:  # the consumer waits for the next epoch
             shared.waiting_since = time.monotonic()

@@ -1,5 +1,6 @@
 """The order that a head's own process makes, as the scheduler's thread reads it."""
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -34,10 +35,14 @@ class RemoteOrder(Order, TaskSource):
         self._requests: deque[_Asked] = deque()
         self._waiting: deque[m.Entry] = deque()
         self._end: m.Exhausted | Exception | None = None
+        self._most = math.inf  # entries
+
+    def end_after(self, count: int) -> None:
+        self._most = count
 
     def _read(self) -> Taken | None:
         if not self._waiting:
-            return self._end
+            return m.Exhausted() if self._log.place(0).results >= self._most else self._end
         self._budget.charged -= self._waiting[0].nbytes
         return self._waiting.popleft()
 
@@ -50,8 +55,9 @@ class RemoteOrder(Order, TaskSource):
                 coming >= ahead or size is None or size > budget.free or item_file.are_crowded(self._kept)
             ):
                 return
-            if requests and requests[-1].number != number - 1:
-                return  # the head has declined one, and so will decline the rest
+            # A head that has declined one will decline the rest.
+            if number >= self._most or (requests and requests[-1].number != number - 1):
+                return
             budget.charged += size or 0
             allowance = None if urgent else (size or 0) + budget.free // (2 * DEEPEST_QUEUE)
             head.submit(m.Emit(self._serial, number, None, allowance))

@@ -23,7 +23,7 @@ from torchdata_ext._engine.order import Order
 from torchdata_ext._engine.scheduling.budget import DEEPEST_QUEUE, oversize_warning
 from torchdata_ext._engine.scheduling.interfaces import Handed, Outcome, SchedulerContext, TaskSource, Worker
 from torchdata_ext._state.cursor import Warn
-from torchdata_ext._state.ledger import NO_RECEIPT, LeftOut, Receipt
+from torchdata_ext._state.ledger import NO_RECEIPT, Delivered, LeftOut, Receipt
 from torchdata_ext._transport import payloads, rows
 from torchdata_ext._transport.buffers import COPY_BELOW_BYTES, Buffer, Claim
 from torchdata_ext._transport.channel import Files
@@ -143,8 +143,8 @@ class Scheduler(TaskSource, Generic[_Batch]):
         self.budget.charged -= self._published.popleft()
         self.context.prefetch.note_taken(now, waited_s, len(self._published))
 
-    def drain(self, handed: int) -> None:
-        """Load and drop all that torch's workers would have been asked for after so many batches."""
+    def drain(self, delivered: Delivered) -> None:
+        """Load and drop all that torch's workers would have been asked for after these batches."""
         self.draining, self._publish = True, functools.partial(_warn_of_error, self.context.warn_once)
 
     def take_over(self, earlier: Scheduler) -> int:
@@ -173,7 +173,7 @@ class Scheduler(TaskSource, Generic[_Batch]):
 
     def _open_from(self, order: Order) -> _Batch | None:
         entry = order.take()
-        self._order_has_ended = isinstance(entry, m.Exhausted) or (entry is None and self.draining)
+        self._order_has_ended = isinstance(entry, m.Exhausted)
         if entry is None or (isinstance(entry, m.Exhausted) and entry.receipt is None):
             return None
         batch = self._new_batch(order)

@@ -25,7 +25,7 @@ from torchdata_ext._plan.lanes.dispatcher import Dispatcher
 from torchdata_ext._plan.lanes.pacer import LanePacer, Pace
 from torchdata_ext._samples.tail import Tail, describe_position
 from torchdata_ext._state.failures import joined
-from torchdata_ext._state.ledger import Receipt
+from torchdata_ext._state.ledger import Delivered, Receipt
 from torchdata_ext._transport.channel import Files
 from torchdata_ext._transport.delivery import RowBuffer
 from torchdata_ext._transport.items import Sealed
@@ -120,9 +120,11 @@ class LaneScheduler(Scheduler[LaneBatch]):
         count, owed = len(self._tasks), Counter(batch.slot for batch in self._open if batch.outcome is None)
         return min((turn % count for turn in range(first, first + count)), key=owed.__getitem__)
 
-    def drain(self, handed: int) -> None:
-        super().drain(handed)
-        self._handed = handed
+    def drain(self, delivered: Delivered) -> None:
+        super().drain(delivered)
+        self._handed = sum(place.results for place in delivered.places.values())
+        if self._order is not None:
+            self._order.end_after(delivered.batches + delivered.left_out + (self._most_ahead or 0))
 
     # ---- pacing
 
