@@ -12,6 +12,7 @@ import sys
 import textwrap
 import threading
 import time
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -629,6 +630,7 @@ def test_a_shuffle_that_is_seeded_alike_before_each_epoch(make_loader):
 
 @pytest.mark.torchdata_makes_cycles
 @pytest.mark.filterwarnings("ignore:Please use `InProcessReadingService`")
+@pytest.mark.skipif(metadata.version("torchdata").startswith("0.6."), reason="there its epochs differ")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_stock_that_nobody_seeds_is_told_to_seed_each_epoch(workers):
     from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService

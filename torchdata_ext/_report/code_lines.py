@@ -61,7 +61,7 @@ def above(stack: Sequence[RawFrame], base: str) -> Sequence[RawFrame] | None:
 def spot_of(stack: Sequence[RawFrame]) -> Spot | None:
     """None in the loader's own code, and in a function that has no frame."""
     ours = next((code.co_filename for code, _, _ in stack if _is_the_loaders(code.co_filename)), "")
-    stack = [frame for frame in stack if not _is_the_loaders(frame[0].co_filename)]
+    stack = [one for one in stack if not (_is_the_loaders(one[0].co_filename) or _lacks_a_name(one[0]))]
     users = next((n for n, (code, _, names) in enumerate(stack) if is_users(code, names)), None)
     if not stack or (users is None and ours.startswith(_HANDING_OVER)):
         return None
@@ -75,6 +75,11 @@ def spot_of(stack: Sequence[RawFrame]) -> Spot | None:
     reads = next((n for n, (code, _, _) in enumerate(stack) if code.co_name in _PROTOCOL), len(stack))
     code, line, names = stack[max(0, reads - 1)]
     return Spot(_qualified(code, names), code.co_filename, line or 0)
+
+
+def _lacks_a_name(code: CodeType) -> bool:
+    """Python 3.10 does not say which function a comprehension is in, so its caller stands for it."""
+    return not hasattr(code, "co_qualname") and code.co_name.endswith(("comp>", "<genexpr>"))
 
 
 def _transform(stack: Sequence[RawFrame]) -> type | None:
