@@ -1,5 +1,6 @@
 """In every set-up, what is loading or waiting stays within the limits, and the limits change no batch."""
 
+import itertools
 import sys
 import time
 
@@ -85,9 +86,19 @@ def pids(loader):
     return loader.reading_service.stats().worker_pids
 
 
+def bytes_of_workers_alone(loader):
+    """That depends on the heap which they are forked from, and so on the tests that have run before."""
+    start, batches = support.private_bytes(support.tree()), iter(loader)
+    assert len(list(itertools.islice(batches, 16))) == 16
+    rise = support.private_bytes(support.tree()) - start
+    loader.shutdown()
+    return rise
+
+
 @BOTH_MODES
 def test_a_consumer_that_stops_stays_within_the_budget(make_loader, mode):
     budget, batch_bytes = 70 * MIB, 16 * MIB
+    own = bytes_of_workers_alone(make_loader(batches_of(8000, 16 << 10, size=16), num_workers=8, mode=mode))
     pipe = batches_of(8000, MIB, size=16)
     loader = make_loader(pipe, num_workers=8, memory_budget=budget, prefetch_batches=100, mode=mode)
     start = support.private_bytes(support.tree())
@@ -102,9 +113,8 @@ def test_a_consumer_that_stops_stays_within_the_budget(make_loader, mode):
     wait_until(agrees)
     assert shared_bytes() <= budget
     assert loader.reading_service.stats().epochs[0].peak_bytes_in_flight <= budget + batch_bytes
-    # A worker itself takes 8 to 13 MiB, depending on the heap that it was forked from: less than one batch.
-    for_each_worker = batch_bytes * (4 if mode == "replicas" else 1)
-    assert support.private_bytes(support.tree()) - start < 16 * MIB + 8 * for_each_worker
+    for_each_worker = batch_bytes * (3.5 if mode == "replicas" else 0.5)
+    assert support.private_bytes(support.tree()) - start < own + 8 * for_each_worker
 
 
 @BOTH_MODES
