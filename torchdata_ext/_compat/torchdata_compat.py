@@ -14,7 +14,7 @@ from torchdata_ext._compat import frames, patches
 from torchdata_ext._compat.datapipe_types import HAS_DATAPIPES
 
 SeedGenerator = Any  # torchdata's class, which is not imported here
-SeedGeneratorState = list[list[Any]]
+SeedGeneratorState = list[list[Any]]  # the shared engine and the worker's, each as the fields below
 
 _PHILOX = ("_seed", "_ctr", "_generated_seeds", "_spawn_seed")  # the fields of a SeedGenerator's engines
 

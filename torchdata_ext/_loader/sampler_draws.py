@@ -214,6 +214,11 @@ class SamplerDraws(Borrowing):
             return get_state(self._generators[name])
 
     def save(self, mid_epoch: bool, entries_read: int = 0) -> SavedDraws:
+        """A stored format. ``states`` are as of the epoch's start, and ``now`` has the sampler's own.
+
+        ``mark`` shows whether the caller has restored the global ones. It is None for a sampler on copies.
+        ``late`` has the global states that an entry drew from in mid-epoch, and ``read`` counts the entries.
+        """
         states = self._at_start if mid_epoch else self._states() | self._states_of(self._restored)
         used = self._used | {name for name in self._own if not self._at_start or self._has_moved(name)}
         apart = self._copies and self._copies_last_for is not None

@@ -1,6 +1,8 @@
-"""What a checkpoint holds, and its envelope of kind, version and checksum. docs/formats.md lists the fields.
+"""What a checkpoint holds, and its envelope of kind, version and checksum.
 
-The names of the fields below are the stored format. Those with a default may be missing from a stored state.
+The fields below are the stored format. Those with a default may be missing from an earlier version's state.
+One of version 1 without ``count`` and ``digest`` ends its epoch unchecked, and as its run would have: with
+every stream's ``set_epoch`` called and its generators reseeded.
 """
 
 import dataclasses
@@ -24,20 +26,20 @@ _FIX = "Load another checkpoint, or start without the loader's state."
 class Position:
     """Where an unfinished epoch stands. Its pass owns one, and a checkpoint holds a copy."""
 
-    ranks: int
+    ranks: int  # the world size
     rank: int = 0  # the one whose batches the digest is of
     batches: int = 0  # handed over in order
     digest: int | None = None  # what a replay of those must give
     unchecked: bool = True  # the epoch began in a run that saved no digest
     left_out: int = 0  # a graph's batches whose samples all failed
-    failures: list[Any] | None = None  # their number, and the first of them
-    streams: dict[str, list[Any]] | None = None  # each shard's place, if a replay of ``batches`` is not meant
+    failures: list[Any] | None = None  # their number, and the first ten as item, stage and error
+    streams: dict[str, list[Any]] | None = None  # each shard's ``Place``, or None to replay ``batches``
     datasets: dict[str, str] | None = None  # the state of each worker's map-style dataset
     redealt: bool = False  # its shards were on other ranks before, so ``batches`` is only their average
     overlapped: bool = False  # a stream's maps ran under ``concurrency``, so it was read ahead of them
     stream_epochs: list[int] | None = None  # what Hugging Face's streams were set to when it began
-    draws: dict[str, str] | None = None  # each worker's global generators, if they run on
-    digests: str = "sampled"  # how the results of its streams are digested
+    draws: dict[str, str] | None = None  # each worker's global generators; a stream's as of its start
+    digests: str = "sampled"  # "whole" is XXH3 of every byte. "sampled" and "torch" are CRC-32 of a sample
 
     @property
     def is_only_a_peek(self) -> bool:
@@ -50,12 +52,12 @@ class LoaderPosition(Position):
     """The position of a ``DataLoader``, with what checks that its sampler repeats."""
 
     also: list[int] = dataclasses.field(default_factory=list)  # later batches, handed over out of order
-    sampler_epoch: int | None = None
-    first: int | None = None  # a fingerprint of the sampler's first entry
-    sampler: list[int] | None = None  # how many entries were read, and their digest
+    sampler_epoch: int | None = None  # if the sampler has ``set_epoch``
+    first: int | None = None  # CRC-32 of the sampler's first entry
+    sampler: list[int] | None = None  # unless it is torch's own: how many entries were read, and their digest
     # The sampler's class, a number of entries, their digest, and its state there.
     sampler_state: list[Any] | None = None
-    padding: list[Any] | None = None  # as ``Padding`` saves itself
+    padding: list[Any] | None = None  # the batches left out, the number of entries, and those to repeat
 
     @property
     def taken(self) -> int:
@@ -83,8 +85,8 @@ class LoaderPosition(Position):
 class GraphPosition(Position):
     """The position of a graph under the service, with its epoch's seeds."""
 
-    shared: Sequence[int]
-    local: Sequence[int]
+    shared: Sequence[int]  # for the random pipes before the sharding point
+    local: Sequence[int]  # for those after it
     offset: int = 0  # items that a run with another number of ranks has used before ``batches``
     # Under ``mode="torch"``, the generator as the epoch found it.
     stock_seeds: SeedGeneratorState | None = None
@@ -98,13 +100,13 @@ class GraphPosition(Position):
 class Checkpoint:
     """What every front saves. ``Epochs`` makes one for the user, and keeps a loaded one until it is used."""
 
-    mode: str | None = "auto"
-    seeding: str | None = None  # None in format versions 1 and 2
+    mode: str | None = "auto"  # also an inherited one. Versions 1 and 2 have "torch", or else "auto"
+    seeding: str | None = None  # that of the ``Policy``. None in versions 1 and 2
     workers: int
     epoch: int  # the unfinished one, or else the next
     count: dict[str, int] | None = None  # the other fields of a ``Numbering``
     position: Position | None  # None between epochs
-    shards: int | None = None
+    shards: int | None = None  # ``num_shards``
     rank: list[int] | None = None  # the one that saved it, and the world size
     # Between epochs: the ``streams``, ``datasets`` and ``draws`` that are left.
     carried: Fields | None = None
@@ -115,11 +117,11 @@ class LoaderCheckpoint(Checkpoint):
     """The checkpoint of a ``DataLoader``."""
 
     position: LoaderPosition | None
-    dataset: list[str]
+    dataset: list[str]  # its class, its length and the batch size
     seed: int | None  # the base seed, unless the epoch is yet to draw it
-    random: SavedDraws
-    initial_seed: int | None = None
-    reseeded: bool = False
+    random: SavedDraws  # see ``SamplerDraws.save``
+    initial_seed: int | None = None  # of the loader's generator
+    reseeded: bool = False  # the caller had seeded that again for the latest epoch
     trainer_epoch: int | None = None  # the number that Accelerate gives to ``set_epoch``
     sampler_state: str | None = None  # between epochs
     outstanding: str | None = None  # likewise: the entries that persistent workers had been given, pickled
@@ -130,8 +132,8 @@ class GraphCheckpoint(Checkpoint):
     """The checkpoint of a ``MemoryAwareReadingService``."""
 
     position: GraphPosition | None
-    graph: list[str]
-    seeds: SeedGeneratorState
+    graph: list[str]  # its ``signature``. Before the service has one, a state has None, and only ``seeds``
+    seeds: SeedGeneratorState  # for later epochs
     plan: str | None = None  # "pooled" if a head feeds the workers, else "replicas"
 
 

@@ -1,4 +1,4 @@
-"""The places of an epoch's streams in a checkpoint, as JSON."""
+"""The places of an epoch's streams in a checkpoint, as JSON. This is a stored format."""
 
 import base64
 from collections.abc import Mapping
