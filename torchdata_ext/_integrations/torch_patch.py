@@ -16,8 +16,7 @@ from torchdata_ext._integrations.loader_log import Attachment, LoaderLog, open_l
 from torchdata_ext._loader import loader_settings, torch_loader
 from torchdata_ext._loader.loader_epochs import LoaderEpochs
 from torchdata_ext._loader.loader_iterator import LoaderIterator
-
-_TORCHS_PREFETCH_FACTOR = 2  # what its constructor puts in place of None
+from torchdata_ext._plan.plan import TORCH_PREFETCH
 
 
 def add(log: LoaderLog) -> None:
@@ -84,7 +83,7 @@ def _obstacle(loader: DataLoader, options: dict[str, Any], get_iterator: Any) ->
 
 def _settings(loader: DataLoader, options: dict[str, Any]) -> Settings:
     factor = loader.prefetch_factor
-    if factor == _TORCHS_PREFETCH_FACTOR or options["prefetch_batches"] != "auto":
+    if factor == TORCH_PREFETCH or options["prefetch_batches"] != "auto":
         factor = None
     if loader.num_workers and not loader.persistent_workers:  # torch drops such workers with their iterator
         options = {**options, "between_epochs": None}

@@ -25,7 +25,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from torchdata_ext._compat.pipes_compat import is_pipe
-from torchdata_ext._rng.generators import GENERATORS, AnyGenerator, is_own
+from torchdata_ext._rng.generators import GENERATORS, AnyGenerator, is_on_the_cpu, is_own
 from torchdata_ext._transport.attributes import attributes
 from torchdata_ext._transport.codec import ATOMS, is_dense
 
@@ -137,7 +137,7 @@ class UserObjectScan:
             return False
         if kind is _Kind.GENERATOR:
             self.all_generators += [obj] if is_own(obj) else []
-            if is_own(obj) and not (isinstance(obj, torch.Generator) and obj.device.type != "cpu"):
+            if is_own(obj) and is_on_the_cpu(obj):
                 self.generators.append(obj)
                 self.indirect_generators += [] if self._direct else [obj]
             return True
@@ -214,9 +214,8 @@ class UserObjectScan:
             with contextlib.suppress(ValueError):  # not yet assigned
                 yield cell.cell_contents
                 self._note_variable(cell, "", cell.cell_contents)
-        library, codes = in_library(fn.__module__), [fn.__code__]
-        for code in codes:
-            codes.extend(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+        library = in_library(fn.__module__)
+        for code in codes_in(fn):
             for name in code.co_names:
                 value = fn.__globals__.get(name)
                 if not (library or self._is_far(value)) or issubclass(type(value), GENERATORS):
@@ -255,6 +254,14 @@ def base_of(container: Any) -> Any:
     """The built-in class, whose methods call no code of a subclass."""
     cls = type(container)
     return cls if cls in CONTAINERS else next(base for base in CONTAINERS if issubclass(cls, base))
+
+
+def codes_in(fn: types.FunctionType) -> list[types.CodeType]:
+    """Its own, and those of the functions and comprehensions inside it."""
+    codes = [fn.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if type(constant) is types.CodeType]
+    return codes
 
 
 def has_hook(obj: object, hook: str) -> bool:

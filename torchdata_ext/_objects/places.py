@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from torchdata_ext._compat.pipes_compat import is_pipe
-from torchdata_ext._objects.object_scan import CONTAINERS, NotUserData, base_of, in_library
+from torchdata_ext._objects.object_scan import CONTAINERS, NotUserData, base_of, codes_in, in_library
 from torchdata_ext._rng.generators import GENERATORS
 from torchdata_ext._transport.attributes import attributes
 
@@ -143,16 +143,15 @@ def _of_class(cls: type) -> Iterator[Named]:
 
 def _named_by(function: types.FunctionType, place: Named) -> Iterator[Named]:
     """The variables of enclosing functions, and for the user's own code, defaults and globals."""
-    is_users, codes = not in_library(function.__module__), [function.__code__]
-    for name, cell in zip(codes[0].co_freevars, function.__closure__ or (), strict=True):
+    is_users = not in_library(function.__module__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not yet assigned
             yield Named(name, cell.cell_contents) if is_users else place.below(None, cell.cell_contents)
     if not is_users:
         return
     for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
         yield Named(f"a default argument of {function.__qualname__}", value)
-    for code in codes:
-        codes += [constant for constant in code.co_consts if type(constant) is types.CodeType]
+    for code in codes_in(function):
         for name in code.co_names:
             value = function.__globals__.get(name)
             yield Named(name, value)

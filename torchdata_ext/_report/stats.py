@@ -69,7 +69,7 @@ class EpochStats:
 class Stats:
     """What ``stats()`` returns: the loader at one moment, and a row for each epoch."""
 
-    mode: str | None = None  # "pooled", "replicas" or "torch"; None before there is a plan
+    mode: str | None = None  # "torch", "lanes", "replicas" or "pooled"; None before there is a plan
     worker_pids: tuple[int, ...] = ()
     memory_budget: int = 0  # bytes, for the latest epoch
     prefetch_batches: int = 0  # the limit now in force

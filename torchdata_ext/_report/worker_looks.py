@@ -115,10 +115,6 @@ def _leads_to(earlier: Any, later: Any) -> bool:
     return any(wanted in bits.random_raw(_SEARCHED_WORDS).tobytes() for _ in range(_SEARCHES))
 
 
-def _is_on_the_cpu(generator: Any) -> bool:
-    return not isinstance(generator, torch.Generator) or generator.device.type == "cpu"
-
-
 class WorkerLooks:
     """Any worker looks for growth. Only the first two look for the rest, and only when they are asked to."""
 
@@ -164,7 +160,7 @@ class WorkerLooks:
                     self._files[value.fileno()] = place.name
                 elif issubclass(type(value), generators.GENERATORS) and not (is_followed or place.of_pipe):
                     is_global = not generators.is_own(value)
-                    if _is_on_the_cpu(value) and not (is_global and self._policy.seeds_globals):
+                    if generators.is_on_the_cpu(value) and not (is_global and self._policy.seeds_globals):
                         self._generators[id(value)] = _Followed(place)
 
     def seen(self, copied: int) -> Seen:

@@ -60,6 +60,10 @@ def is_own(value: object) -> bool:
     return seedable and id(value) not in _GLOBAL_IDS
 
 
+def is_on_the_cpu(generator: AnyGenerator) -> bool:
+    return not isinstance(generator, torch.Generator) or generator.device.type == "cpu"
+
+
 # ---- seeding
 
 
