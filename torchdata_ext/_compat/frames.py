@@ -26,7 +26,7 @@ def callers() -> Iterator[tuple[str, str, FrameType]]:
 
 
 def stack_of(thread: int) -> list[RawFrame]:
-    """Another thread's stack at one moment, innermost first. It is empty if the thread is gone.
+    """Another thread's stack at one moment, innermost first. It is empty without the GIL or the thread.
 
     The thread cannot move meanwhile, and none of its frames is held when it does.
     """
@@ -50,6 +50,8 @@ def _at_once(found: Iterator[Any]) -> list[Any]:
 
 def _from_the_top(thread: int) -> Iterator[Any]:
     """This does nothing until it is iterated, and then runs no Python code."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():  # reading a running frame could then crash
+        return iter(())
     top = map(methodcaller("get", thread), map(_CALL, [sys._current_frames]))
     return takewhile(bool, accumulate(chain(top, repeat("f_back")), getattr))
 

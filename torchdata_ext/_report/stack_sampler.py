@@ -97,11 +97,10 @@ class StackSampler:
         self.is_asleep, self.profile = False, Profile()
 
     def start(self) -> bool:
-        """Say whether it has. Without the GIL, another thread's stack cannot be read safely."""
-        if getattr(sys, "_is_gil_enabled", lambda: True)():
-            with contextlib.suppress(RuntimeError):  # the system has refused it
-                # A ``Thread`` would be waited for, and would get the user's tracer and profiler.
-                self._own_id = _thread.start_new_thread(self._run, ())
+        """Say whether it has."""
+        with contextlib.suppress(RuntimeError):  # the system has refused it
+            # A ``Thread`` would be waited for, and would get the user's tracer and profiler.
+            self._own_id = _thread.start_new_thread(self._run, ())
         return self._own_id is not None
 
     def wake(self) -> None:
