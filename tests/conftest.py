@@ -129,10 +129,10 @@ def nothing_is_left(request):
         yield
         if getattr(request.node, "passed", False) and _held() - before:
             _clear_frames_of(request.function)
-            # Without the GIL, an object that another thread has made may wait for a collection.
-            is_free_threaded = sysconfig.get_config_var("Py_GIL_DISABLED")
-            if is_free_threaded or request.node.get_closest_marker("torchdata_makes_cycles"):
+            if request.node.get_closest_marker("torchdata_makes_cycles"):
                 gc.collect()
+            if sysconfig.get_config_var("Py_GIL_DISABLED"):  # what another thread has made may wait for two
+                gc.collect(), gc.collect()
             assert not _held() - before
     finally:
         gc.enable()

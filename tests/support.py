@@ -189,6 +189,7 @@ def private_bytes(pids):
 
 
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+READS_STACKS = pytest.mark.skipif(FREE_THREADED, reason="other threads' stacks are read only under the GIL")
 
 
 def tree():

@@ -36,7 +36,8 @@ class Store:
         if index in self.bad:
             raise OSError(f"file {index} is damaged")
         data = np.full(self.size, index, np.int32)
-        return {"index": index, "data": data, "draws": np.array([first, rng().random()]), "peak": self.peak}
+        sample = {"index": index, "data": data, "draws": np.array([first, rng().random()])}
+        return sample | {"peak": self.peak} if self.holds else sample  # it would make a replay differ
 
     def __getitem__(self, index):
         try:

@@ -189,7 +189,7 @@ def test_the_budget_limits_the_samples_that_are_loaded_ahead(workers, most_begun
 
 @here_or_in_a_worker
 def test_prefetch_batches_limits_them_too(workers):
-    loader = loader_of(Store(64), workers, concurrency=32, prefetch_batches=2)
+    loader = loader_of(Store(64, holds=lambda *_: False), workers, concurrency=32, prefetch_batches=2)
     assert max(batch["peak"].max() for batch in loader) <= 8
     assert loader.stats().epochs[0].peak_batches_in_flight == 2
 

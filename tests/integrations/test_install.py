@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 import torch
 from mishaps import notices
-from support import MIB, Filled, assert_same, draws, is_gone, numbers, wait_until
+from support import MIB, READS_STACKS, Filled, assert_same, draws, is_gone, numbers, wait_until
 from torch.utils import data
 from torch.utils.data import dataloader as torchs
 from toys import Samples, Stream
@@ -358,6 +358,7 @@ def slowly(index):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@READS_STACKS
 def test_the_report_has_the_place_the_waits_the_memory_and_the_change(workers):
     with install() as installed:
         loader, place = data.DataLoader(Samples(slowly), 2, num_workers=workers), here()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import slow, start_script
+from support import FREE_THREADED, slow, start_script
 
 from integrations.trainings import on_two_ranks
 from torchdata_ext import cli
@@ -82,7 +82,9 @@ def test_the_script_sees_what_it_sees_under_python_and_gets_a_report(tmp_path):
     (loader,) = saved["loaders"]
     assert (saved["version"], saved["rank"]) == (1, None)
     assert (loader["file"], loader["line"], loader["mode"]) == (f"{tmp_path}/script.py", LINE, "torch")
-    assert 0 < loader["wait_share"] <= 1 and loader["peak_memory"] > 0 and loader["findings"] == []
+    assert 0 < loader["wait_share"] <= 1 and loader["peak_memory"] > 0
+    causes = [finding["cause"] for finding in loader["findings"]]
+    assert not causes or (FREE_THREADED and causes == ["copy-on-read"])  # there a collection copies pages
 
 
 @pytest.mark.always_spawned

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from diagnosed import Items, findings, goes_with_the_advised_number
-from support import MIB, Filled, numbers, same
+from support import MIB, READS_STACKS, Filled, numbers, same
 
 from torchdata_ext import (
     CachedDataset,
@@ -169,6 +169,7 @@ def one_core(monkeypatch):
     monkeypatch.setattr(resources, "cpu_share", lambda: 1)
 
 
+@READS_STACKS
 def test_a_plain_dataset_that_computes_is_told_to_do_that_once(one_core, tmp_path):
     finding = findings(DataLoader(Items(24, decode_and_augment), 4, num_workers=1))["bottleneck"]
     assert "the 1 core, so more workers" in finding.change and finding.summary.endswith("computes in decode.")
@@ -180,6 +181,7 @@ def test_a_plain_dataset_that_computes_is_told_to_do_that_once(one_core, tmp_pat
 
 
 @pytest.mark.parametrize("front", ["DataLoader", "service"])
+@READS_STACKS
 def test_a_stream_that_computes_is_not_told_that_collation_is_slow(one_core, make_loader, front):
     def diagnosed(rows, step_s=0.0):
         stream = Stream(lambda own, count: rows)

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 import torch
 from diagnosed import Items, findings, goes_with_the_advised_number
-from support import MIB, numbers
+from support import MIB, READS_STACKS, numbers
 from torch.utils.data import DistributedSampler, IterableDataset
 
 import torchdata_ext
@@ -151,6 +151,7 @@ class Jitter:
 
 @pytest.mark.each_value_once
 @pytest.mark.parametrize("workers", [0, 1])
+@READS_STACKS
 def test_a_line_of_python_is_named_and_not_the_next_call_of_numpy(cores, front, workers):
     finding = only(findings(front(Items(512, Jitter()), 16, num_workers=workers)), "bottleneck")
     assert "computes in Jitter." in finding.summary
@@ -165,6 +166,7 @@ def fetch(index):
 
 
 @pytest.mark.parametrize("options", [{}, {"concurrency": 2}, {"num_workers": 0, "concurrency": 2}])
+@READS_STACKS
 def test_a_line_that_waits_is_named(cores, options):
     finding = only(findings(DataLoader(Items(64, fetch), 4, **{"num_workers": 1, **options})), "bottleneck")
     assert "mostly waits in fetch" in finding.summary and line_of("waits for the network") in finding.evidence
@@ -325,6 +327,7 @@ def holds_the_gil(stuck, index):
         slow(holds_the_gil, 137, {}),
     ],
 )
+@READS_STACKS
 def test_a_blocked_item_is_named_while_it_blocks_and_after_ctrl_c(impatient, front, load, stuck, options):
     line, seen = line_of("blocks" if load is blocks else "never ends"), []
     loader = front(dataset := Items(200, functools.partial(load, stuck)), **options)
@@ -630,7 +633,7 @@ def test_a_shuffle_that_is_seeded_alike_before_each_epoch(make_loader):
 
 @pytest.mark.torchdata_makes_cycles
 @pytest.mark.filterwarnings("ignore:Please use `InProcessReadingService`")
-@pytest.mark.skipif(metadata.version("torchdata").startswith("0.6."), reason="there its epochs differ")
+@pytest.mark.skipif(metadata.version("torchdata").startswith(("0.6.", "0.7.")), reason="its epochs differ")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_stock_that_nobody_seeds_is_told_to_seed_each_epoch(workers):
     from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService

@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 import pytest
 from diagnosed import Items, findings
+from support import READS_STACKS
 
 from torchdata_ext import DataLoader
 from torchdata_ext._compat import frames
@@ -150,6 +151,7 @@ def test_the_collector_is_off_while_a_stack_is_read_and_then_as_the_program_set_
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@READS_STACKS
 def test_the_users_timer_profiler_and_sleeps_are_undisturbed(workers):
     import ctypes
 
@@ -175,6 +177,7 @@ def test_the_users_timer_profiler_and_sleeps_are_undisturbed(workers):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@READS_STACKS
 def test_the_sampler_of_an_idle_loader_sleeps(workers):
     def switches():
         threads = (f"/proc/{pid}/task/{tid}/schedstat" for tid in os.listdir(f"/proc/{pid}/task"))

@@ -51,7 +51,8 @@ def test_a_consumer_that_waits_finds_the_budget_used_and_not_exceeded(setup):
         if step == 2:
             wait_until(lambda: loader.stats().bytes_in_flight >= 2 * MIB and shared_bytes() >= 2 * MIB)
             assert shared_bytes() <= budget + MIB + NOTHING  # the next batch is always admitted
-    assert 2 * MIB <= loader.stats().epochs[0].peak_bytes_in_flight <= budget + MIB
+    next_batch = 2 * MIB if "concurrency" in setup.options else MIB  # its samples wait beside its rows
+    assert 2 * MIB <= loader.stats().epochs[0].peak_bytes_in_flight <= budget + next_batch
 
 
 @EACH_PLAN_WITH_WORKERS
