@@ -15,7 +15,7 @@ from setups import make, rows, take
 from streams.sources import STYLES, Rows, ShuffledAtStart
 from support import numbers, restored, same, seeded, slow, stored
 from torchdata.datapipes.iter import IterableWrapper
-from toys import FromEntropy, PopsAQueue, SavesItsPlace, Stream, noisy
+from toys import FromEntropy, PopsAQueue, Samples, SavesItsPlace, Stream, noisy
 
 from promises.stateless import Shuffled, of_losses, reader_of
 from torchdata_ext import DataLoader
@@ -74,8 +74,32 @@ def test_what_it_skips_at_a_break_depends_neither_on_timing_nor_on_the_budget(fr
     assert list(map(sorted, quick)) == [list(range(start, start + 60)) for start in starts]
 
 
+class CountsItsLookUps(Samples):
+    count = 0
+
+    def __getitem__(self, index):
+        self.count += 1
+        return self.count
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+@pytest.mark.parametrize("step_s", [0, 0.01])
+@pytest.mark.parametrize("front", ["persistent", "service"])
+def test_nor_does_the_state_of_a_map_style_dataset(front, step_s):
+    loader = make(front, CountsItsLookUps(int, 400), 1)
+    for first in (1, 5, 9):
+        steps = (time.sleep(step_s) or batch for batch in loader)
+        assert take(steps, 4) == [first, first, first + 1, first + 1]
+    loader.shutdown()
+
+
 @pytest.mark.parametrize("front", ["persistent", "service", "service, head"])
-def test_a_shutdown_does_not_wait_for_what_such_a_stream_would_skip(front, monkeypatch):
+def test_a_shutdown_does_not_wait_for_what_would_be_loaded_after_a_break(front, monkeypatch):
     monkeypatch.setattr(teardown, "STOP_GRACE_S", 0.1)
     loader = make(front, SavesItsPlace(At(25, threading.Event().wait), 4000), 10, workers=1)
     batches = iter(loader)

@@ -4,6 +4,7 @@ A scheduler reads it, or without workers the consumer's thread. Both do so throu
 """
 
 import abc
+import math
 from collections import deque
 from collections.abc import Callable
 
@@ -20,13 +21,17 @@ class Order(abc.ABC):
 
     number = turn = -1  # of the latest entry. The turn decides which lane gets it
     length: int | None = None  # entries in the epoch, if that is known without running the user's code
+    _most = math.inf  # entries to give
 
     def begin(self, epoch: Epoch, ledger: Ledger) -> None:
         """Start an epoch, after the entries that the ledger says an earlier run has delivered."""
         self.number = self.turn = ledger.skipped - 1
+        self._most = math.inf
 
     def take(self) -> Taken | None:
         """The next entry, or None if it is not there yet."""
+        if self.number + 1 >= self._most:
+            return m.Exhausted()
         while type(entry := self._read()) is m.Gap:
             self.number += 1
             self.turn += entry.takes_turn
@@ -41,8 +46,9 @@ class Order(abc.ABC):
     def request(self, ahead: int, starving: bool) -> None:  # noqa: B027
         """Have up to ``ahead`` entries made in advance, and one in any case if nothing else can move."""
 
-    def end_after(self, count: int) -> None:  # noqa: B027
+    def end_after(self, count: int) -> None:
         """The consumer has left, and the workers are to load this many of the epoch's entries."""
+        self._most = count
 
     def receipt_of(self, entry: m.Entry) -> Receipt:
         """For the latest entry, once its items have been read."""

@@ -111,11 +111,12 @@ def make_plan(original: Pipe, request: Request) -> Plan:
 
 
 def _limit_read_ahead(plan: Plan, settings: Settings) -> None:
-    """A source that keeps its place skips what was read ahead of a ``break``. Timing must not decide that."""
-    plan.most_ahead = STOCK_PREFETCH * (plan.workers + 1)
-    if plan.workers and not plan.num_shards and plan.may_go_on:
-        depth = settings.fixed_prefetch() or TORCH_PREFETCH * plan.workers
-        plan.read_ahead_as_torch(math.ceil(min(depth, plan.most_ahead) / plan.workers))
+    """What was read ahead of a ``break`` moves the state of the user's data. Timing must not decide that."""
+    if plan.workers and not plan.num_shards and (plan.may_go_on or (plan.tail and plan.tail.stateful)):
+        depth = settings.fixed_prefetch()
+        plan.read_ahead_as_torch(math.ceil(depth / plan.workers) if depth else TORCH_PREFETCH)
+    else:
+        plan.most_ahead = STOCK_PREFETCH * (plan.workers + 1)
 
 
 def _refuse_double_sharding(points: list[Pipe]) -> None:

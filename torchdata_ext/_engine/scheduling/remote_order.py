@@ -1,6 +1,5 @@
 """The order that a head's own process makes, as the scheduler's thread reads it."""
 
-import math
 from collections import deque
 from typing import NamedTuple
 
@@ -35,14 +34,10 @@ class RemoteOrder(Order, TaskSource):
         self._requests: deque[_Asked] = deque()
         self._waiting: deque[m.Entry] = deque()
         self._end: m.Exhausted | Exception | None = None
-        self._most = math.inf  # entries
-
-    def end_after(self, count: int) -> None:
-        self._most = count
 
     def _read(self) -> Taken | None:
         if not self._waiting:
-            return m.Exhausted() if self._log.place(0).results >= self._most else self._end
+            return self._end
         self._budget.charged -= self._waiting[0].nbytes
         return self._waiting.popleft()
 
