@@ -179,7 +179,9 @@ def test_a_batch_that_has_no_room_yet_waits_after_its_first_sample(tmp_path):
     log = Log(tmp_path / "loaded")
 
     def load(index):
-        return {**Filled(MIB)(log(index)), "noise": torch.rand(())}
+        log(index)
+        wait_until(lambda: len(log.lines()) >= 4)  # once a size is known, a late worker would get no batch
+        return {**Filled(MIB)(index), "noise": torch.rand(())}
 
     def start(cls, **arguments):
         torch.manual_seed(0)
