@@ -3,6 +3,7 @@
 import asyncio
 import random
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -278,3 +279,14 @@ def test_bad_arguments(options, words):
 def test_a_graph_in_which_it_would_do_nothing_is_refused(make_loader):
     with pytest.raises(ValueError, match="concurrency=2 would have no effect"):
         make_loader(numbers(8).map(str).sharding_filter().batch(2), concurrency=2).explain()
+
+
+@either_store
+def test_errors_that_never_get_their_turn_do_not_keep_the_dataset(store):
+    """From Python 3.12, their tracebacks lead to the pool's frames."""
+    dataset = store(bad=range(4, 40), holds=lambda store, index: index == 4 and len(store.begun) < 12)
+    before, text = until_error(loader_of(dataset, concurrency=4), OSError)
+    assert indices(before) == [0, 1, 2, 3] and "file 4" in text
+    dropped = weakref.ref(dataset)
+    del dataset
+    wait_until(lambda: dropped() is None)

@@ -137,8 +137,11 @@ class CallPool(Caller):
             self._loop.soon(self._start_tasks)
         else:
             for call in calls:
-                self._threads.submit(functools.partial(call.context.run, self._run_on_thread, call))
+                self._submit(call)
         return calls
+
+    def _submit(self, call: Call) -> None:
+        self._threads.submit(functools.partial(call.context.run, self._run_on_thread, call))
 
     def result(self, call: Call, sleep: Callable[[], None], wake: Callable[[], object]) -> Any:
         """Call ``sleep`` until the job is done. It must return at ``wake``, and after ``NAP_S`` at most."""
@@ -198,7 +201,7 @@ class CallPool(Caller):
             return function(*arguments)
         call, done = Call(functools.partial(super().call, function, *arguments)), asyncio.Event()
         call.wake = functools.partial(self._wake_on_loop, done)
-        self._threads.submit(lambda: call.context.run(run_at_once, self._run(call)))
+        self._submit(call)
         await done.wait()
         return call.take()
 
@@ -230,6 +233,7 @@ class CallPool(Caller):
     def _run_on_thread(self, call: Call) -> None:
         started = time.thread_time()
         run_at_once(self._run(call))
+        del call  # as in ``_run``
         with self.tally:
             self.cpu_s += time.thread_time() - started
 
@@ -251,6 +255,7 @@ class CallPool(Caller):
         self._running.discard(call)
         if call.wake is not None:
             call.wake()
+        del call  # an error's traceback leads to this frame, and nobody may take that error out of the call
 
     # ---- on the loop
 
