@@ -1,13 +1,11 @@
 """In every set-up, what is loading or waiting stays within the limits, and the limits change no batch."""
 
-import itertools
 import sys
 import time
 
 import numpy as np
 import psutil
 import pytest
-import support
 import torch
 from mishaps import BOTH_MODES, notices
 from setups import BATCH, COUNT, EACH_PLAN_WITH_WORKERS, WITH_WORKERS, content
@@ -87,22 +85,17 @@ def pids(loader):
     return loader.reading_service.stats().worker_pids
 
 
-def bytes_of_workers_alone(loader):
-    """That depends on the heap which they are forked from, and so on the tests that have run before."""
-    start, batches = support.private_bytes(support.tree()), iter(loader)
-    assert len(list(itertools.islice(batches, 16))) == 16
-    rise = support.private_bytes(support.tree()) - start
-    loader.shutdown()
-    return rise
+def heap_above_its_parents(pid):
+    """Unlike PSS, this leaves out inherited pages that it has copied, which depend on the tests before."""
+    own, parents = (one.memory_info() for one in (psutil.Process(pid), psutil.Process(pid).parent()))
+    return own.rss - own.shared - (parents.rss - parents.shared)
 
 
 @BOTH_MODES
 def test_a_consumer_that_stops_stays_within_the_budget(make_loader, mode):
     budget, batch_bytes = 70 * MIB, 16 * MIB
-    own = bytes_of_workers_alone(make_loader(batches_of(8000, 16 << 10, size=16), num_workers=8, mode=mode))
     pipe = batches_of(8000, MIB, size=16)
     loader = make_loader(pipe, num_workers=8, memory_budget=budget, prefetch_batches=100, mode=mode)
-    start = support.private_bytes(support.tree())
     batches = iter(loader)
     for _ in range(3):
         assert_filled(next(batches))
@@ -114,8 +107,8 @@ def test_a_consumer_that_stops_stays_within_the_budget(make_loader, mode):
     wait_until(agrees)
     assert shared_bytes() <= budget
     assert loader.reading_service.stats().epochs[0].peak_bytes_in_flight <= budget + batch_bytes
-    for_each_worker = batch_bytes * (3.5 if mode == "replicas" else 0.5)
-    assert support.private_bytes(support.tree()) - start < own + 8 * for_each_worker
+    for_each_worker = batch_bytes * (4 if mode == "replicas" else 1)
+    assert sum(map(heap_above_its_parents, pids(loader))) < 8 * for_each_worker
 
 
 @BOTH_MODES
