@@ -24,7 +24,7 @@ from benchmarks.footprint import processes
 from benchmarks.options import EPOCHS, SCALE, selection
 from benchmarks.runner.results import Results
 from benchmarks.videos import FPS, HEIGHT, KEYFRAME_INTERVAL, LEVEL_TOLERANCE_MIB, WIDTH, write_videos
-from torchdata_ext import VideoFrames
+from torchdata_ext import DataLoader2, MemoryAwareReadingService, VideoFrames, from_dataset
 
 FRAMES_PER_VIDEO = {8: 300, 300: 8}  # by the number of videos
 BATCH, WORKERS = 32, 2
@@ -70,8 +70,6 @@ def make_loader(name: str, dataset: Any) -> Any:
         return torch.utils.data.DataLoader(
             dataset, BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True
         )
-    from torchdata_ext import DataLoader2, MemoryAwareReadingService, from_dataset
-
     pipe = from_dataset(dataset).shuffle().sharding_filter().batch(BATCH).collate()
     return DataLoader2(pipe, reading_service=MemoryAwareReadingService(WORKERS, mode="pooled"))
 
