@@ -188,7 +188,7 @@ def test_each_real_pipeline_runs_through_every_front(tmp_path, name):
 
 def test_every_command_in_the_docs_is_understood(tmp_path):
     pytest.importorskip("av")
-    pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    pages = "".join(page.read_text() for page in [*ROOT.glob("docs/*.md"), ROOT / "benchmarks/README.md"])
     assert "-m benchmarks." not in pages
     commands = [shlex.split(text) for text in re.findall(r"python -m benchmarks ([^`#\n]+)", pages)]
     paths = {"FOLDER": str(tmp_path), "../before": str(ROOT)}
