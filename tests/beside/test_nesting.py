@@ -104,9 +104,7 @@ def ways_to_load(make_loader, dataset, workers):
 @pytest.mark.parametrize("level", LEVELS)
 def test_a_sample_at_the_limit_loads_and_a_far_deeper_one_is_told_the_limit(make_loader, level, workers):
     assert all(len(list(loader)) for loader in ways_to_load(make_loader, Deep(level, 150), workers))
-    too_deep = (
-        12_000 if sys.version_info < (3, 14) else 100_000
-    )  # there pickle goes as deep as the C stack
+    too_deep = 12_000 if sys.version_info < (3, 14) else 100_000  # there pickle goes as deep as the C stack
     for loader in ways_to_load(make_loader, Deep(level, too_deep), workers):
         with pytest.raises(
             (RecursionError, WorkerError), match=r"may be nested 150 levels deep.* Flatten it"

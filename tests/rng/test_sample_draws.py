@@ -1,7 +1,9 @@
 """What decides a sample's random draws under DataLoader, and which generators a sample pays for."""
 
 import random
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -196,10 +198,41 @@ def test_rng_depends_on_the_seed_the_epoch_and_the_position_alone(make_loader):
         graph = make_loader(numbers(22).map(own_draw), num_workers=workers)
         return [*values(loader), *values(loader), *graph, *graph]
 
+    generators.seed_rng(None)  # earlier tests have swapped the global generators on several threads at once
     expected = epochs(0)
     assert len(set(expected)) == 88 and epochs(3) == expected
     with pytest.raises(RuntimeError, match="outside a sample"):
         torchdata_ext.rng()
+
+
+@pytest.mark.parametrize("kind", [Samples, Stream])
+def test_loaders_without_workers_on_two_threads_each_have_their_own_rng(kind):
+    together = threading.Barrier(2, timeout=30)
+
+    def in_step(index):
+        together.wait()
+        drawn = own_draw(index)
+        together.wait()
+        return drawn
+
+    def epoch(load, seed):
+        return values(DataLoader(kind(load, 12), 4, generator=torch.Generator().manual_seed(seed)))
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(epoch, [in_step] * 2, [1, 2])) == [epoch(own_draw, 1), epoch(own_draw, 2)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_thread_that_a_sample_starts_finds_its_rng(workers):
+    def on_a_thread(index):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(own_draw, index).result()
+
+    found, expected = (
+        values(DataLoader(Samples(load), 4, num_workers=workers, generator=seeded()))
+        for load in (on_a_thread, own_draw)
+    )
+    assert found == expected
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -29,8 +29,11 @@ _INT64 = (1 << 63) - 1  # torch draws from a seed's low 32 bits, and a sample ma
 # What ``rng()`` gives: None outside the user's loading code, else a seed, or the generator once it is made.
 RngSource: TypeAlias = int | np.random.Generator | None
 _running: list[RngSource] = [None]
-# Under ``concurrency`` each sample has such a list of its own, in the context of its thread or task.
+# A ``PrivateRng``, and each sample under ``concurrency``, has such a list in its thread's or task's context.
 _of_context = ContextVar("torchdata_ext.rng", default=_running)
+_in_force: dict[
+    int, list[RngSource]
+] = {}  # those of each ``PrivateRng``, for the threads that its code starts
 _torchs = [torch.default_generator]  # and in a worker, those of the devices that it has started
 
 
@@ -42,6 +45,8 @@ def rng() -> np.random.Generator:
     ``concurrency`` its maps have one for each sample.
     """
     running = _of_context.get()
+    if running is _running and running[0] is None:
+        running = next(reversed(_in_force.copy().values()), running)
     found = running[0]
     if found is None:
         raise RuntimeError(
@@ -100,7 +105,7 @@ def seed_globals(seed: int, for_torch: int | None = None) -> None:
     twister.seed_legacy(GLOBALS[1], seed)
     for generator in _torchs:
         generator.manual_seed((seed if for_torch is None else for_torch) & _INT64)
-    _running[0] = seed
+    seed_rng(seed)
 
 
 def seed_devices_too() -> None:
@@ -136,19 +141,21 @@ def seeded_in_turn(
     With ``distinct``, no two positions share the part of a seed that torch uses.
     """
     seeds = mix_all(stream, np.arange(positions.start, positions.stop, positions.step, dtype=np.uint64))
+    running = _of_context.get()
     for position, seed in zip(positions, twisters.in_turn(seeds), strict=False):
         for generator in _torchs:
             generator.manual_seed(
                 (distinct_in_32_bits(seed, stream, position) if distinct else seed) & _INT64
             )
-        _running[0] = seed
+        running[0] = seed
         yield seed
 
 
 def rng_seeded_in_turn(seeds: range) -> Iterator[int]:
     """The same for ``rng()`` alone. NumPy hashes a seed, so these may be neighbours."""
+    running = _of_context.get()
     for seed in seeds:
-        _running[0] = seed
+        running[0] = seed
         yield seed
 
 
@@ -226,12 +233,12 @@ class SavedStates:
     __slots__ = "_globals", "_owned"
 
     def __init__(self, owned: Sequence[AnyGenerator] = (), with_globals: bool = True) -> None:
-        self._globals = (twister.snapshot(), GLOBALS[2].get_state(), _running[0]) if with_globals else None
+        self._globals = (twister.snapshot(), GLOBALS[2].get_state(), rng_source()) if with_globals else None
         self._owned = [(generator, get_state(generator)) for generator in owned]
 
     def restore(self) -> None:
         if self._globals is not None:
-            twisters, torch_state, _running[0] = self._globals
+            twisters, torch_state, _of_context.get()[0] = self._globals
             twister.restore(twisters)
             torch.default_generator.set_state(torch_state)
         for generator, state in self._owned:
@@ -262,17 +269,22 @@ class PrivateRandomState(Borrowing):
 
 
 class PrivateRng(Borrowing):
-    """The same for ``rng()`` alone, so that its owner's code draws from the caller's global generators."""
+    """The same for ``rng()`` alone, so that its owner's code draws from the caller's global generators.
+
+    As torch's loaders may, several may run on threads at once.
+    """
 
     def __init__(self) -> None:
-        self._own: RngSource = None
+        self._own: list[RngSource] = [None]
 
     def _how_to_put_back(self) -> PutBack:
-        running = _of_context.get()
-        return functools.partial(running.__setitem__, 0, running[0])
+        return functools.partial(self._go_back_to, _of_context.get())
 
     def _take(self) -> None:
-        seed_rng(self._own)
+        _of_context.set(self._own)
+        _in_force[id(self)] = self._own
 
-    def _before_putting_back(self) -> None:
-        self._own = rng_source()
+    def _go_back_to(self, before: list[RngSource]) -> None:
+        _of_context.set(before)
+        if before is not self._own:
+            _in_force.pop(id(self), None)
