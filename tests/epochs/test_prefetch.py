@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import random
+import time
 
 import numpy as np
 import pytest
@@ -331,3 +332,11 @@ def test_torch_mode_refuses_it_by_name_and_no_workers_ignore_it():
         DataLoader(range(4), num_workers=1, persistent_workers=True, mode="torch", between_epochs="prefetch")
     loader = DataLoader(range(4), None, between_epochs="prefetch")
     assert [list(loader), list(loader)] == [[0, 1, 2, 3]] * 2
+
+
+@pytest.mark.parametrize("mode", ["auto", "replicas"])
+def test_a_slow_loop_gets_the_last_batches_after_the_next_epoch_has_begun(mode):
+    loader = DataLoader(range(8), 1, num_workers=2, mode=mode, between_epochs="prefetch")
+    for _ in range(2):
+        assert [time.sleep(0.03) or int(batch) for batch in loader] == list(range(8))
+    assert loader.stats().epochs[1].prefetched

@@ -324,7 +324,7 @@ class SchedulerThread:
 
     def _must_drain(self, shared: SharedEpoch, scheduler: Scheduler) -> bool:
         """Torch's persistent workers load all that they were given, also after the consumer has left."""
-        if not self._drains or shared.is_last:
+        if not self._drains or shared.is_last or shared.is_followed:
             return False
         if not scheduler.draining:
             shared.stopped = True
