@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from mishaps import notices, until_error
-from support import DieOnce, Log, assert_filled, indices, numbers, wait_until
+from support import FREE_THREADED, DieOnce, Log, assert_filled, indices, numbers, wait_until
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
 import torchdata_ext
@@ -281,6 +281,7 @@ def test_a_graph_in_which_it_would_do_nothing_is_refused(make_loader):
         make_loader(numbers(8).map(str).sharding_filter().batch(2), concurrency=2).explain()
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="what another thread has made may wait for a collection")
 @either_store
 def test_errors_that_never_get_their_turn_do_not_keep_the_dataset(store):
     """From Python 3.12, their tracebacks lead to the pool's frames."""

@@ -108,6 +108,7 @@ def test_a_look_at_variables_keeps_none_alive_and_leaves_the_users_locals_alone(
     assert function(False) == (False, False) and function(True) == (True, True)
 
 
+@READS_STACKS
 def test_the_stack_of_a_thread_that_runs_is_read_whole():
     def recurse(depth):
         return [recurse(depth - 1), Record()] if depth else None
@@ -132,6 +133,7 @@ def test_the_stack_of_a_thread_that_runs_is_read_whole():
 
 @pytest.mark.parametrize("read", [frames.stack_of, frames.running])
 @pytest.mark.parametrize("is_on", [False, True])
+@READS_STACKS
 def test_the_collector_is_off_while_a_stack_is_read_and_then_as_the_program_set_it(monkeypatch, read, is_on):
     def switch_at_the_last_moment(frame, event, function):
         if event == "c_return" and function is gc.isenabled and frame.f_globals is vars(frames):
