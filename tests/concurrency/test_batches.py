@@ -15,7 +15,16 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 import torchdata_ext
 from torchdata_ext import DataLoader, WorkerError, from_dataset, rng
 
-from .stores import AsyncStore, Store, content, either_store, graph_of, here_or_in_a_worker, loader_of
+from .stores import (
+    AsyncStore,
+    Store,
+    content,
+    either_store,
+    graph_of,
+    here_or_in_a_worker,
+    loader_of,
+    our_threads,
+)
 
 
 def until_twelve_run(store, index):
@@ -152,6 +161,9 @@ def test_an_odd_exception_never_ends_an_epoch_in_silence(store, error):
     assert indices([next(batches)]) == [0, 1, 2, 3]
     with pytest.raises(RuntimeError if error is StopIteration else error):
         next(batches)
+    if error is not StopIteration:  # the others are interrupts, after which the loader waits for no thread
+        del batches
+        wait_until(lambda: not our_threads())
 
 
 @pytest.mark.filterwarnings("ignore:Worker")
