@@ -31,9 +31,8 @@ RngSource: TypeAlias = int | np.random.Generator | None
 _running: list[RngSource] = [None]
 # A ``PrivateRng``, and each sample under ``concurrency``, has such a list in its thread's or task's context.
 _of_context = ContextVar("torchdata_ext.rng", default=_running)
-_in_force: dict[
-    int, list[RngSource]
-] = {}  # those of each ``PrivateRng``, for the threads that its code starts
+# The list of each ``PrivateRng`` that is in force, for the threads that its code starts.
+_in_force: dict[int, list[RngSource]] = {}
 _torchs = [torch.default_generator]  # and in a worker, those of the devices that it has started
 
 
